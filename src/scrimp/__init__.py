@@ -1,0 +1,50 @@
+"""Train and run sequence models inside one stated memory budget.
+
+The names in `__all__`, here and in `scrimp.nn`, are the public interface. They load on first
+use, so that importing scrimp does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from scrimp.errors import BudgetTooSmall, InputError, ScrimpError
+
+if TYPE_CHECKING:
+    from scrimp import nn
+    from scrimp.memory._meter import measure
+    from scrimp.memory._workspace import workspace
+    from scrimp.translation._config import TrainConfig
+    from scrimp.translation._train import train
+    from scrimp.translation._translator import Translator
+
+__all__ = [
+    "BudgetTooSmall",
+    "InputError",
+    "ScrimpError",
+    "TrainConfig",
+    "Translator",
+    "measure",
+    "nn",
+    "train",
+    "workspace",
+]
+
+_HOMES = {
+    "TrainConfig": "translation._config",
+    "Translator": "translation._translator",
+    "measure": "memory._meter",
+    "train": "translation._train",
+    "workspace": "memory._workspace",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"scrimp.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"scrimp.{name}")
+    raise AttributeError(f"module 'scrimp' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

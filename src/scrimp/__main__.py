@@ -1,0 +1,5 @@
+import sys
+
+from scrimp.cli import main
+
+sys.exit(main())

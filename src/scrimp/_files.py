@@ -1,0 +1,57 @@
+"""Writing files so that a crash leaves either the old contents or the new."""
+
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from scrimp.errors import ScrimpError
+
+PARTIAL_SUFFIX = ".scrimp-partial"
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Report an operating system error in the block as a failure to write `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise ScrimpError(
+            f"Could not write {path}: {error.strerror or error}. What was saved before is intact. "
+            "Check the free space and permissions there, then run the same command again."
+        ) from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` once the block ends and it is on disk."""
+    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    with writing_to(path):
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def write_whole(path: Path, contents: bytes) -> None:
+    with replacing(path) as file:
+        file.write(contents)
+
+
+def file_crc32(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**18):
+            crc = zlib.crc32(block, crc)
+    return crc

@@ -1,0 +1,27 @@
+"""Randomness as a pure function of a key, so that it needs no state and survives any resume."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def keyed_bits(*key: int | NDArray[np.integer]) -> NDArray[np.uint64]:
+    """64 well-mixed bits for each key. Array parts broadcast against each other.
+
+    Every part goes through the SplitMix64 finaliser (Steele, Lea and Flood, 2014). Data order
+    and dropout masks depend on these exact bits: changing them changes how saved runs continue.
+    """
+    bits = np.zeros(1, np.uint64)
+    for part in key:
+        word = np.uint64(part % 2**64) if isinstance(part, int) else part.astype(np.uint64)
+        bits = (bits ^ word) + _GOLDEN
+        bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        bits ^= bits >> np.uint64(31)
+    return bits
+
+
+def keyed_order(count: int, *key: int) -> NDArray[np.intp]:
+    """A permutation of `range(count)`."""
+    return np.argsort(keyed_bits(*key, np.arange(count)), kind="stable")

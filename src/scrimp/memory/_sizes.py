@@ -1,0 +1,73 @@
+"""Memory sizes as people write them."""
+
+import re
+from collections.abc import Callable
+from fractions import Fraction
+from numbers import Integral
+
+from scrimp.errors import InputError
+
+KIB = 2**10
+MIB = 2**20
+GIB = 2**30
+
+ALIGNMENT = 256  # of tensors in scratch memory; what CUDA kernels prefer
+
+Size = int | str
+
+_DEFAULT_SHARE = "80%"
+_UNITS = {"b": 1} | {
+    letter + suffix: base**power
+    for power, letter in enumerate("kmgt", start=1)
+    for suffix, base in (("", 1024), ("ib", 1024), ("b", 1000))
+}
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*([a-z]*|%)")
+
+
+def parse_size(size: Size, available: Callable[[], int]) -> int:
+    """Bytes in `size`. `available` is only called for a percentage."""
+    if isinstance(size, Integral) and not isinstance(size, bool):
+        count = int(size)
+    elif isinstance(size, str) and (match := _SIZE.fullmatch(size.strip().lower())):
+        count = _bytes_in(match[1], match[2], available)
+    else:
+        raise InputError(f"{size!r} is not a memory size. Write it like 512MiB, 2GB or 50%.")
+    if count <= 0:
+        raise InputError(f"A memory size must be above zero, but got {size!r}.")
+    return count
+
+
+def _bytes_in(number: str, unit: str, available: Callable[[], int]) -> int:
+    if not unit:
+        raise InputError(f"The memory size {number} needs a unit, as in {number}MiB or {number}B.")
+    if unit == "%":
+        if Fraction(number) > 100:
+            raise InputError(
+                f"A memory size cannot be {number}% of what is available: 100% is all."
+            )
+        return int(Fraction(number) * available() / 100)
+    if unit not in _UNITS:
+        raise InputError(f"{unit!r} is not a unit of memory. Use B, KiB, MiB, GiB, KB, MB or GB.")
+    return int(Fraction(number) * _UNITS[unit])
+
+
+def check_size(size: Size) -> None:
+    """Refuse a malformed size without asking any device."""
+    parse_size(size, lambda: GIB)
+
+
+def budget_bytes(memory: Size | None, available: Callable[[], int]) -> int:
+    """The budget that a `memory` setting stands for."""
+    return parse_size(_DEFAULT_SHARE if memory is None else memory, available)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def format_size(count: int) -> str:
+    """A size that `parse_size` reads back as no less than `count`."""
+    for unit, name in ((MIB, "MiB"), (KIB, "KiB")):
+        if count >= unit:
+            return f"{round_up(count, unit) // unit}{name}"
+    return f"{count}B"
