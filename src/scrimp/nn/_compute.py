@@ -1,0 +1,77 @@
+"""Linear layers, forward and backward, that allocate nothing outside a stack."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from scrimp.memory._stack import Stack
+from scrimp.nn._gemm import gemm
+from scrimp.nn._geometry import WIDEN_ELEMENTS, Tiling, spans, weight_block
+from scrimp.nn._weights import Weight
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Where one pass keeps its tensors, and how it multiplies them."""
+
+    stack: Stack
+    dtype: torch.dtype  # of the operands of matrix products
+    tiling: Tiling
+
+    def take(self, *shape: int) -> Tensor:
+        return self.stack.take(*shape, dtype=self.dtype)
+
+    def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
+        """`x @ weight.T`."""
+        height = len(weight.operand)
+        out = self.take(len(x), height) if out is None else out
+        for block in spans(height, weight_block(height)):
+            transposed = weight.operand[block].T
+            for rows, tiled in self._tiles(len(x)):
+                gemm(out[rows, block], x[rows], transposed, add=False, tiled=tiled)
+        return out
+
+    def linear_backward(self, grad: Tensor, x: Tensor, weight: Weight) -> Tensor:
+        """Add the weight's gradient to `weight.grad`, and return the gradient of `x`."""
+        self.add_weight_grad(grad, x, weight)
+        return self.input_grad(grad, weight)
+
+    def input_grad(self, grad: Tensor, weight: Weight) -> Tensor:
+        """`grad @ weight`."""
+        height, width = weight.operand.shape
+        out = self.take(len(grad), width)
+        # Every block adds, the first too, so that they all share one kernel.
+        add = weight_block(height) < height
+        if add:
+            out.zero_()
+        for block in spans(height, weight_block(height)):
+            for rows, tiled in self._tiles(len(grad)):
+                gemm(out[rows], grad[rows, block], weight.operand[block], add=add, tiled=tiled)
+        return out
+
+    def add_weight_grad(self, grad: Tensor, x: Tensor, weight: Weight) -> None:
+        """`weight.grad += grad.T @ x`.
+
+        Transient: with bf16 operands, one block of the weight in bf16 and a slice of it in fp32.
+        """
+        height = len(weight.operand)
+        for block in spans(height, weight_block(height)):
+            total = weight.grad[block]
+            with self.stack.frame():
+                part = total if total.dtype == self.dtype else self.take(*total.shape).zero_()
+                for rows, tiled in self._tiles(len(x)):
+                    gemm(part, grad[rows, block].T, x[rows], add=True, tiled=tiled)
+                if part is not total:
+                    self.add_widened(total, part)
+
+    def add_widened(self, total: Tensor, part: Tensor) -> None:
+        """`total += part`. With mixed types, torch would allocate a whole converted copy."""
+        total, part = total.view(-1), part.view(-1)
+        for span in spans(len(total), WIDEN_ELEMENTS):
+            with self.stack.frame():
+                total[span].add_(self.stack.cast(part[span], total.dtype))
+
+    def _tiles(self, count: int) -> Iterator[tuple[slice, bool]]:
+        return ((s, s.stop - s.start in self.tiling.tiles) for s in self.tiling.cut(count))

@@ -1,0 +1,207 @@
+"""`linear_cross_entropy`: the chunked loss behind autograd, sized to a byte budget."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from scrimp.errors import BudgetTooSmall, InputError
+from scrimp.memory._devices import get_device
+from scrimp.memory._sizes import ALIGNMENT, Size, format_size, parse_size
+from scrimp.memory._stack import Stack
+from scrimp.memory._workspace import workspace
+from scrimp.nn._compute import Compute
+from scrimp.nn._gemm import compiles_kernels
+from scrimp.nn._geometry import WIDEN_ELEMENTS, Tiling, weight_block
+from scrimp.nn._loss import ChunkedLoss
+from scrimp.nn._weights import Weight
+
+_TILING = Tiling((256, 64))
+_Grads = list[Tensor | None]  # of hidden, weight and bias
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    label_smoothing: float = 0.0,
+    ignore_index: int = -100,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    memory: Size = "64MiB",
+) -> Tensor:
+    """`F.cross_entropy(F.linear(hidden, weight, bias), target)` without the full logits.
+
+    `hidden` is (..., width), `weight` is (classes, width) and `target` holds a class for each row
+    of `hidden`. Products run in the type of `weight`, and the softmax and the result in fp32 or
+    better. The mean over no counted target is 0, where torch gives NaN.
+
+    `memory` bounds the tensor bytes held at once, forward and backward, beyond the inputs, the
+    result and their gradients.
+    """
+    _check(hidden, weight, target, bias, label_smoothing, ignore_index, reduction)
+    budget = parse_size(memory, get_device(hidden.device).available_bytes)
+    job = _Job.fitting(budget, hidden, weight, target, label_smoothing, ignore_index)
+    # Inside a Function, `needs_input_grad` is true even under `no_grad`.
+    eager = torch.is_grad_enabled() and reduction != "none"
+    loss: Tensor = _LinearCrossEntropy.apply(hidden, weight, bias, target, job, reduction, eager)  # type: ignore[no-untyped-call]
+    return loss
+
+
+def _check(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    smoothing: float,
+    ignore_index: int,
+    reduction: str,
+) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise InputError(f"reduction must be 'mean', 'sum' or 'none', but got {reduction!r}.")
+    if not 0 <= smoothing <= 1:
+        raise InputError(f"label_smoothing must be from 0 to 1, but got {smoothing}.")
+    if weight.dim() != 2 or hidden.shape != (*target.shape, weight.shape[1]):
+        raise InputError(
+            "Expected hidden (..., width), weight (classes, width) and target (...), but got "
+            f"{tuple(hidden.shape)}, {tuple(weight.shape)} and {tuple(target.shape)}."
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise InputError(f"Expected a bias of ({len(weight)},), but got {tuple(bias.shape)}.")
+    if target.is_floating_point():
+        raise InputError(f"target must hold class numbers, but its type is {target.dtype}.")
+    stray = ((target < 0) | (target >= len(weight))) & (target != ignore_index)
+    if stray.any():
+        raise InputError(
+            f"The target {int(target[stray][0])} is neither a class from 0 to {len(weight) - 1} "
+            f"nor ignore_index ({ignore_index})."
+        )
+
+
+@dataclass(frozen=True)
+class _Job:
+    smoothing: float
+    ignore_index: int
+    chunk_rows: int
+    scratch_bytes: int
+    sum_in_fp32: bool  # whether a low-precision weight's gradient has an fp32 accumulator
+
+    @staticmethod
+    def fitting(
+        budget: int,
+        hidden: Tensor,
+        weight: Tensor,
+        target: Tensor,
+        smoothing: float,
+        ignore_index: int,
+    ) -> "_Job":
+        (classes, width), rows = weight.shape, target.numel()
+        size = weight.element_size()
+        exact = max(size, 4)
+        scratch_per_row = classes * (size if size == exact else size + exact) + 2 * width * size
+        per_row = scratch_per_row + 16 * exact  # and the short vectors of one chunk
+        scratch = 8 * ALIGNMENT
+        # Outside the scratch: a few numbers for each row and class, and any copy of an input.
+        outside = rows * (8 + 3 * exact) + 3 * classes * exact
+        outside += sum(t.nbytes for t in (hidden, weight) if not t.is_contiguous())
+        minimum = scratch + outside + per_row
+        if budget < minimum:
+            raise BudgetTooSmall(
+                f"A loss over {classes} classes needs {format_size(minimum)}, but memory is "
+                f"{budget} bytes. Pass memory={format_size(minimum)!r} or more.",
+                minimum,
+            )
+        staging = weight_block(classes) * width * size + 4 * min(WIDEN_ELEMENTS, classes * width)
+        sum_in_fp32 = size < exact and 2 * (4 * weight.numel() + staging) <= budget - minimum
+        if sum_in_fp32:
+            scratch += staging
+            outside += 4 * weight.numel()
+        # On a CPU, larger chunks only fall out of the cache.
+        most = 2 * _TILING.tiles[0] if weight.is_cpu else rows
+        chunk = max(1, min((budget - scratch - outside) // per_row, most, rows))
+        if _TILING.tiles[-1] < chunk < rows:
+            chunk -= chunk % _TILING.tiles[-1]
+        return _Job(smoothing, ignore_index, chunk, scratch + chunk * scratch_per_row, sum_in_fp32)
+
+    def run(
+        self, inputs: tuple[Any, ...], scale: Tensor | None, wanted: tuple[bool, ...]
+    ) -> tuple[Tensor, _Grads]:
+        """Each row's loss and, given each row's `scale`, the `wanted` gradients."""
+        hidden, weight, bias, target = inputs
+        exact = torch.promote_types(weight.dtype, torch.float32)
+        dtypes = hidden.dtype, exact if self.sum_in_fp32 else weight.dtype, exact
+        grads = [
+            like.new_zeros(like.shape, dtype=dtype) if scale is not None and want else None
+            for like, dtype, want in zip(inputs, dtypes, wanted, strict=False)
+        ]
+
+        def parameter(value: Tensor, grad: Tensor | None) -> Weight:
+            operand = value.contiguous().to(weight.dtype)
+            return Weight(value, operand, value.new_empty(0) if grad is None else grad)
+
+        loss = ChunkedLoss(
+            parameter(weight, grads[1]),
+            None if bias is None else parameter(bias, grads[2]),
+            self.smoothing,
+            self.ignore_index,
+            self.chunk_rows,
+        )
+        tiling = _TILING if compiles_kernels(weight.device, weight.dtype) else Tiling()
+        width = weight.shape[1]
+        with (
+            workspace(weight.device).borrow(self.scratch_bytes) as scratch,
+            torch.autocast(weight.device.type, enabled=False),
+        ):
+            losses = loss(
+                hidden.reshape(-1, width),
+                target.reshape(-1).long(),
+                Compute(Stack(scratch), weight.dtype, tiling),
+                scale,
+                None if grads[0] is None else grads[0].view(-1, width),
+            )
+        return losses, grads
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    """Keeps: the inputs and, for a summed loss, their gradients.
+
+    A summed loss has its gradients up to one factor, so forward takes them while it has the
+    logits. Otherwise, and on a second backward, the logits are computed again.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        job: _Job,
+        reduction: str,
+        eager: bool,
+    ) -> Tensor:
+        inputs = hidden, weight, bias, target
+        ctx.save_for_backward(*inputs)
+        ctx.job = job
+        ctx.share = 1.0
+        if reduction == "mean":
+            ctx.share /= max(1, int((target != job.ignore_index).sum()))
+        eager = eager and any(ctx.needs_input_grad)
+        share = torch.tensor(ctx.share, dtype=torch.float64, device=hidden.device)
+        scale = share.expand(target.numel()) if eager else None
+        losses, grads = job.run(inputs, scale, ctx.needs_input_grad)
+        ctx.grads = grads if eager else None
+        return losses.view(target.shape) if reduction == "none" else losses.sum() * ctx.share
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors
+        if ctx.grads is not None:
+            grads, ctx.grads = [g if g is None else g.mul_(grad) for g in ctx.grads], None
+        else:
+            scale = (grad * ctx.share).expand(inputs[3].shape).reshape(-1)
+            grads = ctx.job.run(inputs, scale, ctx.needs_input_grad)[1]
+        return (*grads, None, None, None, None)

@@ -1,0 +1,40 @@
+"""Dropout whose masks are a function of a key, and so are never stored."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from scrimp._keys import keyed_bits
+
+_OFFSET_BITS = 16
+_POOL, _TOKEN, _SITE = range(3)
+
+
+class KeyedDropout:
+    """The masks of one update.
+
+    The update draws one pool of independent keep-or-drop values. A token's mask at a site is the
+    window of that pool at an offset hashed from (sentence, position, site), so it does not depend
+    on which other tokens share its micro-batch. Making a mask is then a plain copy, where drawing
+    one takes a fifth of an update on a CPU. One pair of masks in 65,536 is equal by chance.
+    """
+
+    def __init__(self, rate: float, width: int, key: tuple[int, ...], device: torch.device) -> None:
+        self._key = key
+        self._device = device
+        draws = keyed_bits(*key, _POOL, np.arange(2**_OFFSET_BITS + width))
+        kept = draws >= np.uint64(int(rate * 2**64))
+        pool = torch.from_numpy(kept.astype(np.float32)).div_(1 - rate).to(device)
+        self._windows = pool.unfold(0, width, 1)
+
+    def token_keys(self, sentences: NDArray[np.int64], positions: NDArray[np.int64]) -> Tensor:
+        bits = keyed_bits(*self._key, _TOKEN, sentences, positions)
+        return torch.from_numpy(bits.view(np.int64)).to(self._device)
+
+    def mask(self, token_keys: Tensor, site: int, out: Tensor) -> Tensor:
+        """Fill `out` with each token's mask: 0 where dropped and 1 / (1 − rate) where kept."""
+        # Multiply-shift hashing: the top bits of the key times the site's own odd number.
+        multiplier = int(keyed_bits(_SITE, site).view(np.int64)[0]) | 1
+        offsets = ((token_keys * multiplier) >> (64 - _OFFSET_BITS)) & (2**_OFFSET_BITS - 1)
+        return torch.index_select(self._windows, 0, offsets, out=out)

@@ -1,0 +1,57 @@
+"""The fastest exact matrix product on this machine. Chosen by what it is, never by a timing."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from torch import Tensor
+
+_switch_lock = threading.Lock()
+
+
+@contextmanager
+def _onednn_fp32() -> Iterator[None]:
+    """Send fp32 products to oneDNN instead of MKL.
+
+    torch does that when it is allowed to lower their precision to bf16. oneDNN only makes use of
+    the permission on AMX hardware, and computes in full fp32 elsewhere.
+    """
+    switch = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    with _switch_lock:
+        before = switch.fp32_precision
+        switch.fp32_precision = "bf16"
+        try:
+            yield
+        finally:
+            switch.fp32_precision = before
+
+
+@cache
+def _onednn_is_better_for_fp32() -> bool:
+    """On AMD's AVX-512 cores MKL runs at half of oneDNN's rate."""
+    cpu = torch.cpu.get_capabilities()
+    if "AMD" not in cpu.get("cpu_name", "") or not cpu.get("avx512_bf16") or cpu.get("amx_bf16"):
+        return False
+    # Rounding these entries to anything below fp32 would lose their last bit.
+    probe = torch.full((64, 64), 1 + 2**-23, dtype=torch.float32, device="cpu")
+    identity = torch.eye(64, dtype=torch.float32, device="cpu")
+    with _onednn_fp32():
+        return torch.equal(torch.mm(probe, identity, out=torch.empty_like(probe)), probe)
+
+
+def compiles_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the fast product compiles and keeps a kernel for every shape."""
+    if device.type != "cpu" or dtype == torch.float64:
+        return False
+    return dtype != torch.float32 or _onednn_is_better_for_fp32()
+
+
+def gemm(out: Tensor, a: Tensor, b: Tensor, *, add: bool, tiled: bool) -> None:
+    """Write or add `a @ b` to `out`. Only `tiled` shapes may take a path that keeps kernels."""
+    if tiled and out.dtype == torch.float32 and compiles_kernels(out.device, out.dtype):
+        with _onednn_fp32():
+            out.addmm_(a, b, beta=int(add))
+    else:
+        out.addmm_(a, b, beta=int(add))

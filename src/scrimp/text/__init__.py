@@ -1,0 +1,1 @@
+"""Text files, vocabularies, token ids on disk and batches. Private, and free of torch."""

@@ -1,0 +1,96 @@
+"""Text to token ids and back, through a SentencePiece model."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import sentencepiece
+from numpy.typing import NDArray
+
+from scrimp.errors import InputError
+from scrimp.memory._sizes import MIB
+from scrimp.text._reading import clean
+
+Ids = NDArray[np.int32]
+
+WORD_START = "▁"
+_ENCODE_CHARS = 4096  # SentencePiece takes over 100 bytes for each character of its input
+_LARGEST_MODEL = 64 * MIB
+_SENTENCE_ENDS = tuple(".!?…\u3002\uff01\uff1f")
+
+
+class Vocabulary:
+    """The end token closes every sentence, and is also the decoder's first input."""
+
+    def __init__(self, model: bytes, kind: str) -> None:
+        self._pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
+        self._whole_words = kind == "word"
+        self.end: int = self._pieces.eos_id()
+
+    @staticmethod
+    def read_model(path: Path) -> bytes:
+        """The bytes of a SentencePiece model file, checked."""
+        try:
+            with path.open("rb") as file:
+                model = file.read(_LARGEST_MODEL + 1)
+            usable = 0 < len(model) <= _LARGEST_MODEL and Vocabulary(model, "bpe").end >= 0
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        except (RuntimeError, ValueError):
+            usable = False
+        if not usable:
+            raise InputError(
+                f"{path} is not a SentencePiece model with an end token. Give the .model file "
+                "that SentencePiece or an earlier run wrote."
+            )
+        return model
+
+    def __len__(self) -> int:
+        return int(self._pieces.get_piece_size())
+
+    def unwritable(self) -> list[int]:
+        """Ids that a translation must not contain: the unknown token and the control tokens."""
+        pieces = self._pieces
+        special = (i for i in range(len(self)) if pieces.is_control(i) or pieces.is_unknown(i))
+        return [i for i in special if i != self.end]
+
+    def encode(self, line: str, limit: int | None = None) -> list[int]:
+        """The ids of a cleaned line, without the end token; no more than `limit` of them."""
+        return list(islice(self._ids(line), limit))
+
+    def encode_parts(self, line: str, limit: int) -> Iterator[Ids]:
+        """The line as sentences of at most `limit` tokens and an end token each.
+
+        A long line is cut after a sentence if one ends late enough, or else between words.
+        """
+        ids, pending = self._ids(line), list[int]()
+        while pending := pending + list(islice(ids, limit + 1 - len(pending))):
+            cut = len(pending) if len(pending) <= limit else self._best_cut(pending)
+            yield self.closed(pending[:cut])
+            pending = pending[cut:]
+
+    def closed(self, ids: Sequence[int]) -> Ids:
+        return np.array([*ids, self.end], np.int32)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return clean(self._pieces.decode(list(ids)))
+
+    def _best_cut(self, ids: list[int]) -> int:
+        pieces = self._pieces.id_to_piece(ids)
+        cuts = range(len(ids) - 1, len(ids) // 4, -1)
+        between_words = [cut for cut in cuts if pieces[cut].startswith(WORD_START)] or list(cuts)
+        after_stop = (cut for cut in between_words if pieces[cut - 1].endswith(_SENTENCE_ENDS))
+        return next(after_stop, between_words[0])
+
+    def _ids(self, line: str) -> Iterator[int]:
+        start = 0
+        while start < len(line):
+            end = start + _ENCODE_CHARS
+            if end < len(line) and (space := line.rfind(" ", start + 1, end)) > 0:
+                end = space
+            if self._whole_words:  # SentencePiece would merge a run of unknown words into one
+                yield from (self._pieces[WORD_START + word] for word in line[start:end].split())
+            else:
+                yield from self._pieces.encode(line[start:end])
+            start = end
