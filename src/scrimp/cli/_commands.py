@@ -1,0 +1,162 @@
+"""One function for each command. Torch is imported only once a command needs it."""
+
+import json as json_format
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
+
+from cyclopts import App, Parameter
+
+from scrimp._files import replacing
+from scrimp.cli import _tables
+from scrimp.cli._console import say
+from scrimp.cli._flags import ConfigFile, FileList, with_training_flags
+from scrimp.cli._progress import TrainingDisplay, counting_lines
+from scrimp.errors import InputError
+from scrimp.memory._sizes import format_size
+from scrimp.text._parallel import ParallelText
+from scrimp.text._reading import read_blocks, stream_blocks
+from scrimp.translation import _demo, _train
+from scrimp.translation._config import TrainConfig, check_setting
+from scrimp.translation._config_file import config_from
+
+if TYPE_CHECKING:
+    from scrimp.translation._translator import Translator
+
+app = App(
+    name="scrimp",
+    help="Train and run sequence models inside one stated memory budget.",
+    default_parameter=Parameter(allow_repeating=True),
+)
+
+_Run = Annotated[Path, Parameter(help="The run folder.")]
+_Beam = Annotated[int, Parameter(help="Hypotheses kept for each sentence; 1 is greedy.")]
+_Memory = Annotated[
+    str | None, Parameter(help="Such as 400MiB or 50%. By default 80% of what is available.")
+]
+_Device = Annotated[str, Parameter(help="auto, cpu, cuda or cuda:N.")]
+_Threads = Annotated[int | None, Parameter(help="CPU threads. By default PyTorch's.")]
+_Encoding = Annotated[str, Parameter(help="Of input that has no byte order mark.")]
+_Json = Annotated[bool, Parameter(help="Print one JSON object.", negative=())]
+
+
+@app.command(sort_key=0)
+def demo(
+    *,
+    out: Annotated[Path | None, Parameter(help="Keep the run in this folder.")] = None,
+    steps: Annotated[int, Parameter(help="Updates to train for.")] = _demo.STEPS,
+) -> None:
+    """Learn English pronunciation in about two minutes and 512 MiB."""
+    with ExitStack() as stack:
+        folder = out or Path(stack.enter_context(TemporaryDirectory(prefix="scrimp-demo-")))
+        say("Learning to pronounce English words from the CMU dictionary.")
+        result = _train_showing_progress(_demo.prepare(folder, steps))
+        _tables.show_demo(_demo.examine_held_out(folder), result.budget_bytes)
+
+
+@app.command(sort_key=1)
+@with_training_flags
+def train(*, config: ConfigFile = None, **flags: Any) -> None:
+    """Train a translation model, or resume one."""
+    _train_showing_progress(config_from(config, flags))
+
+
+@app.command(sort_key=2)
+@with_training_flags
+def plan(*, config: ConfigFile = None, json: _Json = False, **flags: Any) -> None:
+    """Show where the memory of a training run would go, and the least that it needs."""
+    planner = _train.plan(config_from(config, flags))
+    if json:
+        print(json_format.dumps(planner.summary()))
+    else:
+        _tables.show_plan(planner.summary())
+
+
+@app.command(sort_key=3)
+def translate(
+    run: _Run,
+    /,
+    *,
+    input: Annotated[Path | None, Parameter(help="By default standard input.")] = None,
+    output: Annotated[Path | None, Parameter(help="By default standard output.")] = None,
+    beam: _Beam = 5,
+    source: Annotated[str | None, Parameter(name="--from", help="The input's language.")] = None,
+    target: Annotated[str | None, Parameter(name="--to", help="The output's language.")] = None,
+    memory: _Memory = None,
+    device: _Device = "auto",
+    threads: _Threads = None,
+    encoding: _Encoding = "utf-8",
+) -> None:
+    """Translate text, one line out for each line in."""
+    check_setting("encoding", encoding)
+    from scrimp.translation._translator import require_direction, translate_blocks
+
+    translator = _load(run, memory, device, threads, beam)
+    require_direction(translator, source, target)
+    if input is None:
+        blocks = stream_blocks(sys.stdin.buffer, "standard input", encoding)  # type: ignore[arg-type]
+    else:
+        blocks = read_blocks(input, encoding)
+    with _opened(output) as file:
+        for lines in counting_lines(translate_blocks(translator, blocks, beam)):
+            file.write("".join(f"{line}\n" for line in lines).encode())
+            file.flush()
+
+
+@app.command(sort_key=4)
+def score(
+    run: _Run,
+    /,
+    *,
+    test: Annotated[FileList, Parameter(help="Source and reference files, in pairs.")],
+    beam: _Beam = 5,
+    memory: _Memory = None,
+    device: _Device = "auto",
+    threads: _Threads = None,
+    encoding: _Encoding = "utf-8",
+    json: _Json = False,
+) -> None:
+    """Translate a test set and print its BLEU and chrF."""
+    check_setting("encoding", encoding)
+    text = ParallelText.named(test, "--test", encoding)
+    from scrimp.translation import _translator
+
+    scores = _translator.score(_load(run, memory, device, threads, beam), text, beam)
+    plain = "BLEU {bleu:.2f}  chrF {chrf:.2f}  {signature}"
+    print(json_format.dumps(scores) if json else plain.format_map(scores))
+
+
+def _train_showing_progress(config: TrainConfig) -> _train.TrainResult:
+    with TrainingDisplay(config) as display:
+        result = _train.train(config, on_event=display.show)
+    display.finish(result)
+    return result
+
+
+def _load(
+    run: Path, memory: str | None, device: str, threads: int | None, beam: int
+) -> "Translator":
+    from scrimp.translation._translator import Translator
+
+    translator = Translator.load(run, memory, device=device, threads=threads, beam=beam)
+    if memory is None:
+        say(f"Budget {format_size(translator.budget_bytes)}, 80% of what is available.")
+    return translator
+
+
+@contextmanager
+def _opened(output: Path | None) -> Iterator[BinaryIO]:
+    """A file is replaced only at the end, so a failure loses nothing, even if it is the input."""
+    if output is None:
+        yield sys.stdout.buffer
+    elif output.is_dir() or not output.parent.is_dir():
+        raise InputError(f"Cannot write {output}. Give --output a file in a folder that exists.")
+    elif output.exists() and not output.is_file():  # a device or a pipe
+        with output.open("wb") as file:
+            yield file
+    else:
+        with replacing(output.resolve()) as file:
+            yield file

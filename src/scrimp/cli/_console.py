@@ -1,0 +1,22 @@
+"""Messages on standard error, which leaves standard output to the results."""
+
+import logging
+
+from rich.console import Console
+from rich.text import Text
+
+console = Console(stderr=True)
+
+
+def say(message: str, style: str = "") -> None:
+    """Print `message` as plain text: neither markup nor escape codes in it have any effect."""
+    shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
+    console.print(Text(shown, style), soft_wrap=True)
+
+
+class ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            say(f"Warning: {record.getMessage()}", style="yellow")
+        else:
+            say(record.getMessage())

@@ -1,0 +1,64 @@
+"""The flags of `train` and `plan`, made from the fields of `TrainConfig`."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import Field, fields
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args, get_origin
+
+from cyclopts import Group, Parameter
+
+from scrimp.translation._config import TrainConfig
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
+_FILE_LISTS = ("--train", "--valid", "--test")
+_GROUPS = {
+    name: Group.create_ordered(name)
+    for name in dict.fromkeys(setting.metadata["group"] for setting in fields(TrainConfig))
+}
+
+ConfigFile = Annotated[
+    Path | None, Parameter(help="A TOML file of settings. Flags win.", group=_GROUPS["Files"])
+]
+FileList = Annotated[list[str], Parameter(consume_multiple=1, negative=(), json_list=False)]
+
+
+def with_training_flags(command: _Command) -> _Command:
+    """Stand one flag for each setting in for the command's `**flags`, which gets those given."""
+    signature = inspect.signature(command)
+    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    parameters = [*map(_parameter, fields(TrainConfig)), *own]
+    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {p.name: p.annotation for p in parameters}
+    return command
+
+
+def _parameter(setting: Field[Any]) -> inspect.Parameter:
+    hint: Any = setting.type
+    default = setting.default
+    if get_origin(hint) is Sequence:
+        hint, default = FileList, None
+    elif str in get_args(hint):  # sizes and paths stay as typed
+        hint = str | None
+    help_ = Parameter(help=setting.metadata["help"], group=_GROUPS[setting.metadata["group"]])
+    return inspect.Parameter(
+        setting.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=default,
+        annotation=Annotated[hint, help_],
+    )
+
+
+def normalised(words: Sequence[str]) -> list[str]:
+    """Accept underscores in flags, and let a later list of files replace an earlier one."""
+    groups: list[tuple[str, list[str]]] = [("", [])]
+    for word in words:
+        if word.startswith("--"):
+            name, equals, value = word.partition("=")
+            name = name.replace("_", "-")
+            if name in _FILE_LISTS:
+                groups = [group for group in groups if group[0] != name]
+            groups.append((name, [name + equals + value]))
+        else:
+            groups[-1][1].append(word)
+    return [word for _, group in groups for word in group]

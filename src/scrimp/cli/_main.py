@@ -1,0 +1,50 @@
+"""The entry point, and the exit codes."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from cyclopts import CycloptsError
+
+from scrimp.cli._commands import app
+from scrimp.cli._console import ConsoleHandler, say
+from scrimp.cli._flags import normalised
+from scrimp.errors import BudgetTooSmall, InputError, ScrimpError
+
+_FAILED, _BAD_INPUT, _TOO_SMALL, _INTERRUPTED = 1, 2, 3, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit code."""
+    log, handler = logging.getLogger("scrimp"), ConsoleHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        words = normalised(sys.argv[1:] if argv is None else argv)
+        command, bound, _ = app.parse_args(words, print_error=False, exit_on_error=False)
+        command(*bound.args, **bound.kwargs)
+    except (CycloptsError, InputError) as error:
+        return _fail(error, _BAD_INPUT)
+    except BudgetTooSmall as error:
+        return _fail(error, _TOO_SMALL)
+    except BrokenPipeError:  # the reader has left, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _FAILED
+    except (ScrimpError, OSError) as error:
+        return _fail(error, _FAILED)
+    except KeyboardInterrupt as interrupt:
+        resume = " The same command resumes it." if interrupt.args else ""
+        say(f"Interrupted. {interrupt}{resume}")
+        return _INTERRUPTED
+    finally:
+        signal.signal(signal.SIGTERM, before)
+        log.removeHandler(handler)
+    return 0
+
+
+def _fail(error: Exception, code: int) -> int:
+    say(f"Error: {error}", style="red")
+    return code

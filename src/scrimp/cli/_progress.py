@@ -1,0 +1,130 @@
+"""Progress on standard error: a live bar on a terminal, plain lines anywhere else."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from typing import Any, Self
+
+from rich.progress import BarColumn, Progress, TextColumn
+
+from scrimp.cli._console import console, say
+from scrimp.memory._sizes import format_size
+from scrimp.translation._config import TrainConfig
+from scrimp.translation._train import TrainResult
+
+_BAR_SECONDS = 0.2
+_LINE_SECONDS = 15
+
+
+class TrainingDisplay:
+    def __init__(self, config: TrainConfig) -> None:
+        self._config = config
+        self._recent: deque[dict[str, Any]] = deque(maxlen=30)
+        self._start: dict[str, Any] = {}
+        self._began = time.monotonic()
+        self._shown = -math.inf
+        # Refreshed by hand: a thread would compete with training for the interpreter.
+        self._bar = Progress(
+            BarColumn(bar_width=None),
+            TextColumn("{task.description}", markup=False),
+            console=console,
+            auto_refresh=False,
+            transient=True,
+            expand=True,
+        )
+        self._task = self._bar.add_task("Starting", total=None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def show(self, event: dict[str, Any]) -> None:
+        if event["event"] == "start":
+            self._show_start(event)
+        elif event["event"] == "update":
+            self._show_update(event)
+        elif event["event"] == "validation":
+            mark = "  best so far" if event["best"] else ""
+            say(
+                f"Validation at update {event['step']}: "
+                f"loss {event['loss']:.3f}  BLEU {event['bleu']:.2f}{mark}"
+            )
+
+    def finish(self, result: TrainResult) -> None:
+        elapsed = timedelta(seconds=round(time.monotonic() - self._began))
+        say(
+            f"Reached --{result.stopped_by} at update {result.steps} in {elapsed}. "
+            f"Peak memory {format_size(result.peak_bytes)} of {format_size(result.budget_bytes)}."
+        )
+        best = result.best
+        which = f"the best, from update {best['step']}" if best else "the latest"
+        say(f"The weights in {result.folder} are {which}.")
+
+    def _show_start(self, event: dict[str, Any]) -> None:
+        self._start = event | {"at": time.monotonic()}
+        corpus = event["corpus"]
+        say(
+            f"{corpus['pairs']:,} pairs. Left out: {corpus['blank']:,} with a blank side, "
+            f"{corpus['too_long']:,} longer than --max-len {self._config.max_len}."
+        )
+        say(
+            f"{event['parameters']:,} parameters and {event['vocab_size']:,} pieces, "
+            f"in {event['precision']} on {event['device']}."
+        )
+        origin = " (80% of what is available)" if self._config.memory is None else ""
+        say(
+            f"Budget {format_size(event['budget_bytes'])}{origin}; "
+            f"planned peak {format_size(event['predicted_peak_bytes'])}."
+        )
+        if event["step"]:
+            say(f"Resuming from the checkpoint of update {event['step']}.")
+        if console.is_terminal:
+            self._bar.start()
+
+    def _show_update(self, event: dict[str, Any]) -> None:
+        self._recent.append(event)
+        now, live = time.monotonic(), self._bar.live.is_started
+        if now - self._shown < (_BAR_SECONDS if live else _LINE_SECONDS):
+            return
+        self._shown = now
+        step, total = event["step"], self._start["total_steps"]
+        tokens = sum(update["target_tokens"] for update in self._recent)
+        loss = sum(update["loss"] * update["target_tokens"] for update in self._recent) / tokens
+        rate = tokens / sum(update["seconds"] for update in self._recent)
+        peak, budget = format_size(event["peak_bytes"]), format_size(self._start["budget_bytes"])
+        status = f"{step}/{total}" if total else f"{step}"
+        status += f"  loss {loss:.3f}  {rate:,.0f} tokens/s  {peak} of {budget}"
+        if (left := self._seconds_left(step, now)) < math.inf:
+            status += f"  {timedelta(seconds=round(left))} left"
+        if live:
+            self._bar.update(
+                self._task, description=status, completed=step, total=total, refresh=True
+            )
+        else:
+            say(f"Update {status}")
+
+    def _seconds_left(self, step: int, now: float) -> float:
+        start, left = self._start, math.inf
+        elapsed = now - start["at"]
+        if start["total_steps"]:
+            left = (start["total_steps"] - step) * elapsed / (step - start["step"])
+        if self._config.minutes is not None:
+            left = min(left, 60 * self._config.minutes - start["seconds"] - elapsed)
+        return max(0, left)
+
+
+def counting_lines(blocks: Iterable[list[str]]) -> Iterator[list[str]]:
+    """Pass translated blocks on, and report now and then how many lines are done."""
+    began = shown = time.monotonic()
+    count = 0
+    for block in blocks:
+        yield block
+        count, now = count + len(block), time.monotonic()
+        if now - shown >= _LINE_SECONDS and len(block) > 1:  # single lines are someone typing
+            say(f"Translated {count:,} lines, {count / (now - began):,.0f} a second.")
+            shown = now

@@ -1,0 +1,58 @@
+"""Results laid out for people, on standard output."""
+
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from scrimp.memory._host import peak_resident_bytes
+from scrimp.memory._sizes import format_size
+from scrimp.translation._demo import Guess, error_rates
+
+_PARTS = {
+    "runtime": "Python, PyTorch and their libraries, as measured here",
+    "weights": "in fp32, with a bf16 copy if products use one",
+    "gradients": "in fp32",
+    "optimizer": "AdamW's two moments",
+    "workspace": "activations, logits and the search cache",
+    "kernels": "compiled for each shape of matrix product",
+    "text": "the vocabulary, batch order and lines in hand",
+    "temporaries": "what kernels and threads allocate for themselves",
+}
+_DEMO_WORDS = 12
+
+
+def show_plan(summary: dict[str, Any]) -> None:
+    console = Console(highlight=False)
+    table = Table("Part", Column("Size", justify="right"), "What it is", box=box.SIMPLE_HEAD)
+    for name, meaning in _PARTS.items():
+        if size := summary["parts"].get(name):
+            table.add_row(name, format_size(size), meaning)
+    table.add_row("peak", format_size(summary["predicted_peak_bytes"]), "at most", style="bold")
+    console.print(f"{summary['parameters']:,} parameters, in {summary['precision']}.", table)
+    budget, minimum = (format_size(summary[key]) for key in ("budget_bytes", "minimum_bytes"))
+    verdict = "fits" if summary["fits"] else "does not fit"
+    console.print(f"It {verdict} in {budget}. The minimum is {minimum}.")
+    if summary["advice"]:
+        console.print("Each of these lowers the minimum, and changes what is learned:")
+    for advice in summary["advice"]:
+        line = f"  {format_size(advice['minimum_bytes'])} with {' '.join(advice['flags'])}"
+        console.print(line, soft_wrap=True)
+
+
+def show_demo(guesses: list[Guess], budget_bytes: int) -> None:
+    console = Console(highlight=False)
+    table = Table("Held-out word", "The model says", "The dictionary says", box=box.SIMPLE_HEAD)
+    for guess in guesses[:: len(guesses) // _DEMO_WORDS][:_DEMO_WORDS]:
+        expected = "the same" if guess.predicted == guess.expected else guess.expected
+        table.add_row(Text(guess.word), Text(guess.predicted), Text(expected))
+    words, phonemes = error_rates(guesses)
+    console.print(table)
+    console.print(
+        f"On {len(guesses):,} held-out words: word error rate {words:.1%}, "
+        f"phoneme error rate {phonemes:.1%}."
+    )
+    peak, budget = format_size(peak_resident_bytes()), format_size(budget_bytes)
+    console.print(f"Peak memory {peak}, against a budget of {budget}.")

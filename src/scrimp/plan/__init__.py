@@ -1,0 +1,1 @@
+"""From a budget to the choices that fit it. Plain arithmetic, private, and free of torch."""

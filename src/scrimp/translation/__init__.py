@@ -1,0 +1,1 @@
+"""Translation models, their training, search and run folders. Private."""

@@ -1,0 +1,110 @@
+"""Checking a run's text and finding its vocabulary.
+
+Nothing here imports torch. A command therefore learns its vocabulary in the room that torch will
+take later, and that phase adds nothing to its peak.
+"""
+
+import logging
+import zlib
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from scrimp.errors import InputError
+from scrimp.memory import _host
+from scrimp.memory._allocator import trim_heap
+from scrimp.memory._sizes import MIB, budget_bytes
+from scrimp.plan._steady import steady
+from scrimp.text._learning import SAMPLE_CHARS, learn_vocabulary, learning_bytes
+from scrimp.text._vocabulary import Vocabulary
+from scrimp.translation._config import TrainConfig, flag, parallel_text
+from scrimp.translation._run_folder import Progress, RunFolder
+
+_log = logging.getLogger("scrimp")
+_SMALLEST_RUNTIME = 220 * MIB  # no run is smaller than Python with torch
+# Files are compared by their contents, and a preset by the sizes that it stands for.
+_MAY_CHANGE = {"train", "valid", "vocab", "out", "encoding", "preset"}
+_MAY_CHANGE |= {s.name for s in fields(TrainConfig) if s.metadata["group"] in ("Budget", "Length")}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    vocab_size: int
+    vocabulary: bytes | None  # None with no text, or with no room to learn it
+    fingerprints: dict[str, list[str]]
+    longest_line: int  # characters, in any file
+    longest_reference: int  # characters, in a validation target
+    learning_peak: int  # of the process while it learns the vocabulary
+
+
+def examine(config: TrainConfig, saved_vocab: Path | None = None) -> Inputs:
+    train, valid = parallel_text(config, "train"), parallel_text(config, "valid")
+    for text in (train, valid) if train.files else ():
+        text.check_direction(train.direction())
+    given = Path(config.vocab) if config.vocab else saved_vocab
+    vocabulary = Vocabulary.read_model(given) if given else None
+    start = _host.resident_bytes()
+    held_out, surveys = valid.survey(), train.survey(0 if given else SAMPLE_CHARS)
+
+    peak = 0
+    if surveys and not given:
+        sample = [line for found in surveys for line in found.sample]
+        need = learning_bytes(sample, config.tokens, config.vocab_size)
+        peak = steady("text", start, 8 * MIB) + need
+        if peak <= _SMALLEST_RUNTIME or _has_room(config, peak):
+            vocabulary = learn_vocabulary(sample, config.tokens, config.vocab_size)
+    size = len(Vocabulary(vocabulary, config.tokens)) if vocabulary else config.vocab_size
+    if vocabulary and not given and size < config.vocab_size and config.tokens != "char":
+        _log.info(f"The text allows {size:,} pieces of the {config.vocab_size:,} in --vocab-size.")
+    trim_heap()
+    return Inputs(
+        vocab_size=size,
+        vocabulary=vocabulary,
+        fingerprints={
+            "train": [found.fingerprint for found in surveys],
+            "valid": [found.fingerprint for found in held_out],
+            "vocab": [f"{zlib.crc32(vocabulary or b''):08x}"],
+        },
+        longest_line=max((found.longest for found in (*surveys, *held_out)), default=0),
+        longest_reference=max((found.longest for found in held_out[1::2]), default=0),
+        learning_peak=peak,
+    )
+
+
+def _has_room(config: TrainConfig, host_bytes: int) -> bool:
+    if host_bytes <= budget_bytes(config.memory, _host.available_bytes):
+        return True
+    from scrimp.memory._devices import get_device
+
+    return not get_device(config.device).is_host  # a card's budget does not cover the host
+
+
+def check_same_settings(config: TrainConfig, folder: RunFolder) -> None:
+    saved = folder.read_config()
+    changed = [
+        f"{flag(name)} was {getattr(saved, name)} and is now {getattr(config, name)}"
+        for name in (setting.name for setting in fields(config))
+        if name not in _MAY_CHANGE and getattr(saved, name) != getattr(config, name)
+    ]
+    if changed:
+        raise InputError(
+            f"{folder.path} holds a run with other settings: {'; '.join(changed)}. Put them back "
+            "to resume it, or give another --out to start a new one."
+        )
+
+
+def check_same_data(
+    config: TrainConfig, inputs: Inputs, progress: Progress, folder: RunFolder
+) -> None:
+    files = {"train": config.train, "valid": config.valid, "vocab": [config.vocab or folder.vocab]}
+    for name, now in inputs.fingerprints.items():
+        before = progress.fingerprints[name]
+        if now == before:
+            continue
+        what = f"the number of files in {flag(name)}"
+        if len(now) == len(before):
+            marks = zip(files[name], now, before, strict=True)
+            what = " and ".join(str(file) for file, new, old in marks if new != old)
+        raise InputError(
+            f"Since the run in {folder.path} began, {what} changed. Restore {flag(name)} to "
+            "resume it, or give another --out to start a new one."
+        )

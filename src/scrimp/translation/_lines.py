@@ -1,0 +1,66 @@
+"""Lines of text in, lines of text out, a bounded window at a time."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from scrimp.plan._planner import Limits
+from scrimp.text._reading import clean
+from scrimp.text._vocabulary import Ids, Vocabulary
+from scrimp.translation._engine import Engine
+
+_log = logging.getLogger("scrimp")
+_WINDOW_CHARS = 2**17
+_Item = TypeVar("_Item")
+
+
+def windows(items: Iterable[_Item], chars: Callable[[_Item], int]) -> Iterator[list[_Item]]:
+    """Runs of items that are long enough to sort by length, and short enough to hold."""
+    window: list[_Item] = []
+    held = 0
+    for item in items:
+        window.append(item)
+        held += chars(item) + 64  # so that short lines are not free
+        if held >= _WINDOW_CHARS:
+            yield window
+            window, held = [], 0
+    if window:
+        yield window
+
+
+class LineTranslator:
+    def __init__(
+        self, engine: Engine, vocabulary: Vocabulary, limits: Limits, length_ratio: float
+    ) -> None:
+        """`length_ratio` is target tokens for each source token in the training text."""
+        self.engine = engine
+        self.vocabulary = vocabulary
+        self.limits = limits
+        self.length_ratio = length_ratio
+        self._banned = vocabulary.unwritable()
+
+    def translate(self, lines: list[str], beam: int, first_line: int | None = None) -> list[str]:
+        """One line out for each line in. Given `first_line`, warn of each line that is cut."""
+        parts: list[tuple[int, Ids]] = []
+        for index, line in enumerate(lines):
+            found = list(self.vocabulary.encode_parts(clean(line), self.limits.searched - 1))
+            parts += [(index, part) for part in found]
+            if len(found) > 1 and first_line is not None:
+                _log.warning(
+                    f"Input line {first_line + index} has more than {self.limits.searched - 1} "
+                    f"tokens, so it was translated in {len(found)} parts and joined."
+                )
+        order = sorted(range(len(parts)), key=lambda place: len(parts[place][1]))
+        sources = [parts[place][1] for place in order]
+        steps = [self._most_steps(len(source)) for source in sources]
+        results = self.engine.search(sources, steps, beam, self.vocabulary.end, self._banned)
+
+        texts: list[list[str]] = [[] for _ in lines]
+        for place, ids in sorted(zip(order, results, strict=True)):
+            texts[parts[place][0]].append(self.vocabulary.decode(ids))
+        return [" ".join(filter(None, text)) for text in texts]
+
+    def _most_steps(self, source_length: int) -> int:
+        expected = max(1.0, self.length_ratio) * source_length
+        return min(math.ceil(2 * expected) + 10, self.limits.generated)

@@ -1,0 +1,96 @@
+"""Measuring what this process needs besides the model."""
+
+import gc
+
+import numpy as np
+import torch
+
+from scrimp.memory._devices import Device
+from scrimp.memory._sizes import KIB, MIB
+from scrimp.memory._stack import Stack
+from scrimp.memory._workspace import workspace
+from scrimp.nn._compute import Compute
+from scrimp.nn._dropout import KeyedDropout
+from scrimp.nn._gemm import compiles_kernels, gemm
+from scrimp.nn._geometry import Tiling
+from scrimp.optim._adamw import AdamW
+from scrimp.plan._plan import Piece
+from scrimp.plan._planner import Machine
+from scrimp.plan._steady import steady
+from scrimp.text._corpus import Batch
+from scrimp.translation._metrics import Metrics
+from scrimp.translation._search import beam_search
+from scrimp.translation.transformer._decoding import Decoding
+from scrimp.translation.transformer._model import Transformer
+from scrimp.translation.transformer._spec import TransformerSpec
+
+_MINIATURE = TransformerSpec(
+    vocab_size=64,
+    dim=64,
+    ffn=64,
+    heads=2,
+    encoder_layers=1,
+    decoder_layers=1,
+    tie_source=True,
+    tie_output=True,
+    positions=32,
+)
+_KERNEL_BYTES = 700 * KIB  # covers oneDNN's kernels for AVX-512; larger ones are measured
+
+
+def operand_dtype(precision: str, device: Device) -> torch.dtype:
+    """`auto` follows the hardware alone, never the budget."""
+    bf16 = precision == "bf16" or (precision == "auto" and device.has_fast_bf16())
+    return torch.bfloat16 if bf16 else torch.float32
+
+
+def measure_machine(device: Device, dtype: torch.dtype, *, training: bool) -> Machine:
+    """Rehearse the work on a miniature model, and see what the process then holds.
+
+    Importing torch is not the whole cost: code pages, thread pools, library handles and CUDA
+    modules all arrive on first use, and how large they are depends on the build and the machine.
+    """
+    compiles = compiles_kernels(device.torch, dtype)
+    _rehearse(device, dtype, Tiling((64,) if compiles else ()), training)
+    workspace(device.torch).release()
+    gc.collect()
+    threads = torch.get_num_threads()
+    name = f"{device.torch.type}-{dtype.itemsize * 8}"
+    kernel = _kernel_bytes(device, dtype) if compiles else 0
+    if compiles:
+        kernel = _KERNEL_BYTES if kernel <= _KERNEL_BYTES else steady(name, kernel, 256 * KIB)
+    device.release_cached()
+    name = f"{'train' if training else 'search'}-{name}-{threads}"
+    runtime = steady(name, device.held_bytes(), (8 if device.is_host else 32) * MIB)
+    return Machine(runtime, kernel, threads, device.is_host)
+
+
+def _rehearse(device: Device, dtype: torch.dtype, tiling: Tiling, training: bool) -> None:
+    model = Transformer(_MINIATURE, device.torch, dtype, trainable=training)
+    model.initialise(seed=0)
+    sentences = [np.arange(length, dtype=np.int32) for length in (3, 17, 20)]
+    compute = Compute(
+        Stack(torch.empty(MIB, dtype=torch.uint8, device=device.torch)), dtype, tiling
+    )
+    if training:
+        batch, piece = Batch(np.arange(3), sentences, sentences), Piece(slice(3), 0, 64)
+        dropout = KeyedDropout(0.1, _MINIATURE.dim, (0,), device.torch)
+        model.add_gradients(batch, compute, piece, dropout, smoothing=0.1, scale=1)
+        weights = model.weights
+        AdamW(weights.values, weights.grads, weight_decay=0, clip_norm=1e-3).step(1e-3)
+    decoder = Decoding(model, sentences, 2, 4, compute)
+    beam_search(decoder, compute.stack, [2, 3, 4], beam=2, end=2, banned=[0])
+    Metrics("en", chrf=False).add("a b c d", "a b c d")
+
+
+def _kernel_bytes(device: Device, dtype: torch.dtype) -> int:
+    """What the process keeps for one more shape of matrix product."""
+    shapes = (128, 192, 256)
+    a, b, out = torch.zeros(3, 256, 256, dtype=dtype, device=device.torch)
+    gemm(out[:64], a[:64], b, add=False, tiled=True)  # loads whatever all of them share
+    device.release_cached()
+    before = device.held_bytes()
+    for rows in shapes:
+        gemm(out[:rows], a[:rows], b, add=False, tiled=True)
+    device.release_cached()
+    return (device.held_bytes() - before) // len(shapes)

@@ -1,0 +1,77 @@
+"""sacreBLEU's corpus scores, from running sums instead of the whole text."""
+
+from typing import Any
+
+from sacrebleu.metrics import BLEU, CHRF
+from sacrebleu.tokenizers.tokenizer_re import TokenizerRegexp
+
+_BYTES_PER_CHAR = {"bleu": 400, "chrf": 1000}  # of a reference: its n-grams and the hypothesis's
+_UNSPACED = {"zh": "zh", "ja": "char", "th": "char", "km": "char", "lo": "char", "my": "char"}
+_CACHED_CHARS = 2**15
+
+
+def metric_bytes(longest_line: int, *, chrf: bool) -> int:
+    """The most that scoring one line holds, beyond what the planner allows for any text."""
+    return max(0, longest_line - 2000) * _BYTES_PER_CHAR["chrf" if chrf else "bleu"]
+
+
+class _Running:
+    """The only user of sacreBLEU's private per-sentence statistics.
+
+    Without them it falls back to keeping every line for the public `corpus_score`.
+    """
+
+    def __init__(self, metric: Any) -> None:
+        self.metric = metric
+        needed = "_extract_corpus_statistics", "_compute_score_from_stats"
+        self.streams = all(hasattr(metric, name) for name in needed)
+        self._sums: list[int] = []
+        self._hypotheses: list[str] = []
+        self._references: list[str] = []
+
+    def add(self, hypothesis: str, reference: str) -> None:
+        if self.streams:
+            (counts,) = self.metric._extract_corpus_statistics([hypothesis], [[reference]])
+            sums = self._sums or [0] * len(counts)
+            self._sums = [a + b for a, b in zip(sums, counts, strict=True)]
+        else:
+            self._hypotheses.append(hypothesis)
+            self._references.append(reference)
+
+    def score(self) -> float:
+        if self.streams:
+            return float(self.metric._compute_score_from_stats(self._sums).score)
+        return float(self.metric.corpus_score(self._hypotheses, [self._references]).score)
+
+
+class Metrics:
+    """Cased BLEU, and optionally chrF, on detokenised text."""
+
+    def __init__(self, language: str, *, chrf: bool) -> None:
+        tokenize = _UNSPACED.get(language.lower().replace("_", "-").split("-")[0], "13a")
+        self._running = {"bleu": _Running(BLEU(tokenize=tokenize, force=True))}
+        if chrf:
+            self._running["chrf"] = _Running(CHRF())
+        self._cached_chars = 0
+
+    def add(self, hypothesis: str, reference: str) -> None:
+        for running in self._running.values():
+            running.add(hypothesis, reference)
+        self._cached_chars += len(hypothesis) + len(reference) + 64
+        if self._cached_chars > _CACHED_CHARS:
+            self._forget_lines()
+
+    def scores(self) -> dict[str, float]:
+        self._forget_lines()
+        return {name: running.score() for name, running in self._running.items()}
+
+    def signature(self) -> str:
+        return str(self._running["bleu"].metric.get_signature())
+
+    def _forget_lines(self) -> None:
+        """The tokenizers remember 65,536 lines each, which would look like a leak."""
+        self._cached_chars = 0
+        for tokenizer in (type(self._running["bleu"].metric.tokenizer), TokenizerRegexp):
+            for method in vars(tokenizer).values():
+                if hasattr(method, "cache_clear"):
+                    method.cache_clear()

@@ -1,0 +1,161 @@
+"""The files of a run, and the rules that keep them whole. docs/run-folder.md has the format."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import logging
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from scrimp._files import PARTIAL_SUFFIX, write_whole, writing_to
+from scrimp.errors import InputError
+from scrimp.translation._config import TrainConfig
+from scrimp.translation._config_file import config_from, to_toml
+from scrimp.translation._tensor_file import DamagedFile, read_notes, write_tensors
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_log = logging.getLogger("scrimp")
+_OURS = re.compile(rb"^format_version = \d+\s*$", re.MULTILINE)
+_CHECKPOINT = re.compile(r"step-(\d+)\.safetensors")
+
+
+@dataclass
+class Progress:
+    """All that a resume needs besides tensors. Data order, dropout and rate follow from `step`."""
+
+    step: int = 0
+    optimizer_steps: int = 0  # fewer than `step` once an update has been skipped
+    skipped_in_a_row: int = 0
+    seconds: float = 0.0
+    validated_step: int = 0
+    best: dict[str, Any] | None = None  # the step, BLEU and loss of the best validation
+    validations_without_gain: int = 0
+    log_bytes: int = 0
+    fingerprints: dict[str, list[str]] = field(default_factory=dict)  # of the data, by flag
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.toml"
+        self.vocab = path / "vocab.model"
+        self.model = path / "model.safetensors"
+        self.log = path / "log.jsonl"
+        self.checkpoints = path / "checkpoints"
+        self.corpus = path / "corpus"
+        self.last_checkpoint: Path | None = None  # the newest that is known to be whole
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder for one run. The system drops the lock however the process ends."""
+        created = not self.path.exists()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            handle = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {self.path} as a run folder: {error.strerror}. Give another --out."
+            ) from error
+        try:
+            self._lock(handle)
+            self._refuse_other_files()
+            try:
+                yield
+            finally:
+                if created:
+                    with suppress(OSError):  # only an empty one goes: the run was refused
+                        self.path.rmdir()
+        finally:
+            os.close(handle)
+
+    def read_config(self) -> TrainConfig:
+        if not self.config.is_file():
+            raise InputError(
+                f"{self.path} is not a run folder: it has no config.toml. "
+                "Give the folder that was --out in scrimp train."
+            )
+        return config_from(self.config, {})
+
+    def find_progress(self) -> Progress | None:
+        """The state in the newest whole checkpoint, or None if the run has to start."""
+        for path in self._checkpoint_files():
+            try:
+                progress = Progress(**read_notes(path)["progress"])
+            except (DamagedFile, KeyError, TypeError):
+                _log.warning(f"The checkpoint {path} is damaged, so it is passed over.")
+            else:
+                self.last_checkpoint = path
+                return progress
+        if self.model.exists():
+            raise InputError(
+                f"{self.path} has a trained model but no whole checkpoint to resume from. Give "
+                f"another --out, or remove {self.model} to train again from the start."
+            )
+        return None
+
+    def begin(self, config: TrainConfig, vocabulary: bytes, progress: Progress) -> None:
+        """Write what a run starts from, and drop what a kill left after its last checkpoint."""
+        write_whole(self.config, to_toml(config).encode(errors="replace"))  # marks the folder ours
+        write_whole(self.vocab, vocabulary)
+        with writing_to(self.path):
+            for folder in (self.path, self.checkpoints, self.corpus):
+                folder.mkdir(exist_ok=True)
+                for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                    partial.unlink()
+            with self.log.open("ab") as log:
+                log.truncate(min(progress.log_bytes, log.tell()))
+
+    def append_to_log(self, event: Mapping[str, Any]) -> None:
+        finite = {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value
+            for key, value in event.items()
+        }
+        with writing_to(self.log), self.log.open("a") as log:
+            log.write(json.dumps(finite) + "\n")
+
+    def save_checkpoint(self, tensors: Mapping[str, Tensor], progress: Progress) -> None:
+        """Keep the one before it too, in case this one is damaged later."""
+        path = self.checkpoints / f"step-{progress.step:08d}.safetensors"
+        with writing_to(self.log), self.log.open("ab") as log:
+            os.fsync(log.fileno())
+            progress.log_bytes = log.tell()
+        write_tensors(path, tensors, {"progress": asdict(progress)})
+        if path != self.last_checkpoint:
+            for old in set(self._checkpoint_files()) - {path, self.last_checkpoint}:
+                old.unlink()
+        self.last_checkpoint = path
+
+    def _checkpoint_files(self) -> list[Path]:
+        """Newest first."""
+        found = ((_CHECKPOINT.fullmatch(path.name), path) for path in self.checkpoints.glob("*"))
+        steps = {path: int(match[1]) for match, path in found if match}
+        return sorted(steps, key=steps.__getitem__, reverse=True)
+
+    def _lock(self, handle: int) -> None:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"Another run is using {self.path}. Wait for it to end, or give another --out."
+            ) from None
+        except OSError as error:  # some network file systems have no locks
+            _log.warning(f"Cannot lock {self.path} ({error.strerror}). Start no other run in it.")
+
+    def _refuse_other_files(self) -> None:
+        if self.config.is_file() and _OURS.search(self.config.read_bytes()):
+            return
+        for path in (self.config, self.vocab, self.model, self.log, self.checkpoints, self.corpus):
+            if os.path.lexists(path):
+                raise InputError(
+                    f"{path} is not from a scrimp run, and training would write there. "
+                    "Give another --out, or move it away."
+                )

@@ -1,0 +1,28 @@
+"""Ctrl-C and SIGTERM as a request that the loop answers between updates."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+StopRequest = Callable[[], bool]
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[StopRequest]:
+    """Note the first signal. A second Ctrl-C interrupts at once, as usual."""
+    received: list[int] = []
+
+    def note(number: int, _frame: object) -> None:
+        if received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    in_main = threading.current_thread() is threading.main_thread()  # no other may set handlers
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+    before = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield lambda: bool(received)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,0 +1,159 @@
+"""`scrimp.Translator`: a trained run, ready to translate inside a budget."""
+
+import math
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+
+from scrimp.errors import BudgetTooSmall, InputError
+from scrimp.memory._devices import get_device, working_on
+from scrimp.memory._sizes import Size, budget_bytes, format_size
+from scrimp.plan._plan import Plan
+from scrimp.plan._planner import Limits, plan_search
+from scrimp.text._parallel import ParallelText
+from scrimp.text._reading import LONGEST_LINE, line_bytes
+from scrimp.text._vocabulary import Vocabulary
+from scrimp.translation._config import FileName, check_setting, model_spec, parallel_text
+from scrimp.translation._engine import Engine
+from scrimp.translation._lines import LineTranslator, windows
+from scrimp.translation._machine import measure_machine
+from scrimp.translation._metrics import Metrics, metric_bytes
+from scrimp.translation._run_folder import RunFolder
+from scrimp.translation._tensor_file import DamagedFile, read_notes, read_tensors
+from scrimp.translation.transformer._footprint import TransformerFootprint
+from scrimp.translation.transformer._model import Transformer
+
+_WIDEST_BEAM = 1000
+
+
+class Translator:
+    """Translates with the best weights of a run, in fp32. Get one from `Translator.load`."""
+
+    source_language: str
+    target_language: str
+    budget_bytes: int
+
+    def __init__(
+        self, folder: RunFolder, memory: Size | None, device: str, threads: int | None, beam: int
+    ) -> None:
+        check_setting("threads", threads)
+        config = folder.read_config()
+        if not folder.model.is_file():
+            raise InputError(
+                f"{folder.model} does not exist yet. Let scrimp train reach its first save."
+            )
+        vocabulary_model = Vocabulary.read_model(folder.vocab)
+        self.source_language, self.target_language = parallel_text(config, "train").direction()
+        self._device, self._threads = get_device(device), threads
+        self._limits = Limits.for_max_len(config.max_len)
+        self._busy = threading.Lock()  # two searches at once would need two workspaces
+        with working_on(self._device, threads):
+            self._machine = measure_machine(self._device, torch.float32, training=False)
+            self.budget_bytes = budget_bytes(memory, self._device.available_bytes)
+            vocabulary = Vocabulary(vocabulary_model, config.tokens)
+            self._footprint = TransformerFootprint(model_spec(config, len(vocabulary)), 4)
+            plan = self._plan(beam)
+            model = Transformer(
+                self._footprint.spec, self._device.torch, torch.float32, trainable=False
+            )
+            ratio = _load_weights(folder, model)
+        engine = Engine(model, plan, self._device)
+        self._lines = LineTranslator(engine, vocabulary, self._limits, ratio)
+
+    @classmethod
+    def load(
+        cls,
+        run: FileName,
+        memory: Size | None = None,
+        *,
+        device: str = "auto",
+        threads: int | None = None,
+        beam: int = 5,
+    ) -> "Translator":
+        """Open a run folder. `memory` covers the whole process, and must have room for `beam`."""
+        return cls(RunFolder(Path(run)), memory, device, threads, beam)
+
+    def translate(self, lines: Iterable[str], beam: int = 5) -> list[str]:
+        """One translation for each line. A blank line gives a blank line."""
+        if isinstance(lines, str):
+            raise InputError("translate takes a list of lines. Put this string in a list.")
+        blocks = translate_blocks(self, windows(_checked(lines), len), beam)
+        return [line for block in blocks for line in block]
+
+    def _plan(self, beam: int, text_bytes: int = 0) -> Plan:
+        if type(beam) is not int or not 1 <= beam <= _WIDEST_BEAM:
+            raise InputError(f"--beam must be from 1 to {_WIDEST_BEAM}, but got {beam!r}.")
+        plan = plan_search(
+            self._footprint, self._machine, self.budget_bytes, self._limits, beam, text_bytes
+        )
+        if not plan.fits:
+            minimum = format_size(plan.minimum_bytes)
+            raise BudgetTooSmall(
+                f"Translating with a beam of {beam} needs at least {minimum}, but the budget is "
+                f"{format_size(self.budget_bytes)}. Pass --memory {minimum} or more"
+                + (", or a smaller --beam." if beam > 1 else "."),
+                plan.minimum_bytes,
+            )
+        return plan
+
+    def _translate(
+        self, lines: list[str], beam: int, first_line: int, text_bytes: int = 0
+    ) -> list[str]:
+        with self._busy, working_on(self._device, self._threads):
+            self._lines.engine.replan(self._plan(beam, text_bytes))
+            return self._lines.translate(lines, beam, first_line)
+
+
+def require_direction(translator: Translator, source: str | None, target: str | None) -> None:
+    known = translator.source_language, translator.target_language
+    for flag, asked, language in zip(("--from", "--to"), (source, target), known, strict=True):
+        if asked not in (None, language):
+            raise InputError(
+                f"This model translates {known[0]} to {known[1]}, so {flag} cannot be {asked}. "
+                f"Leave {flag} out, or train a model for that direction."
+            )
+
+
+def translate_blocks(
+    translator: Translator, blocks: Iterable[list[str]], beam: int
+) -> Iterator[list[str]]:
+    """Translate each block before reading the next, so that output keeps pace with input."""
+    first_line = 1
+    for block in blocks:
+        for lines in windows(block, len):
+            yield translator._translate(lines, beam, first_line)
+            first_line += len(lines)
+
+
+def score(translator: Translator, test: ParallelText, beam: int) -> dict[str, float | str]:
+    """BLEU, chrF and sacreBLEU's signature for the BLEU."""
+    test.check_direction((translator.source_language, translator.target_language))
+    longest = max(found.longest for found in test.survey()[1::2])
+    text_bytes = line_bytes(longest) + metric_bytes(longest, chrf=True)
+    metrics, first_line = Metrics(translator.target_language, chrf=True), 1
+    for pairs in windows(test, lambda pair: max(map(len, pair))):
+        sources = [source for source, _ in pairs]
+        hypotheses = translator._translate(sources, beam, first_line, text_bytes)
+        for hypothesis, (_, reference) in zip(hypotheses, pairs, strict=True):
+            metrics.add(hypothesis, reference)
+        first_line += len(pairs)
+    return {**metrics.scores(), "signature": metrics.signature()}
+
+
+def _checked(lines: Iterable[str]) -> Iterator[str]:
+    for number, line in enumerate(lines, start=1):
+        if not isinstance(line, str) or len(line) > LONGEST_LINE:
+            raise InputError(f"Line {number} is not a string of up to {LONGEST_LINE:,} characters.")
+        yield line.encode(errors="replace").decode()  # SentencePiece rejects lone surrogates
+
+
+def _load_weights(folder: RunFolder, model: Transformer) -> float:
+    """Fill the model, and return the length ratio of its training text."""
+    try:
+        ratio = read_notes(folder.model).get("length_ratio")
+    except DamagedFile as error:
+        raise InputError(f"{error}. Copy it again, or restore it from a backup.") from error
+    read_tensors(folder.model, model.weights.named(model.weights.values))
+    return ratio if isinstance(ratio, float) and math.isfinite(ratio) else 1.0

@@ -1,0 +1,1 @@
+"""A pre-norm Transformer on packed tokens, and the arithmetic of its memory."""

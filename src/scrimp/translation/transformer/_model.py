@@ -1,0 +1,201 @@
+"""The encoder-decoder: its weights, its loss and its gradients."""
+
+import math
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scrimp.nn._compute import Compute
+from scrimp.nn._dropout import KeyedDropout
+from scrimp.nn._loss import ChunkedLoss
+from scrimp.nn._packing import Packing
+from scrimp.nn._weights import Weights
+from scrimp.plan._plan import Piece
+from scrimp.text._corpus import Batch
+from scrimp.text._vocabulary import Ids
+from scrimp.translation.transformer._blocks import (
+    Backward,
+    Block,
+    CrossAttention,
+    FeedForward,
+    Memory,
+    SelfAttention,
+    Side,
+    layer_norm,
+)
+from scrimp.translation.transformer._spec import TransformerSpec
+
+_BLOCKS: dict[str, type[Block]] = {
+    "self_attention": SelfAttention,
+    "cross_attention": CrossAttention,
+    "feed_forward": FeedForward,
+}
+_FILLER = -100
+_INIT_ELEMENTS = 2**18
+
+
+class Tower:
+    """The encoder or the decoder: an embedding, residual blocks and a last norm."""
+
+    def __init__(
+        self,
+        spec: TransformerSpec,
+        weights: Weights,
+        sinusoids: Tensor,
+        name: Literal["encoder", "decoder"],
+    ) -> None:
+        is_decoder = name == "decoder"
+        self._table = weights[spec.target_table if is_decoder else spec.source_table]
+        self._sinusoids = sinusoids
+        self._gain = math.sqrt(spec.dim)
+        self._site = int(is_decoder)  # dropout sites are even in the encoder, odd in the decoder
+        self.blocks = [
+            _BLOCKS[kind](weights, block, spec.heads, self._site + 2 * (1 + index))
+            for index, (block, kind) in enumerate(spec.blocks(name))
+        ]
+        self.norm = layer_norm(weights, name)
+
+    def embed(self, ids: Tensor, positions: Tensor, compute: Compute) -> Tensor:
+        stack = compute.stack
+        x = stack.take(len(ids), self._sinusoids.shape[1])
+        torch.index_select(self._sinusoids, 0, positions, out=x)
+        with stack.frame():
+            rows = torch.index_select(self._table.value, 0, ids, out=stack.take(*x.shape))
+            return x.add_(rows, alpha=self._gain)
+
+    def infer(self, tokens: Ids, side: Side) -> Tensor:
+        """The normalised output for each row."""
+        x = self.embed(*self._columns(tokens, side.packing), side.compute)
+        for block in self.blocks:
+            block.infer_(x, side)
+        return self.norm.forward(x, side.compute)
+
+    def train(self, tokens: Ids, side: Side, recomputed: int) -> tuple[Tensor, Backward]:
+        """The same, with its backward pass. The first `recomputed` blocks keep only their input."""
+        ids, positions = self._columns(tokens, side.packing)
+        x = side.drop_(self.embed(ids, positions, side.compute), self._site)
+        steps = []
+        for index, block in enumerate(self.blocks):
+            x, step = block.train(x, side, recompute=index < recomputed)
+            steps.append(step)
+
+        def backward(output_grad: Tensor) -> None:
+            grad = side.compute.stack.take(*x.shape).zero_()
+            self.norm.backward(output_grad, x, grad)
+            for step in reversed(steps):
+                step(grad)
+            side.drop_(grad, self._site)
+            if grad.is_cpu:
+                self._table.grad.index_add_(0, ids, grad, alpha=self._gain)
+            else:  # there, index_add_ sums in whatever order its atomics land
+                self._table.grad.index_put_((ids,), grad.mul_(self._gain), accumulate=True)
+
+        return self.norm.forward(x, side.compute), backward
+
+    @staticmethod
+    def _columns(tokens: Ids, packing: Packing) -> tuple[Tensor, Tensor]:
+        return packing.column(tokens), packing.column(packing.position_of_token)
+
+
+class Transformer:
+    def __init__(
+        self, spec: TransformerSpec, device: torch.device, dtype: torch.dtype, *, trainable: bool
+    ) -> None:
+        self.spec = spec
+        self.dtype = dtype
+        self.weights = Weights(spec.shapes, device, dtype, trainable=trainable)
+        sinusoids = _sinusoids(spec.positions, spec.dim).to(device)
+        self.encoder = Tower(spec, self.weights, sinusoids, "encoder")
+        self.decoder = Tower(spec, self.weights, sinusoids, "decoder")
+        self.projection = self.weights[spec.output_table]
+
+    def initialise(self, seed: int) -> None:
+        """Draw the weights on the host, so that a seed means the same on every device."""
+        generator = torch.Generator().manual_seed(seed)
+        for name, value in self.weights.named(self.weights.values).items():
+            if value.dim() == 1:
+                value.fill_(1 if name.endswith("scale") else 0)
+                continue
+            # Tables have unit variance once scaled by √dim; the rest follow Glorot and Bengio.
+            variance = 1 / self.spec.dim if name.startswith("tables") else 2 / sum(value.shape)
+            bound = math.sqrt(3 * variance)
+            for part in torch.split(value.view(-1), _INIT_ELEMENTS):
+                drawn = torch.empty(len(part), dtype=torch.float32, device="cpu")
+                part.copy_(drawn.uniform_(-bound, bound, generator=generator))
+        self.weights.refresh_operands()
+
+    def encode(self, sources: list[Ids], compute: Compute) -> Memory:
+        side = _side(sources, compute)
+        return Memory(self.encoder.infer(np.concatenate(sources), side), side.packing, None)
+
+    def score(self, batch: Batch, compute: Compute, piece: Piece) -> Tensor:
+        """The summed cross-entropy of the targets."""
+        with compute.stack.frame():
+            memory = self.encode(batch.sources, compute)
+            side = replace(_side(batch.targets, compute), memory=memory)
+            inputs, labels = _shifted(batch.targets, side.packing)
+            loss = ChunkedLoss(self.projection, None, 0.0, _FILLER, piece.loss_rows)
+            return loss(self.decoder.infer(inputs, side), labels, compute).double().sum()
+
+    def add_gradients(
+        self,
+        batch: Batch,
+        compute: Compute,
+        piece: Piece,
+        dropout: KeyedDropout | None,
+        smoothing: float,
+        scale: float,
+    ) -> Tensor:
+        """Return the summed loss, and add the gradient of `scale` times it to the weights'."""
+        stack = compute.stack
+        with stack.frame():
+            source = _with_dropout(_side(batch.sources, compute), batch, dropout)
+            states, encoder_backward = self.encoder.train(
+                np.concatenate(batch.sources), source, piece.recomputed
+            )
+            states_grad = stack.take(*states.shape).zero_()
+            with stack.frame():
+                target = _with_dropout(_side(batch.targets, compute), batch, dropout)
+                target = replace(target, memory=Memory(states, source.packing, states_grad))
+                inputs, labels = _shifted(batch.targets, target.packing)
+                hidden, decoder_backward = self.decoder.train(
+                    inputs, target, piece.recomputed - len(self.encoder.blocks)
+                )
+                loss = ChunkedLoss(self.projection, None, smoothing, _FILLER, piece.loss_rows)
+                scales = states_grad.new_full((len(hidden),), scale)
+                losses = loss(hidden, labels, compute, scales, hidden_grad=hidden)
+                decoder_backward(hidden)
+            encoder_backward(states_grad)
+        return losses.double().sum()
+
+
+def _side(sentences: list[Ids], compute: Compute) -> Side:
+    return Side(compute, Packing([len(sentence) for sentence in sentences], compute))
+
+
+def _with_dropout(side: Side, batch: Batch, dropout: KeyedDropout | None) -> Side:
+    if dropout is None:
+        return side
+    packing = side.packing
+    sentences = packing.fill(batch.numbers[packing.sentence_of_token])
+    keys = dropout.token_keys(sentences, packing.fill(packing.position_of_token))
+    return replace(side, dropout=(dropout, keys))
+
+
+def _shifted(targets: list[Ids], packing: Packing) -> tuple[Ids, Tensor]:
+    """The decoder's inputs and labels. Each sentence starts from the end token before it."""
+    labels = np.concatenate(targets)
+    return np.roll(labels, 1), packing.column(labels, _FILLER)
+
+
+def _sinusoids(positions: int, dim: int) -> Tensor:
+    """Sines in the first half of each row and cosines in the second."""
+    half = dim // 2
+    rates = 10000.0 ** (-np.arange(half) / max(half, 1))
+    table = np.zeros((positions, dim), np.float32)
+    for position, row in enumerate(table):
+        row[:half], row[half : 2 * half] = np.sin(position * rates), np.cos(position * rates)
+    return torch.from_numpy(table)
