@@ -61,7 +61,9 @@ def demo(
 @with_training_flags
 def train(*, config: ConfigFile = None, **flags: Any) -> None:
     """Train a translation model, or resume one."""
-    _train_showing_progress(config_from(config, flags))
+    result = _train_showing_progress(config_from(config, flags))
+    which = f"the best, from update {result.best['step']}" if result.best else "the latest"
+    say(f"The weights in {result.folder} are {which}.")
 
 
 @app.command(sort_key=2)

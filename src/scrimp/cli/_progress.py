@@ -61,9 +61,6 @@ class TrainingDisplay:
             f"Reached --{result.stopped_by} at update {result.steps} in {elapsed}. "
             f"Peak memory {format_size(result.peak_bytes)} of {format_size(result.budget_bytes)}."
         )
-        best = result.best
-        which = f"the best, from update {best['step']}" if best else "the latest"
-        say(f"The weights in {result.folder} are {which}.")
 
     def _show_start(self, event: dict[str, Any]) -> None:
         self._start = event | {"at": time.monotonic()}

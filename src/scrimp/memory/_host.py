@@ -18,6 +18,12 @@ def resident_bytes() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
+def heap_bytes() -> int:
+    """Resident bytes that no file backs, which unlike code pages do not vary with the cache."""
+    kib = _field(Path("/proc/self/status"), "RssAnon:")
+    return resident_bytes() if kib is None else kib * KIB
+
+
 def peak_resident_bytes() -> int:
     """The most this process has ever had resident."""
     # Linux's ru_maxrss starts at the parent's size after a fork, so prefer VmHWM.

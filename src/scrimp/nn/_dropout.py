@@ -1,5 +1,7 @@
 """Dropout whose masks are a function of a key, and so are never stored."""
 
+from functools import cache
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -35,6 +37,10 @@ class KeyedDropout:
     def mask(self, token_keys: Tensor, site: int, out: Tensor) -> Tensor:
         """Fill `out` with each token's mask: 0 where dropped and 1 / (1 − rate) where kept."""
         # Multiply-shift hashing: the top bits of the key times the site's own odd number.
-        multiplier = int(keyed_bits(_SITE, site).view(np.int64)[0]) | 1
-        offsets = ((token_keys * multiplier) >> (64 - _OFFSET_BITS)) & (2**_OFFSET_BITS - 1)
+        offsets = ((token_keys * _multiplier(site)) >> (64 - _OFFSET_BITS)) & (2**_OFFSET_BITS - 1)
         return torch.index_select(self._windows, 0, offsets, out=out)
+
+
+@cache
+def _multiplier(site: int) -> int:
+    return int(keyed_bits(_SITE, site).view(np.int64)[0]) | 1

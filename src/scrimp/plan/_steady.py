@@ -1,8 +1,9 @@
 """Turning a measurement that wobbles into a figure that does not.
 
 The size of the runtime decides how batches are cut, and so the last bits of every sum. It differs
-a little between processes. Rounding it up is not enough, as it may sit on the edge of a step, so
-figures are also remembered in the user's cache folder and used again while they still hold.
+a little between processes: with the state of the page cache, and with whether a vocabulary was
+learned first. Rounding it up is not enough, as it may sit on the edge of a step. So figures are
+also remembered in the user's cache folder, and used again for as long as they hold.
 """
 
 import os
@@ -12,14 +13,20 @@ from pathlib import Path
 from scrimp.memory._sizes import round_up
 
 
-def steady(name: str, measured: int, step: int) -> int:
-    """A multiple of `step`, at least `measured` and less than two steps above it."""
-    fresh = round_up(measured + step // 4, step)
+def steady(name: str, measured: int, step: int, earlier: int | None = None) -> int:
+    """A multiple of `step` that is at least `measured`, and the same for measurements nearby.
+
+    `earlier` is a figure that the caller has used before. It wins if it still holds.
+    """
+    wobble = 3 * step // 4
+    fresh = round_up(measured + wobble, step)
+    holding = range(round_up(measured, step), measured + step + 2 * wobble, step)
+    if earlier is not None and earlier in holding:
+        return earlier
     with suppress(OSError, RuntimeError):  # with no home or cache, rounding alone has to do
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "scrimp"
-        lowest = round_up(measured, step)
         # Each figure is an empty file, which no crash or concurrent run can damage.
-        marks = {size: folder / f"{name}-{size}" for size in (lowest, lowest + step)}
+        marks = {size: folder / f"{name}-{size}" for size in holding}
         known = {size: mark.stat().st_mtime_ns for size, mark in marks.items() if mark.exists()}
         if known:
             return min(known, key=known.__getitem__)  # the oldest, so that the answer stays put

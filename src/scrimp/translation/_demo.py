@@ -13,7 +13,7 @@ from scrimp.text._reading import read_lines
 from scrimp.translation._config import TrainConfig
 
 MEMORY = "512MiB"
-STEPS = 1800
+STEPS = 1500
 _SIDES = ("letters", "sounds")
 _SPLITS = ("train", "valid", "test")
 
@@ -56,8 +56,8 @@ def prepare(out: Path, steps: int) -> TrainConfig:
         warmup=200,
         cooldown=0.5,
         steps=steps,
-        valid_every=600,
-        save_every=600,
+        valid_every=500,
+        save_every=500,
     )
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from scrimp.errors import InputError
 from scrimp.memory import _host
-from scrimp.memory._allocator import trim_heap
+from scrimp.memory._allocator import trim_heap, tune_allocator
 from scrimp.memory._sizes import MIB, budget_bytes
 from scrimp.plan._steady import steady
 from scrimp.text._learning import SAMPLE_CHARS, learn_vocabulary, learning_bytes
@@ -42,6 +42,7 @@ def examine(config: TrainConfig, saved_vocab: Path | None = None) -> Inputs:
         text.check_direction(train.direction())
     given = Path(config.vocab) if config.vocab else saved_vocab
     vocabulary = Vocabulary.read_model(given) if given else None
+    tune_allocator()
     start = _host.resident_bytes()
     held_out, surveys = valid.survey(), train.survey(0 if given else SAMPLE_CHARS)
 

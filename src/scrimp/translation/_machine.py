@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from scrimp.memory._devices import Device
+from scrimp.memory._host import heap_bytes
 from scrimp.memory._sizes import KIB, MIB
 from scrimp.memory._stack import Stack
 from scrimp.memory._workspace import workspace
@@ -44,7 +45,9 @@ def operand_dtype(precision: str, device: Device) -> torch.dtype:
     return torch.bfloat16 if bf16 else torch.float32
 
 
-def measure_machine(device: Device, dtype: torch.dtype, *, training: bool) -> Machine:
+def measure_machine(
+    device: Device, dtype: torch.dtype, *, training: bool, earlier_runtime: int | None = None
+) -> Machine:
     """Rehearse the work on a miniature model, and see what the process then holds.
 
     Importing torch is not the whole cost: code pages, thread pools, library handles and CUDA
@@ -58,10 +61,11 @@ def measure_machine(device: Device, dtype: torch.dtype, *, training: bool) -> Ma
     name = f"{device.torch.type}-{dtype.itemsize * 8}"
     kernel = _kernel_bytes(device, dtype) if compiles else 0
     if compiles:
-        kernel = _KERNEL_BYTES if kernel <= _KERNEL_BYTES else steady(name, kernel, 256 * KIB)
+        kernel = _KERNEL_BYTES if kernel <= _KERNEL_BYTES else steady(name, kernel, 128 * KIB)
     device.release_cached()
     name = f"{'train' if training else 'search'}-{name}-{threads}"
-    runtime = steady(name, device.held_bytes(), (8 if device.is_host else 32) * MIB)
+    step = (8 if device.is_host else 16) * MIB
+    runtime = steady(name, device.held_bytes(), step, earlier_runtime)
     return Machine(runtime, kernel, threads, device.is_host)
 
 
@@ -89,8 +93,8 @@ def _kernel_bytes(device: Device, dtype: torch.dtype) -> int:
     a, b, out = torch.zeros(3, 256, 256, dtype=dtype, device=device.torch)
     gemm(out[:64], a[:64], b, add=False, tiled=True)  # loads whatever all of them share
     device.release_cached()
-    before = device.held_bytes()
+    before = heap_bytes()
     for rows in shapes:
         gemm(out[:rows], a[:rows], b, add=False, tiled=True)
     device.release_cached()
-    return (device.held_bytes() - before) // len(shapes)
+    return (heap_bytes() - before) // len(shapes)

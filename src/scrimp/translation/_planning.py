@@ -28,10 +28,18 @@ class Advice:
 class TrainingPlanner:
     """Plans for one run on this machine. Make it inside `working_on`."""
 
-    def __init__(self, config: TrainConfig, inputs: Inputs, device: Device) -> None:
+    def __init__(
+        self,
+        config: TrainConfig,
+        inputs: Inputs,
+        device: Device,
+        earlier_runtime: int | None = None,
+    ) -> None:
         self.dtype = operand_dtype(config.precision, device)
         self._config, self._inputs = config, inputs
-        self._machine = measure_machine(device, self.dtype, training=True)
+        self._machine = measure_machine(
+            device, self.dtype, training=True, earlier_runtime=earlier_runtime
+        )
         self._budget = budget_bytes(config.memory, device.available_bytes)
         self.plan = self._plan(config, inputs.vocab_size)
 

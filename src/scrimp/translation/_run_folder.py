@@ -40,6 +40,7 @@ class Progress:
     best: dict[str, Any] | None = None  # the step, BLEU and loss of the best validation
     validations_without_gain: int = 0
     log_bytes: int = 0
+    runtime_bytes: int | None = None  # so that the same budget gives the same plan again
     fingerprints: dict[str, list[str]] = field(default_factory=dict)  # of the data, by flag
 
 

@@ -38,8 +38,9 @@ def run_session(
     """Train, and return the limit that was reached, the peak and the budget."""
     device = get_device(config.device)
     with working_on(device, config.threads):
-        planner = TrainingPlanner(config, inputs, device)
+        planner = TrainingPlanner(config, inputs, device, progress.runtime_bytes)
         plan = planner.require_fit()
+        progress.runtime_bytes = plan.parts["runtime"]
         assert inputs.vocabulary is not None  # with no room to learn it, the plan does not fit
         folder.begin(config, inputs.vocabulary, progress)
         vocabulary = Vocabulary(inputs.vocabulary, config.tokens)

@@ -1,0 +1,99 @@
+"""The baseline: `nn.Transformer` as people use it, on the batches of a scrimp run.
+
+    python bench/plain_transformer.py RUN_FOLDER UPDATES LOG
+
+It is given every fair advantage: batches sorted by length, fused AdamW, logits only for real
+tokens, and neither the biases nor the inner dropouts that scrimp's model lacks.
+"""
+
+import json
+import math
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from scrimp.text._batches import Batches
+from scrimp.text._corpus import Corpus
+from scrimp.text._vocabulary import Ids
+from scrimp.translation._config import TrainConfig, batch_size, model_spec
+from scrimp.translation._run_folder import RunFolder
+
+PAD = 1  # the begin token, which scrimp never uses
+
+
+class Plain(nn.Module):
+    def __init__(self, config: TrainConfig) -> None:
+        super().__init__()
+        spec = model_spec(config, config.vocab_size)
+        self.table = nn.Embedding(spec.vocab_size, spec.dim)
+        nn.init.normal_(self.table.weight, std=spec.dim**-0.5)
+        self.positions = torch.randn(spec.positions, spec.dim)  # their values cost no time
+        self.dropout = nn.Dropout(config.dropout)
+        self.body = nn.Transformer(
+            spec.dim,
+            spec.heads,
+            spec.encoder_layers,
+            spec.decoder_layers,
+            spec.ffn,
+            config.dropout,
+            batch_first=True,
+            norm_first=True,
+            bias=False,
+        )
+        for module in self.body.modules():
+            if isinstance(module, nn.MultiheadAttention):
+                module.dropout = 0.0
+            elif isinstance(module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+                module.dropout.p = 0.0
+
+    def embed(self, ids: Tensor) -> Tensor:
+        scaled = self.table(ids) * math.sqrt(self.table.embedding_dim)
+        return self.dropout(scaled + self.positions[: ids.shape[1]])
+
+    def forward(self, source: Tensor, target: Tensor, smoothing: float) -> Tensor:
+        hidden = self.body(
+            self.embed(source),
+            self.embed(F.pad(target[:, :-1], (1, 0), value=PAD)),
+            tgt_mask=self.body.generate_square_subsequent_mask(target.shape[1]),
+            tgt_is_causal=True,
+            src_key_padding_mask=source == PAD,
+            memory_key_padding_mask=source == PAD,
+        )
+        real = target != PAD
+        logits = F.linear(hidden[real], self.table.weight)
+        return F.cross_entropy(logits, target[real], label_smoothing=smoothing)
+
+
+def padded(sentences: list[Ids]) -> Tensor:
+    rows = [torch.tensor(sentence, dtype=torch.long) for sentence in sentences]
+    return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PAD)
+
+
+def main(run: str, updates: str, log: str) -> None:
+    folder = RunFolder(Path(run))
+    config = folder.read_config()
+    origin = json.loads((folder.corpus / "train.json").read_text())["origin"]
+    corpus = Corpus.load(folder.corpus, origin)
+    assert corpus is not None
+    batches = Batches(corpus, batch_size(config), config.seed)
+    model = Plain(config)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, betas=(0.9, 0.98), fused=True)
+    with Path(log).open("w") as lines:
+        for step in range(1, int(updates) + 1):
+            started = time.perf_counter()
+            batch = batches.for_update(step)
+            optimizer.zero_grad()
+            model(padded(batch.sources), padded(batch.targets), config.label_smoothing).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), config.clip_norm)
+            optimizer.step()
+            seconds = time.perf_counter() - started
+            event = {"event": "update", "target_tokens": batch.target_tokens, "seconds": seconds}
+            print(json.dumps(event), file=lines)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
