@@ -1,8 +1,12 @@
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import settings
+
+import scrimp
+from tests.support import toy_config, write_pairs
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -26,3 +30,13 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA card")
     return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The folder of a run that has learned the toy language. Its text lies beside it."""
+    folder = tmp_path_factory.mktemp("trained")
+    config = toy_config(folder, steps=500, lr=0.01, warmup=30, cooldown=0.5, dropout=0.0)
+    train = write_pairs(folder, "train", [1 + n % 6 for n in range(3000)])
+    scrimp.train(replace(config, train=train, batch_tokens=256, valid_every=250, save_every=250))
+    return folder / "run"

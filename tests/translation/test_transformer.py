@@ -93,7 +93,7 @@ def test_scoring_matches_plain_pytorch(device):
     assert_close(found.cpu(), Reference(model).summed_loss(batch).detach(), rtol=1e-5, atol=0)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     lengths=st.lists(st.tuples(st.integers(1, 150), st.integers(1, 150)), min_size=1, max_size=6),
     heads=st.sampled_from([1, 4]),

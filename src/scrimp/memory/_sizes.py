@@ -5,7 +5,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from numbers import Integral
 
-from scrimp.errors import InputError
+from scrimp.errors import BudgetTooSmall, InputError
 
 KIB = 2**10
 MIB = 2**20
@@ -59,6 +59,16 @@ def check_size(size: Size) -> None:
 def budget_bytes(memory: Size | None, available: Callable[[], int]) -> int:
     """The budget that a `memory` setting stands for."""
     return parse_size(_DEFAULT_SHARE if memory is None else memory, available)
+
+
+def require_bytes(budget: int, minimum: int, subject: str) -> None:
+    """Refuse the `memory=` of one operation if it is below the minimum."""
+    if budget < minimum:
+        raise BudgetTooSmall(
+            f"{subject} needs {minimum:,} bytes, but memory is {budget:,}. "
+            f"Pass memory={format_size(minimum)!r} or more.",
+            minimum,
+        )
 
 
 def round_up(count: int, multiple: int) -> int:

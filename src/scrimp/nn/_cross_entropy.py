@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from scrimp.errors import BudgetTooSmall, InputError
+from scrimp.errors import InputError
 from scrimp.memory._devices import get_device
-from scrimp.memory._sizes import ALIGNMENT, Size, format_size, parse_size
+from scrimp.memory._sizes import ALIGNMENT, Size, parse_size, require_bytes
 from scrimp.memory._stack import Stack
 from scrimp.memory._workspace import workspace
 from scrimp.nn._compute import Compute
-from scrimp.nn._gemm import compiles_kernels
+from scrimp.nn._gemm import choose_tiling
 from scrimp.nn._geometry import WIDEN_ELEMENTS, Tiling, weight_block
 from scrimp.nn._loss import ChunkedLoss
 from scrimp.nn._weights import Weight
@@ -84,6 +84,7 @@ def _check(
 class _Job:
     smoothing: float
     ignore_index: int
+    tiling: Tiling
     chunk_rows: int
     scratch_bytes: int
     sum_in_fp32: bool  # whether a low-precision weight's gradient has an fp32 accumulator
@@ -106,13 +107,12 @@ class _Job:
         # Outside the scratch: a few numbers for each row and class, and any copy of an input.
         outside = rows * (8 + 3 * exact) + 3 * classes * exact
         outside += sum(t.nbytes for t in (hidden, weight) if not t.is_contiguous())
+        tiling, kernel_scratch = choose_tiling(
+            _TILING, weight, budget - scratch - outside - per_row
+        )
+        outside += kernel_scratch
         minimum = scratch + outside + per_row
-        if budget < minimum:
-            raise BudgetTooSmall(
-                f"A loss over {classes} classes needs {format_size(minimum)}, but memory is "
-                f"{budget} bytes. Pass memory={format_size(minimum)!r} or more.",
-                minimum,
-            )
+        require_bytes(budget, minimum, f"A loss over {classes} classes")
         staging = weight_block(classes) * width * size + 4 * min(WIDEN_ELEMENTS, classes * width)
         sum_in_fp32 = size < exact and 2 * (4 * weight.numel() + staging) <= budget - minimum
         if sum_in_fp32:
@@ -123,7 +123,8 @@ class _Job:
         chunk = max(1, min((budget - scratch - outside) // per_row, most, rows))
         if _TILING.tiles[-1] < chunk < rows:
             chunk -= chunk % _TILING.tiles[-1]
-        return _Job(smoothing, ignore_index, chunk, scratch + chunk * scratch_per_row, sum_in_fp32)
+        scratch += chunk * scratch_per_row
+        return _Job(smoothing, ignore_index, tiling, chunk, scratch, sum_in_fp32)
 
     def run(
         self, inputs: tuple[Any, ...], scale: Tensor | None, wanted: tuple[bool, ...]
@@ -148,7 +149,6 @@ class _Job:
             self.ignore_index,
             self.chunk_rows,
         )
-        tiling = _TILING if compiles_kernels(weight.device, weight.dtype) else Tiling()
         width = weight.shape[1]
         with (
             workspace(weight.device).borrow(self.scratch_bytes) as scratch,
@@ -157,7 +157,7 @@ class _Job:
             losses = loss(
                 hidden.reshape(-1, width),
                 target.reshape(-1).long(),
-                Compute(Stack(scratch), weight.dtype, tiling),
+                Compute(Stack(scratch), weight.dtype, self.tiling),
                 scale,
                 None if grads[0] is None else grads[0].view(-1, width),
             )

@@ -8,6 +8,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from scrimp.memory._sizes import KIB
+from scrimp.nn._geometry import Tiling
+
+_SCRATCH_PER_THREAD = 640 * KIB  # the most that oneDNN was seen to take for one product
 _switch_lock = threading.Lock()
 
 
@@ -46,6 +50,20 @@ def compiles_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type != "cpu" or dtype == torch.float64:
         return False
     return dtype != torch.float32 or _onednn_is_better_for_fp32()
+
+
+def choose_tiling(fast: Tiling, like: Tensor, spare: int) -> tuple[Tiling, int]:
+    """For an operation with `spare` bytes: its tiling, and what its products then allocate.
+
+    In fp32 there is a choice, so the fast path is left out where its scratch would crowd the rest.
+    """
+    scratch = _SCRATCH_PER_THREAD * torch.get_num_threads()
+    crowded = like.dtype == torch.float32 and 4 * scratch > spare
+    return (
+        (fast, scratch)
+        if compiles_kernels(like.device, like.dtype) and not crowded
+        else (Tiling(), 0)
+    )
 
 
 def gemm(out: Tensor, a: Tensor, b: Tensor, *, add: bool, tiled: bool) -> None:

@@ -23,7 +23,7 @@ _PRESETS = {
     "small": (3, 3, 256, 1024, 4),
     "base": (6, 6, 512, 2048, 8),
 }
-_DEFAULT_EPOCHS = 20
+_DEFAULT_EPOCHS = 10
 _DEFAULT_BATCH_TOKENS = 2048
 _MANY = 2**40
 

@@ -99,7 +99,8 @@ class TransformerFootprint:
         scores = 4 * hypotheses * spec.heads * max(entries, source.width)
         attention = (5 * e + 12) * rows * spec.dim + scores
         feed_forward = e * rows * spec.ffn + (e + 4) * rows * spec.dim
-        output = e * rows * spec.dim + self._logits(rows)
+        output = e * rows * spec.dim + self._logits(hypotheses)
+        output += e * (rows - hypotheses) * spec.vocab_size  # filler rows are not widened
         step = 4 * rows * spec.dim + max(attention, feed_forward, output)
         searching = cache + ancestry + 4 * beam * beam + step
         return 8 * spec.decoder_layers * source.grid + max(encoding, searching) + self._alignment

@@ -1,0 +1,126 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+
+from scrimp.cli import main
+from scrimp.translation._config_file import to_toml
+from tests.support import MIB, losses, run_python, run_scrimp, toy_config
+
+
+def call(capsys, *words, code=0):
+    assert main(list(map(str, words))) == code
+    return capsys.readouterr()
+
+
+def plan(capsys, *words):
+    return json.loads(call(capsys, "plan", "--json", *words).out)
+
+
+def test_help_and_import_leave_torch_alone():
+    script = (
+        "import sys, scrimp.cli; scrimp.cli.main(['train', '-h']); print('torch' in sys.modules)"
+    )
+    out = run_python("-c", script).out
+    assert "--no-share-lang-emb" in out
+    assert out.endswith("False\n")
+
+
+def test_plan_needs_no_data_and_answers_even_if_it_does_not_fit(capsys):
+    found = plan(capsys, "--vocab-size", 8000, "--max-len", 100, "--memory", "100MiB")
+    assert (found["fits"], round(found["parameters"], -5)) == (False, 7_600_000)
+    assert found["predicted_peak_bytes"] == sum(found["parts"].values())
+    assert "does not fit in 100MiB" in call(capsys, "plan", "--memory", "100MiB").out
+
+
+def test_each_piece_of_advice_is_true(capsys):
+    def above_runtime(found):  # this process grows as other tests run
+        return found["minimum_bytes"] - found["parts"]["runtime"]
+
+    flags = ["--no-share-decpro-emb", "--max-len", 2000]
+    first = plan(capsys, *flags)
+    assert len(first["advice"]) >= 5
+    for advice in first["advice"]:
+        promised = advice["minimum_bytes"] - first["parts"]["runtime"]
+        assert above_runtime(plan(capsys, *flags, *advice["flags"])) == promised
+
+
+def test_later_flags_win_in_any_spelling(capsys, trained):
+    files = [trained.parent / "valid.en", trained.parent / "valid.fr", "--tokens", "word"]
+    noisy = ["--train", "no.en", "no.fr", "--dim", 64, "--no_share_encdec_emb", "--train", *files]
+    found = plan(capsys, *noisy, "--dim=32", "--share-encdec-emb")
+    assert found["parameters"] == plan(capsys, "--train", *files, "--dim", 32)["parameters"]
+
+
+def test_a_runs_config_trains_the_same_run_again(capsys, tmp_path):
+    (tmp_path / "c.toml").write_text(to_toml(toy_config(tmp_path, steps=3)))
+    err = call(capsys, "train", "--config", tmp_path / "c.toml").err
+    assert "80% of what is available" in err
+    assert "tokens/s" in err
+    call(capsys, "train", "--config", tmp_path / "run/config.toml", "--out", tmp_path / "again")
+    assert losses(tmp_path / "again") == losses(tmp_path / "run")
+
+
+def test_translate_in_place_and_score(capsys, trained, tmp_path):
+    source, reference = trained.parent / "valid.en", trained.parent / "valid.fr"
+    text = tmp_path / "text"
+    text.write_text("\n" + source.read_text())
+    call(capsys, "translate", trained, "--input", text, "--output", text, "--to", "fr")
+    assert text.read_text().split("\n")[:2] == ["", reference.read_text().split("\n")[0]]
+    scores = json.loads(call(capsys, "score", trained, "--test", source, reference, "--json").out)
+    assert list(scores) == ["bleu", "chrf", "signature"]
+    assert scores["bleu"] > 90
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "message"),
+    [
+        ("train --bogus", 2, "--bogus"),
+        ("train --steps many", 2, "--steps"),
+        ("train --out {tmp}/x", 2, "--train"),
+        ("train --train a.en a.fr --out {tmp}/x", 2, "a.en"),
+        ("train --train [bold]\x1b.en a.fr --out {tmp}/x", 2, r"[bold]\x1b.en"),
+        ("plan --memory 512", 2, "512MiB"),
+        ("translate {tmp}", 2, "not a run folder"),
+        ("translate {run} --to de", 2, "en to fr"),
+        ("translate {run} --memory 50MiB", 3, "at least"),
+    ],
+)
+def test_expected_failures_have_a_code_and_a_cause(capsys, trained, tmp_path, words, code, message):
+    assert message in call(capsys, *words.format(tmp=tmp_path, run=trained).split(), code=code).err
+
+
+def test_translate_answers_each_line_before_the_next_arrives(trained):
+    line = (trained.parent / "valid.en").read_text().splitlines()[0]
+    command = [sys.executable, "-m", "scrimp", "translate", trained]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as child:
+        for _ in range(2):
+            print(line, file=child.stdin, flush=True)
+            assert child.stdout.readline() == f"{line.upper()}\n"
+    assert child.returncode == 0
+
+
+def test_a_terminal_gets_a_live_bar(tmp_path):
+    (tmp_path / "c.toml").write_text(to_toml(toy_config(tmp_path)))
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "scrimp", "train", "--config", tmp_path / "c.toml"]
+    screen = b""
+    with subprocess.Popen(command, stderr=theirs, env=os.environ | {"TERM": "xterm"}):
+        os.close(theirs)
+        with suppress(OSError):  # which is how a terminal reports its end
+            while data := os.read(ours, 4096):
+                screen += data
+    os.close(ours)
+    assert all(part in screen.decode() for part in ("━", "loss", "tokens/s", "MiB of", "left"))
+
+
+def test_the_demo_runs_in_its_budget():
+    done = run_scrimp("demo", "--steps", 10)
+    assert "word error rate" in done.out
+    assert done.peak_bytes <= 512 * MIB

@@ -1,0 +1,50 @@
+import threading
+
+import pytest
+import torch
+
+import scrimp
+from scrimp.memory._devices import Cpu, get_device
+from tests.support import MIB, run_python, toy_config
+
+
+def test_the_meter_sees_a_new_peak_and_a_lower_one_after_it():
+    script = """
+import time, torch, scrimp
+for mib in (200, 80):
+    with scrimp.measure("cpu") as usage:
+        held = torch.ones(mib * 2**20, dtype=torch.uint8)
+        time.sleep(0.1)
+        del held
+    print(usage.added_bytes, usage.peak_bytes)
+"""
+    done = run_python("-c", script)
+    first, peak, second, _ = map(int, done.out.split())
+    assert (first / MIB, second / MIB) == pytest.approx((200, 80), abs=8)
+    assert peak <= done.peak_bytes + MIB  # the outside view was not reset
+
+
+def test_the_meters_thread_binds_its_device_and_ends(monkeypatch):
+    bound = []
+    monkeypatch.setattr(Cpu, "bind", lambda self: bound.append(threading.current_thread()))
+    with scrimp.measure("cpu"):
+        pass
+    assert [thread.is_alive() for thread in bound] == [False]
+
+
+def test_training_on_the_cpu_makes_no_cuda_call(tmp_path, monkeypatch):
+    for name in ("is_available", "device_count", "current_device", "mem_get_info", "_lazy_init"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: pytest.fail(name))
+    assert scrimp.train(toy_config(tmp_path, steps=2)).steps == 2
+
+
+def test_a_bare_cuda_is_the_ranks_card(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    assert get_device("cuda").torch == torch.device("cuda", 3)
+
+
+@pytest.mark.parametrize("name", ["gpu", "meta", "cuda:63"])
+def test_unknown_devices_are_refused(name):
+    with pytest.raises(scrimp.InputError, match=name):
+        get_device(name)

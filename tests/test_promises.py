@@ -1,0 +1,138 @@
+"""The five promises, on real processes whose memory is measured from outside."""
+
+import json
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support import MIB, events, losses, run_scrimp, write_pairs
+
+SMALL_MODEL = "--dim 48 --ffn 96 --heads 4 --n-enc-layers 1 --n-dec-layers 2"
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """Flags for 3,000 pairs of 1 to 60 words from 9,000, and a few much longer to validate on."""
+    folder, rng = tmp_path_factory.mktemp("data"), random.Random(0)
+    lengths = [min(rng.randint(1, 60), rng.randint(1, 60)) for _ in range(3000)]
+    train = write_pairs(folder, "train", lengths, words=9000)
+    valid = write_pairs(folder, "valid", [3, 8, 20, 5, 300], words=9000, seed=1)
+    return ["--train", *train, "--valid", *valid, "--device", "cpu"]
+
+
+def minimum(*flags):
+    return json.loads(run_scrimp("plan", "--json", *flags).out)["minimum_bytes"]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "--preset tiny --tokens word --max-len 60 --batch-tokens 700",
+        "--dim 320 --ffn 700 --heads 5 --n-enc-layers 2 --n-dec-layers 1 --precision fp32 "
+        "--no-share-decpro-emb --vocab-size 9001 --batch-sentences 6",
+        f"{SMALL_MODEL} --tokens char --max-len 400 --threads 2",
+    ],
+)
+def test_the_minimum_is_enough_and_needed_and_less_is_refused(data, tmp_path, model):
+    flags = [*data, *model.split(), "--out", tmp_path / "run"]
+    least = minimum(*flags)
+    refused = run_scrimp("train", *flags, "--memory", f"{least - MIB}B", code=3)
+    assert f"--memory {least // MIB}MiB" in refused.err
+    assert "Traceback" not in refused.err
+    assert refused.peak_bytes < least - MIB
+    for steps in (2, 3):  # the second resumes
+        done = run_scrimp("train", *flags, "--memory", f"{least}B", "--steps", steps)
+        assert 0.85 * least <= done.peak_bytes <= least
+
+
+def test_small_trains_in_512_mib_and_translates_in_400(data, tmp_path):
+    run = tmp_path / "run"
+    done = run_scrimp("train", *data, "--out", run, "--memory", "512MiB", "--steps", 3)
+    assert done.peak_bytes <= 512 * MIB
+    # So little training leaves a model that never ends its sentences.
+    text = b"".join(data[1].read_bytes().splitlines(keepends=True)[:30])
+    done = run_scrimp("translate", run, "--memory", "400MiB", "--device", "cpu", stdin=text)
+    assert done.peak_bytes <= 400 * MIB
+    assert done.out.count("\n") == 30
+
+
+def test_a_line_of_20000_tokens_is_translated_at_the_minimum(trained):
+    flags = ["translate", trained, "--device", "cpu", "--memory"]
+    least = run_scrimp(*flags, "1MiB", code=3).err.split("--memory ")[1].split()[0]
+    words = (trained.parent / "valid.en").read_text().split()
+    text = "a\n" + " ".join(random.Random(0).choices(words, k=20_000)) + "\n"
+    done = run_scrimp(*flags, least, stdin=text.encode())
+    assert done.peak_bytes <= int(least.removesuffix("MiB")) * MIB
+    assert done.out.count("\n") == 2
+    assert "line 2" in done.err
+
+
+def test_memory_stays_flat_over_changing_shapes(data, tmp_path):
+    flags = [*data, *SMALL_MODEL.split(), "--vocab-size", 300, "--batch-sentences", 3]
+    least = minimum(*flags) + 20 * MIB
+    length = ["--steps", 800, "--valid-every", 200]
+    done = run_scrimp("train", *flags, *length, "--out", tmp_path, "--memory", f"{least}B")
+    peaks = [update["peak_bytes"] for update in events(tmp_path)]
+    assert peaks[-1] - peaks[300] <= 3 * MIB
+    assert done.peak_bytes <= least
+
+
+def test_the_budget_does_not_change_the_update(data, tmp_path):
+    flags = [*data, "--preset", "tiny", "--precision", "fp32", "--vocab-size", 1000, "--steps", 5]
+    flags += ["--dropout", 0.3, "--batch-tokens", 1200, "--warmup", 40]
+    tight, roomy = tmp_path / "tight", tmp_path / "roomy"
+    peaks = [
+        run_scrimp("train", *flags, "--out", run, "--memory", memory).peak_bytes
+        for run, memory in ((tight, f"{minimum(*flags)}B"), (roomy, "4GiB"))
+    ]
+    assert peaks[1] > peaks[0] + 50 * MIB
+    for kind in ("update", "validation"):
+        assert dict(losses(tight, kind)) == pytest.approx(dict(losses(roomy, kind)), rel=1e-5)
+    ours, theirs = (load_file(run / "model.safetensors") for run in (tight, roomy))
+    for name, weight in ours.items():
+        assert (weight - theirs[name]).norm() <= 1e-4 * weight.norm() + 1e-5
+
+
+def test_kill_9_then_the_same_command_gives_the_same_bits(data, tmp_path):
+    flags = [*data, *SMALL_MODEL.split(), "--vocab-size", 300, "--batch-tokens", 1000]
+    flags += ["--steps", 40, "--save-every", 2, "--valid-every", 15]
+    flags += ["--memory", f"{minimum(*flags) + MIB}B"]  # tight, so that the plan shapes the sums
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    run_scrimp("train", *flags, "--out", whole)
+
+    command = [sys.executable, "-m", "scrimp", "train", *map(str, flags), "--out", broken]
+    log = broken / "log.jsonl"
+    for lines, number, code in ((4, "KILL", -9), (15, "KILL", -9), (22, "TERM", 130)):
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as child:
+            while child.poll() is None and not (
+                log.exists() and log.read_text().count("\n") >= lines
+            ):
+                time.sleep(0.001)
+            child.send_signal(signal.Signals[f"SIG{number}"])
+        assert child.returncode == code
+    run_scrimp("train", *flags, "--out", broken)
+    assert losses(broken) == losses(whole)
+    assert (broken / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+def test_all_that_is_held_on_a_card_stays_flat_and_under_budget(data, tmp_path):
+    flags = [*data, "--device", "cuda", "--steps", "300", "--valid-every", "100"]
+    budget = minimum(*flags) + 64 * MIB
+    command = [sys.executable, "-m", "scrimp", "train", *flags, "--out", tmp_path]
+    # The driver's view of the whole card, so nothing else may be starting or ending on it.
+    free_before, lowest = torch.cuda.mem_get_info()[0], []
+    with subprocess.Popen([*command, "--memory", f"{budget}B"]) as child:
+        while child.poll() is None:
+            lowest.append(torch.cuda.mem_get_info()[0])
+            time.sleep(0.01)
+    assert child.returncode == 0
+    assert free_before - min(lowest) <= budget
+    peaks = [update["peak_bytes"] for update in events(tmp_path)]
+    assert peaks[-1] - peaks[150] <= 4 * MIB

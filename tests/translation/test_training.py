@@ -1,0 +1,224 @@
+"""Whole runs in this process: what they write, how they stop, and how they resume."""
+
+import errno
+import math
+import os
+import signal
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import scrimp
+from scrimp.memory._workspace import Workspace
+from scrimp.translation import _loop
+from scrimp.translation._engine import Engine
+from scrimp.translation._run_folder import RunFolder
+from tests.support import events, last_checkpoint, losses, toy_config, write_pairs
+
+
+class Killed(BaseException):
+    pass
+
+
+def train_until(config, step, kind="update"):
+    def on_event(event):
+        if (event["event"], event["step"]) == (kind, step):
+            raise Killed
+
+    with pytest.raises(Killed):
+        scrimp.train(config, on_event=on_event)
+
+
+def outcome(run):
+    state = {name: t.numpy().tobytes() for name, t in load_file(last_checkpoint(run)).items()}
+    return losses(run), losses(run, "validation"), (run / "model.safetensors").read_bytes(), state
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return outcome(scrimp.train(toy_config(tmp_path_factory.mktemp("unbroken"))).folder)
+
+
+def test_the_folder_and_the_log(tmp_path):
+    result = scrimp.train(toy_config(tmp_path, steps=None, epochs=1))
+    names = {
+        "config.toml",
+        "vocab.model",
+        "model.safetensors",
+        "log.jsonl",
+        "checkpoints",
+        "corpus",
+    }
+    assert {path.name for path in result.folder.iterdir()} == names
+    updates = events(result.folder)
+    assert [update["step"] for update in updates] == list(range(1, result.steps + 1))
+    assert sum(update["target_tokens"] for update in updates) == 20 * (2 + 3 + 4 + 5 + 6 + 7)
+    assert all(update["seconds"] > 0 and update["peak_bytes"] > 0 for update in updates)
+    assert result.stopped_by == "epochs"
+
+
+@pytest.mark.parametrize(
+    ("step", "kind"), [(1, "update"), (7, "update"), (10, "update"), (10, "validation")]
+)
+def test_a_killed_run_goes_on_to_the_same_bits(tmp_path, unbroken, step, kind):
+    config = toy_config(tmp_path)
+    train_until(config, step, kind)
+    assert outcome(scrimp.train(config).folder) == unbroken
+
+
+def test_a_kill_between_the_checkpoint_and_the_model(tmp_path, unbroken, monkeypatch):
+    config = toy_config(tmp_path)
+
+    def killed_at_the_best(path, tensors, notes):
+        if notes["step"] == best:
+            raise Killed
+        real(path, tensors, notes)
+
+    real, best = _loop.write_tensors, scrimp.train(replace(config, out=tmp_path / "x")).best["step"]
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(_loop, "write_tensors", killed_at_the_best)
+        scrimp.train(config)
+    assert outcome(scrimp.train(config).folder) == unbroken
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_very_update(tmp_path, unbroken, number):
+    config, before = toy_config(tmp_path), signal.getsignal(number)
+    with pytest.raises(KeyboardInterrupt):
+        scrimp.train(config, on_event=lambda e: e["step"] == 10 and signal.raise_signal(number))
+    assert last_checkpoint(config.out).name == "step-00000010.safetensors"
+    assert signal.getsignal(number) == before
+    assert outcome(scrimp.train(config).folder) == unbroken
+
+
+def test_a_finished_run_can_be_made_longer_with_another_budget(tmp_path, unbroken):
+    scrimp.train(toy_config(tmp_path, steps=15))
+    assert outcome(scrimp.train(toy_config(tmp_path, memory="90%")).folder) == unbroken
+
+
+@pytest.mark.parametrize("where", ["cut", 40, 300, -5])
+def test_a_damaged_checkpoint_is_passed_over_with_a_word(tmp_path, unbroken, caplog, where):
+    config = toy_config(tmp_path)
+    train_until(config, 14)
+    path = last_checkpoint(config.out)
+    data = bytearray(path.read_bytes())
+    if where == "cut":
+        del data[len(data) // 2 :]
+    else:
+        data[where] ^= 1
+    path.write_bytes(data)
+    assert outcome(scrimp.train(config).folder) == unbroken
+    assert f"{path} is damaged" in caplog.text
+
+
+def test_a_model_with_no_checkpoint_left_is_not_overwritten(tmp_path):
+    config = toy_config(tmp_path, steps=2)
+    last_checkpoint(scrimp.train(config).folder).write_bytes(b"")
+    with pytest.raises(scrimp.InputError, match="no whole checkpoint"):
+        scrimp.train(config)
+
+
+def test_a_full_disk_is_one_error_and_loses_nothing(tmp_path, unbroken, monkeypatch):
+    def full(handle):
+        if os.fstat(handle).st_size > 50_000:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    config = toy_config(tmp_path)
+    train_until(config, 4)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        with pytest.raises(scrimp.ScrimpError, match="No space left"):
+            scrimp.train(config)
+    assert not list(config.out.rglob(".*"))
+    assert outcome(scrimp.train(config).folder) == unbroken
+
+
+def test_changed_settings_and_changed_data_are_refused_by_name(tmp_path):
+    config = toy_config(tmp_path, steps=2)
+    scrimp.train(config)
+    with pytest.raises(scrimp.InputError, match=r"--dropout was 0\.1 and is now 0\.2; --seed"):
+        scrimp.train(replace(config, dropout=0.2, seed=5))
+    config.train[1].write_text(config.train[1].read_text().replace("A", "B"))
+    with pytest.raises(scrimp.InputError, match=r"train\.fr changed"):
+        scrimp.train(config)
+
+
+def test_a_folder_in_use_is_refused(tmp_path):
+    config = toy_config(tmp_path)
+    with RunFolder(config.out).claimed(), pytest.raises(scrimp.InputError, match="Another run"):
+        scrimp.train(config)
+
+
+@pytest.mark.parametrize("name", ["config.toml", "model.safetensors", "log.jsonl", "checkpoints"])
+def test_someone_elses_files_are_never_touched(tmp_path, name):
+    config = toy_config(tmp_path, steps=1, out=tmp_path)
+    (tmp_path / name).write_text("mine = 1")
+    with pytest.raises(scrimp.InputError, match=name):
+        scrimp.train(config)
+    (tmp_path / name).rename(tmp_path / "notes.tmp")
+    scrimp.train(config)
+    assert (tmp_path / "notes.tmp").read_text() == "mine = 1"
+
+
+def test_patience_stops_the_run_and_the_best_weights_are_kept(tmp_path, monkeypatch):
+    bleu = iter([10, 30, 20, 30, 99])
+    monkeypatch.setattr(_loop, "validate", lambda *_: {"loss": 1.0, "bleu": next(bleu)})
+    config = toy_config(tmp_path, steps=100, patience=2, save_every=100)
+    train_until(config, 11)
+    best = load_file(last_checkpoint(config.out))
+    train_until(config, 17)
+    result = scrimp.train(config)
+    assert (result.stopped_by, result.steps, result.best["step"]) == ("patience", 20, 10)
+    for name, weight in load_file(config.out / "model.safetensors").items():
+        assert torch.equal(weight, best[f"weights/{name}"])
+
+
+def test_minutes_stop_a_run_that_has_nothing_to_validate_on(tmp_path):
+    result = scrimp.train(toy_config(tmp_path, steps=None, minutes=1e-9, valid=()))
+    assert (result.stopped_by, result.steps, result.best) == ("minutes", 1, None)
+    assert (result.folder / "model.safetensors").exists()
+
+
+def test_non_finite_gradients_are_skipped_and_then_stop_the_run(tmp_path, monkeypatch, caplog):
+    def poisoned(engine, batch, rate, key, smoothing):
+        loss = real(engine, batch, rate, key, smoothing)
+        if key[1] == 2 or key[1] >= 5:
+            engine.model.weights.grads[0] = math.nan
+        return loss
+
+    real, config = Engine.compute_gradients, toy_config(tmp_path)
+    monkeypatch.setattr(Engine, "compute_gradients", poisoned)
+    with pytest.raises(scrimp.ScrimpError, match="5 gradients in a row"):
+        scrimp.train(config)
+    assert [e["step"] for e in events(config.out) if e["skipped"]] == [2, 5, 6, 7, 8, 9]
+    assert all(t.isfinite().all() for t in load_file(last_checkpoint(config.out)).values())
+    assert "6 skipped so far" in caplog.text
+
+
+def test_a_failed_allocation_retries_the_update_in_smaller_pieces(tmp_path, monkeypatch, caplog):
+    def stingy(space, nbytes):
+        return real(space, nbytes if nbytes < 3 * 2**20 else 2**60)
+
+    config = toy_config(tmp_path, steps=3, batch_tokens=2000, valid=())
+    config = replace(config, train=write_pairs(tmp_path, "train", [20] * 300))
+    scrimp.train(config)
+    real = Workspace._allocate
+    monkeypatch.setattr(Workspace, "_allocate", stingy)
+    retried = scrimp.train(replace(config, out=tmp_path / "retried")).folder
+    assert "smaller pieces" in caplog.text
+    weights = (load_file(run / "model.safetensors") for run in (retried, config.out))
+    assert_close(*weights, rtol=0, atol=1e-4)
+
+
+def test_a_given_vocabulary_is_used(tmp_path, trained):
+    result = scrimp.train(toy_config(tmp_path, steps=1, vocab=trained / "vocab.model"))
+    assert (result.folder / "vocab.model").read_bytes() == (trained / "vocab.model").read_bytes()
+
+
+def test_a_refused_run_leaves_no_folder(tmp_path):
+    with pytest.raises(scrimp.BudgetTooSmall, match="--memory"):
+        scrimp.train(toy_config(tmp_path, memory="10MiB"))
+    assert not (tmp_path / "run").exists()
