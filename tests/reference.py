@@ -1,4 +1,4 @@
-"""The Transformer in plain PyTorch: autograd, float64, and one sentence at a time."""
+"""The models in plain PyTorch: autograd, float64, and one sentence at a time."""
 
 import math
 
@@ -10,20 +10,24 @@ from scrimp.memory._stack import Stack
 from scrimp.nn._compute import Compute
 from scrimp.nn._geometry import Tiling
 from scrimp.text._corpus import Batch
-from scrimp.translation.transformer._model import Transformer
+from scrimp.translation._architectures import build_model
+from scrimp.translation.recurrent._spec import RecurrentSpec
 from scrimp.translation.transformer._spec import TransformerSpec
 
 END = 2
+ARCHS = ["transformer", "lstm", "gru"]
 
 
-def make_spec(**changes):
-    sizes = {"vocab_size": 37, "dim": 24, "ffn": 40, "heads": 3, "positions": 400}
-    layers = {"encoder_layers": 2, "decoder_layers": 2, "tie_source": True, "tie_output": True}
-    return TransformerSpec(**sizes | layers | changes)
+def make_spec(arch="transformer", ffn=40, heads=3, **changes):
+    common = {"vocab_size": 37, "dim": 24, "encoder_layers": 2, "decoder_layers": 2}
+    common |= {"tie_source": True, "tie_output": True} | changes
+    if arch == "transformer":
+        return TransformerSpec(ffn=ffn, heads=heads, positions=400, **common)
+    return RecurrentSpec(cell=arch, **common)
 
 
 def make_model(spec, device="cpu", dtype=torch.float32):
-    model = Transformer(spec, torch.device(device), dtype, trainable=True)
+    model = build_model(spec, torch.device(device), dtype, trainable=True)
     model.initialise(seed=3)
     noise = torch.randn(len(model.weights.values), generator=torch.Generator().manual_seed(1))
     model.weights.values += 0.05 * noise.to(device)  # so that the norms' parameters matter
@@ -98,3 +102,50 @@ class Reference:
             return x
         keys = self.dropout.token_keys(np.full(len(x), number), np.arange(len(x)))
         return x * self.dropout.mask(keys, site, torch.empty(x.shape, device=self.device)).cpu()
+
+
+class RecurrentReference(Reference):
+    def logits(self, source, inputs, number=0):
+        spec, w, dim = self.spec, self.w, self.spec.dim
+        x = w[spec.source_table][source] * math.sqrt(dim)
+        for layer in range(spec.encoder_layers):
+            x = self._drop(x, number, 2 * layer)
+            ahead = self._run(f"encoder.{layer}.forward", x)
+            back = self._run(f"encoder.{layer}.backward", x.flip(0)).flip(0)
+            x = torch.cat([ahead, back], 1) + (x if layer else 0)
+        memory, keys = x, x @ w["attention.keys"].T
+
+        h, c = torch.tanh(w["decoder.start"] @ memory[0, dim:]), memory.new_zeros(dim)
+        outputs, contexts = [], []
+        for row in self._drop(w[spec.target_table][inputs] * math.sqrt(dim), number, 1):
+            scores = torch.tanh(keys + w["attention.query"] @ h) @ w["attention.score"][0]
+            contexts.append(scores.softmax(0) @ memory)
+            weight = torch.cat([w["decoder.0.input"], w["decoder.context"]], 1)
+            h, c = self._step("decoder.0", torch.cat([row, contexts[-1]]), h, c, weight)
+            outputs.append(h)
+        x = torch.stack(outputs)
+        for layer in range(1, spec.decoder_layers):
+            x = self._drop(x, number, 2 * layer + 1)
+            x = x + self._run(f"decoder.{layer}", x)
+        x = torch.tanh(torch.cat([x, torch.stack(contexts)], 1) @ w["decoder.readout"].T)
+        return self._drop(x, number, 2 * spec.decoder_layers + 1) @ w[spec.output_table].T
+
+    def _run(self, name, rows):
+        h = c = rows.new_zeros(self.spec.dim)
+        outputs = []
+        for row in rows:
+            h, c = self._step(name, row, h, c, self.w[f"{name}.input"])
+            outputs.append(h)
+        return torch.stack(outputs)
+
+    def _step(self, name, x, h, c, input_weight):
+        bias = self.w[f"{name}.bias"]
+        weights = input_weight, self.w[f"{name}.hidden"], bias, torch.zeros_like(bias)
+        if self.spec.cell == "gru":
+            return torch.gru_cell(x[None], h[None], *weights)[0], c
+        return [part[0] for part in torch.lstm_cell(x[None], (h[None], c[None]), *weights)]
+
+
+def reference_of(model, dropout=None):
+    kind = RecurrentReference if isinstance(model.spec, RecurrentSpec) else Reference
+    return kind(model, dropout)

@@ -7,7 +7,9 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from scrimp import TrainConfig
+import pytest
+
+from scrimp import BudgetTooSmall, TrainConfig
 
 MIB = 2**20
 
@@ -39,6 +41,13 @@ def run_python(*args, stdin=b"", code=0):
 
 def run_scrimp(*args, **options):
     return run_python("-m", "scrimp", *args, **options)
+
+
+def minimum_of(operation, *args, **options):
+    """The least `memory=` that an operation says it needs."""
+    with pytest.raises(BudgetTooSmall) as refusal:
+        operation(*args, **options, memory=1)
+    return refusal.value.minimum_bytes
 
 
 def write_pairs(folder, name, lengths, words=12, seed=0):

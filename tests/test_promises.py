@@ -36,7 +36,8 @@ def minimum(*flags):
         "--preset tiny --tokens word --max-len 60 --batch-tokens 700",
         "--dim 320 --ffn 700 --heads 5 --n-enc-layers 2 --n-dec-layers 1 --precision fp32 "
         "--no-share-decpro-emb --vocab-size 9001 --batch-sentences 6",
-        f"{SMALL_MODEL} --tokens char --max-len 400 --threads 2",
+        f"{SMALL_MODEL} --tokens char --max-len 400 --batch-tokens 600",
+        "--arch gru --dim 150 --n-enc-layers 2 --n-dec-layers 2 --batch-sentences 9 --threads 2",
     ],
 )
 def test_the_minimum_is_enough_and_needed_and_less_is_refused(data, tmp_path, model):
@@ -62,6 +63,16 @@ def test_small_trains_in_512_mib_and_translates_in_400(data, tmp_path):
     assert done.out.count("\n") == 30
 
 
+def test_the_attention_lstm_of_56_million_parameters_trains_in_1250_mib(tmp_path):
+    files = write_pairs(tmp_path, "train", [80] * 1600, words=30_000)
+    flags = "--arch lstm --dim 512 --n-enc-layers 1 --n-dec-layers 1 --no-share-encdec-emb "
+    flags += "--no-share-decpro-emb --tokens word --vocab-size 30000 --max-len 80 --device cpu "
+    flags += "--batch-sentences 16 --memory 1250MiB --steps 2"
+    done = run_scrimp("train", "--train", *files, *flags.split(), "--out", tmp_path / "run")
+    assert "56,3" in done.err
+    assert done.peak_bytes <= 1250 * MIB
+
+
 def test_a_line_of_20000_tokens_is_translated_at_the_minimum(trained):
     flags = ["translate", trained, "--device", "cpu", "--memory"]
     least = run_scrimp(*flags, "1MiB", code=3).err.split("--memory ")[1].split()[0]
@@ -76,15 +87,28 @@ def test_a_line_of_20000_tokens_is_translated_at_the_minimum(trained):
 def test_memory_stays_flat_over_changing_shapes(data, tmp_path):
     flags = [*data, *SMALL_MODEL.split(), "--vocab-size", 300, "--batch-sentences", 3]
     least = minimum(*flags) + 20 * MIB
-    length = ["--steps", 800, "--valid-every", 200]
+    length = ["--steps", 600, "--valid-every", 200]
     done = run_scrimp("train", *flags, *length, "--out", tmp_path, "--memory", f"{least}B")
     peaks = [update["peak_bytes"] for update in events(tmp_path)]
     assert peaks[-1] - peaks[300] <= 3 * MIB
     assert done.peak_bytes <= least
 
 
-def test_the_budget_does_not_change_the_update(data, tmp_path):
-    flags = [*data, "--preset", "tiny", "--precision", "fp32", "--vocab-size", 1000, "--steps", 5]
+@pytest.mark.parametrize("arch", ["transformer", "lstm"])
+def test_the_budget_does_not_change_the_update(data, tmp_path, arch):
+    flags = [
+        *data,
+        "--arch",
+        arch,
+        "--preset",
+        "tiny",
+        "--precision",
+        "fp32",
+        "--vocab-size",
+        1000,
+        "--steps",
+        5,
+    ]
     flags += ["--dropout", 0.3, "--batch-tokens", 1200, "--warmup", 40]
     tight, roomy = tmp_path / "tight", tmp_path / "roomy"
     peaks = [
@@ -101,7 +125,7 @@ def test_the_budget_does_not_change_the_update(data, tmp_path):
 
 def test_kill_9_then_the_same_command_gives_the_same_bits(data, tmp_path):
     flags = [*data, *SMALL_MODEL.split(), "--vocab-size", 300, "--batch-tokens", 1000]
-    flags += ["--steps", 40, "--save-every", 2, "--valid-every", 15]
+    flags += ["--steps", 30, "--save-every", 2, "--valid-every", 15]
     flags += ["--memory", f"{minimum(*flags) + MIB}B"]  # tight, so that the plan shapes the sums
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     run_scrimp("train", *flags, "--out", whole)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from scrimp import nn
     from scrimp.memory._meter import measure
     from scrimp.memory._workspace import workspace
+    from scrimp.recompute._scan import scan
     from scrimp.translation._config import TrainConfig
     from scrimp.translation._train import train
     from scrimp.translation._translator import Translator
@@ -25,6 +26,7 @@ __all__ = [
     "Translator",
     "measure",
     "nn",
+    "scan",
     "train",
     "workspace",
 ]
@@ -33,6 +35,7 @@ _HOMES = {
     "TrainConfig": "translation._config",
     "Translator": "translation._translator",
     "measure": "memory._meter",
+    "scan": "recompute._scan",
     "train": "translation._train",
     "workspace": "memory._workspace",
 }

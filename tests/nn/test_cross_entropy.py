@@ -5,6 +5,7 @@ from torch.testing import assert_close
 
 import scrimp
 from scrimp.nn import linear_cross_entropy
+from tests.support import minimum_of
 from tests.tensor_meter import tensor_peak
 
 
@@ -24,12 +25,6 @@ def plain(hidden, weight, target, bias=None, reduction="mean", **options):
     return loss.view(target.shape) if reduction == "none" else loss
 
 
-def minimum(*args, **options):
-    with pytest.raises(scrimp.BudgetTooSmall) as refusal:
-        linear_cross_entropy(*args, **options, memory=1)
-    return refusal.value.minimum_bytes
-
-
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 @pytest.mark.parametrize("extra", [0, 2000, 10**7], ids=["one row", "ragged", "whole"])
@@ -38,7 +33,9 @@ def test_values_and_gradients_match_plain_pytorch(device, reduction, smoothing, 
     leaves, options = (*args[:2], args[3]), {"reduction": reduction, "label_smoothing": smoothing}
     with scrimp.workspace(device).borrow(10**6) as scratch:
         scratch.fill_(255)
-    got = linear_cross_entropy(*args, **options, memory=minimum(*args) + extra)
+    got = linear_cross_entropy(
+        *args, **options, memory=minimum_of(linear_cross_entropy, *args) + extra
+    )
     with scrimp.workspace(device).borrow(10**6) as scratch:
         scratch.fill_(255)
     want = plain(*args, **options)

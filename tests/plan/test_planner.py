@@ -1,3 +1,4 @@
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -5,12 +6,13 @@ from scrimp.plan._footprint import Shape
 from scrimp.plan._planner import Limits, Machine, plan_search, plan_training
 from scrimp.plan._steady import steady
 from scrimp.text._batches import BatchSize
-from scrimp.translation.transformer._footprint import TransformerFootprint
-from tests.reference import make_spec
+from scrimp.translation._architectures import footprint_of
+from tests.reference import ARCHS, make_spec
 from tests.support import MIB
 
 specs = st.builds(
     make_spec,
+    arch=st.sampled_from(ARCHS),
     vocab_size=st.integers(5, 70_000),
     dim=st.sampled_from([48, 256, 1024]),
     ffn=st.integers(1, 4096),
@@ -19,7 +21,7 @@ specs = st.builds(
     decoder_layers=st.integers(1, 8),
     tie_output=st.booleans(),
 )
-footprints = st.builds(TransformerFootprint, specs, st.sampled_from([2, 4]))
+footprints = st.builds(footprint_of, specs, st.sampled_from([torch.bfloat16, torch.float32]))
 machines = st.sampled_from(
     [
         Machine(270 * MIB, 700 * 1024, 2, is_host=True),
@@ -79,7 +81,7 @@ def test_any_search_fits_any_budget_from_the_minimum_up(model, machine, spare, b
 
 
 def test_room_is_used_to_avoid_cutting_and_recomputing():
-    model = TransformerFootprint(make_spec(dim=256, ffn=1024, heads=4, encoder_layers=6), 4)
+    model = footprint_of(make_spec(dim=256, ffn=1024, heads=4, encoder_layers=6), torch.float32)
     machine, size = Machine(0, 0, 1, is_host=True), BatchSize(2048, "tokens")
     tight, roomy = (
         plan_training(model, machine, budget, Limits.for_max_len(256), size)

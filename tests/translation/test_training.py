@@ -69,6 +69,17 @@ def test_a_killed_run_goes_on_to_the_same_bits(tmp_path, unbroken, step, kind):
     assert outcome(scrimp.train(config).folder) == unbroken
 
 
+@pytest.mark.parametrize("arch", ["lstm", "gru"])
+def test_a_recurrent_model_learns_resumes_and_translates(tmp_path, arch):
+    config = toy_config(tmp_path, arch=arch, steps=150, lr=0.03, valid_every=150, save_every=50)
+    whole = scrimp.train(replace(config, out=tmp_path / "whole")).folder
+    train_until(config, 110)
+    assert outcome(scrimp.train(config).folder) == outcome(whole)
+    pairs = zip(*(path.read_text().splitlines()[:24] for path in config.train), strict=True)
+    translator = scrimp.Translator.load(whole)
+    assert sum(translator.translate([source]) == [target] for source, target in pairs) >= 12
+
+
 def test_a_kill_between_the_checkpoint_and_the_model(tmp_path, unbroken, monkeypatch):
     config = toy_config(tmp_path)
 

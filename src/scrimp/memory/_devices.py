@@ -51,6 +51,13 @@ class Device(ABC):
     def fence(self, used: torch.Tensor) -> Callable[[], None]:
         """Mark the work queued so far on `used`. The result makes its caller's work follow it."""
 
+    def random_state(self) -> list[torch.Tensor]:
+        """Of each global generator that work on this device may draw from."""
+        return [torch.get_rng_state()]
+
+    def set_random_state(self, state: list[torch.Tensor]) -> None:
+        torch.set_rng_state(state[0])
+
 
 class Cpu(Device):
     def held_bytes(self) -> int:
@@ -112,6 +119,13 @@ class Cuda(Device):
         used.record_stream(stream)
         event = stream.record_event()
         return lambda: torch.cuda.current_stream(self.torch).wait_event(event)
+
+    def random_state(self) -> list[torch.Tensor]:
+        return [*super().random_state(), torch.cuda.get_rng_state(self.torch)]
+
+    def set_random_state(self, state: list[torch.Tensor]) -> None:
+        super().set_random_state(state)
+        torch.cuda.set_rng_state(state[1], self.torch)
 
     def _context(self) -> int:
         """What the process holds on the card outside torch's allocator."""

@@ -23,14 +23,16 @@ class Compute:
     def take(self, *shape: int) -> Tensor:
         return self.stack.take(*shape, dtype=self.dtype)
 
-    def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
-        """`x @ weight.T`."""
+    def linear(
+        self, x: Tensor, weight: Weight, out: Tensor | None = None, *, add: bool = False
+    ) -> Tensor:
+        """`x @ weight.T`, written or added to `out`."""
         height = len(weight.operand)
         out = self.take(len(x), height) if out is None else out
         for block in spans(height, weight_block(height)):
             transposed = weight.operand[block].T
             for rows, tiled in self._tiles(len(x)):
-                gemm(out[rows, block], x[rows], transposed, add=False, tiled=tiled)
+                gemm(out[rows, block], x[rows], transposed, add=add, tiled=tiled)
         return out
 
     def linear_backward(self, grad: Tensor, x: Tensor, weight: Weight) -> Tensor:
@@ -38,13 +40,13 @@ class Compute:
         self.add_weight_grad(grad, x, weight)
         return self.input_grad(grad, weight)
 
-    def input_grad(self, grad: Tensor, weight: Weight) -> Tensor:
+    def input_grad(self, grad: Tensor, weight: Weight, add_to: Tensor | None = None) -> Tensor:
         """`grad @ weight`."""
         height, width = weight.operand.shape
-        out = self.take(len(grad), width)
+        out = self.take(len(grad), width) if add_to is None else add_to
         # Every block adds, the first too, so that they all share one kernel.
-        add = weight_block(height) < height
-        if add:
+        add = add_to is not None or weight_block(height) < height
+        if add and add_to is None:
             out.zero_()
         for block in spans(height, weight_block(height)):
             for rows, tiled in self._tiles(len(grad)):
@@ -52,10 +54,12 @@ class Compute:
         return out
 
     def add_weight_grad(self, grad: Tensor, x: Tensor, weight: Weight) -> None:
-        """`weight.grad += grad.T @ x`.
+        """`weight.grad += grad.T @ x`, if the weight wants a gradient.
 
         Transient: with bf16 operands, one block of the weight in bf16 and a slice of it in fp32.
         """
+        if not weight.grad.numel():
+            return
         height = len(weight.operand)
         for block in spans(height, weight_block(height)):
             total = weight.grad[block]

@@ -8,8 +8,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from scrimp._keys import keyed_bits
+from scrimp.memory._stack import Stack
+from scrimp.nn._geometry import DROPOUT_POOL
 
-_OFFSET_BITS = 16
+_OFFSET_BITS = DROPOUT_POOL.bit_length() - 1
 _POOL, _TOKEN, _SITE = range(3)
 
 
@@ -23,12 +25,13 @@ class KeyedDropout:
     """
 
     def __init__(self, rate: float, width: int, key: tuple[int, ...], device: torch.device) -> None:
+        """`width` is that of the widest mask."""
         self._key = key
         self._device = device
-        draws = keyed_bits(*key, _POOL, np.arange(2**_OFFSET_BITS + width))
-        kept = draws >= np.uint64(int(rate * 2**64))
-        pool = torch.from_numpy(kept.astype(np.float32)).div_(1 - rate).to(device)
-        self._windows = pool.unfold(0, width, 1)
+        draws = keyed_bits(*key, _POOL, np.arange(DROPOUT_POOL + width))
+        kept = (draws >> np.uint64(1)) >= np.uint64(int(rate * 2**63))
+        gain = np.float32(1 / (1 - rate) if rate < 1 else 0)
+        self._pool = torch.from_numpy(kept * gain).to(device)
 
     def token_keys(self, sentences: NDArray[np.int64], positions: NDArray[np.int64]) -> Tensor:
         bits = keyed_bits(*self._key, _TOKEN, sentences, positions)
@@ -37,8 +40,13 @@ class KeyedDropout:
     def mask(self, token_keys: Tensor, site: int, out: Tensor) -> Tensor:
         """Fill `out` with each token's mask: 0 where dropped and 1 / (1 − rate) where kept."""
         # Multiply-shift hashing: the top bits of the key times the site's own odd number.
-        offsets = ((token_keys * _multiplier(site)) >> (64 - _OFFSET_BITS)) & (2**_OFFSET_BITS - 1)
-        return torch.index_select(self._windows, 0, offsets, out=out)
+        offsets = ((token_keys * _multiplier(site)) >> (64 - _OFFSET_BITS)) & (DROPOUT_POOL - 1)
+        return torch.index_select(self._pool.unfold(0, out.shape[1], 1), 0, offsets, out=out)
+
+    def drop_(self, x: Tensor, token_keys: Tensor, site: int, stack: Stack) -> Tensor:
+        """Apply the masks in place. The same call on a gradient is the backward pass."""
+        with stack.frame():
+            return x.mul_(stack.cast(self.mask(token_keys, site, stack.take(*x.shape)), x.dtype))
 
 
 @cache

@@ -7,6 +7,7 @@ from scrimp.memory._sizes import round_up
 
 QUERY_CHUNK = 128  # queries scored at once, which keeps attention's memory linear in length
 WIDEN_ELEMENTS = 2**18  # of a bf16 weight gradient, converted to fp32 at once
+DROPOUT_POOL = 2**16  # windows that a dropout mask is chosen from
 _NARROWEST_GRID = 16  # torch's CPU softmax is five times slower on rows below one vector
 _WEIGHT_BLOCK = 4096  # MKL's buffers, and bf16 weight gradients, grow with a matrix's height
 
@@ -18,6 +19,13 @@ def spans(total: int, step: int) -> Iterator[slice]:
 def grid_width(longest: int) -> int:
     """Slots for each sentence when attention lays them side by side."""
     return max(longest, _NARROWEST_GRID)
+
+
+def cell_tape(kind: str, hidden: int, projected: int) -> int:
+    """Values that a recurrent cell keeps for each row."""
+    if kind == "lstm":
+        return 7 * hidden + 2 * projected
+    return (7 if kind == "gru" else 2) * hidden
 
 
 def weight_block(height: int) -> int:

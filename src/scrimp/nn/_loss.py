@@ -60,8 +60,7 @@ class ChunkedLoss:
                 if self.bias is not None and self.bias.grad.numel():
                     self.bias.grad.add_(logits.sum(0))
                 grad = product.copy_(logits)
-                if self.weight.grad.numel():
-                    compute.add_weight_grad(grad, x, self.weight)
+                compute.add_weight_grad(grad, x, self.weight)
                 if hidden_grad is not None:
                     hidden_grad[rows] = compute.input_grad(grad, self.weight)
         return losses

@@ -26,18 +26,14 @@ class Footprint(Protocol):
     def parameters(self) -> int: ...
 
     @property
-    def operand_size(self) -> int:
-        """Bytes in one element of a matrix product's operands."""
-
-    @property
     def vocab_size(self) -> int: ...
 
     @property
     def blocks(self) -> int:
         """How many parts of the model can be recomputed instead of kept."""
 
-    def buffer_bytes(self) -> int:
-        """Constant tensors other than the parameters."""
+    def weight_bytes(self) -> int:
+        """The parameters, any bf16 copy of them, and constant tables."""
 
     def kernels(self, tiling: Tiling) -> int:
         """Distinct shapes among the matrix products of a forward pass."""

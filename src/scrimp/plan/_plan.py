@@ -69,9 +69,9 @@ class Plan:
     def training_pieces(self, lengths: Lengths) -> list[Piece]:
         """The fastest way to run a batch: few pieces with recomputation, or more without."""
         best = self._training_pieces(lengths, 0)
-        if len(best) == 1:
-            return best
         blocks = self.footprint.blocks
+        if len(best) == 1 or not blocks:
+            return best
         options = [best, *(self._training_pieces(lengths, n) for n in (blocks // 2, blocks))]
 
         def cost(piece: Piece) -> float:

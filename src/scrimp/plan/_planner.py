@@ -125,11 +125,7 @@ class _Phase:
 
 
 def _common_parts(model: Footprint, machine: Machine, text_bytes: int) -> dict[str, int]:
-    operands = 0 if model.operand_size == 4 else model.operand_size * model.parameters
-    parts = {
-        "runtime": machine.runtime_bytes,
-        "weights": 4 * model.parameters + operands + model.buffer_bytes(),
-    }
+    parts = {"runtime": machine.runtime_bytes, "weights": model.weight_bytes()}
     if not machine.is_host:
         # Chunks of layer norm, and the caching allocator's rounding of them and of each buffer.
         return parts | {"temporaries": 160 * MIB}

@@ -13,6 +13,8 @@ from scrimp.memory._sizes import check_size
 from scrimp.plan._planner import Limits
 from scrimp.text._batches import BatchSize
 from scrimp.text._parallel import ParallelText
+from scrimp.translation._spec import Spec
+from scrimp.translation.recurrent._spec import RecurrentSpec
 from scrimp.translation.transformer._spec import TransformerSpec
 
 FileName = str | os.PathLike[str]
@@ -53,13 +55,14 @@ class TrainConfig:
     threads: int | None = _setting("Budget", None, "CPU threads. By default PyTorch's.", high=1024)
 
     preset: Literal["tiny", "small", "base"] = _setting("Model", "small", "Sets the sizes below.")
-    arch: Literal["transformer"] = _setting("Model", "transformer", "The kind of model.")
+    arch: Literal["transformer", "lstm", "gru"] = _setting(
+        "Model", "transformer", "lstm and gru use neither --ffn nor --heads.")
     n_enc_layers: int | None = _setting("Model", None, "Encoder layers.", high=1000)
     n_dec_layers: int | None = _setting("Model", None, "Decoder layers.", high=1000)
     dim: int | None = _setting("Model", None, "Width of embeddings and layers.", high=2**16)
     ffn: int | None = _setting("Model", None, "Width of the feed-forward blocks.", high=2**18)
     heads: int | None = _setting("Model", None, "Attention heads; divides --dim.", high=2**10)
-    dropout: float = _setting("Model", 0.1, "On embeddings and residual branches.", 0, 0.99)
+    dropout: float = _setting("Model", 0.1, "On embeddings and on each layer's output.", 0, 0.99)
 
     tokens: Literal["bpe", "unigram", "word", "char"] = _setting("Text", "bpe", "Kind of pieces.")
     vocab_size: int = _setting("Text", 8000, "Most pieces, for both sides together.", 5, 2**22)
@@ -99,12 +102,15 @@ class TrainConfig:
     # fmt: on
 
     def __post_init__(self) -> None:
+        for name in ("train", "valid"):
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, ())
         for setting in fields(self):
             check_setting(setting.name, getattr(self, setting.name))
         if self.batch_tokens is not None and self.batch_sentences is not None:
             raise InputError("--batch-tokens and --batch-sentences both set the batch. Give one.")
         sizes = _sizes(self)
-        if sizes["dim"] % sizes["heads"]:
+        if self.arch == "transformer" and sizes["dim"] % sizes["heads"]:
             raise InputError(
                 f"--dim {sizes['dim']} is not a multiple of --heads {sizes['heads']}. Change one."
             )
@@ -187,20 +193,21 @@ def total_updates(config: TrainConfig, per_epoch: int) -> int | None:
     return None if total == math.inf else int(total)
 
 
-def model_spec(config: TrainConfig, vocab_size: int) -> TransformerSpec:
+def model_spec(config: TrainConfig, vocab_size: int) -> Spec:
     sizes, ties = _sizes(config), _ties(config)
-    return TransformerSpec(
-        vocab_size=vocab_size,
-        dim=sizes["dim"],
-        ffn=sizes["ffn"],
-        heads=sizes["heads"],
-        encoder_layers=sizes["n_enc_layers"],
-        decoder_layers=sizes["n_dec_layers"],
+    common: dict[str, Any] = {
+        "vocab_size": vocab_size,
+        "dim": sizes["dim"],
+        "encoder_layers": sizes["n_enc_layers"],
+        "decoder_layers": sizes["n_dec_layers"],
         # The encoder and the decoder read different languages, so it takes both ties.
-        tie_source=ties["share_encdec_emb"] and ties["share_lang_emb"],
-        tie_output=ties["share_decpro_emb"],
-        positions=Limits.for_max_len(config.max_len).positions,
-    )
+        "tie_source": ties["share_encdec_emb"] and ties["share_lang_emb"],
+        "tie_output": ties["share_decpro_emb"],
+    }
+    if config.arch != "transformer":
+        return RecurrentSpec(cell=config.arch, **common)
+    positions = Limits.for_max_len(config.max_len).positions
+    return TransformerSpec(ffn=sizes["ffn"], heads=sizes["heads"], positions=positions, **common)
 
 
 def _sizes(config: TrainConfig) -> dict[str, int]:

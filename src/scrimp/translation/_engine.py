@@ -14,16 +14,16 @@ from scrimp.nn._dropout import KeyedDropout
 from scrimp.plan._plan import Plan
 from scrimp.text._corpus import Batch
 from scrimp.text._vocabulary import Ids
+from scrimp.translation._architectures import start_decoding
+from scrimp.translation._model import Model
 from scrimp.translation._search import beam_search
-from scrimp.translation.transformer._decoding import Decoding
-from scrimp.translation.transformer._model import Transformer
 
 _log = logging.getLogger("scrimp")
 _Result = TypeVar("_Result")
 
 
 class Engine:
-    def __init__(self, model: Transformer, plan: Plan, device: Device) -> None:
+    def __init__(self, model: Model, plan: Plan, device: Device) -> None:
         self.model = model
         self.plan = plan
         self.device = device
@@ -44,7 +44,8 @@ class Engine:
         def attempt(compute: Compute) -> float:
             dropout = None
             if dropout_rate:
-                dropout = KeyedDropout(dropout_rate, model.spec.dim, dropout_key, self.device.torch)
+                widest = 2 * model.spec.dim  # a bidirectional layer's output
+                dropout = KeyedDropout(dropout_rate, widest, dropout_key, self.device.torch)
             model.weights.grads.zero_()
             losses = [
                 model.add_gradients(batch[piece.span], compute, piece, dropout, smoothing, scale)
@@ -70,7 +71,9 @@ class Engine:
             found = []
             for span in self.plan.search_spans((list(map(len, sources)), limits), beam):
                 with compute.stack.frame():
-                    decoder = Decoding(self.model, sources[span], beam, max(limits[span]), compute)
+                    decoder = start_decoding(
+                        self.model, sources[span], beam, max(limits[span]), compute
+                    )
                     found += beam_search(decoder, compute.stack, limits[span], beam, end, banned)
             return found
 

@@ -42,24 +42,28 @@ class LineTranslator:
 
     def translate(self, lines: list[str], beam: int, first_line: int | None = None) -> list[str]:
         """One line out for each line in. Given `first_line`, warn of each line that is cut."""
-        parts: list[tuple[int, Ids]] = []
-        for index, line in enumerate(lines):
-            found = list(self.vocabulary.encode_parts(clean(line), self.limits.searched - 1))
-            parts += [(index, part) for part in found]
-            if len(found) > 1 and first_line is not None:
-                _log.warning(
-                    f"Input line {first_line + index} has more than {self.limits.searched - 1} "
-                    f"tokens, so it was translated in {len(found)} parts and joined."
-                )
-        order = sorted(range(len(parts)), key=lambda place: len(parts[place][1]))
-        sources = [parts[place][1] for place in order]
-        steps = [self._most_steps(len(source)) for source in sources]
-        results = self.engine.search(sources, steps, beam, self.vocabulary.end, self._banned)
-
         texts: list[list[str]] = [[] for _ in lines]
-        for place, ids in sorted(zip(order, results, strict=True)):
-            texts[parts[place][0]].append(self.vocabulary.decode(ids))
+        # A very long line fills several windows, so that its tokens are never all held at once.
+        for parts in windows(self._parts(lines, first_line), lambda part: 3 * len(part[1])):
+            order = sorted(range(len(parts)), key=lambda place: len(parts[place][1]))
+            sources = [parts[place][1] for place in order]
+            steps = [self._most_steps(len(source)) for source in sources]
+            results = self.engine.search(sources, steps, beam, self.vocabulary.end, self._banned)
+            for place, ids in sorted(zip(order, results, strict=True)):
+                texts[parts[place][0]].append(self.vocabulary.decode(ids))
         return [" ".join(filter(None, text)) for text in texts]
+
+    def _parts(self, lines: list[str], first_line: int | None) -> Iterator[tuple[int, Ids]]:
+        """What is searched, each with the index of its line."""
+        limit = self.limits.searched - 1
+        for index, line in enumerate(lines):
+            for place, part in enumerate(self.vocabulary.encode_parts(clean(line), limit)):
+                if place == 1 and first_line is not None:
+                    _log.warning(
+                        f"Input line {first_line + index} has more than {limit} tokens, "
+                        "so it is translated in parts, which are then joined."
+                    )
+                yield index, part
 
     def _most_steps(self, source_length: int) -> int:
         expected = max(1.0, self.length_ratio) * source_length

@@ -1,6 +1,7 @@
 """Measuring what this process needs besides the model."""
 
 import gc
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -19,23 +20,13 @@ from scrimp.plan._plan import Piece
 from scrimp.plan._planner import Machine
 from scrimp.plan._steady import steady
 from scrimp.text._corpus import Batch
+from scrimp.translation._architectures import build_model, start_decoding
+from scrimp.translation._config import TrainConfig, model_spec
 from scrimp.translation._metrics import Metrics
 from scrimp.translation._search import beam_search
-from scrimp.translation.transformer._decoding import Decoding
-from scrimp.translation.transformer._model import Transformer
-from scrimp.translation.transformer._spec import TransformerSpec
+from scrimp.translation._spec import Spec
 
-_MINIATURE = TransformerSpec(
-    vocab_size=64,
-    dim=64,
-    ffn=64,
-    heads=2,
-    encoder_layers=1,
-    decoder_layers=1,
-    tie_source=True,
-    tie_output=True,
-    positions=32,
-)
+_MINIATURE = TrainConfig(n_enc_layers=1, n_dec_layers=1, dim=64, ffn=64, heads=2)
 _KERNEL_BYTES = 700 * KIB  # covers oneDNN's kernels for AVX-512; larger ones are measured
 
 
@@ -46,7 +37,12 @@ def operand_dtype(precision: str, device: Device) -> torch.dtype:
 
 
 def measure_machine(
-    device: Device, dtype: torch.dtype, *, training: bool, earlier_runtime: int | None = None
+    config: TrainConfig,
+    device: Device,
+    dtype: torch.dtype,
+    *,
+    training: bool,
+    earlier_runtime: int | None = None,
 ) -> Machine:
     """Rehearse the work on a miniature model, and see what the process then holds.
 
@@ -54,7 +50,8 @@ def measure_machine(
     modules all arrive on first use, and how large they are depends on the build and the machine.
     """
     compiles = compiles_kernels(device.torch, dtype)
-    _rehearse(device, dtype, Tiling((64,) if compiles else ()), training)
+    miniature = model_spec(replace(_MINIATURE, arch=config.arch), vocab_size=64)
+    _rehearse(miniature, device, dtype, Tiling((64,) if compiles else ()), training)
     workspace(device.torch).release()
     gc.collect()
     threads = torch.get_num_threads()
@@ -63,26 +60,28 @@ def measure_machine(
     if compiles:
         kernel = _KERNEL_BYTES if kernel <= _KERNEL_BYTES else steady(name, kernel, 128 * KIB)
     device.release_cached()
-    name = f"{'train' if training else 'search'}-{name}-{threads}"
+    name = f"{'train' if training else 'search'}-{config.arch}-{name}-{threads}"
     step = (8 if device.is_host else 16) * MIB
     runtime = steady(name, device.held_bytes(), step, earlier_runtime)
     return Machine(runtime, kernel, threads, device.is_host)
 
 
-def _rehearse(device: Device, dtype: torch.dtype, tiling: Tiling, training: bool) -> None:
-    model = Transformer(_MINIATURE, device.torch, dtype, trainable=training)
+def _rehearse(
+    spec: Spec, device: Device, dtype: torch.dtype, tiling: Tiling, training: bool
+) -> None:
+    model = build_model(spec, device.torch, dtype, trainable=training)
     model.initialise(seed=0)
     sentences = [np.arange(length, dtype=np.int32) for length in (3, 17, 20)]
     compute = Compute(
-        Stack(torch.empty(MIB, dtype=torch.uint8, device=device.torch)), dtype, tiling
+        Stack(torch.empty(2 * MIB, dtype=torch.uint8, device=device.torch)), dtype, tiling
     )
     if training:
         batch, piece = Batch(np.arange(3), sentences, sentences), Piece(slice(3), 0, 64)
-        dropout = KeyedDropout(0.1, _MINIATURE.dim, (0,), device.torch)
+        dropout = KeyedDropout(0.1, spec.dim, (0,), device.torch)
         model.add_gradients(batch, compute, piece, dropout, smoothing=0.1, scale=1)
         weights = model.weights
         AdamW(weights.values, weights.grads, weight_decay=0, clip_norm=1e-3).step(1e-3)
-    decoder = Decoding(model, sentences, 2, 4, compute)
+    decoder = start_decoding(model, sentences, 2, 4, compute)
     beam_search(decoder, compute.stack, [2, 3, 4], beam=2, end=2, banned=[0])
     Metrics("en", chrf=False).add("a b c d", "a b c d")
 

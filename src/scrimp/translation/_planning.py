@@ -12,11 +12,11 @@ from scrimp.memory._sizes import budget_bytes, format_size
 from scrimp.plan._plan import Plan
 from scrimp.plan._planner import Limits, plan_training
 from scrimp.text._reading import line_bytes
+from scrimp.translation._architectures import footprint_of
 from scrimp.translation._config import TrainConfig, batch_size, flag, model_spec
 from scrimp.translation._inputs import Inputs
 from scrimp.translation._machine import measure_machine, operand_dtype
 from scrimp.translation._metrics import metric_bytes
-from scrimp.translation.transformer._footprint import TransformerFootprint
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class TrainingPlanner:
         self.dtype = operand_dtype(config.precision, device)
         self._config, self._inputs = config, inputs
         self._machine = measure_machine(
-            device, self.dtype, training=True, earlier_runtime=earlier_runtime
+            config, device, self.dtype, training=True, earlier_runtime=earlier_runtime
         )
         self._budget = budget_bytes(config.memory, device.available_bytes)
         self.plan = self._plan(config, inputs.vocab_size)
@@ -92,7 +92,7 @@ class TrainingPlanner:
         inputs, machine = self._inputs, self._machine
         text = line_bytes(inputs.longest_line) + metric_bytes(inputs.longest_reference, chrf=False)
         return plan_training(
-            TransformerFootprint(model_spec(config, vocab_size), self.dtype.itemsize),
+            footprint_of(model_spec(config, vocab_size), self.dtype),
             machine,
             self._budget,
             Limits.for_max_len(config.max_len),
@@ -109,8 +109,9 @@ class TrainingPlanner:
             "n_enc_layers": max(1, spec.encoder_layers - 1),
             "n_dec_layers": max(1, spec.decoder_layers - 1),
         }
-        yield {"ffn": max(1, spec.ffn // 2)}
-        if spec.dim % (2 * spec.heads) == 0:
+        assert config.ffn and config.heads  # the settings are resolved
+        yield {"ffn": max(1, config.ffn // 2)}
+        if spec.dim % (2 * config.heads) == 0:
             yield {"dim": spec.dim // 2}
         yield {"max_len": max(1, config.max_len // 2)}
         if not config.vocab and spec.vocab_size >= 1000:

@@ -11,6 +11,7 @@ from scrimp.plan._planner import Limits
 from scrimp.text._batches import Batches
 from scrimp.text._corpus import Corpus
 from scrimp.text._vocabulary import Vocabulary
+from scrimp.translation._architectures import build_model
 from scrimp.translation._config import TrainConfig, batch_size, model_spec, parallel_text
 from scrimp.translation._engine import Engine
 from scrimp.translation._inputs import Inputs
@@ -19,7 +20,6 @@ from scrimp.translation._loop import Event, Loop
 from scrimp.translation._planning import TrainingPlanner
 from scrimp.translation._run_folder import Progress, RunFolder
 from scrimp.translation._signals import deferred_interrupts
-from scrimp.translation.transformer._model import Transformer
 
 
 def plan_session(config: TrainConfig, inputs: Inputs) -> TrainingPlanner:
@@ -49,7 +49,7 @@ def run_session(
         device.release_cached()
 
         spec = model_spec(config, len(vocabulary))
-        model = Transformer(spec, device.torch, planner.dtype, trainable=True)
+        model = build_model(spec, device.torch, planner.dtype, trainable=True)
         ratio = corpus.counts.target_tokens / corpus.counts.source_tokens
         limits = Limits.for_max_len(config.max_len)
         translator = LineTranslator(Engine(model, plan, device), vocabulary, limits, ratio)

@@ -15,15 +15,15 @@ from scrimp.plan._planner import Limits, plan_search
 from scrimp.text._parallel import ParallelText
 from scrimp.text._reading import LONGEST_LINE, line_bytes
 from scrimp.text._vocabulary import Vocabulary
+from scrimp.translation._architectures import build_model, footprint_of
 from scrimp.translation._config import FileName, check_setting, model_spec, parallel_text
 from scrimp.translation._engine import Engine
 from scrimp.translation._lines import LineTranslator, windows
 from scrimp.translation._machine import measure_machine
 from scrimp.translation._metrics import Metrics, metric_bytes
+from scrimp.translation._model import Model
 from scrimp.translation._run_folder import RunFolder
 from scrimp.translation._tensor_file import DamagedFile, read_notes, read_tensors
-from scrimp.translation.transformer._footprint import TransformerFootprint
-from scrimp.translation.transformer._model import Transformer
 
 _WIDEST_BEAM = 1000
 
@@ -50,14 +50,13 @@ class Translator:
         self._limits = Limits.for_max_len(config.max_len)
         self._busy = threading.Lock()  # two searches at once would need two workspaces
         with working_on(self._device, threads):
-            self._machine = measure_machine(self._device, torch.float32, training=False)
+            self._machine = measure_machine(config, self._device, torch.float32, training=False)
             self.budget_bytes = budget_bytes(memory, self._device.available_bytes)
             vocabulary = Vocabulary(vocabulary_model, config.tokens)
-            self._footprint = TransformerFootprint(model_spec(config, len(vocabulary)), 4)
+            spec = model_spec(config, len(vocabulary))
+            self._footprint = footprint_of(spec, torch.float32)
             plan = self._plan(beam)
-            model = Transformer(
-                self._footprint.spec, self._device.torch, torch.float32, trainable=False
-            )
+            model = build_model(spec, self._device.torch, torch.float32, trainable=False)
             ratio = _load_weights(folder, model)
         engine = Engine(model, plan, self._device)
         self._lines = LineTranslator(engine, vocabulary, self._limits, ratio)
@@ -149,7 +148,7 @@ def _checked(lines: Iterable[str]) -> Iterator[str]:
         yield line.encode(errors="replace").decode()  # SentencePiece rejects lone surrogates
 
 
-def _load_weights(folder: RunFolder, model: Transformer) -> float:
+def _load_weights(folder: RunFolder, model: Model) -> float:
     """Fill the model, and return the length ratio of its training text."""
     try:
         ratio = read_notes(folder.model).get("length_ratio")

@@ -48,8 +48,7 @@ class Side:
         if self.dropout is None:
             return x
         dropout, keys = self.dropout
-        with self.compute.stack.frame():
-            return x.mul_(dropout.mask(keys, site, self.compute.stack.take(*x.shape)))
+        return dropout.drop_(x, keys, site, self.compute.stack)
 
 
 def layer_norm(weights: Weights, owner: str) -> LayerNorm:

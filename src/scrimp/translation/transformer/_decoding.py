@@ -67,9 +67,7 @@ class Decoding:
             with compute.stack.frame():
                 features = self._features(block, block.project(x, compute), layer)
                 x += block.branch(features, compute)
-        logits = compute.linear(decoder.norm.forward(x, compute), self._model.projection)
-        logits = compute.stack.cast(logits[:live], torch.float32)
-        return torch.log_softmax(logits, 1, out=logits)
+        return self._model.log_probabilities(decoder.norm.forward(x, compute), live, compute)
 
     def advance(self, parents: NDArray[np.int64], survivors: NDArray[np.intp]) -> None:
         """Give each hypothesis its parent's past, then make sentence `survivors[i]` the i-th.

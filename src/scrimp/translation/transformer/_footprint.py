@@ -4,14 +4,14 @@ Symbols: e bytes in an operand (4, or 2 in bf16); `cells` is rows × dim for the
 side, and `grid` is slots × dim for its attention grid.
 """
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from scrimp.memory._sizes import ALIGNMENT
-from scrimp.nn._geometry import QUERY_CHUNK, WIDEN_ELEMENTS, Tiling, grid_width, weight_block
+from scrimp.nn._geometry import QUERY_CHUNK, Tiling, grid_width
 from scrimp.plan._footprint import Shape
+from scrimp.translation._footprint import ModelFootprint
 from scrimp.translation.transformer._spec import TransformerSpec
 
 
@@ -30,24 +30,15 @@ class _Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TransformerFootprint:
+class TransformerFootprint(ModelFootprint):
     spec: TransformerSpec
-    operand_size: int
-
-    @cached_property
-    def parameters(self) -> int:
-        return sum(map(math.prod, self.spec.shapes.values()))
-
-    @property
-    def vocab_size(self) -> int:
-        return self.spec.vocab_size
 
     @property
     def blocks(self) -> int:
         return 2 * self.spec.encoder_layers + 3 * self.spec.decoder_layers
 
-    def buffer_bytes(self) -> int:
-        return 4 * self.spec.positions * self.spec.dim
+    def weight_bytes(self) -> int:
+        return self._both(self.parameters) + 4 * self.spec.positions * self.spec.dim
 
     def kernels(self, tiling: Tiling) -> int:
         return sum(tiling.kernels(height) for height, _ in self._matrices)
@@ -73,14 +64,14 @@ class TransformerFootprint:
             peak = max(peak, held + 4 * side.cells + transient)
             recomputed -= blocks
         rows = min(loss_rows, target.rows)
-        loss = self._logits(rows) + max(e * rows * spec.dim, self._weight_staging)
+        loss = self.logits_bytes(rows) + max(e * rows * spec.dim, self._weight_staging)
         return max(peak, held + loss) + self._alignment
 
     def scoring_bytes(self, shape: Shape, tiling: Tiling, loss_rows: int) -> int:
         e = self.operand_size
         source, target = self._sides(shape, tiling)
         encoder, decoder = self._layers(source, target)
-        loss = e * target.cells + self._logits(min(loss_rows, target.rows))
+        loss = e * target.cells + self.logits_bytes(min(loss_rows, target.rows))
         decoding = 4 * target.cells + max(loss, self._inference(decoder))
         peak = 4 * source.cells + max(self._inference(encoder), e * source.cells + decoding)
         return peak + self._alignment
@@ -99,8 +90,7 @@ class TransformerFootprint:
         scores = 4 * hypotheses * spec.heads * max(entries, source.width)
         attention = (5 * e + 12) * rows * spec.dim + scores
         feed_forward = e * rows * spec.ffn + (e + 4) * rows * spec.dim
-        output = e * rows * spec.dim + self._logits(hypotheses)
-        output += e * (rows - hypotheses) * spec.vocab_size  # filler rows are not widened
+        output = e * rows * spec.dim + self.logits_bytes(hypotheses, rows - hypotheses)
         step = 4 * rows * spec.dim + max(attention, feed_forward, output)
         searching = cache + ancestry + 4 * beam * beam + step
         return 8 * spec.decoder_layers * source.grid + max(encoding, searching) + self._alignment
@@ -111,11 +101,7 @@ class TransformerFootprint:
 
     @cached_property
     def _weight_staging(self) -> int:
-        """A block of a weight's gradient in bf16, and a slice of it in fp32."""
-        if self.operand_size == 4:
-            return 0
-        block = max(weight_block(height) * width for height, width in self._matrices)
-        return self.operand_size * block + 4 * min(block, WIDEN_ELEMENTS)
+        return self.staging_bytes(self._matrices)
 
     @property
     def _alignment(self) -> int:
@@ -123,10 +109,7 @@ class TransformerFootprint:
 
     def _both(self, elements: int) -> int:
         """Bytes for values that are needed as operands and in fp32."""
-        return elements * (4 if self.operand_size == 4 else 4 + self.operand_size)
-
-    def _logits(self, rows: int) -> int:
-        return self._both(rows * self.spec.vocab_size)
+        return 4 * elements + self.narrow_bytes(elements)
 
     @staticmethod
     def _inference(layer: tuple[_Block, ...]) -> int:

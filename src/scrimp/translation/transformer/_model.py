@@ -1,6 +1,5 @@
 """The encoder-decoder: its weights, its loss and its gradients."""
 
-import math
 from dataclasses import replace
 from typing import Literal
 
@@ -16,6 +15,7 @@ from scrimp.nn._weights import Weights
 from scrimp.plan._plan import Piece
 from scrimp.text._corpus import Batch
 from scrimp.text._vocabulary import Ids
+from scrimp.translation._model import FILLER, Model, embed, embed_backward
 from scrimp.translation.transformer._blocks import (
     Backward,
     Block,
@@ -33,8 +33,6 @@ _BLOCKS: dict[str, type[Block]] = {
     "cross_attention": CrossAttention,
     "feed_forward": FeedForward,
 }
-_FILLER = -100
-_INIT_ELEMENTS = 2**18
 
 
 class Tower:
@@ -50,7 +48,6 @@ class Tower:
         is_decoder = name == "decoder"
         self._table = weights[spec.target_table if is_decoder else spec.source_table]
         self._sinusoids = sinusoids
-        self._gain = math.sqrt(spec.dim)
         self._site = int(is_decoder)  # dropout sites are even in the encoder, odd in the decoder
         self.blocks = [
             _BLOCKS[kind](weights, block, spec.heads, self._site + 2 * (1 + index))
@@ -60,11 +57,11 @@ class Tower:
 
     def embed(self, ids: Tensor, positions: Tensor, compute: Compute) -> Tensor:
         stack = compute.stack
-        x = stack.take(len(ids), self._sinusoids.shape[1])
-        torch.index_select(self._sinusoids, 0, positions, out=x)
+        x = embed(self._table, ids, stack)
         with stack.frame():
-            rows = torch.index_select(self._table.value, 0, ids, out=stack.take(*x.shape))
-            return x.add_(rows, alpha=self._gain)
+            return x.add_(
+                torch.index_select(self._sinusoids, 0, positions, out=stack.take(*x.shape))
+            )
 
     def infer(self, tokens: Ids, side: Side) -> Tensor:
         """The normalised output for each row."""
@@ -87,11 +84,7 @@ class Tower:
             self.norm.backward(output_grad, x, grad)
             for step in reversed(steps):
                 step(grad)
-            side.drop_(grad, self._site)
-            if grad.is_cpu:
-                self._table.grad.index_add_(0, ids, grad, alpha=self._gain)
-            else:  # there, index_add_ sums in whatever order its atomics land
-                self._table.grad.index_put_((ids,), grad.mul_(self._gain), accumulate=True)
+            embed_backward(self._table, ids, side.drop_(grad, self._site))
 
         return self.norm.forward(x, side.compute), backward
 
@@ -100,44 +93,28 @@ class Tower:
         return packing.column(tokens), packing.column(packing.position_of_token)
 
 
-class Transformer:
+class Transformer(Model):
+    spec: TransformerSpec
+
     def __init__(
         self, spec: TransformerSpec, device: torch.device, dtype: torch.dtype, *, trainable: bool
     ) -> None:
-        self.spec = spec
-        self.dtype = dtype
-        self.weights = Weights(spec.shapes, device, dtype, trainable=trainable)
+        weights = Weights(spec.shapes, device, dtype, trainable=trainable, narrowed=spec.shapes)
+        super().__init__(spec, weights)
         sinusoids = _sinusoids(spec.positions, spec.dim).to(device)
-        self.encoder = Tower(spec, self.weights, sinusoids, "encoder")
-        self.decoder = Tower(spec, self.weights, sinusoids, "decoder")
-        self.projection = self.weights[spec.output_table]
-
-    def initialise(self, seed: int) -> None:
-        """Draw the weights on the host, so that a seed means the same on every device."""
-        generator = torch.Generator().manual_seed(seed)
-        for name, value in self.weights.named(self.weights.values).items():
-            if value.dim() == 1:
-                value.fill_(1 if name.endswith("scale") else 0)
-                continue
-            # Tables have unit variance once scaled by √dim; the rest follow Glorot and Bengio.
-            variance = 1 / self.spec.dim if name.startswith("tables") else 2 / sum(value.shape)
-            bound = math.sqrt(3 * variance)
-            for part in torch.split(value.view(-1), _INIT_ELEMENTS):
-                drawn = torch.empty(len(part), dtype=torch.float32, device="cpu")
-                part.copy_(drawn.uniform_(-bound, bound, generator=generator))
-        self.weights.refresh_operands()
+        self.encoder = Tower(spec, weights, sinusoids, "encoder")
+        self.decoder = Tower(spec, weights, sinusoids, "decoder")
 
     def encode(self, sources: list[Ids], compute: Compute) -> Memory:
         side = _side(sources, compute)
         return Memory(self.encoder.infer(np.concatenate(sources), side), side.packing, None)
 
     def score(self, batch: Batch, compute: Compute, piece: Piece) -> Tensor:
-        """The summed cross-entropy of the targets."""
         with compute.stack.frame():
             memory = self.encode(batch.sources, compute)
             side = replace(_side(batch.targets, compute), memory=memory)
             inputs, labels = _shifted(batch.targets, side.packing)
-            loss = ChunkedLoss(self.projection, None, 0.0, _FILLER, piece.loss_rows)
+            loss = ChunkedLoss(self.projection, None, 0.0, FILLER, piece.loss_rows)
             return loss(self.decoder.infer(inputs, side), labels, compute).double().sum()
 
     def add_gradients(
@@ -149,7 +126,6 @@ class Transformer:
         smoothing: float,
         scale: float,
     ) -> Tensor:
-        """Return the summed loss, and add the gradient of `scale` times it to the weights'."""
         stack = compute.stack
         with stack.frame():
             source = _with_dropout(_side(batch.sources, compute), batch, dropout)
@@ -164,7 +140,7 @@ class Transformer:
                 hidden, decoder_backward = self.decoder.train(
                     inputs, target, piece.recomputed - len(self.encoder.blocks)
                 )
-                loss = ChunkedLoss(self.projection, None, smoothing, _FILLER, piece.loss_rows)
+                loss = ChunkedLoss(self.projection, None, smoothing, FILLER, piece.loss_rows)
                 scales = states_grad.new_full((len(hidden),), scale)
                 losses = loss(hidden, labels, compute, scales, hidden_grad=hidden)
                 decoder_backward(hidden)
@@ -188,7 +164,7 @@ def _with_dropout(side: Side, batch: Batch, dropout: KeyedDropout | None) -> Sid
 def _shifted(targets: list[Ids], packing: Packing) -> tuple[Ids, Tensor]:
     """The decoder's inputs and labels. Each sentence starts from the end token before it."""
     labels = np.concatenate(targets)
-    return np.roll(labels, 1), packing.column(labels, _FILLER)
+    return np.roll(labels, 1), packing.column(labels, FILLER)
 
 
 def _sinusoids(positions: int, dim: int) -> Tensor:

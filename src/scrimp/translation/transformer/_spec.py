@@ -4,32 +4,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from scrimp.translation._spec import Spec
+
 BlockKind = Literal["self_attention", "cross_attention", "feed_forward"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class TransformerSpec:
-    vocab_size: int
-    dim: int
+class TransformerSpec(Spec):
     ffn: int
     heads: int
-    encoder_layers: int
-    decoder_layers: int
-    tie_source: bool  # the encoder reads the decoder's input table
-    tie_output: bool  # the output projection is the decoder's input table
     positions: int
-
-    @property
-    def source_table(self) -> str:
-        return self.target_table if self.tie_source else "tables.source"
-
-    @property
-    def target_table(self) -> str:
-        return "tables.target"
-
-    @property
-    def output_table(self) -> str:
-        return self.target_table if self.tie_output else "tables.output"
 
     def blocks(self, side: Literal["encoder", "decoder"]) -> list[tuple[str, BlockKind]]:
         """The name and kind of each residual block, in order."""
@@ -42,10 +26,8 @@ class TransformerSpec:
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every weight. Matrices are (outputs, inputs) and have no bias: the norms supply one."""
-        dim, ffn = self.dim, self.ffn
-        tables = self.target_table, self.source_table, self.output_table
-        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(tables, (self.vocab_size, dim))
+        """Matrices are (outputs, inputs) and have no bias: the norms supply one."""
+        dim, ffn, shapes = self.dim, self.ffn, self.table_shapes()
         norm = {"norm.scale": (dim,), "norm.shift": (dim,)}
         matrices = {
             "self_attention": {"input": (3 * dim, dim), "output": (dim, dim)},

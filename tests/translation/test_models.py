@@ -7,18 +7,30 @@ from torch.testing import assert_close
 from scrimp.nn._dropout import KeyedDropout
 from scrimp.plan._footprint import Shape
 from scrimp.plan._plan import Piece
+from scrimp.translation._architectures import footprint_of, start_decoding
 from scrimp.translation._search import beam_search
-from scrimp.translation.transformer._decoding import Decoding
-from scrimp.translation.transformer._footprint import TransformerFootprint
-from tests.reference import END, Reference, make_batch, make_compute, make_model, make_spec
+from tests.reference import (
+    ARCHS,
+    END,
+    make_batch,
+    make_compute,
+    make_model,
+    make_spec,
+    reference_of,
+)
 
 UNEVEN = [(5, 2), (1, 50), (17, 9), (30, 1), (4, 4)]
 ALL = slice(None)
 
 
+@pytest.fixture(params=ARCHS)
+def arch(request):
+    return request.param
+
+
 def gradients(model, batch, spans=(ALL,), tiles=(), recomputed=0, loss_rows=16, rate=0.5):
     compute = make_compute(model, tiles)
-    dropout = KeyedDropout(rate, model.spec.dim, (1, 2), compute.stack.device)
+    dropout = KeyedDropout(rate, 2 * model.spec.dim, (1, 2), compute.stack.device)
     model.weights.grads.zero_()
     loss = sum(
         model.add_gradients(
@@ -30,8 +42,8 @@ def gradients(model, batch, spans=(ALL,), tiles=(), recomputed=0, loss_rows=16, 
 
 
 def plain_gradients(model, batch, rate=0.5):
-    dropout = KeyedDropout(rate, model.spec.dim, (1, 2), model.weights.values.device)
-    reference = Reference(model, dropout)
+    dropout = KeyedDropout(rate, 2 * model.spec.dim, (1, 2), model.weights.values.device)
+    reference = reference_of(model, dropout)
     loss = reference.summed_loss(batch, smoothing=0.1)
     (0.25 * loss).backward()
     return loss.detach(), reference.flat_grads()
@@ -49,8 +61,8 @@ def plain_gradients(model, batch, rate=0.5):
     ],
     ids=str,
 )
-def test_every_way_to_run_a_batch_matches_plain_pytorch(device, how):
-    model, batch = make_model(make_spec(), device), make_batch(UNEVEN)
+def test_every_way_to_run_a_batch_matches_plain_pytorch(device, arch, how):
+    model, batch = make_model(make_spec(arch), device), make_batch(UNEVEN)
     assert_close(
         gradients(model, batch, **how), plain_gradients(model, batch), rtol=1e-4, atol=2e-5
     )
@@ -66,14 +78,14 @@ def test_every_way_to_run_a_batch_matches_plain_pytorch(device, how):
     ],
     ids=["untied", "odd", "tall", "long"],
 )
-def test_other_shapes_match_plain_pytorch(device, changes, lengths):
-    model, batch = make_model(make_spec(**changes), device), make_batch(lengths)
+def test_other_shapes_match_plain_pytorch(device, arch, changes, lengths):
+    model, batch = make_model(make_spec(arch, **changes), device), make_batch(lengths)
     found = gradients(model, batch, tiles=(64, 16))
     assert_close(found, plain_gradients(model, batch), rtol=1e-4, atol=1e-4)
 
 
-def test_bf16_stays_close_to_plain_pytorch(device):
-    model = make_model(make_spec(vocab_size=5000), device, torch.bfloat16)
+def test_bf16_stays_close_to_plain_pytorch(device, arch):
+    model = make_model(make_spec(arch, vocab_size=5000), device, torch.bfloat16)
     loss, grads = gradients(model, make_batch(UNEVEN), tiles=(32, 16), recomputed=5, rate=0.1)
     plain_loss, plain_grads = plain_gradients(model, make_batch(UNEVEN), rate=0.1)
     assert_close(loss, plain_loss, rtol=2e-3, atol=0)
@@ -87,13 +99,14 @@ def test_recomputation_changes_no_bit_and_no_random_state(device):
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_scoring_matches_plain_pytorch(device):
-    model, batch = make_model(make_spec(), device), make_batch([*UNEVEN, (200, 140)])
+def test_scoring_matches_plain_pytorch(device, arch):
+    model, batch = make_model(make_spec(arch), device), make_batch([*UNEVEN, (200, 140)])
     found = model.score(batch, make_compute(model, (64, 16)), Piece(ALL, 0, 32))
-    assert_close(found.cpu(), Reference(model).summed_loss(batch).detach(), rtol=1e-5, atol=0)
+    assert_close(found.cpu(), reference_of(model).summed_loss(batch).detach(), rtol=1e-5, atol=0)
 
 
-@settings(max_examples=25)
+@pytest.mark.parametrize("arch", ARCHS)
+@settings(max_examples=20)
 @given(
     lengths=st.lists(st.tuples(st.integers(1, 150), st.integers(1, 150)), min_size=1, max_size=6),
     heads=st.sampled_from([1, 4]),
@@ -107,28 +120,28 @@ def test_scoring_matches_plain_pytorch(device):
     beam=st.integers(1, 6),
 )
 def test_the_footprint_is_a_tight_upper_bound(
-    lengths, layers, dtype, tiles, recomputed, beam, **sizes
+    arch, lengths, layers, dtype, tiles, recomputed, beam, **sizes
 ):
-    spec = make_spec(encoder_layers=layers[0], decoder_layers=layers[1], **sizes)
+    spec = make_spec(arch, encoder_layers=layers[0], decoder_layers=layers[1], **sizes)
     model, batch = make_model(spec, dtype=dtype), make_batch(lengths, spec.vocab_size)
-    footprint, piece = TransformerFootprint(spec, dtype.itemsize), Piece(ALL, recomputed, 64)
+    footprint, piece = footprint_of(spec, dtype), Piece(ALL, recomputed, 64)
     sources, targets = batch.lengths()
     shape = Shape(len(lengths), sum(sources), sum(targets), max(sources), max(targets))
 
     def check(compute, predicted):
         assert compute.stack.peak_bytes <= predicted <= 1.3 * compute.stack.peak_bytes + 2**15
 
-    compute = make_compute(model, tiles, 2**25)
-    dropout = KeyedDropout(0.1, spec.dim, (0,), torch.device("cpu"))
+    compute = make_compute(model, tiles, 2**24 + 2**23)
+    dropout = KeyedDropout(0.1, 2 * spec.dim, (0,), torch.device("cpu"))
     model.add_gradients(batch, compute, piece, dropout, 0.1, 1.0)
     check(compute, footprint.training_bytes(shape, compute.tiling, recomputed, 64))
 
-    compute = make_compute(model, tiles, 2**25)
+    compute = make_compute(model, tiles, 2**24 + 2**23)
     model.score(batch, compute, piece)
     check(compute, footprint.scoring_bytes(shape, compute.tiling, 64))
 
-    compute, steps = make_compute(model, tiles, 2**25), min(12, shape.longest_target)
-    decoder = Decoding(model, batch.sources, beam, steps, compute)
+    compute, steps = make_compute(model, tiles, 2**24 + 2**23), min(12, shape.longest_target)
+    decoder = start_decoding(model, batch.sources, beam, steps, compute)
     beam_search(decoder, compute.stack, [steps] * len(lengths), beam, END, banned=[END])
     shape = shape._replace(longest_target=steps)
     check(compute, footprint.search_bytes(shape, compute.tiling, beam))

@@ -1,0 +1,120 @@
+"""torch's recurrent layers, with `memory=`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from scrimp.errors import InputError
+from scrimp.memory._devices import get_device
+from scrimp.memory._sizes import Size, check_size, parse_size, require_bytes
+from scrimp.nn._dropout import KeyedDropout
+from scrimp.nn._gemm import choose_tiling
+from scrimp.nn._geometry import Tiling
+from scrimp.nn._rnn_function import Recurrence, RnnJob
+from scrimp.nn._rnn_network import Timeline
+from scrimp.nn._rnn_plan import RnnShape, least_rnn_bytes, plan_rnn
+
+_TILING = Tiling((512, 64, 16))
+
+
+class _Budgeted(nn.RNNBase):
+    def __init__(self, *args: Any, memory: Size | None = None, **options: Any) -> None:
+        """Takes the arguments of torch's layer, and `memory`.
+
+        `memory` bounds the tensor bytes held at once, forward and backward, beyond the inputs, the
+        results and their gradients. With None there is no bound, and torch's own code runs.
+        """
+        super().__init__(*args, **options)
+        if memory is not None:
+            check_size(memory)
+        self.memory = memory
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, memory={self.memory!r}"
+
+    def forward(self, input: Any, hx: Any = None) -> Any:
+        given = input.data if isinstance(input, PackedSequence) else input
+        if self.memory is None or not given.numel():
+            return super().forward(input, hx)
+        first = None if hx is None else list(hx) if self.mode == "LSTM" else [hx]
+        if isinstance(input, PackedSequence):
+            out, last = self._packed(input, first)
+        elif input.dim() == 2:
+            out, last = self._dense(input[:, None], first and [part[:, None] for part in first])
+            out, last = out[:, 0], [part[:, 0] for part in last]
+        elif input.dim() != 3:
+            raise InputError(f"Expected an input of 2 or 3 dimensions, but got {input.dim()}.")
+        elif self.batch_first:
+            out, last = self._dense(input.transpose(0, 1), first)
+            out = out.transpose(0, 1)
+        else:
+            out, last = self._dense(input, first)
+        return out, tuple(last) if self.mode == "LSTM" else last[0]
+
+    def _dense(self, x: Tensor, first: list[Tensor] | None) -> tuple[Any, list[Tensor]]:
+        self.check_input(x, None)
+        return self._run(x, [x.shape[1]] * len(x), first, None)
+
+    def _packed(self, x: PackedSequence, first: list[Tensor] | None) -> tuple[Any, list[Tensor]]:
+        self.check_input(x.data, x.batch_sizes)
+        out, last = self._run(x.data, x.batch_sizes.tolist(), first, x.sorted_indices)
+        if x.unsorted_indices is not None:
+            last = [part[:, x.unsorted_indices] for part in last]
+        return PackedSequence(out, *x[1:]), last
+
+    def _run(
+        self, x: Tensor, sizes: list[int], first: list[Tensor] | None, order: Tensor | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        assert self.memory is not None
+        parameters = [parameter for cell in self.all_weights for parameter in cell]
+        like, size = parameters[0], self.proj_size or self.hidden_size
+        shape = RnnShape(
+            kind=self.mode.lower(),
+            steps=len(sizes),
+            batch=sizes[0],
+            rows=sum(sizes),
+            input_size=self.input_size,
+            hidden_size=self.hidden_size,
+            proj_size=self.proj_size,
+            layers=self.num_layers,
+            directions=1 + self.bidirectional,
+            parameters=sum(parameter.numel() for parameter in parameters),
+            itemsize=like.element_size(),
+            dropout=self.training and self.dropout > 0 and self.num_layers > 1,
+        )
+        budget = parse_size(self.memory, get_device(like.device).available_bytes)
+        least = least_rnn_bytes(shape)
+        tiling, kernel_bytes = choose_tiling(_TILING, like, budget - least)
+        require_bytes(budget, least + kernel_bytes, f"This {type(self).__name__} on this input")
+        plan = plan_rnn(shape, budget - kernel_bytes, like.device.type)
+
+        widths = [size, self.hidden_size] if self.mode == "LSTM" else [size]
+        shapes = [(shape.layers * shape.directions, shape.batch, width) for width in widths]
+        first = first or [like.new_zeros(expected) for expected in shapes]
+        for part, expected in zip(first, shapes, strict=True):
+            self.check_hidden_size(part, expected)
+        first = [(part if order is None else part[:, order]).to(like.dtype) for part in first]
+
+        dropout = None
+        if shape.dropout:  # one draw from torch's generator keys every mask of this call
+            key = int(torch.randint(2**62, (), device="cpu"))
+            dropout = KeyedDropout(self.dropout, shape.directions * size, (key,), like.device)
+        roles = ["input", "hidden", *["input_bias", "hidden_bias"] * self.bias]
+        roles += ["projection"] * bool(self.proj_size)
+        job = RnnJob(shape, plan, tiling, Timeline(sizes), dropout, roles)
+        out, *last = Recurrence.apply(job, x, *first, *parameters)  # type: ignore[no-untyped-call]
+        return out, last
+
+
+class LSTM(_Budgeted, nn.LSTM):
+    """`torch.nn.LSTM` inside `memory` bytes, at any length."""
+
+
+class GRU(_Budgeted, nn.GRU):
+    """`torch.nn.GRU` inside `memory` bytes, at any length."""
+
+
+class RNN(_Budgeted, nn.RNN):
+    """`torch.nn.RNN` inside `memory` bytes, at any length."""

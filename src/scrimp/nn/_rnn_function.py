@@ -1,0 +1,146 @@
+"""A whole recurrent network as one autograd Function."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from scrimp.memory._stack import Stack
+from scrimp.memory._workspace import workspace
+from scrimp.nn._cells import CellWeights
+from scrimp.nn._compute import Compute
+from scrimp.nn._cudnn import CudnnSweep
+from scrimp.nn._dropout import KeyedDropout
+from scrimp.nn._geometry import Tiling, spans
+from scrimp.nn._rnn_network import Key, Network, States, Timeline
+from scrimp.nn._rnn_passes import BothWays, OneWay, Part, Pass
+from scrimp.nn._rnn_plan import RnnPlan, RnnShape
+from scrimp.nn._sweep import StackSweep
+from scrimp.nn._weights import Weight
+
+
+@dataclass(frozen=True)
+class RnnJob:
+    shape: RnnShape
+    plan: RnnPlan
+    tiling: Tiling
+    timeline: Timeline
+    dropout: KeyedDropout | None
+    roles: Sequence[str]  # the fields of `CellWeights` that each cell's parameters fill, in turn
+
+    @property
+    def keys(self) -> list[Key]:
+        shape = self.shape
+        return [(layer, way) for layer in range(shape.layers) for way in range(shape.directions)]
+
+    def stages(self) -> list[list[list[Key]]]:
+        """The cells of each pass, grouped by the whole sequence that they write side by side."""
+        if self.plan.both_ways or self.shape.directions == 1:
+            return [[self.keys]]
+        return [[[(layer, 0)], [(layer, 1)]] for layer in range(self.shape.layers)]
+
+    @contextmanager
+    def compute(self, like: Tensor) -> Iterator[Compute]:
+        with (
+            workspace(like.device).borrow(self.plan.scratch_bytes) as scratch,
+            torch.autocast(like.device.type, enabled=False),
+        ):
+            yield Compute(Stack(scratch), like.dtype, self.tiling)
+
+    def split(self, stacked: Sequence[Tensor]) -> States:
+        return {key: [part[place] for part in stacked] for place, key in enumerate(self.keys)}
+
+    def join(self, states: States) -> list[Tensor]:
+        return [
+            torch.stack(parts) for parts in zip(*map(states.__getitem__, self.keys), strict=True)
+        ]
+
+    def cell_weights(
+        self, parameters: Sequence[Tensor], grads: Sequence[Tensor | None]
+    ) -> dict[Key, CellWeights]:
+        weights = (
+            Weight(p.detach(), p.detach(), p.new_empty(0) if grad is None else grad)
+            for p, grad in zip(parameters, grads, strict=True)
+        )
+        return {key: CellWeights(**{r: next(weights) for r in self.roles}) for key in self.keys}
+
+
+class _Run:
+    """One forward pass, and the states and outputs between layers that it leaves for backward."""
+
+    def __init__(self, job: RnnJob, x: Tensor, tensors: Sequence[Tensor]) -> None:
+        count = 1 + (job.shape.kind == "lstm")
+        self._job, self._x, self._parameters = job, x.detach(), tensors[count:]
+        self._first = job.split([tensor.detach() for tensor in tensors[:count]])
+        weights = job.cell_weights(self._parameters, [None] * len(self._parameters))
+        sweep = CudnnSweep if job.plan.cudnn else StackSweep
+        self._network = Network(job.shape.kind, weights, job.timeline, job.dropout, sweep)
+        self._stages: list[tuple[Tensor, list[Pass]]] = []
+
+    def forward(self) -> tuple[Tensor, ...]:
+        job, shape, like = self._job, self._job.shape, self._parameters[0]
+        width = shape.directions * (shape.proj_size or shape.hidden_size)
+        last, source = States(), self._x
+        with job.compute(like) as compute:
+            for stage in job.stages():
+                out = like.new_empty(*source.shape[:-1], width)
+                passes = [self._pass(keys, source) for keys in stage]
+                for way, columns in zip(passes, out.chunk(len(passes), -1), strict=True):
+                    last |= way.forward(columns, compute)
+                self._stages.append((source, passes))
+                source = out
+        return source, *job.join(last)
+
+    def backward(
+        self, out_grad: Any, last_grads: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> tuple[Tensor | None, ...]:
+        """`wanted` says whether x, each first state and each parameter needs a gradient."""
+        job, parameters = self._job, self._parameters
+        needs = zip(parameters, wanted[-len(parameters) :], strict=True)
+        weight_grads = [torch.zeros_like(p) if needed else None for p, needed in needs]
+        self._network.weights.update(job.cell_weights(parameters, weight_grads))
+        first, last = States(), job.split(last_grads)
+        with job.compute(parameters[0]) as compute:
+            while self._stages:
+                source, passes = self._stages.pop()
+                source_grad = torch.zeros_like(source) if self._stages or wanted[0] else None
+                for way, columns in zip(passes, out_grad.chunk(len(passes), -1), strict=True):
+                    first |= way.backward(columns, last, source_grad, compute)
+                out_grad = source_grad
+        return out_grad, *job.join(first), *weight_grads
+
+    def _pass(self, keys: list[Key], source: Tensor) -> Pass:
+        plan = self._job.plan
+        segments = list(spans(self._job.shape.steps, plan.segment_steps))
+        part = Part(self._network, keys, segments, source)
+        return (
+            BothWays(part, self._first) if plan.both_ways else OneWay(part, self._first, plan.slots)
+        )
+
+
+class Recurrence(torch.autograd.Function):
+    """Equals torch's layer. Keeps: its inputs, and the states between some segments.
+
+    Transient: one segment's tape, in the workspace.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, job: RnnJob, x: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """`tensors` are h, then c for an LSTM, then the parameters."""
+        ctx.job, ctx.run = job, _Run(job, x, tensors)
+        ctx.save_for_backward(x, *tensors)
+        return ctx.run.forward()  # type: ignore[no-any-return]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor, *last_grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, *tensors = ctx.saved_tensors
+        run, ctx.run = ctx.run, None
+        if run is None:  # a second backward: the first one freed the states as it went
+            run = _Run(ctx.job, x, tensors)
+            run.forward()
+        return None, *run.backward(grad, last_grads, ctx.needs_input_grad[1:])

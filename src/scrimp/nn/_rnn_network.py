@@ -1,0 +1,88 @@
+"""Some layers of a recurrent network, run over one segment of time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+from torch import Tensor
+
+from scrimp.nn._cells import CellWeights, State
+from scrimp.nn._compute import Compute
+from scrimp.nn._dropout import KeyedDropout
+from scrimp.nn._sweep import Sweep, step_rows
+
+Key = tuple[int, int]  # a layer, and 0 for forward in time or 1 for backward
+States = dict[Key, State]
+# Takes the gradients of the output and of the states, and whether to add the weights' gradients.
+Backward = Callable[[Tensor, States, bool], Tensor]
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Sequences as (time, batch, width), or packed as (rows, width)."""
+
+    sizes: Sequence[int]  # of the batch, at each step
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(accumulate(self.sizes, initial=0))
+
+    def rows(self, span: slice) -> slice:
+        return slice(self._starts[span.start], self._starts[span.stop])
+
+    def part(self, sequences: Tensor, span: slice) -> Tensor:
+        return sequences[span if sequences.dim() == 3 else self.rows(span)]
+
+    def load(self, sequences: Tensor, span: slice, compute: Compute) -> Tensor:
+        """A segment as contiguous rows on the stack."""
+        part = self.part(sequences, span)
+        return compute.take(*part.shape).copy_(part).flatten(0, -2)
+
+
+@dataclass(frozen=True)
+class Network:
+    kind: str
+    weights: dict[Key, CellWeights]
+    timeline: Timeline
+    dropout: KeyedDropout | None  # on the input of every layer but the first
+    sweep: type[Sweep]
+
+    def run(
+        self, keys: Sequence[Key], x: Tensor, span: slice, states: States, compute: Compute
+    ) -> tuple[Tensor, Backward]:
+        """Run these cells on the rows `x`, which may be overwritten, advancing their states."""
+        steps = step_rows(self.timeline.sizes[span])
+        layers: list[tuple[int, int, list[tuple[Key, slice, Sweep]]]] = []
+        for layer in sorted({layer for layer, _ in keys}):
+            self._drop_(x, layer, span, compute)
+            ours = [key for key in keys if key[0] == layer]
+            size = states[ours[0]][0].shape[1]
+            out, sweeps = compute.take(len(x), len(ours) * size), []
+            for place, key in enumerate(ours):
+                order = steps[::-1] if key[1] else steps
+                sweep = self.sweep(self.kind, self.weights[key], order, compute)
+                columns = slice(place * size, (place + 1) * size)
+                sweep.forward(x, states[key], out[:, columns])
+                sweeps.append((key, columns, sweep))
+            layers.append((layer, x.shape[1], sweeps))
+            x = out
+
+        def backward(grad: Tensor, state_grads: States, learn: bool) -> Tensor:
+            for layer, width, sweeps in reversed(layers):
+                x_grad = compute.take(len(grad), width).zero_()
+                for key, columns, sweep in sweeps:
+                    sweep.backward(grad[:, columns], state_grads[key], x_grad, learn)
+                grad = self._drop_(x_grad, layer, span, compute)
+            return grad
+
+        return x, backward
+
+    def _drop_(self, x: Tensor, layer: int, span: slice, compute: Compute) -> Tensor:
+        if self.dropout is None or not layer:
+            return x
+        rows = self.timeline.rows(span)
+        numbers = np.arange(rows.start, rows.stop)
+        keys = self.dropout.token_keys(numbers, np.zeros_like(numbers))
+        return self.dropout.drop_(x, keys, layer, compute.stack)

@@ -1,0 +1,118 @@
+"""How a recurrent layer spends its budget. Plain arithmetic."""
+
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
+
+from scrimp.memory._sizes import ALIGNMENT, MIB
+from scrimp.nn._geometry import DROPOUT_POOL, cell_tape
+
+_BEST_ROWS = {"cpu": 1024, "cuda": 65536}  # in a segment; on a CPU more only leave the cache
+# Not measured: generous guesses at cuDNN's own needs, in tapes for each row and in bytes.
+_CUDNN_TAPES, _CUDNN_BYTES = 3, 16 * MIB
+
+
+@dataclass(frozen=True, kw_only=True)
+class RnnShape:
+    kind: str
+    steps: int
+    batch: int
+    rows: int
+    input_size: int
+    hidden_size: int
+    proj_size: int
+    layers: int
+    directions: int
+    parameters: int
+    itemsize: int
+    dropout: bool
+
+
+class RnnPlan(NamedTuple):
+    both_ways: bool  # all layers at once, to and fro; otherwise one direction at a time
+    segment_steps: int
+    slots: int  # states that each one-way pass may store
+    scratch_bytes: int
+    cudnn: bool
+
+
+def least_rnn_bytes(shape: RnnShape) -> int:
+    costs = (_Cost(shape, both_ways, cudnn=False) for both_ways in _ways(shape))
+    return min(cost.least(steps) for cost in costs for steps in cost.lengths(1))
+
+
+def plan_rnn(shape: RnnShape, budget: int, device: str) -> RnnPlan:
+    """The fastest plan within `budget`, which must be at least `least_rnn_bytes`."""
+    best_steps = min(shape.steps, max(1, _BEST_ROWS[device] // shape.batch))
+    for both_ways, cudnn in product(_ways(shape), (True, False) if device == "cuda" else (False,)):
+        cost = _Cost(shape, both_ways, cudnn)
+        if options := [steps for steps in cost.lengths(best_steps) if cost.least(steps) <= budget]:
+            steps = min(options, key=lambda steps: cost.work(steps, budget, best_steps))
+            return RnnPlan(both_ways, steps, cost.slots(steps, budget), cost.scratch(steps), cudnn)
+    raise AssertionError("a budget that holds the minimum has a plan")
+
+
+def _ways(shape: RnnShape) -> tuple[bool, ...]:
+    return (False, True) if shape.directions == 2 and shape.layers > 1 else (False,)
+
+
+class _Cost:
+    def __init__(self, shape: RnnShape, both_ways: bool, cudnn: bool) -> None:
+        self._shape, self._both_ways = shape, both_ways
+        size, cells = shape.proj_size or shape.hidden_size, shape.layers * shape.directions
+        between = shape.directions * size
+        carried = size + (shape.hidden_size if shape.kind == "lstm" else 0)
+        self._state = shape.itemsize * cells * shape.batch * carried  # of all the cells
+
+        # Values for each row of a segment: each layer's input, output and tapes, and gradients.
+        tape = cell_tape(shape.kind, shape.hidden_size, shape.proj_size)
+        if shape.directions == 1 or both_ways:
+            together, flow = cells, shape.input_size + shape.layers * between
+        else:
+            together, flow = 1, max(shape.input_size, between if shape.layers > 1 else 0) + size
+        transient = shape.itemsize * shape.hidden_size
+        if shape.dropout:
+            transient = max(transient, (4 + shape.itemsize) * between)
+        self._row = shape.itemsize * (2 * flow + together * tape) + transient
+        self._row_outside = 40 * shape.dropout + cudnn * _CUDNN_TAPES * self._row
+
+        # States: the first, the last, one at work, a zero one, and the gradients of those.
+        self._fixed = 8 * self._state + 8 * shape.itemsize * shape.hidden_size
+        self._fixed += shape.dropout * 4 * (DROPOUT_POOL + between)
+        self._fixed += cudnn * (_CUDNN_BYTES + 2 * shape.itemsize * shape.parameters)
+        if together == 1 and shape.layers > 1:  # the outputs between layers, and two gradients
+            whole = shape.layers - 1 + min(2, shape.layers - 1)
+            self._fixed += whole * shape.itemsize * shape.rows * between
+
+    def lengths(self, best_steps: int) -> list[int]:
+        """Segment lengths worth trying. One above the best pays only by storing fewer states."""
+        powers = (2**n for n in range(self._shape.steps.bit_length()))
+        return sorted({best_steps, *(n for n in powers if self._both_ways or n < best_steps)})
+
+    def scratch(self, steps: int) -> int:
+        shape = self._shape
+        return steps * shape.batch * self._row + ALIGNMENT * (8 + 16 * shape.layers)
+
+    def least(self, steps: int) -> int:
+        """With fewer than log₂ of the segments stored, time would grow far faster than length."""
+        segments = self._segments(steps)
+        states = 2 * segments if self._both_ways else (segments - 1).bit_length()
+        return self._without_states(steps) + states * self._state
+
+    def slots(self, steps: int, budget: int) -> int:
+        return min(self._segments(steps), (budget - self._without_states(steps)) // self._state)
+
+    def work(self, steps: int, budget: int, best_steps: int) -> float:
+        """Rough time, in forward passes: four at the least, and more for short segments."""
+        segments, slots = self._segments(steps), self.slots(steps, budget)
+        repeats, reach = 1, slots + 2
+        while reach < segments and not self._both_ways:
+            repeats += 1
+            reach = reach * (slots + 1 + repeats) // repeats
+        return (3 + repeats) * (1 + best_steps / (8 * steps) + steps / (100 * best_steps))
+
+    def _segments(self, steps: int) -> int:
+        return -(-self._shape.steps // steps)
+
+    def _without_states(self, steps: int) -> int:
+        return self._fixed + self.scratch(steps) + steps * self._shape.batch * self._row_outside

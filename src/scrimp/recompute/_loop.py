@@ -1,0 +1,168 @@
+"""Running a schedule over a step function, forward and in reverse."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from scrimp.errors import InputError
+from scrimp.memory._devices import Device
+from scrimp.recompute._rows import Rows
+from scrimp.recompute._schedule import Leg, Schedule
+from scrimp.recompute._step import Grads, Step, Tape
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass
+class _State:
+    carry: list[Tensor]
+    random: list[Tensor]
+
+
+class Loop:
+    """One call of `scan`. The carry and the context are in sorted order, xs in the caller's."""
+
+    def __init__(
+        self,
+        step: Step,
+        rows: Rows,
+        device: Device,
+        inputs: tuple[list[Tensor], list[Tensor], list[Tensor]],
+    ) -> None:
+        self.step, self.rows, self.device = step, rows, device
+        self.carry, self.xs, self.context = inputs
+        self._start = _State(self.carry, device.random_state())
+        self._states = {0: self._start}
+        self._tapes: list[Tape] = []  # of the first leg, between forward and backward
+        self._checksum = self._zero()
+
+    def run_step(self, time: int, carry: list[Tensor]) -> Tape:
+        rows = self.rows
+        with torch.enable_grad():  # only so that the slices say whether they need a gradient
+            x = [rows.at(sequence, time) for sequence in self.xs]
+            context = [rows.cut(tensor, time) for tensor in self.context]
+        return self.step.run([rows.cut(tensor, time) for tensor in carry], x, context)
+
+    def forward(self, schedule: Schedule | None) -> tuple[list[Tensor], list[Tensor]]:
+        """The last carry of each row, and the ys. With no schedule, nothing is kept."""
+        rows, final, ys = self.rows, list(self.carry), list[Tensor]()
+
+        def collect(time: int, tape: Tape) -> None:
+            if not time:
+                batch = (len(self.xs[0]), *self.xs[0].shape[1:2]) if rows.ragged else None
+                for y in tape.y:
+                    shape = (*batch, *y.shape[1:]) if batch else (rows.steps, *y.shape)
+                    ys.append(y.new_zeros(shape))
+            for sequence, y in zip(ys, tape.y, strict=True):
+                rows.put(sequence, time, y.detach())
+            if time == rows.steps - 1 or rows.running(time + 1) != rows.running(time):
+                for place, latest in enumerate(t.detach() for t in tape.carry):
+                    finished = [final[place].detach()[len(latest) :]] if rows.ragged else []
+                    final[place] = torch.cat([latest, *finished]) if finished else latest.clone()
+            if schedule:
+                _add_checksum(self._checksum, tape)
+
+        leg = next(schedule.legs()) if schedule else Leg(0, [], range(rows.steps, rows.steps))
+        self._tapes = self._run_leg(leg, collect)
+        return final, ys
+
+    def backward(self, schedule: Schedule, carry_grads: Grads, y_grads: Grads) -> Grads:
+        """The gradients of the carry, the xs, the context and the captured tensors."""
+        rows, captures = self.rows, self.step.captures
+        totals = _Totals(self, carry_grads)
+        checksum, random = self._zero(), self.device.random_state()
+        try:
+            for leg in schedule.legs():
+                tapes, self._tapes = self._tapes or self._run_leg(leg, lambda *_: None), []
+                if len(captures.originals) != len(totals.captured):
+                    raise _not_repeatable()
+                for time in reversed(leg.taped):
+                    _add_checksum(checksum, tapes[-1])
+                    carried = [g if g is None else rows.cut(g, time) for g in totals.carry]
+                    given = [g if g is None else rows.at(g, time) for g in y_grads]
+                    totals.add(time, *self.step.reverse(tapes.pop(), carried, given))
+                if leg.taped.start:
+                    self._states.pop(leg.taped.start, None)
+        finally:
+            self.device.set_random_state(random)
+        if not torch.equal(checksum, self._checksum):  # the one time that the host waits
+            raise _not_repeatable()
+        return [*totals.carry, *totals.xs, *totals.context, *totals.captured]
+
+    def _run_leg(self, leg: Leg, visit: Callable[[int, Tape], None]) -> list[Tape]:
+        state, stores, tapes = self._states[leg.start], set(leg.stores), []
+        carry, random = state.carry, state.random
+        self.device.set_random_state(random)
+        for time in range(leg.start, leg.taped.stop):
+            if time in stores:
+                now = self.device.random_state()
+                random = random if all(map(torch.equal, random, now)) else now
+                self._states[time] = _State(carry, random)
+            tape = self.run_step(time, carry)
+            visit(time, tape)
+            carry = [tensor.detach() for tensor in tape.carry]
+            if time in leg.taped:
+                tapes.append(tape)
+            del tape  # or it would live through the next step
+        return tapes
+
+    def _zero(self) -> Tensor:
+        return torch.zeros((), dtype=torch.int64, device=self.device.torch)
+
+
+class _Totals:
+    """One buffer for each gradient. Every step adds to them and is then freed."""
+
+    def __init__(self, loop: Loop, carry_grads: Grads) -> None:
+        self._loop = loop
+        self.carry = list(carry_grads)
+        self.xs: Grads = [None] * len(loop.xs)
+        self.context: Grads = [None] * len(loop.context)
+        self.captured: Grads = [None] * len(loop.step.captures.originals)
+
+    def add(self, time: int, input_grads: Grads, captured_grads: Grads) -> None:
+        loop, rows, grads = self._loop, self._loop.rows, iter(input_grads)
+        for place, (like, grad) in enumerate(zip(loop.carry, grads, strict=False)):
+            later = self.carry[place]
+            if rows.ragged and (grad is not None or later is not None):
+                # A finished row's gradient waits, untouched, for the step at which it finished.
+                merged = (
+                    torch.zeros_like(like) if later is None else later.to(like.dtype, copy=True)
+                )
+                merged[rows.running(time)] = 0 if grad is None else grad
+                grad = merged
+            self.carry[place] = grad
+        for place, (like, grad) in enumerate(zip(loop.xs, grads, strict=False)):
+            if grad is not None:
+                rows.put(_buffer(self.xs, place, like), time, grad)
+        for place, (like, grad) in enumerate(zip(loop.context, grads, strict=False)):
+            if grad is not None:
+                rows.cut(_buffer(self.context, place, like), time).add_(grad)
+        originals = loop.step.captures.originals
+        for place, (like, grad) in enumerate(zip(originals, captured_grads, strict=True)):
+            if grad is not None:
+                _buffer(self.captured, place, like).add_(grad)
+
+
+def _buffer(totals: Grads, place: int, like: Tensor) -> Tensor:
+    if (total := totals[place]) is None:
+        total = totals[place] = torch.zeros_like(like)
+    return total
+
+
+def _add_checksum(checksum: Tensor, tape: Tape) -> None:
+    """Integer sums wrap around exactly, so the order of the steps does not matter."""
+    for tensor in (*tape.carry, *tape.y):
+        values = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+        word = _WORDS[values.element_size()]
+        checksum += values.view(word).sum(dtype=word)
+
+
+def _not_repeatable() -> InputError:
+    return InputError(
+        "The step function gave another result when it was recomputed, so its gradient would be "
+        "wrong. It must depend only on its arguments, on tensors that do not change, and on "
+        "torch's global random generator: move counters and other state into the carry."
+    )

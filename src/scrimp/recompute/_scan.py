@@ -1,0 +1,153 @@
+"""`scrimp.scan`: a differentiable loop inside a byte budget."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from scrimp.errors import InputError
+from scrimp.memory._devices import get_device
+from scrimp.memory._sizes import Size, budget_bytes, require_bytes
+from scrimp.recompute._loop import Loop
+from scrimp.recompute._rows import Rows
+from scrimp.recompute._schedule import Schedule
+from scrimp.recompute._step import Step
+from scrimp.recompute._tracking import Tally
+from scrimp.recompute._tree import flatten, unflatten
+
+_Carry = TypeVar("_Carry")
+_NODE_BYTES = 768  # of autograd's record of one operation, which dwarfs very small tensors
+
+
+def scan(
+    fn: Callable[..., tuple[_Carry, Any]],
+    carry: _Carry,
+    xs: Any,
+    memory: Size | None = None,
+    lengths: Tensor | Sequence[int] | None = None,
+    context: Any = None,
+) -> tuple[_Carry, Any]:
+    """Loop `carry, y = fn(carry, x)` over the first dimension of `xs`; return the carry and ys.
+
+    Values and gradients, those of tensors that `fn` closes over too, are a plain loop's. `carry`
+    is (batch, ...); `xs` and ys are (time, batch, ...); each may be nested, and y may be None.
+
+    With `lengths`, a row leaves the batch after that many steps: it keeps its last carry, and its
+    later ys are zero. `context` holds (batch, ...) tensors, which `fn` then takes as its third
+    argument, cut to the rows still running.
+
+    `memory` bounds the tensor bytes held at once, forward and backward, beyond the inputs, the
+    results and their gradients. One step is measured first, and the rest are recomputed as little
+    as that allows. So `fn` is called more than once for a step, and must give the same result.
+    """
+    (carries, sequences, contexts), nestings = zip(
+        flatten(carry, "carry"), flatten(xs, "xs"), flatten(context, "context"), strict=True
+    )
+    if not sequences or any(
+        x.shape[:1] != sequences[0].shape[:1] or not x.dim() for x in sequences
+    ):
+        shapes = [tuple(x.shape) for x in sequences]
+        raise InputError(
+            f"xs must hold (time, batch, ...) tensors of one length, but got {shapes}."
+        )
+    batch = _batch_size(carries, sequences, contexts) if lengths is not None else 0
+    device = get_device((carries or sequences)[0].device)
+    budget = budget_bytes(memory, device.available_bytes)
+    rows = Rows(lengths, batch, len(sequences[0]), device.torch)
+    if not len(sequences[0]):
+        return carry, None
+    step = Step(fn, nestings, device.torch, torch.is_grad_enabled())
+    carries, contexts = ([rows.sort(tensor) for tensor in part] for part in (carries, contexts))
+    loop = Loop(step, rows, device, (carries, sequences, contexts))
+
+    if not rows.steps:  # only the form of y is wanted
+        with torch.no_grad():
+            ys = step.run(carries, [x[0] for x in sequences], contexts).y
+        zeros = (y.new_zeros(len(sequences[0]), *y.shape) for y in ys)
+        return carry, unflatten(zeros, step.y_nesting)
+    if not torch.is_grad_enabled():
+        final, ys = loop.forward(None)
+    else:
+        cost = _measure(loop)
+        # With fewer than log₂ of the steps stored, time would grow far faster than length.
+        least = cost.fixed + cost.tape + (rows.steps - 1).bit_length() * cost.state
+        require_bytes(budget, least, "This scan")
+        schedule = Schedule(rows.steps, budget - cost.fixed - cost.tape, cost.state, cost.tape)
+        with torch.no_grad():
+            final, ys = loop.forward(schedule)
+        inputs = *carries, *sequences, *contexts, *step.captures.originals
+        outputs = _Attach.apply(loop, schedule, [*final, *ys], *inputs)  # type: ignore[no-untyped-call]
+        final, ys = outputs[: len(final)], outputs[len(final) :]
+    return unflatten(map(rows.unsort, final), nestings[0]), unflatten(ys, step.y_nesting)
+
+
+def _batch_size(carries: list[Tensor], sequences: list[Tensor], contexts: list[Tensor]) -> int:
+    sizes = {t.shape[:1] for t in (*carries, *contexts)} | {x.shape[1:2] for x in sequences}
+    if len(sizes) > 1 or () in sizes:
+        raise InputError(
+            "With lengths, carry and context must be (batch, ...) and xs (time, batch, ...), but "
+            f"their batch sizes are {sorted(map(tuple, sizes))}."
+        )
+    return sizes.pop()[0]
+
+
+class _Cost(NamedTuple):
+    state: int
+    tape: int
+    fixed: int  # whatever the schedule
+
+
+def _measure(loop: Loop) -> _Cost:
+    """Run the first step, which has the most rows, forward and backward. It leaves no trace."""
+    device, tally = loop.device, Tally()
+    random = device.random_state()
+    with tally.watch():
+        tape = loop.run_step(0, loop.carry)
+    taped, operations = tally.live_bytes, loop.step.captures.operations
+    draws = not all(map(torch.equal, random, device.random_state()))
+    device.set_random_state(random)
+    carry = [tensor.detach() for tensor in tape.carry]
+    with tally.watch():
+        loop.step.reverse(tape, [*map(torch.zeros_like, carry)], [*map(torch.zeros_like, tape.y)])
+    del tape
+
+    # A carry that is a view keeps its whole storage alive; one that passed through costs nothing.
+    state = max(tally.live_bytes, _bytes(carry))
+    transient = tally.peak_bytes - taped
+    if not tally.sees_everything:
+        taped *= 4
+        transient = 2 * taped + 2 * _bytes([*loop.step.captures.originals, *loop.context])
+    random_bytes = _bytes(random)
+    # The carry that enters a tape, and three random states: the first, the latest and a restore.
+    fixed = transient + state + 3 * random_bytes + 64
+    if loop.rows.ragged:  # the final carry and its gradient, while their rows are merged
+        fixed += 2 * state
+    if loop.rows.reordered:  # sorted copies and their gradients
+        fixed += 2 * (2 * state + _bytes(loop.context)) + 24 * loop.xs[0].shape[1]
+    return _Cost(state + draws * random_bytes, max(taped, state) + _NODE_BYTES * operations, fixed)
+
+
+def _bytes(tensors: Sequence[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+class _Attach(torch.autograd.Function):
+    """Joins a loop that has already run to the graph. Keeps: what its schedule stores."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, loop: Loop, schedule: Schedule, outputs: list[Tensor], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.loop, ctx.schedule = loop, schedule
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        _ = ctx.saved_tensors  # raises if one was changed in place since
+        count = len(ctx.loop.carry)
+        return (None, None, None, *ctx.loop.backward(ctx.schedule, grads[:count], grads[count:]))

@@ -1,0 +1,39 @@
+"""`torch.autograd.grad` with given output gradients, at no cost in resident memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class _Seed(torch.autograd.Function):
+    """A scalar whose gradients are the given ones.
+
+    Passing them as `grad_outputs` would import sympy, which holds about 30 MiB.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, grads: list[Tensor], *outputs: Tensor) -> Tensor:
+        ctx.grads = grads
+        return outputs[0].new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return (None, *ctx.grads)
+
+
+def gradients(
+    outputs: Sequence[Tensor], grads: Sequence[Tensor | None], inputs: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """The gradient of each input, or None if it needs none or has no effect."""
+    pairs = [
+        (y, g) for y, g in zip(outputs, grads, strict=True) if g is not None and y.requires_grad
+    ]
+    wanted = [x for x in inputs if x.requires_grad]
+    if not pairs or not wanted:
+        return [None] * len(inputs)
+    with torch.enable_grad():
+        seed = _Seed.apply([g for _, g in pairs], *(y for y, _ in pairs))  # type: ignore[no-untyped-call]
+    found = iter(torch.autograd.grad(seed, wanted, allow_unused=True))
+    return [next(found) if x.requires_grad else None for x in inputs]

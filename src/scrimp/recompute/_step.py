@@ -1,0 +1,108 @@
+"""One step of a scan as a graph of its own, which can be run again and reversed alone."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scrimp.errors import InputError
+from scrimp.recompute._capture import Captures
+from scrimp.recompute._seeded import gradients
+from scrimp.recompute._tree import Nesting, flatten, unflatten
+
+Grads = list[Tensor | None]
+
+
+@dataclass
+class Tape:
+    inputs: list[Tensor]  # the carry, then x, then the context
+    carry: list[Tensor]
+    y: list[Tensor]
+
+
+class Step:
+    """Calls the user's function on flat lists of tensors, and checks what comes back."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        nestings: tuple[Nesting, Nesting, Nesting],
+        device: torch.device,
+        differentiable: bool,
+    ) -> None:
+        self._fn = fn
+        self._carry_nesting, self._x_nesting, self._context_nesting = nestings
+        self._differentiable = differentiable
+        self._device_type = device.type
+        self._autocast = torch.is_autocast_enabled(device.type)
+        self._autocast_dtype = torch.get_autocast_dtype(device.type)
+        self._y_form: tuple[Nesting, list[Any]] | None = None
+        self.captures = Captures()
+
+    @property
+    def y_nesting(self) -> Nesting:
+        return self._y_form and self._y_form[0]
+
+    def run(self, carry: list[Tensor], x: list[Tensor], context: list[Tensor]) -> Tape:
+        """Always records a graph, since some kernels give other bits when none is recorded."""
+        if not self._differentiable:
+            return self._call(carry, x, context)
+        carry = [t.detach().requires_grad_(t.is_floating_point() or t.is_complex()) for t in carry]
+        x, context = (
+            [t.detach().requires_grad_(t.requires_grad) for t in ts] for ts in (x, context)
+        )
+        self.captures.begin_step([*carry, *x, *context])
+        # Autocast's cache would keep a copy of every step's inputs.
+        autocast = torch.autocast(
+            self._device_type, self._autocast_dtype, self._autocast, cache_enabled=False
+        )
+        with torch.enable_grad(), autocast:
+            with self.captures:
+                tape = self._call(carry, x, context)
+            return Tape(tape.inputs, self.captures.inside(tape.carry), self.captures.inside(tape.y))
+
+    def reverse(self, tape: Tape, carry_grads: Grads, y_grads: Grads) -> tuple[Grads, Grads]:
+        """The gradients of the tape's inputs and of the captured tensors. Frees its graph."""
+        captures = self.captures
+        wanted = [*tape.inputs, *captures.stand_ins, *captures.originals]
+        grads = gradients([*tape.carry, *tape.y], [*carry_grads, *y_grads], wanted)
+        inputs, count = len(tape.inputs), len(captures.originals)
+        captured = grads[inputs : inputs + count]
+        for place, direct in enumerate(grads[inputs + count :]):
+            if direct is not None:
+                captures.refuse_double_counting(captures.originals[place])
+                indirect = captured[place]
+                captured[place] = direct if indirect is None else direct + indirect
+        return grads[:inputs], captured
+
+    def _call(self, carry: list[Tensor], x: list[Tensor], context: list[Tensor]) -> Tape:
+        arguments = [unflatten(carry, self._carry_nesting), unflatten(x, self._x_nesting)]
+        if self._context_nesting is not None:
+            arguments.append(unflatten(context, self._context_nesting))
+        result = self._fn(*arguments)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise InputError("The step function must return a pair: (carry, y) or (carry, None).")
+        new_carry, nesting = flatten(result[0], "The carry")
+        if nesting != self._carry_nesting or _shapes(new_carry) != _shapes(carry):
+            raise InputError(
+                f"The step function changed the shape or nesting of its carry, from "
+                f"{_shapes(carry)} to {_shapes(new_carry)}. Return it in the form it came in."
+            )
+        y, y_nesting = flatten(result[1], "y")
+        return Tape([*carry, *x, *context], new_carry, self._same_form(y, y_nesting))
+
+    def _same_form(self, y: list[Tensor], nesting: Nesting) -> list[Tensor]:
+        form = nesting, [tuple(t.shape[1:]) for t in y]
+        self._y_form = self._y_form or form
+        if form != self._y_form:
+            raise InputError(
+                f"The step function changed the shape or nesting of y, from rows of "
+                f"{self._y_form[1]} to rows of {form[1]}. Return the same form at every step."
+            )
+        return y
+
+
+def _shapes(tensors: Sequence[Tensor]) -> list[tuple[int, ...]]:
+    return [tuple(tensor.shape) for tensor in tensors]

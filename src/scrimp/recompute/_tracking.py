@@ -1,0 +1,66 @@
+"""Counting the tensor bytes that some code holds. The only user of torch's dispatch modes."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+try:
+    from torch.utils._python_dispatch import TorchDispatchMode
+except ImportError:
+    TorchDispatchMode = None  # type: ignore[assignment,misc]
+
+
+class Tally:
+    """Bytes in the storages that were made under `watch` and are still alive."""
+
+    def __init__(self) -> None:
+        self.live_bytes = 0
+        self.peak_bytes = 0
+        # The public mode sees neither inside composite operations nor the backward pass.
+        self.sees_everything = TorchDispatchMode is not None
+        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def watch(self) -> AbstractContextManager[object]:
+        tally = self
+
+        def observe(
+            mode: object,
+            func: Callable[..., Any],
+            types: object,
+            args: Any = (),
+            kwargs: Any = None,
+        ) -> Any:
+            tally._known.update(_storages([args, list((kwargs or {}).values())]))
+            result = func(*args, **kwargs or {})
+            for storage in _storages(result):
+                tally._count(storage)
+            return result
+
+        if self.sees_everything:
+            # By default a mode wraps itself for the compiler, and importing that takes 100 MiB.
+            members = {"__torch_dispatch__": observe, "_should_skip_dynamo": lambda: False}
+            return type("Watch", (TorchDispatchMode,), members)()  # type: ignore[no-any-return]
+        return type("Watch", (TorchFunctionMode,), {"__torch_function__": observe})()  # type: ignore[no-any-return]
+
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        if storage not in self._known:
+            self._known.add(storage)
+            self._change(storage.nbytes())
+            weakref.finalize(storage, self._change, -storage.nbytes())
+
+    def _change(self, nbytes: int) -> None:
+        self.live_bytes += nbytes
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+
+
+def _storages(value: object) -> Iterator[torch.UntypedStorage]:
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from _storages(item)
+    elif isinstance(value, Tensor) and value.layout == torch.strided:
+        yield value.untyped_storage()
