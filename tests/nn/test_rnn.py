@@ -86,13 +86,13 @@ def test_every_option_matches_torch_on_a_card(data):
     check_against_torch(data, "cuda", lambda least: (2 * least, "1GiB"))
 
 
-@pytest.mark.parametrize("cudnn", [False, True])
+@pytest.mark.parametrize("fused", [(False, False), (True, False), (True, True)])
 @given(data=st.data(), steps=st.integers(1, 6), slots=st.integers(0, 3), both_ways=st.booleans())
-def test_every_kind_of_plan_matches_torch(cudnn, data, steps, slots, both_ways):
-    """With `cudnn`, segments go through torch's own layer, as they do on a card."""
+def test_every_kind_of_plan_matches_torch(fused, data, steps, slots, both_ways):
+    """Fused segments go through torch's own layer; on a card, all of them do."""
 
     def forced(shape, budget, device):
-        plan = real(shape, budget, device)._replace(scratch_bytes=MIB, cudnn=cudnn, slots=slots)
+        plan = real(shape, budget, device)._replace(scratch_bytes=MIB, fused=fused, slots=slots)
         return plan._replace(segment_steps=steps, both_ways=both_ways and shape.directions == 2)
 
     real = _rnn.plan_rnn

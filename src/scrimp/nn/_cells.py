@@ -8,6 +8,7 @@ Shapes: R rows in the run, one for each sequence at each step; H hidden size. A 
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -37,12 +38,10 @@ class Cell(ABC):
         self._weights, self._x, self._compute = weights, x, compute
         # The gates' inputs, then their values, and in the end their gradients.
         self.gates = compute.linear(x, weights.input)
-        if weights.input_bias is not None:
-            self.gates += weights.input_bias.value
         self.previous = compute.take(len(x), weights.hidden.value.shape[1])
         self._hidden_gates = self._take_tape()
-        if weights.hidden_bias is not None:
-            self._hidden_gates += weights.hidden_bias.value
+        for gates, biases in self._biases():
+            gates += sum(bias.value for bias in biases)
 
     def step(self, rows: slice, state: State, out: Tensor) -> None:
         """Advance the state by one step, and copy the new h to `out`."""
@@ -50,6 +49,11 @@ class Cell(ABC):
         self._compute.linear(previous, self._weights.hidden, self._hidden_gates[rows], add=True)
         self._activate(rows, state)
         out.copy_(state[0])
+
+    def replay(self, steps: Sequence[tuple[slice, State]], out: Tensor) -> None:
+        """Make the tape of steps that have run before, and whose results `out` still holds."""
+        for rows, state in steps:
+            self.step(rows, state, out[rows])
 
     @abstractmethod
     def begin_backward(self) -> None:
@@ -63,13 +67,24 @@ class Cell(ABC):
         weights, compute = self._weights, self._compute
         compute.add_weight_grad(self.gates, self._x, weights.input)
         compute.add_weight_grad(self._hidden_gates, self.previous, weights.hidden)
-        biases = (weights.input_bias, self.gates), (weights.hidden_bias, self._hidden_gates)
-        for bias, gates in biases:
-            if bias is not None and bias.grad.numel():
-                bias.grad.add_(gates.sum(0))
+        for gates, biases in self._biases():
+            total = gates.sum(0)
+            for bias in biases:
+                if bias.grad.numel():
+                    bias.grad.add_(total)
 
     def add_input_grad(self, total: Tensor) -> None:
         self._compute.input_grad(self.gates, self._weights.input, add_to=total)
+
+    def _biases(self) -> list[tuple[Tensor, list[Weight]]]:
+        """Each block of gates with the biases that go to it, so that it is passed over once."""
+        first, second = (
+            [b] if b else [] for b in (self._weights.input_bias, self._weights.hidden_bias)
+        )
+        groups = [(self.gates, first), (self._hidden_gates, second)]
+        if self._hidden_gates is self.gates:
+            groups = [(self.gates, first + second)]
+        return [group for group in groups if group[1]]
 
     def _take_tape(self) -> Tensor:
         """Take the rest of the tape, and return where the hidden product is added."""
@@ -144,18 +159,37 @@ class LstmCell(Cell):
 
     def _activate(self, rows: slice, state: State) -> None:
         h, c = state
+        i, f, g, o = self._open_gates(rows)
+        self._c_before[rows] = c
+        tanh_c = torch.tanh(c.mul_(f).addcmul_(i, g), out=self._tanh_c[rows])
+        if (projection := self._weights.projection) is None:
+            torch.mul(o, tanh_c, out=h)
+        else:
+            self._compute.linear(torch.mul(o, tanh_c, out=self._unprojected[rows]), projection, h)
+
+    def replay(self, steps: Sequence[tuple[slice, State]], out: Tensor) -> None:
+        """With every h known, the hidden product is one call, and only c goes step by step."""
+        if self._weights.projection is not None:
+            super().replay(steps, out)
+            return
+        for rows, (h, _) in steps:
+            self.previous[rows] = h
+            h.copy_(out[rows])
+        self._compute.linear(self.previous, self._weights.hidden, self.gates, add=True)
+        i, f, g, _ = self._open_gates(slice(None))
+        written = torch.mul(i, g, out=self._tanh_c)
+        for rows, (_, c) in steps:
+            self._c_before[rows] = c
+            torch.addcmul(written[rows], f[rows], c, out=c)
+        written.addcmul_(f, self._c_before).tanh_()
+
+    def _open_gates(self, rows: slice) -> tuple[Tensor, ...]:
         gates = self.gates[rows]
         i, f, g, o = gates.chunk(4, 1)
         # tanh is only fast on contiguous rows, and one sigmoid over all four beats two over three.
         tanh_g = self._tanh_c[rows].copy_(g).tanh_()
         gates.sigmoid_()
-        g.copy_(tanh_g)
-        self._c_before[rows] = c
-        tanh_c = torch.tanh(c.mul_(f).addcmul_(i, g), out=tanh_g)
-        if (projection := self._weights.projection) is None:
-            torch.mul(o, tanh_c, out=h)
-        else:
-            self._compute.linear(torch.mul(o, tanh_c, out=self._unprojected[rows]), projection, h)
+        return i, f, g.copy_(tanh_g), o
 
     def begin_backward(self) -> None:
         i, f, g, o = self.gates.chunk(4, 1)

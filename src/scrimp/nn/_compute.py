@@ -30,9 +30,9 @@ class Compute:
         height = len(weight.operand)
         out = self.take(len(x), height) if out is None else out
         for block in spans(height, weight_block(height)):
-            transposed = weight.operand[block].T
+            transposed, columns = _rows(weight.operand, block).T, _columns(out, block)
             for rows, tiled in self._tiles(len(x)):
-                gemm(out[rows, block], x[rows], transposed, add=add, tiled=tiled)
+                gemm(_rows(columns, rows), _rows(x, rows), transposed, add=add, tiled=tiled)
         return out
 
     def linear_backward(self, grad: Tensor, x: Tensor, weight: Weight) -> Tensor:
@@ -49,8 +49,9 @@ class Compute:
         if add and add_to is None:
             out.zero_()
         for block in spans(height, weight_block(height)):
+            operand, columns = _rows(weight.operand, block), _columns(grad, block)
             for rows, tiled in self._tiles(len(grad)):
-                gemm(out[rows], grad[rows, block], weight.operand[block], add=add, tiled=tiled)
+                gemm(_rows(out, rows), _rows(columns, rows), operand, add=add, tiled=tiled)
         return out
 
     def add_weight_grad(self, grad: Tensor, x: Tensor, weight: Weight) -> None:
@@ -79,3 +80,12 @@ class Compute:
 
     def _tiles(self, count: int) -> Iterator[tuple[slice, bool]]:
         return ((s, s.stop - s.start in self.tiling.tiles) for s in self.tiling.cut(count))
+
+
+# Most spans cover everything, and inside a recurrence even a view costs time.
+def _rows(matrix: Tensor, span: slice) -> Tensor:
+    return matrix if span.stop - span.start == matrix.shape[0] else matrix[span]
+
+
+def _columns(matrix: Tensor, span: slice) -> Tensor:
+    return matrix if span.stop - span.start == matrix.shape[1] else matrix[:, span]

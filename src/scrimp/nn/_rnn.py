@@ -16,7 +16,7 @@ from scrimp.nn._rnn_function import Recurrence, RnnJob
 from scrimp.nn._rnn_network import Timeline
 from scrimp.nn._rnn_plan import RnnShape, least_rnn_bytes, plan_rnn
 
-_TILING = Tiling((512, 64, 16))
+_TILING = Tiling((512, 256, 64, 16))
 
 
 class _Budgeted(nn.RNNBase):

@@ -13,7 +13,7 @@ from scrimp.memory._stack import Stack
 from scrimp.memory._workspace import workspace
 from scrimp.nn._cells import CellWeights
 from scrimp.nn._compute import Compute
-from scrimp.nn._cudnn import CudnnSweep
+from scrimp.nn._fused_sweep import FusedSweep
 from scrimp.nn._dropout import KeyedDropout
 from scrimp.nn._geometry import Tiling, spans
 from scrimp.nn._rnn_network import Key, Network, States, Timeline
@@ -36,6 +36,11 @@ class RnnJob:
     def keys(self) -> list[Key]:
         shape = self.shape
         return [(layer, way) for layer in range(shape.layers) for way in range(shape.directions)]
+
+    @property
+    def replays(self) -> bool:
+        """Whether backward reads the output, which only makes the plain LSTM faster."""
+        return (self.shape.kind, self.shape.proj_size, self.plan.both_ways) == ("lstm", 0, False)
 
     def stages(self) -> list[list[list[Key]]]:
         """The cells of each pass, grouped by the whole sequence that they write side by side."""
@@ -77,8 +82,8 @@ class _Run:
         self._job, self._x, self._parameters = job, x.detach(), tensors[count:]
         self._first = job.split([tensor.detach() for tensor in tensors[:count]])
         weights = job.cell_weights(self._parameters, [None] * len(self._parameters))
-        sweep = CudnnSweep if job.plan.cudnn else StackSweep
-        self._network = Network(job.shape.kind, weights, job.timeline, job.dropout, sweep)
+        plain, taped = (FusedSweep if fused else StackSweep for fused in job.plan.fused)
+        self._network = Network(job.shape.kind, weights, job.timeline, job.dropout, (plain, taped))
         self._stages: list[tuple[Tensor, list[Pass]]] = []
 
     def forward(self) -> tuple[Tensor, ...]:
@@ -88,9 +93,10 @@ class _Run:
         with job.compute(like) as compute:
             for stage in job.stages():
                 out = like.new_empty(*source.shape[:-1], width)
-                passes = [self._pass(keys, source) for keys in stage]
-                for way, columns in zip(passes, out.chunk(len(passes), -1), strict=True):
-                    last |= way.forward(columns, compute)
+                passes = []
+                for keys, columns in zip(stage, out.detach().chunk(len(stage), -1), strict=True):
+                    passes.append(self._pass(keys, source, columns))
+                    last |= passes[-1].forward(columns, compute)
                 self._stages.append((source, passes))
                 source = out
         return source, *job.join(last)
@@ -113,10 +119,10 @@ class _Run:
                 out_grad = source_grad
         return out_grad, *job.join(first), *weight_grads
 
-    def _pass(self, keys: list[Key], source: Tensor) -> Pass:
+    def _pass(self, keys: list[Key], source: Tensor, out: Tensor) -> Pass:
         plan = self._job.plan
         segments = list(spans(self._job.shape.steps, plan.segment_steps))
-        part = Part(self._network, keys, segments, source)
+        part = Part(self._network, keys, segments, source, out if self._job.replays else None)
         return (
             BothWays(part, self._first) if plan.both_ways else OneWay(part, self._first, plan.slots)
         )
@@ -132,13 +138,15 @@ class Recurrence(torch.autograd.Function):
     def forward(ctx: Any, job: RnnJob, x: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         """`tensors` are h, then c for an LSTM, then the parameters."""
         ctx.job, ctx.run = job, _Run(job, x, tensors)
-        ctx.save_for_backward(x, *tensors)
-        return ctx.run.forward()  # type: ignore[no-any-return]
+        results: tuple[Tensor, ...] = ctx.run.forward()
+        # Saving the output lets autograd refuse a change to it that backward would not notice.
+        ctx.save_for_backward(results[0] if job.replays else None, x, *tensors)
+        return results
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, *last_grads: Tensor) -> tuple[Tensor | None, ...]:
-        x, *tensors = ctx.saved_tensors
+        _, x, *tensors = ctx.saved_tensors
         run, ctx.run = ctx.run, None
         if run is None:  # a second backward: the first one freed the states as it went
             run = _Run(ctx.job, x, tensors)

@@ -47,12 +47,22 @@ class Network:
     weights: dict[Key, CellWeights]
     timeline: Timeline
     dropout: KeyedDropout | None  # on the input of every layer but the first
-    sweep: type[Sweep]
+    sweeps: tuple[type[Sweep], type[Sweep]]  # for runs that keep no tape, and those that do
 
     def run(
-        self, keys: Sequence[Key], x: Tensor, span: slice, states: States, compute: Compute
+        self,
+        keys: Sequence[Key],
+        x: Tensor,
+        span: slice,
+        states: States,
+        compute: Compute,
+        keep: bool,
+        known: Tensor | None = None,
     ) -> tuple[Tensor, Backward]:
-        """Run these cells on the rows `x`, which may be overwritten, advancing their states."""
+        """Run these cells on the rows `x`, which may be overwritten, advancing their states.
+
+        With one direction, `known` may be the result that an earlier run has left.
+        """
         steps = step_rows(self.timeline.sizes[span])
         layers: list[tuple[int, int, list[tuple[Key, slice, Sweep]]]] = []
         for layer in sorted({layer for layer, _ in keys}):
@@ -62,9 +72,13 @@ class Network:
             out, sweeps = compute.take(len(x), len(ours) * size), []
             for place, key in enumerate(ours):
                 order = steps[::-1] if key[1] else steps
-                sweep = self.sweep(self.kind, self.weights[key], order, compute)
+                sweep = self.sweeps[keep](self.kind, self.weights[key], order, compute)
                 columns = slice(place * size, (place + 1) * size)
-                sweep.forward(x, states[key], out[:, columns])
+                if known is not None and key == keys[-1]:
+                    out.view(known.shape).copy_(known)
+                    sweep.replay(x, states[key], out)
+                else:
+                    sweep.forward(x, states[key], out[:, columns], keep)
                 sweeps.append((key, columns, sweep))
             layers.append((layer, x.shape[1], sweeps))
             x = out

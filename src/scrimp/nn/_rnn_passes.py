@@ -20,13 +20,14 @@ class Part:
     keys: Sequence[Key]
     segments: Sequence[slice]  # earliest first
     source: Tensor
+    result: Tensor | None  # the output, if backward may rely on it
 
     def run(self, index: int, states: States, compute: Compute, out: Tensor | None) -> None:
         timeline, span = self.network.timeline, self.segments[index]
         keys = [key for key in self.keys if key in states]
         with compute.stack.frame():
             x = timeline.load(self.source, span, compute)
-            y, _ = self.network.run(keys, x, span, states, compute)
+            y, _ = self.network.run(keys, x, span, states, compute, keep=False)
             if out is not None:
                 part = timeline.part(out, span)
                 part.copy_(y.view(part.shape))
@@ -44,7 +45,8 @@ class Part:
         out_grad, state_grads, source_grad = grads
         with compute.stack.frame():
             x = timeline.load(self.source, span, compute)
-            _, backward = self.network.run(self.keys, x, span, states, compute)
+            known = None if self.result is None else timeline.part(self.result, span)
+            _, backward = self.network.run(self.keys, x, span, states, compute, True, known)
             x_grad = backward(timeline.load(out_grad, span, compute), state_grads, learn)
             if learn and source_grad is not None:
                 part = timeline.part(source_grad, span)

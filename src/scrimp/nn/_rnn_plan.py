@@ -8,8 +8,22 @@ from scrimp.memory._sizes import ALIGNMENT, MIB
 from scrimp.nn._geometry import DROPOUT_POOL, cell_tape
 
 _BEST_ROWS = {"cpu": 1024, "cuda": 65536}  # in a segment; on a CPU more only leave the cache
-# Not measured: generous guesses at cuDNN's own needs, in tapes for each row and in bytes.
-_CUDNN_TAPES, _CUDNN_BYTES = 3, 16 * MIB
+_FEWEST_FUSED_ROWS = 256  # below this, a library's set-up for each segment eats its gain
+
+
+class _Library(NamedTuple):
+    """What a fused library holds for each cell."""
+
+    hidden_sizes: int  # for each row, in units of the widest of its input and hidden sizes
+    weight_copies: int
+    fixed_bytes: int
+    tapes: bool  # whether it runs the backward pass too, not just the first one
+
+
+_LIBRARIES = {
+    "cpu": _Library(6, 1, MIB, tapes=False),  # oneDNN, as measured; its tape is twice ours
+    "cuda": _Library(24, 3, 16 * MIB, tapes=True),  # cuDNN: not measured
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,23 +47,37 @@ class RnnPlan(NamedTuple):
     segment_steps: int
     slots: int  # states that each one-way pass may store
     scratch_bytes: int
-    cudnn: bool
+    fused: tuple[bool, bool]  # whether torch's layer does the runs without a tape, and with one
 
 
 def least_rnn_bytes(shape: RnnShape) -> int:
-    costs = (_Cost(shape, both_ways, cudnn=False) for both_ways in _ways(shape))
+    costs = (_Cost(shape, both_ways, None) for both_ways in _ways(shape))
     return min(cost.least(steps) for cost in costs for steps in cost.lengths(1))
 
 
 def plan_rnn(shape: RnnShape, budget: int, device: str) -> RnnPlan:
     """The fastest plan within `budget`, which must be at least `least_rnn_bytes`."""
     best_steps = min(shape.steps, max(1, _BEST_ROWS[device] // shape.batch))
-    for both_ways, cudnn in product(_ways(shape), (True, False) if device == "cuda" else (False,)):
-        cost = _Cost(shape, both_ways, cudnn)
-        if options := [steps for steps in cost.lengths(best_steps) if cost.least(steps) <= budget]:
+    for both_ways, fused in product(_ways(shape), (True, False)):
+        if fused and not _has_fused_kernel(shape, device):
+            continue
+        library = _LIBRARIES[device]
+        cost = _Cost(shape, both_ways, library if fused else None)
+        options = [steps for steps in cost.lengths(best_steps) if cost.least(steps) <= budget]
+        if fused:  # only where it needs no more recomputation than our own cells could
+            long = (steps for steps in options if steps * shape.batch >= _FEWEST_FUSED_ROWS)
+            options = [steps for steps in long if cost.repeats(steps, budget) == 1]
+        if options:
             steps = min(options, key=lambda steps: cost.work(steps, budget, best_steps))
-            return RnnPlan(both_ways, steps, cost.slots(steps, budget), cost.scratch(steps), cudnn)
+            slots, scratch = cost.slots(steps, budget), cost.scratch(steps)
+            return RnnPlan(both_ways, steps, slots, scratch, (fused, fused and library.tapes))
     raise AssertionError("a budget that holds the minimum has a plan")
+
+
+def _has_fused_kernel(shape: RnnShape, device: str) -> bool:
+    """On a CPU, torch fuses only the plain fp32 LSTM, and only on sequences of one length."""
+    plain = (shape.kind, shape.itemsize, shape.proj_size) == ("lstm", 4, 0)
+    return device == "cuda" or (plain and shape.rows == shape.steps * shape.batch)
 
 
 def _ways(shape: RnnShape) -> tuple[bool, ...]:
@@ -57,7 +85,7 @@ def _ways(shape: RnnShape) -> tuple[bool, ...]:
 
 
 class _Cost:
-    def __init__(self, shape: RnnShape, both_ways: bool, cudnn: bool) -> None:
+    def __init__(self, shape: RnnShape, both_ways: bool, library: _Library | None) -> None:
         self._shape, self._both_ways = shape, both_ways
         size, cells = shape.proj_size or shape.hidden_size, shape.layers * shape.directions
         between = shape.directions * size
@@ -65,7 +93,11 @@ class _Cost:
         self._state = shape.itemsize * cells * shape.batch * carried  # of all the cells
 
         # Values for each row of a segment: each layer's input, output and tapes, and gradients.
-        tape = cell_tape(shape.kind, shape.hidden_size, shape.proj_size)
+        tape = (
+            0
+            if library and library.tapes
+            else cell_tape(shape.kind, shape.hidden_size, shape.proj_size)
+        )
         if shape.directions == 1 or both_ways:
             together, flow = cells, shape.input_size + shape.layers * between
         else:
@@ -74,20 +106,26 @@ class _Cost:
         if shape.dropout:
             transient = max(transient, (4 + shape.itemsize) * between)
         self._row = shape.itemsize * (2 * flow + together * tape) + transient
-        self._row_outside = 40 * shape.dropout + cudnn * _CUDNN_TAPES * self._row
+        self._row_outside = 40 * shape.dropout
 
         # States: the first, the last, one at work, a zero one, and the gradients of those.
-        self._fixed = 8 * self._state + 8 * shape.itemsize * shape.hidden_size
+        self._fixed = 8 * self._state + 16 * shape.itemsize * shape.hidden_size
         self._fixed += shape.dropout * 4 * (DROPOUT_POOL + between)
-        self._fixed += cudnn * (_CUDNN_BYTES + 2 * shape.itemsize * shape.parameters)
+        if library:
+            widest = max(shape.input_size, shape.hidden_size, between if shape.layers > 1 else 0)
+            alive = together if library.tapes else 1
+            self._row_outside += alive * library.hidden_sizes * shape.itemsize * widest
+            weights = min(shape.parameters, alive * 4 * shape.hidden_size * (widest + size + 2))
+            self._fixed += library.weight_copies * shape.itemsize * weights + library.fixed_bytes
         if together == 1 and shape.layers > 1:  # the outputs between layers, and two gradients
             whole = shape.layers - 1 + min(2, shape.layers - 1)
             self._fixed += whole * shape.itemsize * shape.rows * between
 
     def lengths(self, best_steps: int) -> list[int]:
         """Segment lengths worth trying. One above the best pays only by storing fewer states."""
-        powers = (2**n for n in range(self._shape.steps.bit_length()))
-        return sorted({best_steps, *(n for n in powers if self._both_ways or n < best_steps)})
+        most = self._shape.steps if self._both_ways else best_steps
+        ladder = (factor << n for n in range(most.bit_length()) for factor in (1, 3))
+        return sorted({best_steps, *(steps for steps in ladder if steps <= most)})
 
     def scratch(self, steps: int) -> int:
         shape = self._shape
@@ -102,14 +140,19 @@ class _Cost:
     def slots(self, steps: int, budget: int) -> int:
         return min(self._segments(steps), (budget - self._without_states(steps)) // self._state)
 
-    def work(self, steps: int, budget: int, best_steps: int) -> float:
-        """Rough time, in forward passes: four at the least, and more for short segments."""
+    def repeats(self, steps: int, budget: int) -> int:
+        """The most times that any segment is recomputed."""
         segments, slots = self._segments(steps), self.slots(steps, budget)
         repeats, reach = 1, slots + 2
         while reach < segments and not self._both_ways:
             repeats += 1
             reach = reach * (slots + 1 + repeats) // repeats
-        return (3 + repeats) * (1 + best_steps / (8 * steps) + steps / (100 * best_steps))
+        return repeats
+
+    def work(self, steps: int, budget: int, best_steps: int) -> float:
+        """Rough time, in forward passes: four at the least, and more for odd segment lengths."""
+        slowness = 1 + best_steps / (8 * steps) + steps / (100 * best_steps)
+        return (3 + self.repeats(steps, budget)) * slowness
 
     def _segments(self, steps: int) -> int:
         return -(-self._shape.steps // steps)

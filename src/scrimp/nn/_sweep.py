@@ -33,8 +33,11 @@ class Sweep(Protocol):
     ) -> None:
         """`steps` are in the order in which they run."""
 
-    def forward(self, x: Tensor, state: State, out: Tensor) -> None:
-        """Advance `state` in place, and write each row's h to `out`."""
+    def forward(self, x: Tensor, state: State, out: Tensor, keep: bool) -> None:
+        """Advance `state` in place, and write each row's h to `out`. `keep` allows backward."""
+
+    def replay(self, x: Tensor, state: State, out: Tensor) -> None:
+        """`forward` with `keep`, when `out` already holds the result."""
 
     def backward(self, out_grad: Tensor, state_grad: State, x_grad: Tensor, learn: bool) -> None:
         """Take `state_grad` back in place. Add to `x_grad` and, to `learn`, to the weights'."""
@@ -48,10 +51,14 @@ class StackSweep:
     ) -> None:
         self._kind, self._weights, self._steps, self._compute = kind, weights, steps, compute
 
-    def forward(self, x: Tensor, state: State, out: Tensor) -> None:
+    def forward(self, x: Tensor, state: State, out: Tensor, keep: bool) -> None:
         self._cell = CELLS[self._kind](self._weights, x, self._compute)
         for rows, part in running(self._steps, state):
             self._cell.step(rows, part, out[rows])
+
+    def replay(self, x: Tensor, state: State, out: Tensor) -> None:
+        self._cell = CELLS[self._kind](self._weights, x, self._compute)
+        self._cell.replay(list(running(self._steps, state)), out)
 
     def backward(self, out_grad: Tensor, state_grad: State, x_grad: Tensor, learn: bool) -> None:
         with self._compute.stack.frame():

@@ -178,7 +178,7 @@ class Recurrent(Model):
         ):
             with compute.stack.frame(keep):
                 sweeps.append(StackSweep(self.spec.cell, cell, steps, compute))
-                sweeps[-1].forward(x, self.zero_state(count, compute), columns)
+                sweeps[-1].forward(x, self.zero_state(count, compute), columns, keep)
         if residual := out.shape == x.shape:
             out += x
 

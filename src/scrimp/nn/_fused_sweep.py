@@ -1,4 +1,4 @@
-"""A sweep through torch's own recurrent layer, which on CUDA is cuDNN."""
+"""A sweep through torch's own recurrent layer, which is cuDNN on CUDA and oneDNN on a CPU."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -12,32 +12,38 @@ from scrimp.nn._compute import Compute
 from scrimp.recompute._seeded import gradients
 
 
-class CudnnSweep:
-    """Keeps: a copy of the weights in cuDNN's layout, and cuDNN's reserve, outside the stack."""
+class FusedSweep:
+    """Keeps: the library's own copy of the weights and its own tape, outside the stack."""
 
     def __init__(
         self, kind: str, weights: CellWeights, steps: Sequence[slice], compute: Compute
     ) -> None:
         self._weights = [weight for weight in vars(weights).values() if weight is not None]
-        self._layer = _layer(kind, weights).to_empty(device=compute.stack.device)
-        for parameter, weight in zip(self._layer.parameters(), self._weights, strict=True):
-            parameter.copy_(weight.value)
+        self._layer = _layer(kind, weights)
+        names = [name for name, _ in self._layer.named_parameters()]
+        for name, weight in zip(names, self._weights, strict=True):
+            setattr(self._layer, name, nn.Parameter(weight.value.data))
+        self._layer.flatten_parameters()  # for cuDNN; it moves these aliases, not the weights
         # One call for each run of steps with the same batch, since in reverse the batch grows.
         runs = groupby(steps, key=lambda rows: rows.stop - rows.start)
         self._runs = [(batch, list(run)) for batch, run in runs]
         self._graphs: list[tuple[list[Tensor], list[Tensor]]] = []
 
-    def forward(self, x: Tensor, state: State, out: Tensor) -> None:
+    def forward(self, x: Tensor, state: State, out: Tensor, keep: bool) -> None:
         for batch, run in self._runs:
             parts = _in_order(x, run), *(part[None, :batch] for part in state)
-            inputs = [part.clone().requires_grad_() for part in parts]
-            with torch.enable_grad():
+            inputs = [part.clone().requires_grad_(keep) for part in parts]
+            with torch.set_grad_enabled(keep):
                 y, last = self._layer(inputs[0], tuple(inputs[1:]) if state[1:] else inputs[1])
             outputs = [y, *last] if state[1:] else [y, last]
             _rows(out, run).copy_(_flipped(y, run))
             for part, new in zip(state, outputs[1:], strict=True):
                 part[:batch] = new[0]
-            self._graphs.append((inputs, outputs))
+            if keep:
+                self._graphs.append((inputs, outputs))
+
+    def replay(self, x: Tensor, state: State, out: Tensor) -> None:
+        self.forward(x, state, out, keep=True)
 
     def backward(self, out_grad: Tensor, state_grad: State, x_grad: Tensor, learn: bool) -> None:
         parameters = list(self._layer.parameters()) if learn else []
