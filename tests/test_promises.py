@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import MIB, events, losses, run_scrimp, write_pairs
+from tests.support import MIB, events, losses, run_python, run_scrimp, write_pairs
 
 SMALL_MODEL = "--dim 48 --ffn 96 --heads 4 --n-enc-layers 1 --n-dec-layers 2"
 
@@ -50,6 +50,20 @@ def test_the_minimum_is_enough_and_needed_and_less_is_refused(data, tmp_path, mo
     for steps in (2, 3):  # the second resumes
         done = run_scrimp("train", *flags, "--memory", f"{least}B", "--steps", steps)
         assert 0.85 * least <= done.peak_bytes <= least
+
+
+@pytest.mark.parametrize("first", ["scrimp", "torch"])
+def test_a_program_can_try_again_with_the_minimum_it_was_given(data, tmp_path, first):
+    script = """
+import sys, scrimp
+settings = dict(train=sys.argv[2:], out=sys.argv[1], dim=32, ffn=32, steps=1, device="cpu")
+try:
+    scrimp.train(scrimp.TrainConfig(memory=1, **settings))
+except scrimp.BudgetTooSmall as refusal:
+    print(scrimp.train(scrimp.TrainConfig(memory=refusal.minimum_bytes, **settings)).budget_bytes)
+"""
+    done = run_python("-c", f"import {first}{script}", tmp_path, *data[1:3])
+    assert done.peak_bytes <= int(done.out)
 
 
 def test_small_trains_in_512_mib_and_translates_in_400(data, tmp_path):

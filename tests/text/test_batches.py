@@ -13,7 +13,7 @@ from scrimp.text._vocabulary import Vocabulary
 
 
 def build(folder, pairs, max_len=30):
-    vocabulary = Vocabulary(learn_vocabulary(["a b"], "word", 10), "word")
+    vocabulary = Vocabulary(learn_vocabulary([("a", 1), ("b", 1)], "word", 10), "word")
     return Corpus.build(folder, "origin", pairs, vocabulary, max_len)
 
 

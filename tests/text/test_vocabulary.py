@@ -1,14 +1,18 @@
 import pytest
 
 from scrimp import InputError
-from scrimp.text._learning import learn_vocabulary
+from scrimp.text._learning import count_words, learn_vocabulary
 from scrimp.text._vocabulary import Vocabulary
 
 SAMPLE = [f"Le chien n°{n} court… vite, très vite." for n in range(50)]
 
 
-def learned(kind, size=8000, sample=SAMPLE):
-    return Vocabulary(learn_vocabulary(sample, kind, size), kind)
+def model(kind, size=8000, sample=SAMPLE):
+    return learn_vocabulary(count_words(sample, kind, size), kind, size)
+
+
+def learned(kind, *args):
+    return Vocabulary(model(kind, *args), kind)
 
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram", "word", "char"])
@@ -16,7 +20,7 @@ def test_a_small_text_gives_a_small_vocabulary_that_restores_it(kind):
     vocabulary = learned(kind)
     assert len(vocabulary) < 500
     assert [vocabulary.decode(vocabulary.encode(line)) for line in SAMPLE] == SAMPLE
-    assert learn_vocabulary(SAMPLE, kind, 8000) == learn_vocabulary(SAMPLE, kind, 8000)
+    assert model(kind) == model(kind)
 
 
 def test_each_unknown_word_is_one_token_that_is_never_written():

@@ -13,8 +13,8 @@ from scrimp.memory._stack import Stack
 from scrimp.memory._workspace import workspace
 from scrimp.nn._cells import CellWeights
 from scrimp.nn._compute import Compute
-from scrimp.nn._fused_sweep import FusedSweep
 from scrimp.nn._dropout import KeyedDropout
+from scrimp.nn._fused_sweep import FusedSweep
 from scrimp.nn._geometry import Tiling, spans
 from scrimp.nn._rnn_network import Key, Network, States, Timeline
 from scrimp.nn._rnn_passes import BothWays, OneWay, Part, Pass

@@ -75,7 +75,7 @@ def plan_training(
 ) -> Plan:
     """`earlier_peak` is that of a phase which ended before training, and so shares nothing."""
     weights = 4 * model.parameters
-    parts = _common_parts(model, machine, text_bytes + 64 * batch.pool_pairs)
+    parts = _common_parts(model, machine, text_bytes)
     parts |= {"gradients": weights, "optimizer": 2 * weights}
 
     def worst_sentence(tiling: Tiling) -> int:

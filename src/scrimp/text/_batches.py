@@ -23,6 +23,12 @@ class BatchSize:
         """Pairs that are sorted together: enough for dozens of batches."""
         return max(2**15, self.count * (2 if self.unit == "tokens" else 32))
 
+    def host_bytes(self, pairs: int | None) -> int:
+        """For one sorted pool and one batch, neither larger than a corpus of that many `pairs`."""
+        sentences = self.count // 2 if self.unit == "tokens" else self.count
+        most = pairs or self.pool_pairs
+        return 64 * min(self.pool_pairs, most) + 640 * min(sentences, most)
+
     def cuts(self, lengths: NDArray[np.integer]) -> list[int]:
         """Where batches begin and end along these target lengths."""
         if self.unit == "sentences":

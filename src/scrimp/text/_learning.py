@@ -10,6 +10,8 @@ import sentencepiece
 from scrimp.errors import InputError
 from scrimp.text._reading import clean
 
+Words = list[tuple[str, int]]  # each with its count
+
 SAMPLE_CHARS = 5_000_000
 _SPECIAL_PIECES = 3  # unknown, begin and end
 _LONGEST_WORD = 128  # text without spaces is cut into runs of this many characters
@@ -24,19 +26,22 @@ def _distinct_chars(size: int) -> int:
     return min(max(50 * size, 100_000), 1_000_000 + 10 * size)
 
 
-def learning_bytes(sample: Sequence[str], kind: str, size: int) -> int:
-    """The most that `learn_vocabulary` adds to the process."""
+def counting_bytes(sample: Sequence[str]) -> int:
+    """The most that the sample and `count_words` add to the process."""
+    return _COUNTING_BYTES * sum(map(len, sample))
+
+
+def learning_bytes(sample: Sequence[str], words: Words | None, kind: str, size: int) -> int:
+    """The most that all of the learning adds. It is known better once the `words` are counted."""
     chars = sum(map(len, sample))
-    return max(_COUNTING_BYTES * chars, _TRAINER_BYTES[kind] * min(chars, _distinct_chars(size)))
+    distinct = min(chars + len(sample), _distinct_chars(size))
+    if words is not None:
+        distinct = min(distinct, sum(len(word) + 1 for word, _ in words))
+    return max(counting_bytes(sample), 4 * chars + _TRAINER_BYTES[kind] * distinct)
 
 
-def learn_vocabulary(sample: Sequence[str], kind: str, size: int) -> bytes:
-    """A SentencePiece model of `size` pieces, or of as many as the sample allows.
-
-    No piece crosses a space, so the trainer gets each distinct word once, with its count. That
-    takes a fraction of the time and memory of whole lines.
-    """
-    words = _count_words(sample, kind, size)
+def learn_vocabulary(words: Words, kind: str, size: int) -> bytes:
+    """A SentencePiece model of `size` pieces, or of as many as the words allow."""
     if not words:
         raise InputError("The training files hold only blank lines. Give files with text in them.")
     model = io.BytesIO()
@@ -61,7 +66,11 @@ def learn_vocabulary(sample: Sequence[str], kind: str, size: int) -> bytes:
     return model.getvalue()
 
 
-def _count_words(sample: Sequence[str], kind: str, size: int) -> list[tuple[str, int]]:
+def count_words(sample: Sequence[str], kind: str, size: int) -> Words:
+    """The commonest words, which are all that the trainer needs, as no piece crosses a space.
+
+    Training on each word once, with its count, takes a fraction of the memory of whole lines.
+    """
     words, characters = Counter[str](), Counter[str]()
     for line in map(clean, sample):
         characters.update(line)

@@ -5,6 +5,7 @@ take later, and that phase adds nothing to its peak.
 """
 
 import logging
+import sys
 import zlib
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -14,7 +15,13 @@ from scrimp.memory import _host
 from scrimp.memory._allocator import trim_heap, tune_allocator
 from scrimp.memory._sizes import MIB, budget_bytes
 from scrimp.plan._steady import steady
-from scrimp.text._learning import SAMPLE_CHARS, learn_vocabulary, learning_bytes
+from scrimp.text._learning import (
+    SAMPLE_CHARS,
+    count_words,
+    counting_bytes,
+    learn_vocabulary,
+    learning_bytes,
+)
 from scrimp.text._vocabulary import Vocabulary
 from scrimp.translation._config import TrainConfig, flag, parallel_text
 from scrimp.translation._run_folder import Progress, RunFolder
@@ -24,6 +31,22 @@ _SMALLEST_RUNTIME = 220 * MIB  # no run is smaller than Python with torch
 # Files are compared by their contents, and a preset by the sizes that it stands for.
 _MAY_CHANGE = {"train", "valid", "vocab", "out", "encoding", "preset"}
 _MAY_CHANGE |= {s.name for s in fields(TrainConfig) if s.metadata["group"] in ("Budget", "Length")}
+# The last vocabulary, so that a program that was refused once need not find room to learn it again.
+_learned: dict[tuple[object, ...], bytes] = {}
+
+
+@dataclass(frozen=True)
+class Learning:
+    """The memory of the phase that learns the vocabulary."""
+
+    start_bytes: int
+    added_bytes: int  # 0 if there is nothing to learn
+    after_torch: bool
+
+    def peak_bytes(self, runtime_bytes: int) -> int:
+        if self.after_torch:  # a second call, with the budget that this one names, starts later
+            return max(self.start_bytes, runtime_bytes) + self.added_bytes
+        return steady("text", self.start_bytes, 8 * MIB) + self.added_bytes
 
 
 @dataclass(frozen=True)
@@ -31,9 +54,10 @@ class Inputs:
     vocab_size: int
     vocabulary: bytes | None  # None with no text, or with no room to learn it
     fingerprints: dict[str, list[str]]
+    pairs: int | None  # lines of training text, if there is any
     longest_line: int  # characters, in any file
     longest_reference: int  # characters, in a validation target
-    learning_peak: int  # of the process while it learns the vocabulary
+    learning: Learning
 
 
 def examine(config: TrainConfig, saved_vocab: Path | None = None) -> Inputs:
@@ -43,16 +67,16 @@ def examine(config: TrainConfig, saved_vocab: Path | None = None) -> Inputs:
     given = Path(config.vocab) if config.vocab else saved_vocab
     vocabulary = Vocabulary.read_model(given) if given else None
     tune_allocator()
-    start = _host.resident_bytes()
+    start, after_torch = _host.resident_bytes(), "torch" in sys.modules
     held_out, surveys = valid.survey(), train.survey(0 if given else SAMPLE_CHARS)
 
-    peak = 0
-    if surveys and not given:
-        sample = [line for found in surveys for line in found.sample]
-        need = learning_bytes(sample, config.tokens, config.vocab_size)
-        peak = steady("text", start, 8 * MIB) + need
-        if peak <= _SMALLEST_RUNTIME or _has_room(config, peak):
-            vocabulary = learn_vocabulary(sample, config.tokens, config.vocab_size)
+    key = config.tokens, config.vocab_size, *(found.fingerprint for found in surveys)
+    vocabulary, added = vocabulary or _learned.get(key), 0
+    if surveys and vocabulary is None:
+        vocabulary, added = _learn(config, [x for found in surveys for x in found.sample], start)
+        if vocabulary:
+            _learned.clear()
+            _learned[key] = vocabulary
     size = len(Vocabulary(vocabulary, config.tokens)) if vocabulary else config.vocab_size
     if vocabulary and not given and size < config.vocab_size and config.tokens != "char":
         _log.info(f"The text allows {size:,} pieces of the {config.vocab_size:,} in --vocab-size.")
@@ -65,14 +89,27 @@ def examine(config: TrainConfig, saved_vocab: Path | None = None) -> Inputs:
             "valid": [found.fingerprint for found in held_out],
             "vocab": [f"{zlib.crc32(vocabulary or b''):08x}"],
         },
+        pairs=sum(found.lines for found in surveys[::2]) or None,
         longest_line=max((found.longest for found in (*surveys, *held_out)), default=0),
         longest_reference=max((found.longest for found in held_out[1::2]), default=0),
-        learning_peak=peak,
+        learning=Learning(start, added, after_torch),
     )
 
 
+def _learn(config: TrainConfig, sample: list[str], start: int) -> tuple[bytes | None, int]:
+    """The vocabulary, unless there is no room to learn it, and the bytes that this takes."""
+    recipe = config.tokens, config.vocab_size
+    words = (
+        count_words(sample, *recipe) if _has_room(config, start + counting_bytes(sample)) else None
+    )
+    added = learning_bytes(sample, words, *recipe)
+    if words is None or not _has_room(config, start + added):
+        return None, added
+    return learn_vocabulary(words, *recipe), added
+
+
 def _has_room(config: TrainConfig, host_bytes: int) -> bool:
-    if host_bytes <= budget_bytes(config.memory, _host.available_bytes):
+    if host_bytes <= max(_SMALLEST_RUNTIME, budget_bytes(config.memory, _host.available_bytes)):
         return True
     from scrimp.memory._devices import get_device
 

@@ -91,6 +91,7 @@ class TrainingPlanner:
     def _plan(self, config: TrainConfig, vocab_size: int) -> Plan:
         inputs, machine = self._inputs, self._machine
         text = line_bytes(inputs.longest_line) + metric_bytes(inputs.longest_reference, chrf=False)
+        text += batch_size(config).host_bytes(inputs.pairs)
         return plan_training(
             footprint_of(model_spec(config, vocab_size), self.dtype),
             machine,
@@ -98,7 +99,9 @@ class TrainingPlanner:
             Limits.for_max_len(config.max_len),
             batch_size(config),
             text_bytes=text,
-            earlier_peak=inputs.learning_peak if machine.is_host else 0,
+            earlier_peak=inputs.learning.peak_bytes(machine.runtime_bytes)
+            if machine.is_host
+            else 0,
         )
 
     def _ideas(self) -> Iterator[dict[str, Any]]:
