@@ -7,13 +7,11 @@ Every contender runs in a process of its own, in turn, several times over. They 
 """
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
+
+from timing import measured
 
 WARM_UP = 5  # updates that are not timed
 SETTINGS = ["--preset", "small", "--vocab-size", "8000", "--batch-tokens", "2048"]
@@ -25,30 +23,18 @@ CONTENDERS = {
 PLAIN = "nn.Transformer, fp32, no limit"
 
 
-def measured(command: list[str], log: Path) -> tuple[float, int]:
-    """Target tokens a second by the command's log, and its peak bytes by the kernel's count."""
-    with tempfile.TemporaryFile("w+") as errors:
-        child = subprocess.Popen([sys.executable, *command], stderr=errors)
-        _, status, usage = os.wait4(child.pid, 0)
-        if status:
-            errors.seek(0)
-            sys.exit(errors.read())
-    events = map(json.loads, log.read_text().splitlines())
-    updates = [event for event in events if event["event"] == "update"][WARM_UP:]
-    tokens, seconds = (sum(u[key] for u in updates) for key in ("target_tokens", "seconds"))
-    return tokens / seconds, usage.ru_maxrss * 1024
-
-
-def one_round(data: Path, updates: int, folder: Path) -> dict[str, tuple[float, int]]:
+def one_round(data: Path, updates: int, folder: Path) -> dict[str, tuple[float, int, str]]:
     files = [str(next(data.glob(f"train.{language}*"))) for language in ("en", "fr")]
     steps = str(WARM_UP + updates)
     results = {}
     for index, (name, flags) in enumerate(CONTENDERS.items()):
         run = folder / str(index)
         train = ["-m", "scrimp", "train", "--train", *files, "--out", str(run), "--device", "cpu"]
-        results[name] = measured([*train, *SETTINGS, *flags, "--steps", steps], run / "log.jsonl")
+        results[name] = measured(
+            [*train, *SETTINGS, *flags, "--steps", steps], run / "log.jsonl", WARM_UP
+        )
     plain, log = Path(__file__).with_name("plain_transformer.py"), folder / "plain.jsonl"
-    results[PLAIN] = measured([str(plain), str(folder / "0"), steps, str(log)], log)
+    results[PLAIN] = measured([str(plain), str(folder / "0"), steps, str(log)], log, WARM_UP)
     return results
 
 
