@@ -67,6 +67,19 @@ def _copy(states: States, keys: Sequence[Key]) -> States:
     return {key: [part.clone() for part in states[key]] for key in keys}
 
 
+def _shelf(like: States, keys: Sequence[Key], count: int) -> list[States]:
+    """Room for `count` zero states, in one go: taken one by one they would fragment the heap."""
+    blocks = {key: [part.new_zeros(count, *part.shape) for part in like[key]] for key in keys}
+    return [{key: [block[i] for block in blocks[key]] for key in keys} for i in range(count)]
+
+
+def _store(states: States, into: States) -> States:
+    for key, state in states.items():
+        for part, place in zip(state, into[key], strict=True):
+            place.copy_(part)
+    return into
+
+
 class OneWay:
     """Layers that all run in one direction, on a binomial schedule of segments."""
 
@@ -75,6 +88,7 @@ class OneWay:
         self._indices = range(count)[:: -1 if part.keys[0][1] else 1]
         self._schedule = Schedule(count, slots, state_bytes=1, tape_bytes=slots + 1)
         self._stored = {0: first}
+        self._slots = _shelf(first, part.keys, slots)
 
     def forward(self, out: Tensor, compute: Compute) -> States:
         leg = next(self._schedule.legs())
@@ -100,7 +114,7 @@ class OneWay:
         for place in range(start, stop):
             self._part.run(self._indices[place], states, compute, out)
             if place + 1 in stores:
-                self._stored[place + 1] = _copy(states, self._part.keys)
+                self._stored[place + 1] = _store(states, self._slots[len(self._stored) - 1])
         return states
 
 
@@ -143,8 +157,7 @@ class BothWays:
 
     def _table(self, known: States, edges: tuple[int, int]) -> list[States]:
         """States for each segment: `known` at each direction's edge, and zero until found."""
-        zeros = {key: [torch.zeros_like(part) for part in known[key]] for key in self._part.keys}
-        table = [dict(zeros) for _ in self._part.segments]
+        table = _shelf(known, self._part.keys, len(self._part.segments))
         for key in self._part.keys:
             table[edges[key[1]]][key] = known[key]
         return table
@@ -153,5 +166,8 @@ class BothWays:
     def _hand_on(
         states: States, direction: int, table: list[States], index: int, beyond: States
     ) -> None:
-        target = table[index] if 0 <= index < len(table) else beyond
-        target.update({key: state for key, state in states.items() if key[1] == direction})
+        ours = {key: state for key, state in states.items() if key[1] == direction}
+        if 0 <= index < len(table):
+            _store(ours, table[index])
+        else:
+            beyond.update(ours)
