@@ -96,7 +96,7 @@ def test_a_wobbling_measurement_gives_one_figure(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     for first in range(800, 880, 3):
         figure = steady(f"from{first}", first, 80)
-        assert {steady(f"from{first}", first + d, 80) for d in (60, -59, 1, 0)} == {figure}
+        assert {steady(f"from{first}", first + d, 80) for d in (40, -39, 1, 0)} == {figure}
         assert steady(f"from{first}", figure + 1, 80) > figure
 
 

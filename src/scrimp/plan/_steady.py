@@ -18,7 +18,7 @@ def steady(name: str, measured: int, step: int, earlier: int | None = None) -> i
 
     `earlier` is a figure that the caller has used before. It wins if it still holds.
     """
-    wobble = 3 * step // 4
+    wobble = step // 2
     fresh = round_up(measured + wobble, step)
     holding = range(round_up(measured, step), measured + step + 2 * wobble, step)
     if earlier is not None and earlier in holding:
