@@ -17,7 +17,7 @@ _PARTS = {
     "gradients": "in fp32",
     "optimizer": "AdamW's two moments",
     "workspace": "activations, logits and the search cache",
-    "kernels": "compiled for each shape of matrix product",
+    "kernels": "what the matrix library compiles or keeps",
     "text": "the vocabulary, batch order and lines in hand",
     "temporaries": "what kernels and threads allocate for themselves",
 }

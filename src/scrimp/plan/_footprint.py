@@ -29,6 +29,10 @@ class Footprint(Protocol):
     def vocab_size(self) -> int: ...
 
     @property
+    def largest_block(self) -> int:
+        """Elements in the largest part of a weight that one matrix product reads."""
+
+    @property
     def blocks(self) -> int:
         """How many parts of the model can be recomputed instead of kept."""
 

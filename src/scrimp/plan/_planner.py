@@ -143,6 +143,10 @@ def _share_out(
     tilings = phase.tilings if machine.kernel_bytes else (Tiling(),)
 
     def kernels(tiling: Tiling) -> int:
+        if machine.is_host and not machine.kernel_bytes:
+            # MKL compiles nothing, but keeps the buffers into which it packs operands.
+            block = 4 * model.largest_block
+            return 2 * block + machine.threads * min(block, 2 * MIB)
         return phase.products * model.kernels(tiling) * machine.kernel_bytes
 
     leanest = tilings[0]

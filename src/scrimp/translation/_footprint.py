@@ -22,6 +22,10 @@ class ModelFootprint:
     def vocab_size(self) -> int:
         return self.spec.vocab_size
 
+    @cached_property
+    def largest_block(self) -> int:
+        return _largest_block(shape for shape in self.spec.shapes.values() if len(shape) == 2)
+
     def narrow_bytes(self, elements: int) -> int:
         """For the bf16 copy of fp32 values, if products need one."""
         return 0 if self.operand_size == 4 else self.operand_size * elements
@@ -34,6 +38,10 @@ class ModelFootprint:
 
     def staging_bytes(self, matrices: Iterable[tuple[int, ...]]) -> int:
         """A block of a weight's gradient in bf16, and a slice of it in fp32."""
-        block = max(weight_block(height) * width for height, width in matrices)
+        block = _largest_block(matrices)
         narrow = self.narrow_bytes(block)
         return narrow and narrow + 4 * min(block, WIDEN_ELEMENTS)
+
+
+def _largest_block(matrices: Iterable[tuple[int, ...]]) -> int:
+    return max(weight_block(height) * width for height, width in matrices)
