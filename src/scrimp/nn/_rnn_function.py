@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from scrimp.memory._allocator import trim_heap
 from scrimp.memory._stack import Stack
 from scrimp.memory._workspace import workspace
 from scrimp.nn._cells import CellWeights
@@ -99,6 +100,8 @@ class _Run:
                     last |= passes[-1].forward(columns, compute)
                 self._stages.append((source, passes))
                 source = out
+        if like.is_cpu and job.plan.fused[0] and job.plan.segment_steps < shape.steps:
+            trim_heap()  # the fused kernel's scratch is free now, but would stay resident
         return source, *job.join(last)
 
     def backward(
