@@ -1,9 +1,12 @@
 """Made-up text, and scrimp run in a child process whose memory the kernel measures."""
 
 import json
+import os
 import random
+import socket
 import subprocess
 import sys
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +15,7 @@ import pytest
 from scrimp import BudgetTooSmall, TrainConfig
 
 MIB = 2**20
+ROOT = Path(__file__).parent.parent
 
 # A child's high-water mark starts at its parent's size, so a small process stands in between.
 _LAUNCHER = """
@@ -97,3 +101,45 @@ def losses(run, kind="update"):
 
 def last_checkpoint(run):
     return max((Path(run) / "checkpoints").glob("step-*"))
+
+
+@contextmanager
+def started_ranks(count, *args, each=lambda rank: ()):
+    """Python processes with the environment that torchrun gives, but no agent to clean up."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+    common |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "PYTHONPATH": ROOT}
+    with ExitStack() as stack:
+        children = []
+        for rank in range(count):
+            settings = common | {"RANK": rank, "LOCAL_RANK": rank}
+            child = subprocess.Popen(
+                [sys.executable, *map(str, (*args, *each(rank)))],
+                env=os.environ | {name: str(value) for name, value in settings.items()},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+            children.append(stack.enter_context(child))
+            stack.callback(child.kill)
+        yield children
+
+
+def run_ranks(count, *args, code=0, **options):
+    """What each rank printed, on standard output and on standard error."""
+    with started_ranks(count, *args, **options) as children:
+        printed = [child.communicate(timeout=200) for child in children]
+    assert [child.returncode for child in children] == [code] * count, printed
+    return printed
+
+
+def on_ranks(count, module, function, *args):
+    """Call a test module's function in each rank of a gloo group, and return their results."""
+    script = (
+        "import json, sys, torch.distributed as dist; dist.init_process_group('gloo');"
+        f"from {module} import {function}; print(json.dumps({function}(*sys.argv[1:])));"
+        "dist.barrier(); dist.destroy_process_group()"
+    )
+    return [json.loads(out) for out, _ in run_ranks(count, "-c", script, *args)]

@@ -1,7 +1,7 @@
 """Train and run sequence models inside one stated memory budget.
 
-The names in `__all__`, here and in `scrimp.nn`, are the public interface. They load on first
-use, so that importing scrimp does not import torch.
+The names in `__all__`, here, in `scrimp.nn` and in `scrimp.sparse`, are the public interface. They
+load on first use, so that importing scrimp does not import torch.
 """
 
 from importlib import import_module
@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from scrimp.errors import BudgetTooSmall, InputError, ScrimpError
 
 if TYPE_CHECKING:
-    from scrimp import nn
+    from scrimp import nn, sparse
+    from scrimp.loading._prefetcher import Prefetcher
     from scrimp.memory._meter import measure
     from scrimp.memory._workspace import workspace
     from scrimp.recompute._scan import scan
@@ -21,17 +22,20 @@ if TYPE_CHECKING:
 __all__ = [
     "BudgetTooSmall",
     "InputError",
+    "Prefetcher",
     "ScrimpError",
     "TrainConfig",
     "Translator",
     "measure",
     "nn",
     "scan",
+    "sparse",
     "train",
     "workspace",
 ]
 
 _HOMES = {
+    "Prefetcher": "loading._prefetcher",
     "TrainConfig": "translation._config",
     "Translator": "translation._translator",
     "measure": "memory._meter",

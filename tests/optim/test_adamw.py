@@ -8,8 +8,14 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from scrimp.optim import _adamw
-from scrimp.optim._adamw import AdamW
+from scrimp.optim._optimizer import Optimizer
 from scrimp.optim._schedule import Schedule
+from scrimp.ranks._group import ALONE
+from scrimp.ranks._saving import Saved
+
+
+def AdamW(values, grads, **settings):
+    return Optimizer(Saved({"all": values.shape}, values), grads, {}, ALONE, **settings)
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -37,7 +43,7 @@ def test_a_non_finite_gradient_changes_nothing(bad):
     assert not math.isfinite(optimizer.step(0.1))
     assert values.eq(1).all()
     assert optimizer.steps == 0
-    assert not any(moment.any() for moment in optimizer.moments.values())
+    assert not any(moment.local.any() for moment in optimizer.saved())
 
 
 def test_the_schedules_corners():

@@ -83,14 +83,14 @@ def test_a_recurrent_model_learns_resumes_and_translates(tmp_path, arch):
 def test_a_kill_between_the_checkpoint_and_the_model(tmp_path, unbroken, monkeypatch):
     config = toy_config(tmp_path)
 
-    def killed_at_the_best(path, tensors, notes):
-        if notes["step"] == best:
+    def killed_at_the_best(path, arrays, notes, ranks):
+        if notes.get("step") == best:
             raise Killed
-        real(path, tensors, notes)
+        real(path, arrays, notes, ranks)
 
-    real, best = _loop.write_tensors, scrimp.train(replace(config, out=tmp_path / "x")).best["step"]
+    real, best = _loop.save, scrimp.train(replace(config, out=tmp_path / "x")).best["step"]
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(_loop, "write_tensors", killed_at_the_best)
+        patch.setattr(_loop, "save", killed_at_the_best)
         scrimp.train(config)
     assert outcome(scrimp.train(config).folder) == unbroken
 

@@ -17,6 +17,7 @@ from scrimp.cli._flags import ConfigFile, FileList, with_training_flags
 from scrimp.cli._progress import TrainingDisplay, counting_lines
 from scrimp.errors import InputError
 from scrimp.memory._sizes import format_size
+from scrimp.ranks._launch import launch
 from scrimp.text._parallel import ParallelText
 from scrimp.text._reading import read_blocks, stream_blocks
 from scrimp.translation import _demo, _train
@@ -61,6 +62,9 @@ def demo(
 @with_training_flags
 def train(*, config: ConfigFile = None, **flags: Any) -> None:
     """Train a translation model, or resume one."""
+    if not launch().leads:
+        _train.train(config_from(config, flags))
+        return
     result = _train_showing_progress(config_from(config, flags))
     which = f"the best, from update {result.best['step']}" if result.best else "the latest"
     say(f"The weights in {result.folder} are {which}.")
@@ -70,11 +74,13 @@ def train(*, config: ConfigFile = None, **flags: Any) -> None:
 @with_training_flags
 def plan(*, config: ConfigFile = None, json: _Json = False, **flags: Any) -> None:
     """Show where the memory of a training run would go, and the least that it needs."""
-    planner = _train.plan(config_from(config, flags))
+    summary = _train.plan(config_from(config, flags))
+    if not launch().leads:
+        return
     if json:
-        print(json_format.dumps(planner.summary()))
+        print(json_format.dumps(summary))
     else:
-        _tables.show_plan(planner.summary())
+        _tables.show_plan(summary)
 
 
 @app.command(sort_key=3)

@@ -65,13 +65,14 @@ class TrainingDisplay:
     def _show_start(self, event: dict[str, Any]) -> None:
         self._start = event | {"at": time.monotonic()}
         corpus = event["corpus"]
+        several = f", in {event['ranks']} ranks with a budget each" if event["ranks"] > 1 else ""
         say(
             f"{corpus['pairs']:,} pairs. Left out: {corpus['blank']:,} with a blank side, "
             f"{corpus['too_long']:,} longer than --max-len {self._config.max_len}."
         )
         say(
             f"{event['parameters']:,} parameters and {event['vocab_size']:,} pieces, "
-            f"in {event['precision']} on {event['device']}."
+            f"in {event['precision']} on {event['device']}{several}."
         )
         origin = " (80% of what is available)" if self._config.memory is None else ""
         say(

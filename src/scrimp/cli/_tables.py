@@ -16,6 +16,7 @@ _PARTS = {
     "weights": "in fp32, with a bf16 copy if products use one",
     "gradients": "in fp32",
     "optimizer": "AdamW's two moments",
+    "exchange": "gradients and rows on their way between ranks",
     "workspace": "activations, logits and the search cache",
     "kernels": "what the matrix library compiles or keeps",
     "text": "the vocabulary, batch order and lines in hand",

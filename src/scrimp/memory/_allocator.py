@@ -4,11 +4,13 @@ import ctypes
 import platform
 from functools import cache
 
-from scrimp.memory._sizes import MIB
+from scrimp.memory._sizes import MIB, round_up
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
+_MADV_HUGEPAGE = 14
+_HUGE_PAGE = 2 * MIB
 
 
 @cache
@@ -28,6 +30,14 @@ def tune_allocator(threads: int = 1) -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, threshold)
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * threshold)
         libc.mallopt(_M_ARENA_MAX, 1)  # trimming does not shrink the heaps of other threads
+
+
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """For a block that is yet to be filled, and will then be read at random places."""
+    start = round_up(address, _HUGE_PAGE)
+    length = (address + nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+    if (libc := _glibc()) and length > 0:
+        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_HUGEPAGE)
 
 
 def trim_heap() -> None:

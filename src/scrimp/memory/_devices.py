@@ -4,8 +4,8 @@ import os
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, cached_property
 
 import torch
 
@@ -15,6 +15,7 @@ from scrimp.memory._allocator import trim_heap, tune_allocator
 from scrimp.memory._sizes import GIB, MIB
 
 DeviceName = str | torch.device
+Upload = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Device(ABC):
@@ -51,6 +52,14 @@ class Device(ABC):
     def fence(self, used: torch.Tensor) -> Callable[[], None]:
         """Mark the work queued so far on `used`. The result makes its caller's work follow it."""
 
+    @abstractmethod
+    def uploading(self) -> AbstractContextManager[Upload]:
+        """Copy tensors here without holding up other work. They have arrived when it ends."""
+
+    @abstractmethod
+    def adopt(self, uploaded: list[torch.Tensor]) -> None:
+        """Take over what another thread uploaded, for the calling thread's work."""
+
     def random_state(self) -> list[torch.Tensor]:
         """Of each global generator that work on this device may draw from."""
         return [torch.get_rng_state()]
@@ -83,6 +92,12 @@ class Cpu(Device):
     def fence(self, used: torch.Tensor) -> Callable[[], None]:
         """CPU work is done when its call returns."""
         return lambda: None
+
+    def uploading(self) -> AbstractContextManager[Upload]:
+        return nullcontext(torch.Tensor.cpu)
+
+    def adopt(self, uploaded: list[torch.Tensor]) -> None:
+        """Any thread may use the CPU's tensors."""
 
 
 class Cuda(Device):
@@ -120,12 +135,36 @@ class Cuda(Device):
         event = stream.record_event()
         return lambda: torch.cuda.current_stream(self.torch).wait_event(event)
 
+    @contextmanager
+    def uploading(self) -> Iterator[Upload]:
+        stream, origin = self._side_stream, torch.cuda.current_stream(self.torch)
+
+        def upload(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.is_cuda:  # made on a card by the source, perhaps not yet finished
+                stream.wait_stream(origin)
+            elif not tensor.is_sparse:
+                tensor = tensor.pin_memory()
+            return tensor.to(self.torch, non_blocking=True)
+
+        with torch.cuda.stream(stream):
+            yield upload
+        stream.synchronize()
+
+    def adopt(self, uploaded: list[torch.Tensor]) -> None:
+        # Or the side stream could reuse their memory while this one still reads it.
+        for tensor in uploaded:
+            tensor.record_stream(torch.cuda.current_stream(self.torch))
+
     def random_state(self) -> list[torch.Tensor]:
         return [*super().random_state(), torch.cuda.get_rng_state(self.torch)]
 
     def set_random_state(self, state: list[torch.Tensor]) -> None:
         super().set_random_state(state)
         torch.cuda.set_rng_state(state[1], self.torch)
+
+    @cached_property
+    def _side_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.torch)  # type: ignore[no-untyped-call]
 
     def _context(self) -> int:
         """What the process holds on the card outside torch's allocator."""

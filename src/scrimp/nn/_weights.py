@@ -7,6 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from scrimp.nn._tables import ShardedTable, Table, WholeTable
+from scrimp.ranks._saving import Saved
+from scrimp.sparse._shard import Shard
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -26,34 +30,66 @@ class Weights:
         *,
         trainable: bool,
         narrowed: Collection[str],
+        shards: Mapping[str, Shard],
     ) -> None:
-        """Products read the `narrowed` weights, which must come first, in `operand_dtype`."""
-        self._shapes = shapes
-        count = sum(map(math.prod, shapes.values()))
-        self.values = torch.empty(count, dtype=torch.float32, device=device)
-        self.grads = self.values.new_zeros(count if trainable else 0)
+        """Products read the `narrowed` weights in `operand_dtype`. `shards` stay where they are."""
+        self.shapes, self.shards = shapes, shards
+        self._dense = {name: shape for name, shape in shapes.items() if name not in shards}
+        self.values = torch.empty(_count(self._dense), dtype=torch.float32, device=device)
+        self.grads = self.values.new_zeros(len(self.values) if trainable else 0)
         copied = {} if operand_dtype == torch.float32 else {n: shapes[n] for n in narrowed}
-        assert list(copied) == list(shapes)[: len(copied)]
-        self._copies = self.values.new_empty(
-            sum(map(math.prod, copied.values())), dtype=operand_dtype
-        )
-        operands = _views(self._copies, copied)
+        operands = _views(self.values.new_empty(_count(copied), dtype=operand_dtype), copied)
         grads = self.named(self.grads) if trainable else {}
         self._weights = {
             name: Weight(value, operands.get(name, value), grads.get(name, self.grads))
             for name, value in self.named(self.values).items()
         }
+        self._copied = [self._weights[name] for name in copied]
 
     def __getitem__(self, name: str) -> Weight:
         return self._weights[name]
 
+    def table(self, name: str) -> Table:
+        if name in self.shards:
+            return ShardedTable(self.shards[name])
+        return WholeTable(self[name].value, self[name].grad)
+
     def named(self, flat: Tensor) -> dict[str, Tensor]:
-        """View any buffer with one element for each parameter under the parameters' names."""
-        return _views(flat, self._shapes)
+        """View any buffer with one element for each dense parameter under their names."""
+        return _views(flat, self._dense)
+
+    def write(self, name: str, start: int, elements: Tensor) -> None:
+        """Set a weight from its element `start` on, as far as this rank holds it."""
+        if shard := self.shards.get(name):
+            held, start = shard.weight.view(-1), start - shard.start * shard.weight.shape[1]
+        else:
+            held = self[name].value.view(-1)
+        target = held[max(0, start) : max(0, start + len(elements))]
+        target.copy_(elements[max(0, -start) :][: len(target)])
 
     def refresh_operands(self) -> None:
         """Call after the values change: weights are cast once an update, not once a product."""
-        self._copies.copy_(self.values[: len(self._copies)])
+        for weight in self._copied:
+            weight.operand.copy_(weight.value)
+
+    def zero_gradients(self) -> None:
+        self.grads.zero_()
+        for shard in self.shards.values():
+            shard.gradient.clear()
+
+    def serve(self) -> None:
+        """Lend rows of the sharded tables until every rank has finished with them."""
+        if self.shards:
+            next(iter(self.shards.values())).finish()
+
+    def saved(self) -> list[Saved]:
+        """The dense weights, and then each sharded table."""
+        shards = (shard.saved(name, shard.weight) for name, shard in self.shards.items())
+        return [Saved(self._dense, self.values), *shards]
+
+
+def _count(shapes: Mapping[str, tuple[int, ...]]) -> int:
+    return sum(map(math.prod, shapes.values()))
 
 
 def _views(flat: Tensor, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:

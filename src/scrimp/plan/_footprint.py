@@ -29,6 +29,10 @@ class Footprint(Protocol):
     def vocab_size(self) -> int: ...
 
     @property
+    def dim(self) -> int:
+        """The width of the tables."""
+
+    @property
     def largest_block(self) -> int:
         """Elements in the largest part of a weight that one matrix product reads."""
 

@@ -11,6 +11,7 @@ from scrimp.memory._sizes import MIB, round_up
 from scrimp.nn._geometry import Tiling
 from scrimp.plan._footprint import Footprint, Shape
 from scrimp.plan._plan import CPU_APPETITE, CUDA_APPETITE, FEWEST_LOSS_ROWS, Appetite, Plan
+from scrimp.plan._state import State
 from scrimp.text._batches import BatchSize
 
 # From leanest to fastest. Each tile size costs one kernel for every shape of weight.
@@ -22,6 +23,7 @@ _TRAINING_TILINGS = (
     Tiling((1024, 512, 256, 128, 64)),
 )
 _SEARCH_TILINGS = (Tiling((16,)), Tiling((64, 16)), Tiling((256, 64, 16)))
+_ONE_RANK = State()
 _KERNEL_SHARE = 0.3  # of the memory above the minimum, the most that more kernels may take
 _TYPICAL_LENGTH = 16  # only to size the workspace when the budget is larger than any use for it
 
@@ -70,13 +72,12 @@ def plan_training(
     limits: Limits,
     batch: BatchSize,
     *,
+    state: State = _ONE_RANK,
     text_bytes: int = 0,
     earlier_peak: int = 0,
 ) -> Plan:
     """`earlier_peak` is that of a phase which ended before training, and so shares nothing."""
-    weights = 4 * model.parameters
-    parts = _common_parts(model, machine, text_bytes)
-    parts |= {"gradients": weights, "optimizer": 2 * weights}
+    parts = _common_parts(model, machine, text_bytes) | state.parts(model, is_host=machine.is_host)
 
     def worst_sentence(tiling: Tiling) -> int:
         trained, scored = Shape.uniform(1, limits.trained), Shape.uniform(1, limits.scored)
@@ -89,6 +90,7 @@ def plan_training(
     def whole_batch(tiling: Tiling) -> int:
         # A quarter more than the targets, as sources may be longer. Larger batches are cut.
         tokens = batch.count * 5 // 4 if batch.unit == "tokens" else batch.count * limits.trained
+        tokens = -(-tokens // state.ranks)
         sentences = -(-min(tokens, machine.appetite.piece_tokens) // _TYPICAL_LENGTH)
         shape = Shape.uniform(sentences, _TYPICAL_LENGTH)
         return model.training_bytes(shape, tiling, 0, machine.appetite.loss_rows)

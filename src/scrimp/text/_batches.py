@@ -23,11 +23,18 @@ class BatchSize:
         """Pairs that are sorted together: enough for dozens of batches."""
         return max(2**15, self.count * (2 if self.unit == "tokens" else 32))
 
+    @property
+    def most_sentences(self) -> int:
+        return max(1, self.count // 2) if self.unit == "tokens" else self.count
+
+    def most_targets(self, longest: int) -> int:
+        """Target tokens in a batch, if no sentence has more than `longest`."""
+        return max(self.count, longest) if self.unit == "tokens" else self.count * longest
+
     def host_bytes(self, pairs: int | None) -> int:
         """For one sorted pool and one batch, neither larger than a corpus of that many `pairs`."""
-        sentences = self.count // 2 if self.unit == "tokens" else self.count
         most = pairs or self.pool_pairs
-        return 64 * min(self.pool_pairs, most) + 640 * min(sentences, most)
+        return 64 * min(self.pool_pairs, most) + 1024 * min(self.most_sentences, most)
 
     def cuts(self, lengths: NDArray[np.integer]) -> list[int]:
         """Where batches begin and end along these target lengths."""

@@ -5,6 +5,7 @@ import os
 import struct
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,19 @@ class Batch:
     @property
     def target_tokens(self) -> int:
         return sum(map(len, self.targets))
+
+    def to_bytes(self) -> bytes:
+        head = np.concatenate([[len(self.numbers)], self.numbers, *self.lengths()], dtype=np.int64)
+        return head.tobytes() + b"".join(ids.tobytes() for ids in self.sources + self.targets)
+
+    @staticmethod
+    def from_bytes(data: bytes) -> "Batch":
+        count = int(np.frombuffer(data, np.int64, 1)[0])
+        head = np.frombuffer(data, np.int64, 1 + 3 * count)
+        ids = np.frombuffer(data, np.int32, offset=head.nbytes)
+        bounds = pairwise([0, *head[1 + count :].cumsum().tolist()])
+        sentences = [ids[start:end] for start, end in bounds]
+        return Batch(head[1 : 1 + count], sentences[:count], sentences[count:])
 
 
 @dataclass

@@ -3,7 +3,9 @@
 import torch
 
 from scrimp.nn._compute import Compute
+from scrimp.nn._weights import Weights
 from scrimp.plan._footprint import Footprint
+from scrimp.sparse._shard import Shard
 from scrimp.text._vocabulary import Ids
 from scrimp.translation._model import Model
 from scrimp.translation._search import Decoder
@@ -18,12 +20,22 @@ from scrimp.translation.transformer._model import Transformer
 from scrimp.translation.transformer._spec import TransformerSpec
 
 
-def build_model(spec: Spec, device: torch.device, dtype: torch.dtype, *, trainable: bool) -> Model:
+def build_model(
+    spec: Spec,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    trainable: bool,
+    shards: dict[str, Shard] | None = None,
+) -> Model:
     """Its weights are allocated but not yet filled."""
+    weights = Weights(
+        spec.shapes, device, dtype, trainable=trainable, narrowed=spec.narrowed, shards=shards or {}
+    )
     if isinstance(spec, RecurrentSpec):
-        return Recurrent(spec, device, dtype, trainable=trainable)
+        return Recurrent(spec, weights)
     assert isinstance(spec, TransformerSpec)
-    return Transformer(spec, device, dtype, trainable=trainable)
+    return Transformer(spec, weights)
 
 
 def footprint_of(spec: Spec, dtype: torch.dtype) -> Footprint:

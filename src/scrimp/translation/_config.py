@@ -4,6 +4,7 @@ import codecs
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, get_args, get_origin
@@ -19,6 +20,8 @@ from scrimp.translation.transformer._spec import TransformerSpec
 
 FileName = str | os.PathLike[str]
 
+FILE_LISTS = ("train", "valid")
+FILES = ("out", "vocab")
 PRESET_FIELDS = ("n_enc_layers", "n_dec_layers", "dim", "ffn", "heads")
 _PRESETS = {
     "tiny": (4, 4, 128, 256, 4),
@@ -99,6 +102,8 @@ class TrainConfig:
         "Sharing", None, "The decoder's input table is its output projection.")
     share_output_emb: bool | None = _setting(
         "Sharing", None, "One output projection for all languages.")
+    sparse_emb: bool = _setting(
+        "Sharing", False, "Split untied input tables between ranks; update touched rows only.")
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -114,7 +119,11 @@ class TrainConfig:
             raise InputError(
                 f"--dim {sizes['dim']} is not a multiple of --heads {sizes['heads']}. Change one."
             )
-        _ties(self)
+        if not sparse_tables(self, model_spec(self, self.vocab_size)) and self.sparse_emb:
+            raise InputError(
+                "--sparse-emb needs a table that is not the output projection, whose gradient is "
+                "dense. Add --no-share-encdec-emb or --no-share-decpro-emb, or drop --sparse-emb."
+            )
         parallel_text(self, "train")
         parallel_text(self, "valid")
 
@@ -208,6 +217,15 @@ def model_spec(config: TrainConfig, vocab_size: int) -> Spec:
         return RecurrentSpec(cell=config.arch, **common)
     positions = Limits.for_max_len(config.max_len).positions
     return TransformerSpec(ffn=sizes["ffn"], heads=sizes["heads"], positions=positions, **common)
+
+
+def sparse_tables(config: TrainConfig, spec: Spec) -> dict[str, int]:
+    """The tables on the sparse path, each with the most tokens that an update looks up in it."""
+    size, longest = batch_size(config), Limits.for_max_len(config.max_len).trained
+    lookups = Counter({spec.source_table: size.most_sentences * longest})
+    lookups[spec.target_table] += size.most_targets(longest)
+    del lookups[spec.output_table]
+    return dict(lookups) if config.sparse_emb else {}
 
 
 def _sizes(config: TrainConfig) -> dict[str, int]:

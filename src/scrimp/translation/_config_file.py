@@ -11,7 +11,7 @@ from typing import Any
 from scrimp.errors import InputError
 from scrimp.memory._sizes import MIB
 from scrimp.text._parallel import TextFile
-from scrimp.translation._config import PRESET_FIELDS, TrainConfig, check_setting
+from scrimp.translation._config import FILE_LISTS, FILES, PRESET_FIELDS, TrainConfig, check_setting
 
 FORMAT_VERSION = 1
 
@@ -71,9 +71,9 @@ def to_toml(config: TrainConfig) -> str:
     lines = [f"format_version = {FORMAT_VERSION}"]
     for name in _NAMES:
         value = getattr(config, name)
-        if name in ("train", "valid"):
+        if name in FILE_LISTS:
             value = [TextFile.named(file).absolute_name() for file in value]
-        elif name in ("out", "vocab") and value is not None:
+        elif name in FILES and value is not None:
             value = str(Path(value).absolute())
         if value is None:
             lines.append(f"# {name} is not set")

@@ -1,4 +1,8 @@
-"""A model bound to a plan. Callers pass whole batches and never see how they are cut."""
+"""A model bound to a plan. Callers pass whole batches and never see how they are cut.
+
+Every rank passes the same batch and gets the same answer. Each works on every Nth sentence, which
+evens out their loads, as batches are sorted by length.
+"""
 
 import logging
 from collections.abc import Callable
@@ -12,6 +16,7 @@ from scrimp.memory._workspace import workspace
 from scrimp.nn._compute import Compute
 from scrimp.nn._dropout import KeyedDropout
 from scrimp.plan._plan import Plan
+from scrimp.ranks._group import ALONE, Ranks
 from scrimp.text._corpus import Batch
 from scrimp.text._vocabulary import Ids
 from scrimp.translation._architectures import start_decoding
@@ -23,10 +28,12 @@ _Result = TypeVar("_Result")
 
 
 class Engine:
-    def __init__(self, model: Model, plan: Plan, device: Device) -> None:
+    def __init__(self, model: Model, plan: Plan, device: Device, ranks: Ranks = ALONE) -> None:
         self.model = model
         self.plan = plan
         self.device = device
+        self.ranks = ranks
+        self._own = slice(ranks.rank, None, ranks.size)
 
     def replan(self, plan: Plan) -> None:
         """Work to another plan, giving back any workspace that it has no room for."""
@@ -38,34 +45,40 @@ class Engine:
     def compute_gradients(
         self, batch: Batch, dropout_rate: float, dropout_key: tuple[int, ...], smoothing: float
     ) -> float:
-        """Set the gradients to those of the batch's mean loss per token, and return that loss."""
-        model, scale = self.model, 1 / batch.target_tokens
+        """Set the gradients to those of the batch's mean loss per token, and return that loss.
+
+        Each rank is left with its own part of the dense gradients.
+        """
+        model, scale, batch = self.model, 1 / batch.target_tokens, batch[self._own]
 
         def attempt(compute: Compute) -> float:
             dropout = None
             if dropout_rate:
                 widest = 2 * model.spec.dim  # a bidirectional layer's output
                 dropout = KeyedDropout(dropout_rate, widest, dropout_key, self.device.torch)
-            model.weights.grads.zero_()
+            model.weights.zero_gradients()
             losses = [
                 model.add_gradients(batch[piece.span], compute, piece, dropout, smoothing, scale)
                 for piece in self.plan.training_pieces(batch.lengths())
             ]
             return float(sum(losses)) * scale
 
-        return self._run(attempt)
+        return self.ranks.sum(self._run(attempt))[0]
 
     def summed_loss(self, batch: Batch) -> float:
+        batch = batch[self._own]
+
         def attempt(compute: Compute) -> float:
             pieces = self.plan.scoring_pieces(batch.lengths())
             return float(sum(self.model.score(batch[p.span], compute, p) for p in pieces))
 
-        return self._run(attempt)
+        return self.ranks.sum(self._run(attempt))[0]
 
     def search(
         self, sources: list[Ids], limits: list[int], beam: int, end: int, banned: list[int]
     ) -> list[list[int]]:
         """A translation of each source, of at most its limit. Sort them by length for speed."""
+        count, sources, limits = len(sources), sources[self._own], limits[self._own]
 
         def attempt(compute: Compute) -> list[list[int]]:
             found = []
@@ -77,19 +90,27 @@ class Engine:
                     found += beam_search(decoder, compute.stack, limits[span], beam, end, banned)
             return found
 
-        return self._run(attempt)
+        shares, size = self.ranks.gather(self._run(attempt)), self.ranks.size
+        return [shares[index % size][index // size] for index in range(count)]
 
     def _run(self, attempt: Callable[[Compute], _Result]) -> _Result:
         """Run in the workspace. If the system refuses memory all the same, again in less."""
         while True:
+            repeatable = True
             try:
-                return self._in_workspace(attempt)
+                with workspace(self.device.torch).borrow(self.plan.workspace_bytes) as scratch:
+                    # Rows that were sent to another rank cannot be taken back.
+                    repeatable = self.ranks.size == 1 or not self.model.weights.shards
+                    result = attempt(Compute(Stack(scratch), self.model.dtype, self.plan.tiling))
+                self.model.weights.serve()
+                return result
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-            if (smaller := self.plan.shrunk()) is None:
+                scratch = None  # so that replanning can free the block
+            if not repeatable or (smaller := self.plan.shrunk()) is None:
                 raise ScrimpError(
-                    f"There is less free memory on {self.device.torch} than the smallest plan "
+                    f"There is less free memory on {self.device.torch} than the plan "
                     "needs. Stop whatever else is using it, then run the same command again."
                 )
             _log.warning(
@@ -97,7 +118,3 @@ class Engine:
                 f"memory. Going on in smaller pieces ({format_size(smaller.workspace_bytes)})."
             )
             self.replan(smaller)
-
-    def _in_workspace(self, attempt: Callable[[Compute], _Result]) -> _Result:
-        with workspace(self.device.torch).borrow(self.plan.workspace_bytes) as scratch:
-            return attempt(Compute(Stack(scratch), self.model.dtype, self.plan.tiling))

@@ -22,9 +22,17 @@ class ModelFootprint:
     def vocab_size(self) -> int:
         return self.spec.vocab_size
 
+    @property
+    def dim(self) -> int:
+        return self.spec.dim
+
     @cached_property
     def largest_block(self) -> int:
         return _largest_block(shape for shape in self.spec.shapes.values() if len(shape) == 2)
+
+    def weight_bytes(self) -> int:
+        narrowed = sum(math.prod(self.spec.shapes[name]) for name in self.spec.narrowed)
+        return 4 * self.parameters + self.narrow_bytes(narrowed)
 
     def narrow_bytes(self, elements: int) -> int:
         """For the bf16 copy of fp32 values, if products need one."""

@@ -3,20 +3,20 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from typing import Any
 
-from torch import Tensor
-
 from scrimp.errors import ScrimpError
-from scrimp.optim._adamw import AdamW
+from scrimp.optim._optimizer import Optimizer
 from scrimp.optim._schedule import Schedule
-from scrimp.text._batches import Batches
+from scrimp.ranks._saving import Saved, load, save
+from scrimp.text._corpus import Batch
 from scrimp.translation._config import TrainConfig, parallel_text, total_updates
+from scrimp.translation._feed import Feed
 from scrimp.translation._lines import LineTranslator
-from scrimp.translation._run_folder import Progress, RunFolder
+from scrimp.translation._run_folder import FOREIGN_FILE, Progress, RunFolder
 from scrimp.translation._signals import StopRequest
-from scrimp.translation._tensor_file import read_tensors, write_tensors
 from scrimp.translation._validation import validate
 
 Event = dict[str, Any]
@@ -30,67 +30,74 @@ class Loop:
         self,
         config: TrainConfig,
         translator: LineTranslator,
-        batches: Batches,
+        feed: Feed,
         folder: RunFolder,
         progress: Progress,
         on_event: Callable[[Event], None],
     ) -> None:
         assert config.lr is not None
-        self._config, self._batches = config, batches
+        self._config, self._feed = config, feed
         self._translator, self._engine = translator, translator.engine
         self._folder, self._progress, self._on_event = folder, progress, on_event
         self._weights = weights = self._engine.model.weights
-        self._optimizer = AdamW(
-            weights.values,
+        self._ranks = self._engine.ranks
+        self._optimizer = Optimizer(
+            weights.saved()[0],
             weights.grads,
+            weights.shards,
+            self._ranks,
             weight_decay=config.weight_decay,
             clip_norm=config.clip_norm,
         )
-        self.total = total_updates(config, batches.per_epoch)
+        self.total = total_updates(config, feed.per_epoch)
         self._schedule = Schedule(config.lr, config.warmup, config.cooldown, self.total)
         self._clock_start = time.monotonic() - progress.seconds
         self._unsaved = False
-        if folder.last_checkpoint is None:
-            self._engine.model.initialise(config.seed)
-        else:
-            read_tensors(folder.last_checkpoint, self._state())
+        if progress.step:
+            load(folder.last_checkpoint or folder.path, self._state(), self._ranks, FOREIGN_FILE)
             weights.refresh_operands()
             self._optimizer.steps = progress.optimizer_steps
             self._publish()  # in case the kill came between the checkpoint and the model
+        else:
+            self._engine.model.initialise(config.seed)
 
     def run(self, stop: StopRequest) -> str | None:
         """Train until a limit is reached and return its name, or None if asked to stop."""
         config, progress = self._config, self._progress
-        while True:
-            validating = bool(config.valid) and progress.validated_step < progress.step
-            scheduled = progress.step % config.valid_every == 0
-            limit = self._limit_reached()
-            if validating and (scheduled or limit) and not stop():
-                self._validate(stop, counts_for_patience=scheduled)
-                self._save()
-                limit = self._limit_reached()
-            if limit or stop() or progress.step % config.save_every == 0:
-                self._save()
-            if stop():
-                return None
-            if limit:
-                return limit
-            self._update()
+        with self._feed.reading(progress.step + 1, self._engine.device) as batches:
+            while True:
+                validating = bool(config.valid) and progress.validated_step < progress.step
+                scheduled = progress.step % config.valid_every == 0
+                stopping, limit = self._agree(stop)
+                if validating and (scheduled or limit) and not stopping:
+                    self._validate(stop, counts_for_patience=scheduled)
+                    self._save()
+                    stopping, limit = self._agree(stop)
+                if limit or stopping or progress.step % config.save_every == 0:
+                    self._save()
+                if limit or stopping:
+                    return None if stopping else limit
+                self._update(batches)
 
-    def _limit_reached(self) -> str | None:
+    def _agree(self, stop: StopRequest) -> tuple[bool, str | None]:
+        """Whether to stop, and at which limit. Each rank has its own signals and its own clock."""
+        stopping, seconds = self._ranks.max(stop(), self._seconds())
+        return bool(stopping), self._limit_reached(seconds)
+
+    def _limit_reached(self, seconds: float) -> str | None:
         config, progress = self._config, self._progress
         if self.total is not None and progress.step >= self.total:
             return "steps" if self.total == config.steps else "epochs"
         if config.patience is not None and progress.validations_without_gain >= config.patience:
             return "patience"
-        if config.minutes is not None and progress.step and self._seconds() >= 60 * config.minutes:
+        if config.minutes is not None and progress.step and seconds >= 60 * config.minutes:
             return "minutes"
         return None
 
-    def _update(self) -> None:
+    def _update(self, batches: Iterator[Batch]) -> None:
         config, progress = self._config, self._progress
         started, step = time.perf_counter(), progress.step + 1
-        batch, rate = self._batches.for_update(step), self._schedule.rate(step)
+        batch, rate = next(batches), self._schedule.rate(step)
         loss = self._engine.compute_gradients(
             batch, config.dropout, (config.seed, step), config.label_smoothing
         )
@@ -105,7 +112,7 @@ class Loop:
             loss=loss,
             target_tokens=batch.target_tokens,
             seconds=time.perf_counter() - started,
-            epoch=(step - 1) // self._batches.per_epoch + 1,
+            epoch=(step - 1) // self._feed.per_epoch + 1,
             lr=rate,
             grad_norm=norm,
             skipped=skipped,
@@ -140,7 +147,11 @@ class Loop:
     def _save(self) -> None:
         if self._unsaved:
             self._progress.seconds = self._seconds()
-            self._folder.save_checkpoint(self._state(), self._progress)
+            self._progress.log_bytes = self._folder.sync_log() if self._ranks.leads else 0
+            path = self._folder.checkpoint(self._progress.step)
+            save(path, self._state(), {"progress": asdict(self._progress)}, self._ranks)
+            if self._ranks.leads:
+                self._folder.drop_checkpoints_before(path)
             self._publish()
             self._unsaved = False
 
@@ -149,20 +160,16 @@ class Loop:
         step, best = self._progress.step, self._progress.best
         if best is None or best["step"] == step:
             notes = {"step": step, "length_ratio": self._translator.length_ratio}
-            write_tensors(self._folder.model, self._weights.named(self._weights.values), notes)
+            save(self._folder.model, self._weights.saved(), notes, self._ranks)
 
-    def _state(self) -> dict[str, Tensor]:
-        buffers = {"weights": self._weights.values, **self._optimizer.moments}
-        return {
-            f"{kind}/{name}": tensor
-            for kind, flat in buffers.items()
-            for name, tensor in self._weights.named(flat).items()
-        }
+    def _state(self) -> list[Saved]:
+        return [part.under("weights") for part in self._weights.saved()] + self._optimizer.saved()
 
     def _record(self, kind: str, **figures: object) -> None:
-        peak = self._engine.device.peak_bytes()
+        peak = int(self._ranks.max(self._engine.device.peak_bytes())[0])
         event = {"event": kind, "step": self._progress.step, **figures, "peak_bytes": peak}
-        self._folder.append_to_log(event)
+        if self._ranks.leads:
+            self._folder.append_to_log(event)
         self._on_event(event)
 
     def _seconds(self) -> float:

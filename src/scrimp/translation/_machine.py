@@ -15,10 +15,11 @@ from scrimp.nn._compute import Compute
 from scrimp.nn._dropout import KeyedDropout
 from scrimp.nn._gemm import compiles_kernels, gemm
 from scrimp.nn._geometry import Tiling
-from scrimp.optim._adamw import AdamW
+from scrimp.optim._optimizer import Optimizer
 from scrimp.plan._plan import Piece
 from scrimp.plan._planner import Machine
 from scrimp.plan._steady import steady
+from scrimp.ranks._group import ALONE, Ranks
 from scrimp.text._corpus import Batch
 from scrimp.translation._architectures import build_model, start_decoding
 from scrimp.translation._config import TrainConfig, model_spec
@@ -30,9 +31,11 @@ _MINIATURE = TrainConfig(n_enc_layers=1, n_dec_layers=1, dim=64, ffn=64, heads=2
 _KERNEL_BYTES = 700 * KIB  # covers oneDNN's kernels for AVX-512; larger ones are measured
 
 
-def operand_dtype(precision: str, device: Device) -> torch.dtype:
+def operand_dtype(precision: str, device: Device, ranks: Ranks) -> torch.dtype:
     """`auto` follows the hardware alone, never the budget."""
-    bf16 = precision == "bf16" or (precision == "auto" and device.has_fast_bf16())
+    bf16 = precision == "bf16" or (
+        precision == "auto" and all(ranks.gather(device.has_fast_bf16()))
+    )
     return torch.bfloat16 if bf16 else torch.float32
 
 
@@ -42,6 +45,7 @@ def measure_machine(
     dtype: torch.dtype,
     *,
     training: bool,
+    ranks: Ranks = ALONE,
     earlier_runtime: int | None = None,
 ) -> Machine:
     """Rehearse the work on a miniature model, and see what the process then holds.
@@ -51,7 +55,7 @@ def measure_machine(
     """
     compiles = compiles_kernels(device.torch, dtype)
     miniature = model_spec(replace(_MINIATURE, arch=config.arch), vocab_size=64)
-    _rehearse(miniature, device, dtype, Tiling((64,) if compiles else ()), training)
+    _rehearse(miniature, device, dtype, Tiling((64,) if compiles else ()), training, ranks)
     workspace(device.torch).release()
     gc.collect()
     threads = torch.get_num_threads()
@@ -61,13 +65,15 @@ def measure_machine(
         kernel = _KERNEL_BYTES if kernel <= _KERNEL_BYTES else steady(name, kernel, 128 * KIB)
     device.release_cached()
     name = f"{'train' if training else 'search'}-{config.arch}-{name}-{threads}"
+    name += "-ranks" if ranks.size > 1 else ""
     step = (8 if device.is_host else 16) * MIB
-    runtime = steady(name, device.held_bytes(), step, earlier_runtime)
+    held = int(ranks.max(device.held_bytes())[0])
+    runtime = ranks.share(ranks.leads and steady(name, held, step, earlier_runtime))
     return Machine(runtime, kernel, threads, device.is_host)
 
 
 def _rehearse(
-    spec: Spec, device: Device, dtype: torch.dtype, tiling: Tiling, training: bool
+    spec: Spec, device: Device, dtype: torch.dtype, tiling: Tiling, training: bool, ranks: Ranks
 ) -> None:
     model = build_model(spec, device.torch, dtype, trainable=training)
     model.initialise(seed=0)
@@ -79,8 +85,10 @@ def _rehearse(
         batch, piece = Batch(np.arange(3), sentences, sentences), Piece(slice(3), 0, 64)
         dropout = KeyedDropout(0.1, spec.dim, (0,), device.torch)
         model.add_gradients(batch, compute, piece, dropout, smoothing=0.1, scale=1)
-        weights = model.weights
-        AdamW(weights.values, weights.grads, weight_decay=0, clip_norm=1e-3).step(1e-3)
+        dense, grads = model.weights.saved()[0], model.weights.grads
+        Optimizer(dense, grads, {}, ranks, weight_decay=0, clip_norm=1e-3).step(1e-3)
+        ones = [1] * ranks.size  # NCCL makes its buffers for each peer on first use
+        ranks.exchange(grads[: ranks.size], ones, ones)
     decoder = start_decoding(model, sentences, 2, 4, compute)
     beam_search(decoder, compute.stack, [2, 3, 4], beam=2, end=2, banned=[0])
     Metrics("en", chrf=False).add("a b c d", "a b c d")

@@ -6,31 +6,16 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from scrimp.memory._stack import Stack
 from scrimp.nn._compute import Compute
 from scrimp.nn._dropout import KeyedDropout
-from scrimp.nn._weights import Weight, Weights
+from scrimp.nn._geometry import spans
+from scrimp.nn._weights import Weights
 from scrimp.plan._plan import Piece
 from scrimp.text._corpus import Batch
 from scrimp.translation._spec import Spec
 
 FILLER = -100  # the label of a row that holds no token
 _INIT_ELEMENTS = 2**18
-
-
-def embed(table: Weight, ids: Tensor, stack: Stack) -> Tensor:
-    """Rows of the table times √dim, which gives them unit variance at the start."""
-    dim = table.value.shape[1]
-    return torch.index_select(table.value, 0, ids, out=stack.take(len(ids), dim)).mul_(dim**0.5)
-
-
-def embed_backward(table: Weight, ids: Tensor, grad: Tensor) -> None:
-    """Add to the touched rows only. May overwrite `grad`."""
-    gain = grad.shape[1] ** 0.5
-    if grad.is_cpu:
-        table.grad.index_add_(0, ids, grad, alpha=gain)
-    else:  # there, index_add_ sums in whatever order its atomics land
-        table.grad.index_put_((ids,), grad.mul_(gain), accumulate=True)
 
 
 class Model(ABC):
@@ -59,16 +44,17 @@ class Model(ABC):
     def initialise(self, seed: int) -> None:
         """Draw the weights on the host, so that a seed means the same on every device."""
         generator = torch.Generator().manual_seed(seed)
-        for name, value in self.weights.named(self.weights.values).items():
-            if value.dim() == 1:
-                value.fill_(1 if name.endswith("scale") else 0)
+        for name, shape in self.weights.shapes.items():
+            if len(shape) == 1:
+                self.weights[name].value.fill_(1 if name.endswith("scale") else 0)
                 continue
             # All but the tables follow Glorot and Bengio (2010).
-            variance = 1 / self.spec.dim if name.startswith("tables") else 2 / sum(value.shape)
+            variance = 1 / self.spec.dim if name.startswith("tables") else 2 / sum(shape)
             bound = math.sqrt(3 * variance)
-            for part in torch.split(value.view(-1), _INIT_ELEMENTS):
-                drawn = torch.empty(len(part), dtype=torch.float32, device="cpu")
-                part.copy_(drawn.uniform_(-bound, bound, generator=generator))
+            for span in spans(math.prod(shape), _INIT_ELEMENTS):
+                drawn = torch.empty(span.stop - span.start, dtype=torch.float32, device="cpu")
+                drawn.uniform_(-bound, bound, generator=generator)
+                self.weights.write(name, span.start, drawn)
         self.weights.refresh_operands()
 
     def log_probabilities(self, hidden: Tensor, live: int, compute: Compute) -> Tensor:

@@ -11,9 +11,12 @@ from scrimp.memory._devices import Device
 from scrimp.memory._sizes import budget_bytes, format_size
 from scrimp.plan._plan import Plan
 from scrimp.plan._planner import Limits, plan_training
+from scrimp.plan._state import State
+from scrimp.ranks._group import Ranks
+from scrimp.ranks._launch import launch
 from scrimp.text._reading import line_bytes
 from scrimp.translation._architectures import footprint_of
-from scrimp.translation._config import TrainConfig, batch_size, flag, model_spec
+from scrimp.translation._config import TrainConfig, batch_size, flag, model_spec, sparse_tables
 from scrimp.translation._inputs import Inputs
 from scrimp.translation._machine import measure_machine, operand_dtype
 from scrimp.translation._metrics import metric_bytes
@@ -33,14 +36,16 @@ class TrainingPlanner:
         config: TrainConfig,
         inputs: Inputs,
         device: Device,
+        ranks: Ranks,
         earlier_runtime: int | None = None,
     ) -> None:
-        self.dtype = operand_dtype(config.precision, device)
-        self._config, self._inputs = config, inputs
+        self.dtype = operand_dtype(config.precision, device, ranks)
+        self._config, self._inputs, self._ranks = config, inputs, ranks.size
         self._machine = measure_machine(
-            config, device, self.dtype, training=True, earlier_runtime=earlier_runtime
+            config, device, self.dtype, training=True, ranks=ranks, earlier_runtime=earlier_runtime
         )
-        self._budget = budget_bytes(config.memory, device.available_bytes)
+        sharers = launch().local_size if device.is_host else 1
+        self._budget = budget_bytes(config.memory, lambda: device.available_bytes() // sharers)
         self.plan = self._plan(config, inputs.vocab_size)
 
     @property
@@ -92,12 +97,14 @@ class TrainingPlanner:
         inputs, machine = self._inputs, self._machine
         text = line_bytes(inputs.longest_line) + metric_bytes(inputs.longest_reference, chrf=False)
         text += batch_size(config).host_bytes(inputs.pairs)
+        spec = model_spec(config, vocab_size)
         return plan_training(
-            footprint_of(model_spec(config, vocab_size), self.dtype),
+            footprint_of(spec, self.dtype),
             machine,
             self._budget,
             Limits.for_max_len(config.max_len),
             batch_size(config),
+            state=State(self._ranks, tuple(sparse_tables(config, spec).values())),
             text_bytes=text,
             earlier_peak=inputs.learning.peak_bytes(machine.runtime_bytes)
             if machine.is_host
@@ -107,7 +114,8 @@ class TrainingPlanner:
     def _ideas(self) -> Iterator[dict[str, Any]]:
         config, spec = self._config, model_spec(self._config, self._inputs.vocab_size)
         ties = "share_lang_emb", "share_encdec_emb", "share_decpro_emb", "share_output_emb"
-        yield dict.fromkeys(ties, True)
+        if not config.sparse_emb:
+            yield dict.fromkeys(ties, True)
         yield {
             "n_enc_layers": max(1, spec.encoder_layers - 1),
             "n_dec_layers": max(1, spec.decoder_layers - 1),

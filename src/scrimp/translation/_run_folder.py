@@ -1,7 +1,5 @@
 """The files of a run, and the rules that keep them whole. docs/run-folder.md has the format."""
 
-from __future__ import annotations
-
 import fcntl
 import json
 import logging
@@ -10,18 +8,17 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from scrimp._files import PARTIAL_SUFFIX, write_whole, writing_to
+from scrimp._tensor_file import DamagedFile, read_notes
 from scrimp.errors import InputError
 from scrimp.translation._config import TrainConfig
 from scrimp.translation._config_file import config_from, to_toml
-from scrimp.translation._tensor_file import DamagedFile, read_notes, write_tensors
 
-if TYPE_CHECKING:
-    from torch import Tensor
+FOREIGN_FILE = "It is not from this run's settings and vocabulary. Restore the folder's own files."
 
 _log = logging.getLogger("scrimp")
 _OURS = re.compile(rb"^format_version = \d+\s*$", re.MULTILINE)
@@ -123,13 +120,17 @@ class RunFolder:
         with writing_to(self.log), self.log.open("a") as log:
             log.write(json.dumps(finite) + "\n")
 
-    def save_checkpoint(self, tensors: Mapping[str, Tensor], progress: Progress) -> None:
-        """Keep the one before it too, in case this one is damaged later."""
-        path = self.checkpoints / f"step-{progress.step:08d}.safetensors"
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}.safetensors"
+
+    def sync_log(self) -> int:
+        """Put the log on disk, and return its size."""
         with writing_to(self.log), self.log.open("ab") as log:
             os.fsync(log.fileno())
-            progress.log_bytes = log.tell()
-        write_tensors(path, tensors, {"progress": asdict(progress)})
+            return log.tell()
+
+    def drop_checkpoints_before(self, path: Path) -> None:
+        """Keep the one just before it, in case this one is damaged later."""
         if path != self.last_checkpoint:
             for old in set(self._checkpoint_files()) - {path, self.last_checkpoint}:
                 old.unlink()

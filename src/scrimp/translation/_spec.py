@@ -19,6 +19,11 @@ class Spec(ABC):
         """Every weight by the name that it is saved under, the output table first."""
 
     @property
+    def narrowed(self) -> list[str]:
+        """The weights that products read in bf16, if that is the precision."""
+        return [self.output_table]
+
+    @property
     def source_table(self) -> str:
         return self.target_table if self.tie_source else "tables.source"
 

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from scrimp.errors import InputError
+from scrimp.errors import InputError, ScrimpError
+from scrimp.ranks._launch import launch
 from scrimp.translation._config import TrainConfig, resolved
-from scrimp.translation._inputs import check_same_data, check_same_settings, examine
-from scrimp.translation._run_folder import Progress, RunFolder
-
-if TYPE_CHECKING:
-    from scrimp.translation._planning import TrainingPlanner
+from scrimp.translation._opening import Opening, open_run
+from scrimp.translation._run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -33,36 +32,44 @@ def train(
 
     `on_event` gets a "start" event and then each event of `log.jsonl`. Ctrl-C and SIGTERM save the
     run and raise `KeyboardInterrupt`. The budget covers the whole process, so whatever the caller
-    already holds comes out of it.
+    already holds comes out of it. Under torchrun, every rank calls this and they train one model.
     """
     if not config.train or config.out is None:
         raise InputError("Training needs --train SOURCE TARGET and --out FOLDER.")
     if config.patience is not None and not config.valid:
         raise InputError("--patience counts validations, so it needs --valid SOURCE TARGET.")
     folder, config = RunFolder(Path(config.out)), resolved(config)
-    with folder.claimed():
-        progress = folder.find_progress()
-        if progress:
-            check_same_settings(config, folder)
-        inputs = examine(config, folder.vocab if progress else None)
-        if progress:
-            check_same_data(config, inputs, progress, folder)
-        progress = progress or Progress(fingerprints=inputs.fingerprints)
+    with ExitStack() as stack:
+
+        def claim_and_open() -> Opening:
+            stack.enter_context(folder.claimed())
+            return open_run(config, folder)
+
+        found = _on_the_leader(claim_and_open)
 
         from scrimp.translation._session import run_session  # torch comes after the vocabulary
 
-        limit, peak, budget = run_session(config, inputs, folder, progress, on_event or _ignore)
-    return TrainResult(folder.path, progress.step, limit, progress.best, peak, budget)
+        return run_session(config, found, folder, on_event or _ignore)
 
 
-def plan(config: TrainConfig) -> TrainingPlanner:
+def plan(config: TrainConfig) -> dict[str, Any]:
     """What `train` would plan, found the same way. It needs no text and writes no run."""
     config = resolved(config)
-    inputs = examine(config)
+    found = _on_the_leader(lambda: open_run(config, None))
 
     from scrimp.translation._session import plan_session
 
-    return plan_session(config, inputs)
+    return plan_session(config, found)
+
+
+def _on_the_leader(opening: Callable[[], Opening]) -> Opening | ScrimpError | None:
+    """Among several ranks a failure is returned, to be raised once the others can hear of it."""
+    try:
+        return opening() if launch().leads else None
+    except ScrimpError as error:
+        if launch().size == 1:
+            raise
+        return error
 
 
 def _ignore(event: dict[str, Any]) -> None:

@@ -7,11 +7,14 @@ from pathlib import Path
 
 import torch
 
+from scrimp._tensor_file import DamagedFile, read_notes
 from scrimp.errors import BudgetTooSmall, InputError
 from scrimp.memory._devices import get_device, working_on
 from scrimp.memory._sizes import Size, budget_bytes, format_size
 from scrimp.plan._plan import Plan
 from scrimp.plan._planner import Limits, plan_search
+from scrimp.ranks._group import ALONE
+from scrimp.ranks._saving import load
 from scrimp.text._parallel import ParallelText
 from scrimp.text._reading import LONGEST_LINE, line_bytes
 from scrimp.text._vocabulary import Vocabulary
@@ -22,8 +25,7 @@ from scrimp.translation._lines import LineTranslator, windows
 from scrimp.translation._machine import measure_machine
 from scrimp.translation._metrics import Metrics, metric_bytes
 from scrimp.translation._model import Model
-from scrimp.translation._run_folder import RunFolder
-from scrimp.translation._tensor_file import DamagedFile, read_notes, read_tensors
+from scrimp.translation._run_folder import FOREIGN_FILE, RunFolder
 
 _WIDEST_BEAM = 1000
 
@@ -154,5 +156,5 @@ def _load_weights(folder: RunFolder, model: Model) -> float:
         ratio = read_notes(folder.model).get("length_ratio")
     except DamagedFile as error:
         raise InputError(f"{error}. Copy it again, or restore it from a backup.") from error
-    read_tensors(folder.model, model.weights.named(model.weights.values))
+    load(folder.model, model.weights.saved(), ALONE, FOREIGN_FILE)
     return ratio if isinstance(ratio, float) and math.isfinite(ratio) else 1.0

@@ -17,8 +17,10 @@ def validate(
     """Cross-entropy per token and greedy BLEU, or None if asked to `stop` on the way."""
     metrics = Metrics(language, chrf=False)
     loss, tokens = 0.0, 0
-    for pairs in windows(text, lambda pair: max(map(len, pair))):
-        if stop():
+    ranks = translator.engine.ranks
+    source = windows(text if ranks.leads else (), lambda pair: max(map(len, pair)))
+    while pairs := ranks.share(next(source, None)):
+        if ranks.max(stop())[0]:
             return None
         batch = _scorable(pairs, translator.vocabulary, translator.limits.scored - 1)
         loss += translator.engine.summed_loss(batch)

@@ -10,7 +10,6 @@ from torch import Tensor
 from scrimp.nn._cells import CELLS
 from scrimp.nn._compute import Compute
 from scrimp.text._vocabulary import Ids
-from scrimp.translation._model import embed
 from scrimp.translation.recurrent._layout import TimeMajor
 from scrimp.translation.recurrent._model import Recurrent
 
@@ -32,7 +31,7 @@ class RecurrentDecoding:
         hidden = stack.take(compute.tiling.pad(live), dim).zero_()
         with stack.frame():
             ids = torch.from_numpy(tokens.ravel()).to(stack.device)
-            x = embed(weights[model.spec.target_table], ids, stack)
+            x = model.target_table.embed(ids, stack)
             queries = compute.linear(self._states[0][0][:live], weights["attention.query"])
             context = stack.take(live, 2 * dim)
             self._attention.forward(

@@ -23,9 +23,6 @@ class RecurrentFootprint(ModelFootprint):
     def blocks(self) -> int:
         return 0
 
-    def weight_bytes(self) -> int:
-        return 4 * self.parameters + self.narrow_bytes(self.spec.vocab_size * self.spec.dim)
-
     def kernels(self, tiling: Tiling) -> int:
         # Weights of one shape may differ in whether their product is written or added.
         kinds = {(name.split(".")[-1], s) for name, s in self.spec.shapes.items() if len(s) == 2}

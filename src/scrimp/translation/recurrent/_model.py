@@ -22,7 +22,7 @@ from scrimp.nn._weights import Weights
 from scrimp.plan._plan import Piece
 from scrimp.text._corpus import Batch
 from scrimp.text._vocabulary import Ids
-from scrimp.translation._model import FILLER, Model, embed, embed_backward
+from scrimp.translation._model import FILLER, Model
 from scrimp.translation.recurrent._attention import Attention
 from scrimp.translation.recurrent._layout import TimeMajor
 from scrimp.translation.recurrent._spec import DIRECTIONS, RecurrentSpec
@@ -34,13 +34,10 @@ Backward = Callable[[Tensor], Tensor]
 class Recurrent(Model):
     spec: RecurrentSpec
 
-    def __init__(
-        self, spec: RecurrentSpec, device: torch.device, dtype: torch.dtype, *, trainable: bool
-    ) -> None:
-        narrowed = [spec.output_table]
-        super().__init__(
-            spec, Weights(spec.shapes, device, dtype, trainable=trainable, narrowed=narrowed)
-        )
+    def __init__(self, spec: RecurrentSpec, weights: Weights) -> None:
+        super().__init__(spec, weights)
+        self._source_table = weights.table(spec.source_table)
+        self.target_table = weights.table(spec.target_table)
         self._encoder = [
             [self._cell(f"encoder.{layer}.{direction}") for direction in DIRECTIONS]
             for layer in range(spec.encoder_layers)
@@ -85,8 +82,8 @@ class Recurrent(Model):
         row_of_slot = layout.on_device(rows.clip(min=0).ravel())
         values, keys = stack.take(rows.size, 2 * dim), stack.take(rows.size, dim)
         with stack.frame(keep=training):
-            ids, table = layout.column(np.concatenate(sources)), weights[self.spec.source_table]
-            x, steps = embed(table, ids, stack), []
+            ids = layout.column(np.concatenate(sources))
+            x, steps = self._source_table.embed(ids, stack), []
             for layer, cells in enumerate(self._encoder):
                 x, step = self._layer(cells, layout.drop_(x, 2 * layer), layout, compute, training)
                 steps.append(step)
@@ -111,7 +108,7 @@ class Recurrent(Model):
             grad = torch.index_select(values_grad, 0, slot_of_row, out=x)
             for layer, step in reversed(list(enumerate(steps))):
                 grad = layout.drop_(step(grad), 2 * layer)
-            embed_backward(table, ids, grad)
+            self._source_table.backward(ids, grad)
 
         return Attention(*grids, bias, weights["attention.score"], stack), start, backward
 
@@ -133,10 +130,10 @@ class Recurrent(Model):
         )
 
         # Dropout sites are even in the encoder and odd in the decoder.
-        tokens, table = np.concatenate(batch.targets), self.weights[self.spec.target_table]
+        tokens, table = np.concatenate(batch.targets), self.target_table
         ids = target.column(np.roll(tokens, 1))  # each sentence starts from an end token
         features = stack.take(target.rows, 3 * dim)  # the top layer's output, and the context
-        x = target.drop_(embed(table, ids, stack), 1)
+        x = target.drop_(table.embed(ids, stack), 1)
         x, attending_backward = self._attending(
             x, target, attention, start, features[:, dim:], compute, training
         )
@@ -162,7 +159,7 @@ class Recurrent(Model):
                 for layer, step in reversed(steps):
                     grad = target.drop_(step(grad), 2 * layer + 1)
                 grad = attending_backward(grad, features_grad[:, dim:], grids, start_grad)
-                embed_backward(table, ids, target.drop_(grad, 1))
+                table.backward(ids, target.drop_(grad, 1))
             encoder_backward(*grids, start_grad)
 
         return hidden, labels, backward

@@ -38,7 +38,7 @@ class TransformerFootprint(ModelFootprint):
         return 2 * self.spec.encoder_layers + 3 * self.spec.decoder_layers
 
     def weight_bytes(self) -> int:
-        return self._both(self.parameters) + 4 * self.spec.positions * self.spec.dim
+        return super().weight_bytes() + 4 * self.spec.positions * self.spec.dim
 
     def kernels(self, tiling: Tiling) -> int:
         return sum(tiling.kernels(height) for height, _ in self._matrices)

@@ -15,7 +15,7 @@ from scrimp.nn._weights import Weights
 from scrimp.plan._plan import Piece
 from scrimp.text._corpus import Batch
 from scrimp.text._vocabulary import Ids
-from scrimp.translation._model import FILLER, Model, embed, embed_backward
+from scrimp.translation._model import FILLER, Model
 from scrimp.translation.transformer._blocks import (
     Backward,
     Block,
@@ -46,7 +46,7 @@ class Tower:
         name: Literal["encoder", "decoder"],
     ) -> None:
         is_decoder = name == "decoder"
-        self._table = weights[spec.target_table if is_decoder else spec.source_table]
+        self._table = weights.table(spec.target_table if is_decoder else spec.source_table)
         self._sinusoids = sinusoids
         self._site = int(is_decoder)  # dropout sites are even in the encoder, odd in the decoder
         self.blocks = [
@@ -57,7 +57,7 @@ class Tower:
 
     def embed(self, ids: Tensor, positions: Tensor, compute: Compute) -> Tensor:
         stack = compute.stack
-        x = embed(self._table, ids, stack)
+        x = self._table.embed(ids, stack)
         with stack.frame():
             return x.add_(
                 torch.index_select(self._sinusoids, 0, positions, out=stack.take(*x.shape))
@@ -84,7 +84,8 @@ class Tower:
             self.norm.backward(output_grad, x, grad)
             for step in reversed(steps):
                 step(grad)
-            embed_backward(self._table, ids, side.drop_(grad, self._site))
+            real = slice(side.packing.tokens)  # a lazy optimizer would update the fillers' row
+            self._table.backward(ids[real], side.drop_(grad, self._site)[real])
 
         return self.norm.forward(x, side.compute), backward
 
@@ -96,12 +97,9 @@ class Tower:
 class Transformer(Model):
     spec: TransformerSpec
 
-    def __init__(
-        self, spec: TransformerSpec, device: torch.device, dtype: torch.dtype, *, trainable: bool
-    ) -> None:
-        weights = Weights(spec.shapes, device, dtype, trainable=trainable, narrowed=spec.shapes)
+    def __init__(self, spec: TransformerSpec, weights: Weights) -> None:
         super().__init__(spec, weights)
-        sinusoids = _sinusoids(spec.positions, spec.dim).to(device)
+        sinusoids = _sinusoids(spec.positions, spec.dim).to(weights.values.device)
         self.encoder = Tower(spec, weights, sinusoids, "encoder")
         self.decoder = Tower(spec, weights, sinusoids, "decoder")
 

@@ -24,6 +24,11 @@ class TransformerSpec(Spec):
             layers = self.decoder_layers
         return [(f"{side}.{layer}.{kind}", kind) for layer in range(layers) for kind in kinds]
 
+    @property
+    def narrowed(self) -> list[str]:
+        matrices = (name for name, shape in self.shapes.items() if len(shape) == 2)
+        return super().narrowed + [name for name in matrices if not name.startswith("tables")]
+
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Matrices are (outputs, inputs) and have no bias: the norms supply one."""

@@ -1,0 +1,1 @@
+"""Batches made ahead of time, on the right device. Private."""

@@ -1,0 +1,58 @@
+"""Batches as people build them: tensors inside tuples, lists, mappings and dataclasses."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+
+def map_tensors(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A batch of the same types, with each tensor changed and all else as it was."""
+    if isinstance(batch, Tensor):
+        return change(batch)
+    if isinstance(batch, PackedSequence):  # its batch sizes must stay on the CPU
+        data, _, *orders = batch
+        return PackedSequence(change(data), batch.batch_sizes, *map_tensors(orders, change))
+    children = {key: map_tensors(child, change) for key, child in _children(batch)}
+    if not children:
+        return batch
+    if isinstance(batch, tuple | list):
+        values = children.values()
+        return type(batch)(*values) if hasattr(batch, "_fields") else type(batch)(values)
+    if isinstance(batch, Mapping) and not isinstance(batch, MutableMapping):
+        return children
+    changed = copy.copy(batch)
+    for key, child in children.items():
+        if isinstance(changed, MutableMapping):
+            changed[key] = child
+        else:
+            object.__setattr__(changed, key, child)  # it may be frozen
+    return changed
+
+
+def batch_bytes(batch: Any) -> int:
+    """Of its tensors, arrays and text."""
+    if isinstance(batch, Tensor):
+        if batch.is_sparse:
+            batch = batch.coalesce()
+            return int(batch.indices().nbytes + batch.values().nbytes)
+        return batch.numel() * batch.element_size()
+    if isinstance(batch, np.ndarray):
+        return batch.nbytes
+    if isinstance(batch, str | bytes | bytearray):
+        return sys.getsizeof(batch)
+    return sum(batch_bytes(child) for _, child in _children(batch))
+
+
+def _children(node: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(node, Mapping):
+        yield from node.items()
+    elif isinstance(node, tuple | list):
+        yield from enumerate(node)
+    elif is_dataclass(node) and not isinstance(node, type):
+        yield from ((field.name, getattr(node, field.name)) for field in fields(node))

@@ -1,0 +1,1 @@
+"""Several processes as one: joining, collectives, and saving what they split. Private."""

@@ -1,0 +1,38 @@
+"""What torchrun says about this process. It can be read before torch is imported."""
+
+import os
+from dataclasses import dataclass
+
+from scrimp.errors import InputError
+
+
+@dataclass(frozen=True)
+class Launch:
+    rank: int = 0
+    size: int = 1
+    local_size: int = 1  # ranks on this machine
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+
+def launch() -> Launch:
+    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        return Launch()
+    words = [os.environ.get(name, "1") for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")]
+    if all(word.isdecimal() for word in words):
+        found = Launch(*map(int, words))
+        if found.rank < found.size and found.local_size:
+            return found
+    raise InputError(
+        f"RANK, WORLD_SIZE and LOCAL_WORLD_SIZE are {', '.join(words)}, which describes no rank. "
+        "Start scrimp with torchrun, or unset them."
+    )
+
+
+def even_sections(count: int, owners: int, multiple: int = 1) -> list[int]:
+    """Sizes that sum to `count`, the largest first, with every boundary at a `multiple`."""
+    each, extra = divmod(-(-count // multiple), owners)
+    bounds = [min(count, (i * each + min(i, extra)) * multiple) for i in range(owners + 1)]
+    return [bounds[i + 1] - bounds[i] for i in range(owners)]

@@ -1,0 +1,52 @@
+"""Gradient clipping that counts sparse rows as their dense sum would be counted."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from scrimp.errors import InputError
+from scrimp.memory._windows import sum_of_squares
+from scrimp.sparse._embedding import ShardedEmbedding
+from scrimp.sparse._rows import Rows, merge
+
+Holder = Tensor | Rows | nn.Module
+
+
+@torch.no_grad()
+def clip_grad_norm_(parameters: Holder | Iterable[Holder], max_norm: float) -> Tensor:
+    """Scale gradients in place to a joint 2-norm of at most `max_norm`. Return the norm before.
+
+    It takes parameters with dense or sparse gradients, `Rows`, and modules. With a
+    `ShardedEmbedding` among them every rank calls it, and the other gradients must already be
+    the same on all ranks. A norm that is not finite changes nothing.
+    """
+    if not max_norm >= 0:
+        raise InputError(f"max_norm must be 0 or more, but got {max_norm}.")
+    holders = [parameters] if isinstance(parameters, Holder) else parameters
+    squares, grads = 0.0, []
+    for leaf in {id(leaf): leaf for holder in holders for leaf in _leaves(holder)}.values():
+        if isinstance(leaf, ShardedEmbedding):
+            if (own := leaf._deliver()) is not None:
+                squares += leaf._shard.ranks.sum(sum_of_squares(own.values))[0]
+                grads.append(own.values)
+        elif isinstance(leaf, Rows):
+            squares += sum_of_squares(merge([leaf]).values)
+            grads.append(leaf.values)
+        elif (grad := leaf.grad) is not None:
+            squares += sum_of_squares(grad.coalesce().values() if grad.is_sparse else grad)
+            grads.append(grad)
+    norm = math.sqrt(squares)
+    if max_norm < norm < math.inf:
+        for grad in grads:
+            grad.mul_(max_norm / norm)
+    return torch.tensor(norm)
+
+
+def _leaves(holder: Holder) -> Iterator[Tensor | Rows | ShardedEmbedding]:
+    if isinstance(holder, nn.Module):
+        yield from holder.parameters()
+        yield from (module for module in holder.modules() if isinstance(module, ShardedEmbedding))
+    else:
+        yield holder

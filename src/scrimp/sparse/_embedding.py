@@ -1,0 +1,236 @@
+"""An embedding table whose rows are split between ranks, and its optimizer."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from scrimp._keys import keyed_bits
+from scrimp._tensor_file import read_notes
+from scrimp.errors import InputError
+from scrimp.memory._devices import DeviceName, get_device
+from scrimp.memory._windows import WINDOW
+from scrimp.ranks._group import Ranks
+from scrimp.ranks._launch import even_sections
+from scrimp.ranks._saving import Saved, load, save
+from scrimp.sparse._rows import Rows, add_rows_, check_sections, checked_ids, merge
+from scrimp.sparse._rules import STATE_NAMES, Kind, RowRule
+from scrimp.sparse._shard import Shard
+from scrimp.sparse._sums import RowSums
+
+
+class ShardedEmbedding(nn.Module):
+    """`nn.Embedding` with each rank of the default process group holding a section of the rows.
+
+    Only looked-up rows and their gradients travel. A lookup waits until every other rank looks
+    something up too, or reaches `RowOptimizer.step`. With no process group, it holds every row.
+
+    `weight` is this rank's section. It is neither a parameter nor a buffer, so that dense
+    optimizers and `DistributedDataParallel` leave it alone.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        seed: int = 0,
+        *,
+        std: float = 1.0,
+        padding_idx: int | None = None,
+        sections: Sequence[int] | None = None,
+        device: DeviceName = "cpu",
+    ) -> None:
+        """Rows start normal, from `seed` alone. `sections` is the rows of each rank."""
+        super().__init__()
+        ranks = Ranks.current()
+        with ranks.together():
+            where = get_device(device).torch
+            sections = _checked_sections(num_embeddings, embedding_dim, sections, ranks.size)
+            if padding_idx is not None:
+                checked_ids(torch.tensor(padding_idx), num_embeddings)
+        settings = ranks.gather(f"width {embedding_dim}, seed {seed} and sections {sections}")
+        if odd := next((rank for rank, s in enumerate(settings) if s != settings[0]), 0):
+            raise InputError(
+                f"Rank 0 makes a table with {settings[0]}, but rank {odd} with {settings[odd]}. "
+                "Give every rank the same arguments."
+            )
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.padding_idx = padding_idx
+        weight = torch.empty(sections[ranks.rank], embedding_dim, device=where)
+        self._shard = Shard(weight, sections, ranks)
+        self._unsent: list[Rows] = []
+        self._has_gradient = False
+        self._draw(seed, std)
+
+    @property
+    def weight(self) -> Tensor:
+        return self._shard.weight
+
+    @property
+    def owned(self) -> range:
+        """The ids of the rows in `weight`."""
+        return range(self._shard.start, self._shard.start + len(self.weight))
+
+    @property
+    def bytes_sent(self) -> int:
+        """What this rank has sent to others for lookups and gradients."""
+        return self._shard.bytes_sent
+
+    def forward(self, ids: Tensor) -> Tensor:
+        try:
+            ids, fault = checked_ids(ids.to(self.weight.device), self.num_embeddings), None
+        except InputError as error:
+            ids, fault = self._shard.gradient.rows[:0], error
+        rows, places = torch.unique(ids, return_inverse=True)
+        values = self._shard.fetch(rows, fault).requires_grad_(torch.is_grad_enabled())
+        found: Tensor = _Lookup.apply(values, rows, places, self)  # type: ignore[no-untyped-call]
+        return found
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._unsent.clear()
+        if self._has_gradient:  # or else it holds only what faster ranks sent for the next step
+            self._shard.gradient.clear()
+        self._has_gradient = False
+
+    def save(self, path: str | os.PathLike[str], optimizer: "RowOptimizer | None" = None) -> None:
+        """Write the whole table to one safetensors file on rank 0. Every rank calls it."""
+        self._shard.finish()
+        notes = {"steps": optimizer.steps} if optimizer else {}
+        save(Path(path), self._saved(optimizer), notes, self._shard.ranks)
+
+    def load(self, path: str | os.PathLike[str], optimizer: "RowOptimizer | None" = None) -> None:
+        """Read what any number of ranks saved. Every rank calls it; only rank 0 needs the file."""
+        ranks = self._shard.ranks
+        self._shard.finish()
+        with ranks.together():
+            if ranks.leads and not Path(path).is_file():
+                raise InputError(f"There is no file {path}. Give one that save() wrote.")
+            notes = read_notes(Path(path)) if ranks.leads else {}
+        way_out = "Give the table the saved sizes, and an optimizer only of the saved kind."
+        load(Path(path), self._saved(optimizer), ranks, way_out, whole=False)
+        if optimizer:
+            optimizer.steps = ranks.share(notes.get("steps", 0))
+
+    def get_extra_state(self) -> Tensor:
+        """`state_dict` holds this rank's section only."""
+        return self.weight
+
+    def set_extra_state(self, state: Tensor) -> None:
+        if state.shape != self.weight.shape:
+            raise InputError(
+                f"This rank holds {tuple(self.weight.shape)}, but the state has "
+                f"{tuple(state.shape)}. Use save() and load() to change the number of ranks."
+            )
+        self.weight.copy_(state)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, owned={self.owned}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """What `to`, `cuda` and `double` call. The `device` argument needs no such hook."""
+        if (moved := fn(self.weight)) is not self.weight:
+            self._shard.weight, self._shard.gradient = moved, RowSums(moved)
+        return self
+
+    def _deliver(self) -> RowSums | None:
+        """Send gradients to their owners. Return this rank's, or None if no rank had any."""
+        shard = self._shard
+        if self._unsent:
+            part = self._unsent[0] if len(self._unsent) == 1 else merge(self._unsent)
+            self._unsent.clear()
+            self._has_gradient |= shard.finish(part.rows, part.values.div_(shard.ranks.size))
+        else:
+            self._has_gradient |= shard.finish()
+        return shard.gradient if self._has_gradient else None
+
+    def _draw(self, seed: int, std: float) -> None:
+        """Each block of rows has its own generator, so a rank draws only the blocks it shares."""
+        owned, block = self.owned, max(1, WINDOW // self.embedding_dim)
+        drawn = torch.empty(block, self.embedding_dim, dtype=torch.float32, device="cpu")
+        for first in range(owned.start - owned.start % block, owned.stop, block):
+            generator = torch.Generator().manual_seed(int(keyed_bits(seed, first)[0]))
+            drawn.normal_(std=std, generator=generator)
+            rows = drawn[max(0, owned.start - first) : owned.stop - first]
+            self.weight[max(0, first - owned.start) :][: len(rows)] = rows
+        if self.padding_idx is not None and self.padding_idx in owned:
+            self.weight[self.padding_idx - owned.start] = 0
+
+    def _saved(self, optimizer: "RowOptimizer | None") -> list[Saved]:
+        state = optimizer._rule.saved("weight") if optimizer else []
+        return [self._shard.saved("weight", self.weight), *state]
+
+
+class _Lookup(torch.autograd.Function):
+    """Equals `values[places]`. Keeps: the ids. Backward sends nothing, so a rank may skip it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, values: Tensor, rows: Tensor, places: Tensor, table: ShardedEmbedding
+    ) -> Tensor:
+        ctx.save_for_backward(rows, places)
+        ctx.table = table
+        return nn.functional.embedding(places, values)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        (rows, places), table = ctx.saved_tensors, ctx.table
+        sums = grad.new_zeros(len(rows), table.embedding_dim)
+        add_rows_(sums, places.reshape(-1), grad.reshape(-1, table.embedding_dim))
+        if table.padding_idx is not None:
+            rows, sums = rows[real := rows != table.padding_idx], sums[real]
+        table._unsent.append(Rows(rows, sums, table.num_embeddings))
+        return None, None, None, None
+
+
+class RowOptimizer:
+    """Updates the rows of a `ShardedEmbedding` that got a gradient, on the ranks that own them.
+
+    It equals `torch.optim.SGD`, `Adagrad` or `SparseAdam` on one table, with gradients averaged
+    over all ranks, whether or not they had any. Set `lr` between steps to follow a schedule.
+    """
+
+    def __init__(
+        self,
+        table: ShardedEmbedding,
+        kind: Kind = "adam",
+        lr: float = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float | None = None,
+    ) -> None:
+        if kind not in STATE_NAMES:
+            raise InputError(f"The optimizer must be sgd, adagrad or adam, but got {kind!r}.")
+        if not (lr >= 0 and all(0 <= beta < 1 for beta in betas)):
+            raise InputError(f"Expected lr ≥ 0 and betas in [0, 1), but got {lr} and {betas}.")
+        eps = eps if eps is not None else 1e-8 if kind == "adam" else 1e-10  # torch's defaults
+        self.lr = lr
+        self.steps = 0
+        self._table, self._rule = table, RowRule(table._shard, kind, betas, eps)
+
+    def step(self) -> None:
+        """Apply the gradients and clear them. Every rank calls it, with or without any."""
+        if self._table._deliver() is not None:
+            self.steps += 1
+            self._rule.apply(self.lr, self.steps)
+        self.zero_grad()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._table.zero_grad()
+
+
+def _checked_sections(
+    height: int, width: int, sections: Sequence[int] | None, owners: int
+) -> list[int]:
+    if height < 1 or width < 1:
+        raise InputError(f"A table needs at least one row and column, but got {height} × {width}.")
+    if sections is None:
+        return even_sections(height, owners)
+    check_sections(sections, height)
+    if len(sections) != owners:
+        raise InputError(f"There are {len(sections)} sections for {owners} ranks. Give one each.")
+    return list(map(int, sections))

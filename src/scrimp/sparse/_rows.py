@@ -1,0 +1,120 @@
+"""Some rows of a tall matrix, whose other rows are zero."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from scrimp.errors import InputError
+
+
+class Rows:
+    """`values[i]` belongs in row `rows[i]` of a matrix of `height` rows. Repeats add up."""
+
+    def __init__(
+        self,
+        rows: Tensor | Sequence[int],
+        values: Tensor | Sequence[Sequence[float]],
+        height: int,
+    ) -> None:
+        self.values = torch.as_tensor(values)
+        self.rows = checked_ids(torch.as_tensor(rows, device=self.values.device), height)
+        self.height = height
+        if self.rows.dim() != 1 or self.values.dim() < 1 or len(self.values) != len(self.rows):
+            raise InputError(
+                "Expected rows (count,) and values (count, width), but got "
+                f"{tuple(self.rows.shape)} and {tuple(self.values.shape)}."
+            )
+
+    def __repr__(self) -> str:
+        return f"Rows({self.rows!r}, {self.values!r}, height={self.height})"
+
+    @staticmethod
+    def from_sparse(tensor: Tensor) -> "Rows":
+        """From a sparse COO tensor, such as the gradient of `nn.Embedding(sparse=True)`."""
+        if not tensor.is_sparse or tensor.sparse_dim() != 1:
+            raise InputError(
+                "Expected a COO tensor that is sparse in its rows alone. For a dense one, "
+                "pass tensor.to_sparse(1)."
+            )
+        tensor = tensor.coalesce()
+        return Rows(tensor.indices()[0], tensor.values(), len(tensor))
+
+    def to_sparse(self) -> Tensor:
+        """A sparse COO tensor that torch's optimizers take as a gradient."""
+        shape = self.height, *self.values.shape[1:]
+        return torch.sparse_coo_tensor(self.rows[None], self.values, shape, check_invariants=False)
+
+    def to_dense(self) -> Tensor:
+        dense = self.values.new_zeros(self.height, *self.values.shape[1:])
+        return add_rows_(dense, self.rows, self.values)
+
+    def split(self, sections: Sequence[int]) -> list["Rows"]:
+        """One part for each section of the height, with row numbers that are local to it."""
+        check_sections(sections, self.height)
+        parts = []
+        for start, end in pairwise(accumulate(sections, initial=0)):
+            inside = (start <= self.rows) & (self.rows < end)
+            parts.append(Rows(self.rows[inside] - start, self.values[inside], end - start))
+        return parts
+
+
+def split(rows: Rows, sections: Sequence[int]) -> list[Rows]:
+    """The same as `rows.split(sections)`."""
+    return rows.split(sections)
+
+
+def merge(parts: Iterable[Rows], height: int | None = None, width: int | None = None) -> Rows:
+    """The sum of the parts, with each row once and in order. With no part, give the sizes."""
+    parts = list(parts)
+    if not parts:
+        if height is None or width is None:
+            raise InputError("There are no parts to merge, so pass height= and width=.")
+        return Rows([], torch.empty(0, width), height)
+    height = parts[0].height if height is None else height
+    shape = height, *(parts[0].values.shape[1:] if width is None else (width,))
+    for index, part in enumerate(parts):
+        if (found := (part.height, *part.values.shape[1:])) != shape:
+            raise InputError(
+                f"Part {index} is of a matrix of {found}, not {shape}. Merge parts of one matrix."
+            )
+    rows, places = torch.unique(torch.cat([part.rows for part in parts]), return_inverse=True)
+    sums = parts[0].values.new_zeros(len(rows), *shape[1:])
+    for part, place in zip(parts, places.split([len(p.rows) for p in parts]), strict=True):
+        add_rows_(sums, place, part.values.to(sums.dtype))
+    return Rows(rows, sums, height)
+
+
+def add_rows_(total: Tensor, rows: Tensor, values: Tensor, gain: float = 1) -> Tensor:
+    """`total[rows] += gain * values`, with repeats. A `gain` may overwrite `values`."""
+    if total.is_cpu:
+        return total.index_add_(0, rows, values, alpha=gain)
+    # On CUDA, index_add_ sums in whatever order its atomics land.
+    return total.index_put_((rows,), values if gain == 1 else values.mul_(gain), accumulate=True)
+
+
+def checked_ids(ids: Tensor, height: int) -> Tensor:
+    if not isinstance(height, Integral) or height < 0:
+        raise InputError(f"The height must be a whole number of 0 or more, but got {height!r}.")
+    if ids.numel():
+        if ids.is_floating_point() or ids.dtype == torch.bool:
+            raise InputError(f"Row ids must be whole numbers, but their type is {ids.dtype}.")
+        for extreme in map(int, ids.aminmax()):
+            if not 0 <= extreme < height:
+                raise InputError(
+                    f"The id {extreme} is outside a table of {height} rows. "
+                    f"Use ids from 0 to {height - 1}, or a taller table."
+                )
+    return ids.long()
+
+
+def check_sections(sections: Sequence[int], height: int) -> None:
+    if not all(isinstance(size, Integral) and size >= 0 for size in sections):
+        raise InputError(f"Sections must be whole numbers of 0 or more, but got {list(sections)}.")
+    if sum(sections) != height:
+        raise InputError(
+            f"The sections {list(sections)} sum to {sum(sections)}, but the height is {height}. "
+            "Make them sum to it."
+        )

@@ -1,0 +1,55 @@
+"""SGD, Adagrad and Adam on the rows that have a gradient. The others stay exactly as they are."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from scrimp.memory._windows import WINDOW
+from scrimp.ranks._saving import Saved
+from scrimp.sparse._shard import Shard
+from scrimp.sparse._sums import scattered
+
+Kind = Literal["sgd", "adagrad", "adam"]
+STATE_NAMES = {"sgd": (), "adagrad": ("sum",), "adam": ("exp_avg", "exp_avg_sq")}
+
+
+class RowRule:
+    """Equals `torch.optim.SGD`, `Adagrad` or `SparseAdam`. Transient: three windows."""
+
+    def __init__(self, shard: Shard, kind: Kind, betas: tuple[float, float], eps: float) -> None:
+        self._shard, self._kind, self._betas, self._eps = shard, kind, betas, eps
+        self.state = {
+            name: scattered(torch.empty_like(shard.weight)).zero_() for name in STATE_NAMES[kind]
+        }
+
+    def apply(self, rate: float, step: int) -> None:
+        """Use up the shard's gradient. `step` counts from 1."""
+        weight, gradient = self._shard.weight, self._shard.gradient
+        chunk = max(1, WINDOW // weight.shape[1])
+        for start in range(0, len(gradient.rows), chunk):
+            rows, grad = (t[start : start + chunk] for t in (gradient.rows, gradient.values))
+            state = [part.index_select(0, rows) for part in self.state.values()]
+            size = rate * self._advance(grad, state, step)
+            for part, new in zip(self.state.values(), state, strict=True):
+                part.index_copy_(0, rows, new)
+            if state:
+                spread = state[-1].sqrt_().add_(self._eps)
+                grad = (state[0] if self._kind == "adam" else grad).div_(spread)
+            weight.index_copy_(0, rows, weight.index_select(0, rows).sub_(grad, alpha=size))
+        gradient.clear()
+
+    def saved(self, table: str) -> list[Saved]:
+        return [self._shard.saved(table, part).under(name) for name, part in self.state.items()]
+
+    def _advance(self, grad: Tensor, state: list[Tensor], step: int) -> float:
+        """Bring the rows' state up to date, and return the bias correction."""
+        if self._kind == "adam":
+            first, second = self._betas
+            state[0].lerp_(grad, 1 - first)
+            state[1].mul_(second).addcmul_(grad, grad, value=1 - second)
+            return math.sqrt(1 - second**step) / (1 - first**step)
+        if self._kind == "adagrad":
+            state[0].addcmul_(grad, grad)
+        return 1.0

@@ -1,0 +1,57 @@
+"""The gradient of a table, kept for the touched rows only."""
+
+import torch
+from torch import Tensor
+
+from scrimp.memory._allocator import prefer_huge_pages
+from scrimp.sparse._rows import add_rows_
+
+
+def scattered(unwritten: Tensor) -> Tensor:
+    """Prepare for reads of random rows. In small pages, a tall table misses the TLB on each."""
+    if unwritten.is_cpu:
+        prefer_huge_pages(unwritten.data_ptr(), unwritten.nbytes)
+    return unwritten
+
+
+class RowSums:
+    """Keeps: one number for each row of the table, and room for the most rows ever touched.
+
+    Adding and clearing take time in proportion to the rows involved, whatever the height.
+    """
+
+    def __init__(self, table: Tensor, room: int = 0) -> None:
+        self._slot_of_row = scattered(table.new_empty(len(table), dtype=torch.int64)).fill_(-1)
+        self._rows = self._slot_of_row.new_zeros(room)
+        self._values = table.new_zeros(room, table.shape[1])
+        self._count = 0
+
+    @property
+    def rows(self) -> Tensor:
+        return self._rows[: self._count]
+
+    @property
+    def values(self) -> Tensor:
+        return self._values[: self._count]
+
+    def add(self, rows: Tensor, values: Tensor) -> None:
+        fresh = torch.unique(rows[self._slot_of_row.index_select(0, rows) < 0])
+        start, end = self._count, self._count + len(fresh)
+        if end > len(self._rows):
+            room = min(end + end // 4, len(self._slot_of_row))
+            self._rows, self._values = _grown(self.rows, room), _grown(self.values, room)
+        self._rows[start:end], self._count = fresh, end
+        self._slot_of_row.index_copy_(0, fresh, torch.arange(start, end, device=rows.device))
+        add_rows_(self._values, self._slot_of_row.index_select(0, rows), values)
+
+    def clear(self) -> None:
+        self._slot_of_row.index_fill_(0, self.rows, -1)
+        self.values.zero_()
+        self._count = 0
+
+
+def _grown(tensor: Tensor, room: int) -> Tensor:
+    with torch.inference_mode(False):  # a rank may be serving others from inside it
+        larger = tensor.new_zeros(room, *tensor.shape[1:])
+    larger[: len(tensor)] = tensor
+    return larger

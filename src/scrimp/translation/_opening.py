@@ -1,0 +1,72 @@
+"""How a run opens. Only the leader reads the text and the folder; it tells the other ranks."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, fields, replace
+from typing import TYPE_CHECKING
+
+from scrimp.errors import InputError, ScrimpError
+from scrimp.text._parallel import TextFile
+from scrimp.translation._config import FILE_LISTS, FILES, TrainConfig, flag
+from scrimp.translation._inputs import (
+    Inputs,
+    Learning,
+    check_same_data,
+    check_same_settings,
+    examine,
+)
+from scrimp.translation._run_folder import Progress, RunFolder
+
+if TYPE_CHECKING:
+    from scrimp.ranks._group import Ranks
+
+
+@dataclass(frozen=True)
+class Opening:
+    inputs: Inputs
+    progress: Progress
+
+
+def open_run(config: TrainConfig, folder: RunFolder | None) -> Opening:
+    """Check the text, and the run in `folder` if there is one. This imports no torch."""
+    if folder is None or (progress := folder.find_progress()) is None:
+        inputs = examine(config)
+        return Opening(inputs, Progress(fingerprints=inputs.fingerprints))
+    check_same_settings(config, folder)
+    inputs = examine(config, folder.vocab)
+    check_same_data(config, inputs, progress, folder)
+    return Opening(inputs, progress)
+
+
+def share_opening(
+    config: TrainConfig, found: Opening | ScrimpError | None, ranks: Ranks
+) -> Opening:
+    """What the leader `found`, on every rank. Its failure is raised on every rank."""
+    ours = _common_settings(config)
+    leaders = ranks.share(ours)
+    with ranks.together():
+        if isinstance(found, ScrimpError):
+            raise found
+        if other := [flag(name) for name in ours if ours[name] != leaders.get(name)]:
+            raise InputError(
+                f"Rank {ranks.rank} differs from rank 0 in {', '.join(other)}. "
+                "Run the same command on every machine."
+            )
+    vocabulary = ranks.share_bytes((found and found.inputs.vocabulary) or b"")
+    inputs, progress = ranks.share(
+        found and [asdict(replace(found.inputs, vocabulary=None)), asdict(found.progress)]
+    )
+    inputs |= {"vocabulary": vocabulary or None, "learning": Learning(**inputs["learning"])}
+    return found or Opening(Inputs(**inputs), Progress(**progress))
+
+
+def _common_settings(config: TrainConfig) -> dict[str, str]:
+    """Budgets and paths may differ between machines. Nothing else may."""
+    common = {}
+    for setting in fields(config):
+        value = getattr(config, setting.name)
+        if setting.name in FILE_LISTS:
+            value = [TextFile.named(file).language for file in value]
+        if setting.name not in FILES and setting.metadata["group"] != "Budget":
+            common[setting.name] = str(value)
+    return common
