@@ -54,7 +54,8 @@ class Reference:
     def __init__(self, model, dropout=None):
         self.spec, self.dropout, self.device = model.spec, dropout, model.weights.values.device
         named = model.weights.named(model.weights.values)
-        self.w = {name: value.cpu().double().requires_grad_() for name, value in named.items()}
+        self.stored = {n: value.cpu().double().requires_grad_() for n, value in named.items()}
+        self.w = {role: self.stored[self.spec.stored(role)] for role in self.spec.roles}
 
     def summed_loss(self, batch, smoothing=0.0):
         total = 0
@@ -65,18 +66,25 @@ class Reference:
         return total
 
     def flat_grads(self):
-        return torch.cat([weight.grad.flatten() for weight in self.w.values()])
+        grads = (torch.zeros_like(w) if w.grad is None else w.grad for w in self.stored.values())
+        return torch.cat([grad.flatten() for grad in grads])
+
+    def _embed(self, side, ids):
+        if side == "encoder":
+            return self.w["tables.source"][ids] * math.sqrt(self.spec.dim)
+        rows = self.w["tables.target"][ids] + self.w.get("tables.language", 0)
+        return rows * math.sqrt(self.spec.dim)
 
     def logits(self, source, inputs, number=0):
-        memory = self._tower("encoder", self.spec.source_table, source, None, number)
-        hidden = self._tower("decoder", self.spec.target_table, inputs, memory, number)
-        return hidden @ self.w[self.spec.output_table].T
+        memory = self._tower("encoder", source, None, number)
+        hidden = self._tower("decoder", inputs, memory, number)
+        return hidden @ self.w["tables.output"].T
 
-    def _tower(self, side, table, ids, memory, number):
+    def _tower(self, side, ids, memory, number):
         half, site = self.spec.dim // 2, int(side == "decoder")
         angles = torch.arange(len(ids))[:, None] / 10000 ** (torch.arange(half).double() / half)
         positions = F.pad(torch.cat([angles.sin(), angles.cos()], 1), (0, self.spec.dim % 2))
-        x = self._drop(self.w[table][ids] * math.sqrt(self.spec.dim) + positions, number, site)
+        x = self._drop(self._embed(side, ids) + positions, number, site)
         for name, kind in self.spec.blocks(side):
             h = self._norm(x, name) @ self.w[f"{name}.input"].T
             if kind == "feed_forward":
@@ -107,7 +115,7 @@ class Reference:
 class RecurrentReference(Reference):
     def logits(self, source, inputs, number=0):
         spec, w, dim = self.spec, self.w, self.spec.dim
-        x = w[spec.source_table][source] * math.sqrt(dim)
+        x = self._embed("encoder", source)
         for layer in range(spec.encoder_layers):
             x = self._drop(x, number, 2 * layer)
             ahead = self._run(f"encoder.{layer}.forward", x)
@@ -117,7 +125,7 @@ class RecurrentReference(Reference):
 
         h, c = torch.tanh(w["decoder.start"] @ memory[0, dim:]), memory.new_zeros(dim)
         outputs, contexts = [], []
-        for row in self._drop(w[spec.target_table][inputs] * math.sqrt(dim), number, 1):
+        for row in self._drop(self._embed("decoder", inputs), number, 1):
             scores = torch.tanh(keys + w["attention.query"] @ h) @ w["attention.score"][0]
             contexts.append(scores.softmax(0) @ memory)
             weight = torch.cat([w["decoder.0.input"], w["decoder.context"]], 1)
@@ -128,7 +136,7 @@ class RecurrentReference(Reference):
             x = self._drop(x, number, 2 * layer + 1)
             x = x + self._run(f"decoder.{layer}", x)
         x = torch.tanh(torch.cat([x, torch.stack(contexts)], 1) @ w["decoder.readout"].T)
-        return self._drop(x, number, 2 * spec.decoder_layers + 1) @ w[spec.output_table].T
+        return self._drop(x, number, 2 * spec.decoder_layers + 1) @ w["tables.output"].T
 
     def _run(self, name, rows):
         h = c = rows.new_zeros(self.spec.dim)

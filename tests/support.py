@@ -90,6 +90,34 @@ def toy_config(folder, **changes):
     return replace(config, **changes)
 
 
+def write_halves(folder, lines=600):
+    """Two languages with no sentence in common, and pairs to validate on.
+
+    Each word has a few that may follow it. In `xx`, every third word is spelled differently.
+    """
+    rng = random.Random(0)
+    words = ["".join(rng.choices("abcdefghijklmnop", k=4)) for _ in range(24)]
+    respelled = {word: word.upper() if n % 3 == 1 else word for n, word in enumerate(words)}
+    following = {word: rng.sample(words, 4) for word in words}
+    sentences = {}
+    while len(sentences) < 2 * lines + 12:
+        sentence = [rng.choice(words)]
+        for _ in range(rng.randint(3, 6)):
+            sentence.append(rng.choice(following[sentence[-1]]))
+        sentences[" ".join(sentence)] = " ".join(map(respelled.get, sentence))
+    pairs = rng.sample(list(sentences.items()), len(sentences))
+    parts = {
+        "half.en": pairs[12::2],
+        "half.xx": pairs[13::2],
+        "v.en": pairs[:12],
+        "v.xx": pairs[:12],
+    }
+    for name, part in parts.items():
+        (folder / name).write_text("".join(f"{pair[name.endswith('xx')]}\n" for pair in part))
+    paths = [folder / name for name in parts]
+    return {"train": (), "mono": paths[:2], "valid": paths[2:]}
+
+
 def events(run, kind="update"):
     found = map(json.loads, (Path(run) / "log.jsonl").read_text().splitlines())
     return [event for event in found if event["event"] == kind]

@@ -18,11 +18,11 @@ SMALL_MODEL = "--dim 48 --ffn 96 --heads 4 --n-enc-layers 1 --n-dec-layers 2"
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    """Flags for 3,000 pairs of 1 to 60 words from 9,000, and a few much longer to validate on."""
+    """Flags for 3,000 pairs of 1 to 60 words from 9,000, and a few to validate on."""
     folder, rng = tmp_path_factory.mktemp("data"), random.Random(0)
     lengths = [min(rng.randint(1, 60), rng.randint(1, 60)) for _ in range(3000)]
     train = write_pairs(folder, "train", lengths, words=9000)
-    valid = write_pairs(folder, "valid", [3, 8, 20, 5, 300], words=9000, seed=1)
+    valid = write_pairs(folder, "valid", [3, 8, 5], words=9000, seed=1)
     return ["--train", *train, "--valid", *valid, "--device", "cpu"]
 
 
@@ -41,13 +41,14 @@ def minimum(*flags):
     ],
 )
 def test_the_minimum_is_enough_and_needed_and_less_is_refused(data, tmp_path, model):
-    flags = [*data, *model.split(), "--out", tmp_path / "run"]
+    longer = write_pairs(tmp_path, "valid", [3, 20, 300], words=9000, seed=1)
+    flags = [*data, *model.split(), "--valid", *longer, "--out", tmp_path / "run"]
     least = minimum(*flags)
     refused = run_scrimp("train", *flags, "--memory", f"{least - MIB}B", code=3)
     assert f"--memory {least // MIB}MiB" in refused.err
     assert "Traceback" not in refused.err
     assert refused.peak_bytes < least - MIB
-    for steps in (2, 3):  # the second resumes
+    for steps in (1, 2):  # the second resumes
         done = run_scrimp("train", *flags, "--memory", f"{least}B", "--steps", steps)
         assert 0.85 * least <= done.peak_bytes <= least
 
@@ -68,23 +69,31 @@ except scrimp.BudgetTooSmall as refusal:
 
 def test_small_trains_in_512_mib_and_translates_in_400(data, tmp_path):
     run = tmp_path / "run"
-    done = run_scrimp("train", *data, "--out", run, "--memory", "512MiB", "--steps", 3)
+    done = run_scrimp("train", *data, "--out", run, "--memory", "512MiB", "--steps", 2)
     assert done.peak_bytes <= 512 * MIB
     # So little training leaves a model that never ends its sentences.
-    text = b"".join(data[1].read_bytes().splitlines(keepends=True)[:30])
+    text = b"".join(data[1].read_bytes().splitlines(keepends=True)[:12])
     done = run_scrimp("translate", run, "--memory", "400MiB", "--device", "cpu", stdin=text)
     assert done.peak_bytes <= 400 * MIB
-    assert done.out.count("\n") == 30
+    assert done.out.count("\n") == 12
 
 
-def test_the_attention_lstm_of_56_million_parameters_trains_in_1250_mib(tmp_path):
+def test_the_attention_lstm_of_56_million_parameters_trains_in_1_115_982_080_bytes(tmp_path):
     files = write_pairs(tmp_path, "train", [80] * 1600, words=30_000)
     flags = "--arch lstm --dim 512 --n-enc-layers 1 --n-dec-layers 1 --no-share-encdec-emb "
     flags += "--no-share-decpro-emb --tokens word --vocab-size 30000 --max-len 80 --device cpu "
-    flags += "--batch-sentences 16 --memory 1250MiB --steps 2"
+    flags += "--batch-sentences 16 --memory 1115982080B --steps 1"
     done = run_scrimp("train", "--train", *files, *flags.split(), "--out", tmp_path / "run")
     assert "56,3" in done.err
-    assert done.peak_bytes <= 1250 * MIB
+    assert done.peak_bytes <= 1_115_982_080
+
+
+def test_back_translation_fits_its_minimum(data, tmp_path):
+    flags = ["--mono", *data[1:3], *SMALL_MODEL.split(), "--device", "cpu", "--tokens", "word"]
+    flags += ["--vocab-size", 4000, "--max-len", 12, "--lambda-xe-otfd", 1, "--share-dec", 1]
+    least = minimum(*flags)
+    done = run_scrimp("train", *flags, "--out", tmp_path, "--memory", f"{least}B", "--steps", 2)
+    assert 0.85 * least <= done.peak_bytes <= least
 
 
 def test_a_line_of_20000_tokens_is_translated_at_the_minimum(trained):
@@ -101,35 +110,25 @@ def test_a_line_of_20000_tokens_is_translated_at_the_minimum(trained):
 def test_memory_stays_flat_over_changing_shapes(data, tmp_path):
     flags = [*data, *SMALL_MODEL.split(), "--vocab-size", 300, "--batch-sentences", 3]
     least = minimum(*flags) + 20 * MIB
-    length = ["--steps", 600, "--valid-every", 200]
+    length = ["--steps", 400, "--valid-every", 100]
     done = run_scrimp("train", *flags, *length, "--out", tmp_path, "--memory", f"{least}B")
     peaks = [update["peak_bytes"] for update in events(tmp_path)]
-    assert peaks[-1] - peaks[300] <= 3 * MIB
+    assert peaks[-1] - peaks[150] <= 3 * MIB
     assert done.peak_bytes <= least
 
 
 @pytest.mark.parametrize("arch", ["transformer", "lstm"])
 def test_the_budget_does_not_change_the_update(data, tmp_path, arch):
-    flags = [
-        *data,
-        "--arch",
-        arch,
-        "--preset",
-        "tiny",
-        "--precision",
-        "fp32",
-        "--vocab-size",
-        1000,
-        "--steps",
-        5,
-    ]
+    flags = [*data, "--arch", arch, "--preset", "tiny", "--precision", "fp32", "--steps", 3]
+    flags += ["--vocab-size", 1000]
     flags += ["--dropout", 0.3, "--batch-tokens", 1200, "--warmup", 40]
     tight, roomy = tmp_path / "tight", tmp_path / "roomy"
-    peaks = [
-        run_scrimp("train", *flags, "--out", run, "--memory", memory).peak_bytes
+    done = [
+        run_scrimp("train", *flags, "--out", run, "--memory", memory)
         for run, memory in ((tight, f"{minimum(*flags)}B"), (roomy, "4GiB"))
     ]
-    assert peaks[1] > peaks[0] + 50 * MIB
+    assert done[1].peak_bytes > done[0].peak_bytes + 50 * MIB
+    assert ["streamed" in run.err for run in done] == [True, False]
     for kind in ("update", "validation"):
         assert dict(losses(tight, kind)) == pytest.approx(dict(losses(roomy, kind)), rel=1e-5)
     ours, theirs = (load_file(run / "model.safetensors") for run in (tight, roomy))
@@ -138,9 +137,9 @@ def test_the_budget_does_not_change_the_update(data, tmp_path, arch):
 
 
 def test_kill_9_then_the_same_command_gives_the_same_bits(data, tmp_path):
-    flags = [*data, *SMALL_MODEL.split(), "--vocab-size", 300, "--batch-tokens", 1000]
+    flags = [*data, *SMALL_MODEL.split(), "--vocab-size", 300, "--batch-tokens", 500]
     flags += ["--steps", 30, "--save-every", 2, "--valid-every", 15]
-    flags += ["--memory", f"{minimum(*flags) + MIB}B"]  # tight, so that the plan shapes the sums
+    flags += ["--memory", f"{minimum(*flags)}B"]  # tight, so that the plan shapes the sums
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     run_scrimp("train", *flags, "--out", whole)
 

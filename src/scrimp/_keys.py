@@ -22,6 +22,11 @@ def keyed_bits(*key: int | NDArray[np.integer]) -> NDArray[np.uint64]:
     return bits
 
 
+def keyed_uniform(*key: int | NDArray[np.integer]) -> NDArray[np.float64]:
+    """A number in [0, 1) for each key."""
+    return (keyed_bits(*key) >> np.uint64(11)).astype(np.float64) / 2**53
+
+
 def keyed_order(count: int, *key: int) -> NDArray[np.intp]:
     """A permutation of `range(count)`."""
     return np.argsort(keyed_bits(*key, np.arange(count)), kind="stable")

@@ -1,13 +1,16 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
 from scrimp.cli import main
+from scrimp.memory import _streaming
 from scrimp.translation._config_file import to_toml
 from tests.support import MIB, losses, run_python, run_scrimp, toy_config
 
@@ -37,16 +40,44 @@ def test_plan_needs_no_data_and_answers_even_if_it_does_not_fit(capsys):
     assert "does not fit in 100MiB" in call(capsys, "plan", "--memory", "100MiB").out
 
 
-def test_each_piece_of_advice_is_true(capsys):
-    def above_runtime(found):  # this process grows as other tests run
-        return found["minimum_bytes"] - found["parts"]["runtime"]
+@pytest.mark.parametrize("in_ram", [False, True])
+def test_each_piece_of_advice_is_true(capsys, tmp_path, monkeypatch, in_ram):
+    def above_runtime(found, figure):  # this process grows as other tests run
+        return found[figure] - found["parts"]["runtime"]
 
-    flags = ["--no-share-decpro-emb", "--max-len", 2000]
+    flags = ["--no-share-decpro-emb", "--max-len", 2000, "--share-enc", 3, "--share-dec", 1]
+    flags += ["--word-swap", 0, "--out", tmp_path]
+    monkeypatch.setattr(_streaming, "is_in_ram", lambda _: in_ram)
     first = plan(capsys, *flags)
-    assert len(first["advice"]) >= 5
-    for advice in first["advice"]:
-        promised = advice["minimum_bytes"] - first["parts"]["runtime"]
-        assert above_runtime(plan(capsys, *flags, *advice["flags"])) == promised
+    words = {word for advice in first["advice"] for word in advice["flags"]}
+    assert {"--share-decpro-emb", "--share-dec", "--n-enc-layers", "--max-len"} < words
+    assert {"--vocab-size", "adamw8bit", "adafactor"} - words == (
+        set() if in_ram else {"adamw8bit", "adafactor"}
+    )
+    for advice in first["advice"] + [a for a in first["alternatives"] if a["flags"]]:
+        assert advice["changes_model"]
+        found = plan(capsys, *flags, *advice["flags"])
+        for figure in ("minimum_bytes", "in_memory_bytes"):
+            assert above_runtime(found, figure) == advice[figure] - first["parts"]["runtime"]
+    text = call(capsys, "plan", *flags).out
+    assert "less) with --share-decpro-emb: changes the model" in text
+    assert "with 2 ranks, for each: the same model" in text
+    assert ("is kept in RAM" in text) == in_ram
+
+
+def test_state_is_not_streamed_to_a_disk_that_has_no_room(capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr(_streaming, "is_in_ram", lambda _: False)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=MIB))
+    found = plan(capsys, "--out", tmp_path / "run")
+    assert found["minimum_bytes"] == found["in_memory_bytes"]
+    assert f"{tmp_path} has 1MiB free" in found["no_streaming"]
+
+
+def test_plan_takes_a_command_whose_files_are_not_there_if_it_has_the_sizes(capsys):
+    flags = ["--mono", "en:no.txt", "no.fr", "--share_enc", 2, "--pretrained_emb", "no.vec"]
+    assert "no.txt" in call(capsys, "plan", *flags, code=2).err
+    found = plan(capsys, *flags, "--vocab-size", 8000, "--max-len", 100)
+    assert round(found["parameters"], -5) == 8_300_000
 
 
 def test_later_flags_win_in_any_spelling(capsys, trained):

@@ -1,9 +1,13 @@
+from typing import get_args
+
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from scrimp.optim._kinds import Kind
 from scrimp.plan._footprint import Shape
 from scrimp.plan._planner import Limits, Machine, plan_search, plan_training
+from scrimp.plan._state import State
 from scrimp.plan._steady import steady
 from scrimp.text._batches import BatchSize
 from scrimp.translation._architectures import footprint_of
@@ -50,14 +54,23 @@ def shapes(lengths, spans):
 def test_any_batch_fits_any_budget_from_the_minimum_up(
     model, machine, spare, max_len, tokens, data
 ):
-    limits, size = Limits.for_max_len(max_len), BatchSize(tokens, "tokens")
-    minimum = plan_training(model, machine, 1, limits, size).minimum_bytes
-    assert not plan_training(model, machine, minimum - 1, limits, size).fits
-    plan = plan_training(model, machine, minimum + spare, limits, size)
+    limits = Limits.for_max_len(max_len, back_translates=data.draw(st.booleans()))
+    state = State(tuple(model.spec.shapes.values()), data.draw(st.sampled_from(get_args(Kind))))
+    can_stream, size = data.draw(st.booleans()), BatchSize(tokens, "tokens")
+
+    def planned(budget):
+        return plan_training(model, machine, budget, limits, size, state, can_stream=can_stream)
+
+    minimum = planned(1).minimum_bytes
+    assert not planned(minimum - 1).fits
+    plan = planned(minimum + spare)
     assert plan.fits
+    assert plan.streams == (minimum + spare < plan.in_memory_bytes)
+    assert can_stream or not plan.streams
     assert plan.predicted_peak_bytes <= minimum + spare
 
-    lengths = draw_lengths(data, limits.trained)
+    sources, targets = draw_lengths(data, limits.trained_source)
+    lengths = sources, [min(length, limits.trained) for length in targets]
     pieces = plan.training_pieces(lengths)
     for (_, *how), shape in zip(pieces, shapes(lengths, [p.span for p in pieces]), strict=True):
         assert model.training_bytes(shape, plan.tiling, *how) <= plan.workspace_bytes
@@ -84,7 +97,7 @@ def test_room_is_used_to_avoid_cutting_and_recomputing():
     model = footprint_of(make_spec(dim=256, ffn=1024, heads=4, encoder_layers=6), torch.float32)
     machine, size = Machine(0, 0, 1, is_host=True), BatchSize(2048, "tokens")
     tight, roomy = (
-        plan_training(model, machine, budget, Limits.for_max_len(256), size)
+        plan_training(model, machine, budget, Limits.for_max_len(256), size, State(()))
         for budget in (1, 2**32)
     )
     lengths = [257] * 4, [257] * 4

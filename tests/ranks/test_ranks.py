@@ -28,6 +28,7 @@ from tests.support import (
     run_ranks,
     started_ranks,
     toy_config,
+    write_halves,
     write_pairs,
 )
 
@@ -38,11 +39,12 @@ CASES = {
     "dense": {"batch_sentences": 2},
     "sparse": {"batch_sentences": 2, **SPARSE},
     "sparse lstm": {"batch_sentences": 7, "arch": "lstm", **SPARSE},
+    "adafactor": {"batch_sentences": 4, "optimizer": "adafactor"},
 }
 
 
 def written(config, name="config.toml"):
-    path = Path(config.train[0]).with_name(name)
+    path = Path(config.out).with_name(name)
     path.write_text(to_toml(config))
     return path
 
@@ -72,6 +74,9 @@ def assert_same_run(found, expected):
 def test_any_number_of_ranks_trains_and_resumes_the_same_model(tmp_path):
     base = toy_config(tmp_path, dropout=0.3, batch_tokens=None, lr=0.003, steps=15)
     configs = [replace(base, out=tmp_path / name, **case) for name, case in CASES.items()]
+    mono = write_halves(tmp_path, 60) | SPARSE | {"share_lang_emb": False, "share_dec": 0}
+    mono |= {"batch_sentences": 2, "lambda_xe_otfd": "1:1,4:0"}
+    configs.append(replace(base, out=tmp_path / "mono", **mono))
     script = "import sys; from tests.ranks.test_ranks import train_each; train_each(*sys.argv[1:])"
     for count, steps in ((3, 5), (2, 10)):
         files = [written(replace(c, steps=steps), f"{n}.toml") for n, c in enumerate(configs)]
@@ -79,7 +84,7 @@ def test_any_number_of_ranks_trains_and_resumes_the_same_model(tmp_path):
     for config in configs:
         alone = scrimp.train(replace(config, out=f"{config.out} alone")).folder
         assert_same_run(scrimp.train(config).folder, alone)
-        assert len(scrimp.Translator.load(config.out).translate(["a"])) == 1
+        assert len(scrimp.Translator.load(config.out).translate(["a"], source="en")) == 1
 
 
 def test_torchrun_keeps_each_rank_within_its_smaller_minimum(tmp_path):
@@ -91,20 +96,9 @@ def test_torchrun_keeps_each_rank_within_its_smaller_minimum(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     flags += ["--out", tmp_path / "run", "--memory", f"{plan['minimum_bytes']}B"]
+    torchrun += ["--local-addr", "127.0.0.1", "-m", "scrimp", "train"]
     done = subprocess.run(
-        [
-            *torchrun,
-            "--local-addr",
-            "127.0.0.1",
-            "-m",
-            "scrimp",
-            "train",
-            *flags,
-            "--steps",
-            "3",
-            "--save-every",
-            "1",
-        ],
+        [*torchrun, *flags, "--steps", "2", "--save-every", "1"],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,

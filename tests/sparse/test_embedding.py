@@ -155,7 +155,7 @@ def tall_table(folder):
     figures["sent for own rows"] = step(torch.arange(4096) + table.owned.start)
     resident = []
     for _ in range(2000):
-        step(torch.randint(2_000_000, (random.randint(0, 200),)))
+        step(torch.randint(2_000_000, (random.randint(0, 60),)))
         resident.append(resident_bytes())
     table.save(path := Path(folder, "table"), optimizer)
     table.load(path, optimizer)

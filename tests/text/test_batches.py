@@ -14,7 +14,7 @@ from scrimp.text._vocabulary import Vocabulary
 
 def build(folder, pairs, max_len=30):
     vocabulary = Vocabulary(learn_vocabulary([("a", 1), ("b", 1)], "word", 10), "word")
-    return Corpus.build(folder, "origin", pairs, vocabulary, max_len)
+    return Corpus.build(folder / "train", "origin", pairs, vocabulary, max_len)
 
 
 def test_blank_and_long_pairs_are_left_out_and_counted(tmp_path):
@@ -26,10 +26,10 @@ def test_blank_and_long_pairs_are_left_out_and_counted(tmp_path):
 
 def test_a_stale_or_damaged_corpus_is_not_loaded(tmp_path):
     counts = build(tmp_path, [("a", "b")]).counts
-    assert Corpus.load(tmp_path, "origin").counts == counts
-    assert Corpus.load(tmp_path, "another") is None
+    assert Corpus.load(tmp_path / "train", "origin").counts == counts
+    assert Corpus.load(tmp_path / "train", "another") is None
     (tmp_path / "train.ids").write_bytes(bytes(16))
-    assert Corpus.load(tmp_path, "origin") is None
+    assert Corpus.load(tmp_path / "train", "origin") is None
 
 
 @pytest.mark.parametrize("size", [BatchSize(60, "tokens"), BatchSize(7, "sentences")])

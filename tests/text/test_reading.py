@@ -111,7 +111,7 @@ def test_unequal_sides_are_refused_with_both_names_and_counts(tmp_path):
 
 def test_swapped_sides_are_refused():
     with pytest.raises(InputError, match=r"v\.fr looks like fr"):
-        ParallelText.named(["v.fr", "v.en"], "--valid", "utf-8").check_direction(("en", "fr"))
+        ParallelText.named(["v.fr", "v.en"], "--valid", "utf-8").sorted_into([("en", "fr")])
 
 
 def test_the_sample_is_capped_and_spans_the_file_however_it_is_stored(tmp_path):

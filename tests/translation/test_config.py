@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scrimp import InputError, TrainConfig
-from scrimp.translation._config import model_spec, resolved
+from scrimp.translation._config import resolved
 from scrimp.translation._config_file import config_from, to_toml
+from scrimp.translation._shape import model_spec
 
 
 @pytest.mark.parametrize(
@@ -54,8 +55,8 @@ def test_sharing_flags_decide_the_tables(untied, tables):
 def test_written_settings_read_back(name, rate):
     config = TrainConfig(out=f"/x{name}", lr=rate, memory=5, train=["/a.en", "de:/b"])
     settings = tomllib.loads(to_toml(config))
-    assert settings.pop("format_version") == 1
-    assert TrainConfig(**settings | {"valid": ()}) == config
+    assert settings.pop("format_version") == 2
+    assert TrainConfig(**settings | {"valid": (), "mono": ()}) == config
 
 
 def test_flags_beat_the_file_and_what_it_implied(tmp_path):

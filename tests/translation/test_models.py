@@ -84,6 +84,20 @@ def test_other_shapes_match_plain_pytorch(device, arch, changes, lengths):
     assert_close(found, plain_gradients(model, batch), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("direction", [("en", "fr"), ("de", "en")])
+@pytest.mark.parametrize("tied", [True, False])
+def test_each_direction_of_a_partly_shared_model_matches_plain_pytorch(arch, direction, tied):
+    languages = {"sources": ("en", "de"), "targets": ("fr", "en"), "share_inputs": tied}
+    own = {"own_encoder_layers": 1, "own_decoder_layers": 1, "tie_output": tied}
+    model = make_model(make_spec(arch, **languages, **own, share_outputs=tied)).toward(direction)
+    found = gradients(model, make_batch(UNEVEN), tiles=(16,))
+    assert_close(found, plain_gradients(model, make_batch(UNEVEN)), rtol=1e-4, atol=2e-5)
+    for name, grad in model.weights.named(found[1]).items():
+        language = direction[0] if name.startswith("encoder") else direction[1]
+        if not name.startswith("tables"):
+            assert grad.any() == (name.partition("@")[2] in ("", language)), name
+
+
 def test_bf16_stays_close_to_plain_pytorch(device, arch):
     model = make_model(make_spec(arch, vocab_size=5000), device, torch.bfloat16)
     loss, grads = gradients(model, make_batch(UNEVEN), tiles=(32, 16), recomputed=5, rate=0.1)

@@ -16,6 +16,7 @@ from scrimp.memory._workspace import Workspace
 from scrimp.translation import _loop
 from scrimp.translation._engine import Engine
 from scrimp.translation._run_folder import RunFolder
+from scrimp.translation._validation import Validation
 from tests.support import events, last_checkpoint, losses, toy_config, write_pairs
 
 
@@ -176,7 +177,7 @@ def test_someone_elses_files_are_never_touched(tmp_path, name):
 
 def test_patience_stops_the_run_and_the_best_weights_are_kept(tmp_path, monkeypatch):
     bleu = iter([10, 30, 20, 30, 99])
-    monkeypatch.setattr(_loop, "validate", lambda *_: {"loss": 1.0, "bleu": next(bleu)})
+    monkeypatch.setattr(Validation, "run", lambda *_: {"loss": 1.0, "bleu": next(bleu)})
     config = toy_config(tmp_path, steps=100, patience=2, save_every=100)
     train_until(config, 11)
     best = load_file(last_checkpoint(config.out))

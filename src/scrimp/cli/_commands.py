@@ -22,7 +22,7 @@ from scrimp.text._parallel import ParallelText
 from scrimp.text._reading import read_blocks, stream_blocks
 from scrimp.translation import _demo, _train
 from scrimp.translation._config import TrainConfig, check_setting
-from scrimp.translation._config_file import config_from
+from scrimp.translation._config_file import config_from, read_settings
 
 if TYPE_CHECKING:
     from scrimp.translation._translator import Translator
@@ -74,7 +74,10 @@ def train(*, config: ConfigFile = None, **flags: Any) -> None:
 @with_training_flags
 def plan(*, config: ConfigFile = None, json: _Json = False, **flags: Any) -> None:
     """Show where the memory of a training run would go, and the least that it needs."""
-    summary = _train.plan(config_from(config, flags))
+    given = {*flags, *(read_settings(config) if config else ())}
+    summary = _train.plan(
+        config_from(config, flags), sizes_given={"vocab_size", "max_len"} <= given
+    )
     if not launch().leads:
         return
     if json:
@@ -100,16 +103,16 @@ def translate(
 ) -> None:
     """Translate text, one line out for each line in."""
     check_setting("encoding", encoding)
-    from scrimp.translation._translator import require_direction, translate_blocks
+    from scrimp.translation._translator import pick_direction, translate_blocks
 
     translator = _load(run, memory, device, threads, beam)
-    require_direction(translator, source, target)
+    direction = pick_direction(translator, source, target, ("--from", "--to"))
     if input is None:
         blocks = stream_blocks(sys.stdin.buffer, "standard input", encoding)  # type: ignore[arg-type]
     else:
         blocks = read_blocks(input, encoding)
     with _opened(output) as file:
-        for lines in counting_lines(translate_blocks(translator, blocks, beam)):
+        for lines in counting_lines(translate_blocks(translator, blocks, direction, beam)):
             file.write("".join(f"{line}\n" for line in lines).encode())
             file.flush()
 

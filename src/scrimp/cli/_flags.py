@@ -8,10 +8,10 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from cyclopts import Group, Parameter
 
-from scrimp.translation._config import TrainConfig
+from scrimp.translation._config import FILE_LISTS, TrainConfig, flag
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
-_FILE_LISTS = ("--train", "--valid", "--test")
+_FILE_LISTS = (*map(flag, FILE_LISTS), "--test")
 _GROUPS = {
     name: Group.create_ordered(name)
     for name in dict.fromkeys(setting.metadata["group"] for setting in fields(TrainConfig))
@@ -38,7 +38,7 @@ def _parameter(setting: Field[Any]) -> inspect.Parameter:
     default = setting.default
     if get_origin(hint) is Sequence:
         hint, default = FileList, None
-    elif str in get_args(hint):  # sizes and paths stay as typed
+    elif str in get_args(hint):  # sizes, schedules and paths stay as typed
         hint = str | None
     help_ = Parameter(help=setting.metadata["help"], group=_GROUPS[setting.metadata["group"]])
     return inspect.Parameter(

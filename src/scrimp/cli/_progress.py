@@ -50,9 +50,11 @@ class TrainingDisplay:
             self._show_update(event)
         elif event["event"] == "validation":
             mark = "  best so far" if event["best"] else ""
+            each = [f"{name} {scores['bleu']:.2f}" for name, scores in event["directions"].items()]
+            detail = f" ({', '.join(each)})" if len(each) > 1 else ""
             say(
                 f"Validation at update {event['step']}: "
-                f"loss {event['loss']:.3f}  BLEU {event['bleu']:.2f}{mark}"
+                f"loss {event['loss']:.3f}  BLEU {event['bleu']:.2f}{detail}{mark}"
             )
 
     def finish(self, result: TrainResult) -> None:
@@ -64,12 +66,15 @@ class TrainingDisplay:
 
     def _show_start(self, event: dict[str, Any]) -> None:
         self._start = event | {"at": time.monotonic()}
-        corpus = event["corpus"]
         several = f", in {event['ranks']} ranks with a budget each" if event["ranks"] > 1 else ""
-        say(
-            f"{corpus['pairs']:,} pairs. Left out: {corpus['blank']:,} with a blank side, "
-            f"{corpus['too_long']:,} longer than --max-len {self._config.max_len}."
-        )
+        for name, text in event["texts"].items():
+            unit, blank = (
+                ("pairs", "with a blank side") if text["source_tokens"] else ("lines", "blank")
+            )
+            say(
+                f"{name}: {text['pairs']:,} {unit}. Left out: {text['blank']:,} {blank}, "
+                f"{text['too_long']:,} longer than --max-len {self._config.max_len}."
+            )
         say(
             f"{event['parameters']:,} parameters and {event['vocab_size']:,} pieces, "
             f"in {event['precision']} on {event['device']}{several}."
@@ -79,6 +84,8 @@ class TrainingDisplay:
             f"Budget {format_size(event['budget_bytes'])}{origin}; "
             f"planned peak {format_size(event['predicted_peak_bytes'])}."
         )
+        if event["streams"]:
+            say("To fit, the optimizer's state is streamed in slices. The update is the same.")
         if event["step"]:
             say(f"Resuming from the checkpoint of update {event['step']}.")
         if console.is_terminal:
@@ -91,7 +98,7 @@ class TrainingDisplay:
             return
         self._shown = now
         step, total = event["step"], self._start["total_steps"]
-        tokens = sum(update["target_tokens"] for update in self._recent)
+        tokens = sum(update["target_tokens"] for update in self._recent) or 1
         loss = sum(update["loss"] * update["target_tokens"] for update in self._recent) / tokens
         rate = tokens / sum(update["seconds"] for update in self._recent)
         peak, budget = format_size(event["peak_bytes"]), format_size(self._start["budget_bytes"])

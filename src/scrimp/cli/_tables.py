@@ -9,13 +9,14 @@ from rich.text import Text
 
 from scrimp.memory._host import peak_resident_bytes
 from scrimp.memory._sizes import format_size
+from scrimp.translation._advice import advice_lines
 from scrimp.translation._demo import Guess, error_rates
 
 _PARTS = {
     "runtime": "Python, PyTorch and their libraries, as measured here",
     "weights": "in fp32, with a bf16 copy if products use one",
     "gradients": "in fp32",
-    "optimizer": "AdamW's two moments",
+    "optimizer": "its state, or the slice of it in hand",
     "exchange": "gradients and rows on their way between ranks",
     "workspace": "activations, logits and the search cache",
     "kernels": "what the matrix library compiles or keeps",
@@ -36,10 +37,9 @@ def show_plan(summary: dict[str, Any]) -> None:
     budget, minimum = (format_size(summary[key]) for key in ("budget_bytes", "minimum_bytes"))
     verdict = "fits" if summary["fits"] else "does not fit"
     console.print(f"It {verdict} in {budget}. The minimum is {minimum}.")
-    if summary["advice"]:
-        console.print("Each of these lowers the minimum, and changes what is learned:")
-    for advice in summary["advice"]:
-        line = f"  {format_size(advice['minimum_bytes'])} with {' '.join(advice['flags'])}"
+    if summary["streams"]:
+        console.print("The optimizer's state is streamed in slices; the update is the same.")
+    for line in map(Text, advice_lines(summary)):
         console.print(line, soft_wrap=True)
 
 

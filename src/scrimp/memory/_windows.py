@@ -1,5 +1,6 @@
 """Going through a long array a window at a time, so that nothing as long is ever made."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 import torch
@@ -8,9 +9,34 @@ from torch import Tensor
 WINDOW = 2**18  # elements
 
 
-def windows(array: Tensor, *, changing: bool = False) -> Iterator[Tensor]:
-    flat = array.view(-1)
-    return (flat[start : start + WINDOW] for start in range(0, len(flat), WINDOW))
+class Streamed(ABC):
+    """A flat array that is kept outside the budget, and reached only through `windows`."""
+
+    def __init__(self, count: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.count, self.dtype, self.device = count, dtype, device
+
+    @abstractmethod
+    def read(self, start: int, window: Tensor) -> None: ...
+
+    @abstractmethod
+    def write(self, start: int, window: Tensor) -> None: ...
+
+
+Array = Tensor | Streamed
+
+
+def windows(array: Array, *, changing: bool = False) -> Iterator[Tensor]:
+    """Each window is valid until the next. If it is `changing`, iterate to the very end."""
+    if isinstance(array, Tensor):
+        flat = array.view(-1)
+        yield from (flat[start : start + WINDOW] for start in range(0, len(flat), WINDOW))
+        return
+    buffer = torch.empty(min(WINDOW, array.count), dtype=array.dtype, device=array.device)
+    for start in range(0, array.count, WINDOW):
+        array.read(start, window := buffer[: array.count - start])
+        yield window
+        if changing:
+            array.write(start, window)
 
 
 def sum_of_squares(tensor: Tensor) -> float:

@@ -33,6 +33,22 @@ class WholeTable:
 
 
 @dataclass(frozen=True)
+class TaggedTable:
+    """Adds one learned vector to every row that is looked up."""
+
+    table: Table
+    tag: Tensor
+    tag_grad: Tensor
+
+    def embed(self, ids: Tensor, stack: Stack) -> Tensor:
+        return self.table.embed(ids, stack).add_(self.tag, alpha=len(self.tag) ** 0.5)
+
+    def backward(self, ids: Tensor, grad: Tensor) -> None:
+        self.tag_grad.add_(grad.sum(0), alpha=len(self.tag) ** 0.5)
+        self.table.backward(ids, grad)
+
+
+@dataclass(frozen=True)
 class ShardedTable:
     """Transient: a few rounds' worth of rows, outside the stack."""
 

@@ -34,8 +34,8 @@ class Weights:
     ) -> None:
         """Products read the `narrowed` weights in `operand_dtype`. `shards` stay where they are."""
         self.shapes, self.shards = shapes, shards
-        self._dense = {name: shape for name, shape in shapes.items() if name not in shards}
-        self.values = torch.empty(_count(self._dense), dtype=torch.float32, device=device)
+        self.dense_shapes = {name: shape for name, shape in shapes.items() if name not in shards}
+        self.values = torch.empty(_count(self.dense_shapes), dtype=torch.float32, device=device)
         self.grads = self.values.new_zeros(len(self.values) if trainable else 0)
         copied = {} if operand_dtype == torch.float32 else {n: shapes[n] for n in narrowed}
         operands = _views(self.values.new_empty(_count(copied), dtype=operand_dtype), copied)
@@ -56,7 +56,7 @@ class Weights:
 
     def named(self, flat: Tensor) -> dict[str, Tensor]:
         """View any buffer with one element for each dense parameter under their names."""
-        return _views(flat, self._dense)
+        return _views(flat, self.dense_shapes)
 
     def write(self, name: str, start: int, elements: Tensor) -> None:
         """Set a weight from its element `start` on, as far as this rank holds it."""
@@ -66,6 +66,13 @@ class Weights:
             held = self[name].value.view(-1)
         target = held[max(0, start) : max(0, start + len(elements))]
         target.copy_(elements[max(0, -start) :][: len(target)])
+
+    def write_rows(self, name: str, rows: Tensor, values: Tensor) -> None:
+        """Set some distinct rows of a table, as far as this rank holds them."""
+        shard = self.shards.get(name)
+        held, rows = (shard.weight, rows - shard.start) if shard else (self[name].value, rows)
+        own = (rows >= 0) & (rows < len(held))
+        held.index_copy_(0, rows[own].to(held.device), values[own].to(held.device))
 
     def refresh_operands(self) -> None:
         """Call after the values change: weights are cast once an update, not once a product."""
@@ -85,7 +92,7 @@ class Weights:
     def saved(self) -> list[Saved]:
         """The dense weights, and then each sharded table."""
         shards = (shard.saved(name, shard.weight) for name, shard in self.shards.items())
-        return [Saved(self._dense, self.values), *shards]
+        return [Saved(self.dense_shapes, self.values), *shards]
 
 
 def _count(shapes: Mapping[str, tuple[int, ...]]) -> int:

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from scrimp.memory._windows import windows
+from scrimp.optim._rule import Dense, Zeros
+from scrimp.ranks._saving import Saved
 
 BETAS = (0.9, 0.98)
 EPS = 1e-8
@@ -11,6 +13,30 @@ EPS = 1e-8
 # Building any `torch.optim` optimizer imports the compiler, which holds about 100 MiB.
 # This private kernel is the one that `AdamW(fused=True)` calls.
 _fused_adamw = getattr(torch, "_fused_adamw_", None)
+
+
+class AdamW:
+    """Equals `torch.optim.AdamW`. Each rank keeps the moments of its own section."""
+
+    def __init__(self, dense: Dense, zeros: Zeros) -> None:
+        self._dense = dense
+        count = len(dense.own(dense.values))
+        self._moments = {name: zeros(count, torch.float32) for name in ("exp_avg", "exp_avg_sq")}
+
+    def apply(self, rate: float, decay: float, step: int) -> None:
+        dense, (mean, square) = self._dense, self._moments.values()
+        values, grads = dense.own(dense.values), dense.own(dense.grads)
+        if isinstance(mean, Tensor) and isinstance(square, Tensor):
+            adamw_(values, grads, mean, square, rate, decay, step)
+        else:
+            arrays = (windows(array, changing=True) for array in (values, grads, mean, square))
+            for value, grad, first, second in zip(*arrays, strict=True):
+                adamw_(value, grad, first, second, rate, decay, step)
+        dense.ranks.spread_from_owners_(dense.values, dense.sections)
+
+    def saved(self) -> list[Saved]:
+        shapes, sections = self._dense.shapes, self._dense.sections
+        return [Saved(shapes, array, sections).under(name) for name, array in self._moments.items()]
 
 
 def adamw_(

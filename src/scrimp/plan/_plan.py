@@ -48,6 +48,8 @@ class Plan:
     fixed_parts: dict[str, int]
     workspace_bytes: int
     smallest_workspace: int  # holds the worst single sentence of every phase
+    streams: bool = False  # whether the optimizer's state waits outside the budget
+    in_memory_bytes: int = 0  # the smallest budget at which it does not
 
     @property
     def fits(self) -> bool:

@@ -5,7 +5,7 @@ sentence that the settings allow, so no batch can come as a surprise.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scrimp.memory._sizes import MIB, round_up
 from scrimp.nn._geometry import Tiling
@@ -23,7 +23,6 @@ _TRAINING_TILINGS = (
     Tiling((1024, 512, 256, 128, 64)),
 )
 _SEARCH_TILINGS = (Tiling((16,)), Tiling((64, 16)), Tiling((256, 64, 16)))
-_ONE_RANK = State()
 _KERNEL_SHARE = 0.3  # of the memory above the minimum, the most that more kernels may take
 _TYPICAL_LENGTH = 16  # only to size the workspace when the budget is larger than any use for it
 
@@ -47,14 +46,16 @@ class Limits:
     """The longest sentences that reach the model whole, end token included."""
 
     trained: int
+    trained_source: int  # more, if the model writes its own sources
     scored: int  # a longer validation pair is scored in parts
     searched: int  # a longer line is translated in parts
     generated: int
 
     @staticmethod
-    def for_max_len(max_len: int) -> "Limits":
+    def for_max_len(max_len: int, *, back_translates: bool = False) -> "Limits":
         searched = max(max_len, 256) + 1
-        return Limits(max_len + 1, max(max_len, 1024) + 1, searched, 2 * searched + 10)
+        source = longest_back_translation(max_len) if back_translates else max_len
+        return Limits(max_len + 1, source + 1, max(max_len, 1024) + 1, searched, 2 * searched + 10)
 
     @property
     def positions(self) -> int:
@@ -65,22 +66,27 @@ class Limits:
         return Shape(1, self.searched, self.generated, self.searched, self.generated)
 
 
+def longest_back_translation(tokens: int) -> int:
+    return 3 * tokens // 2 + 10
+
+
 def plan_training(
     model: Footprint,
     machine: Machine,
     budget: int,
     limits: Limits,
     batch: BatchSize,
+    state: State,
     *,
-    state: State = _ONE_RANK,
+    can_stream: bool = False,
     text_bytes: int = 0,
     earlier_peak: int = 0,
 ) -> Plan:
     """`earlier_peak` is that of a phase which ended before training, and so shares nothing."""
-    parts = _common_parts(model, machine, text_bytes) | state.parts(model, is_host=machine.is_host)
 
     def worst_sentence(tiling: Tiling) -> int:
-        trained, scored = Shape.uniform(1, limits.trained), Shape.uniform(1, limits.scored)
+        trained = Shape(1, *(limits.trained_source, limits.trained) * 2)
+        scored = Shape.uniform(1, limits.scored)
         return max(
             model.training_bytes(trained, tiling, model.blocks, FEWEST_LOSS_ROWS),
             model.scoring_bytes(scored, tiling, FEWEST_LOSS_ROWS),
@@ -97,7 +103,16 @@ def plan_training(
 
     # Each forward product has two more in backward.
     phase = _Phase(_TRAINING_TILINGS, 3, worst_sentence, whole_batch, earlier_peak)
-    return _share_out(model, machine, budget, parts, phase)
+
+    def planned(*, streamed: bool) -> Plan:
+        held = state.parts(model, is_host=machine.is_host, streamed=streamed)
+        parts = _common_parts(model, machine, text_bytes) | held
+        return replace(_share_out(model, machine, budget, parts, phase), streams=streamed)
+
+    roomy = planned(streamed=False)
+    lean = min(roomy, planned(streamed=can_stream), key=lambda plan: plan.minimum_bytes)
+    chosen = roomy if roomy.fits else lean
+    return replace(chosen, minimum_bytes=lean.minimum_bytes, in_memory_bytes=roomy.minimum_bytes)
 
 
 def plan_search(

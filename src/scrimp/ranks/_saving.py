@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from scrimp._tensor_file import Layout, TensorReader, write_tensors
-from scrimp.memory._windows import WINDOW, windows
+from scrimp.memory._windows import WINDOW, Array, windows
 from scrimp.ranks._group import Ranks
 
 _TYPE_NAMES = {
@@ -34,7 +34,7 @@ class Saved:
     """Named tensors that lie end to end."""
 
     shapes: Mapping[str, tuple[int, ...]]
-    local: Tensor  # the elements that this rank holds
+    local: Array  # the elements that this rank holds
     sections: Sequence[int] | None = None  # how many each rank holds, unless all hold all
 
     def under(self, prefix: str) -> "Saved":

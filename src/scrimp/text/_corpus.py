@@ -3,7 +3,7 @@
 import json
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -15,9 +15,11 @@ from scrimp._files import file_crc32, replacing, write_whole
 from scrimp.text._vocabulary import Ids, Vocabulary
 
 # For each pair: where its ids start, and the lengths of its sides with their end tokens.
+# A line with no translation has a source of length 0, and is read back as its own source.
 _RECORD = struct.Struct("<qii")
 _RECORD_DTYPE = np.dtype([("start", "<i8"), ("source", "<i4"), ("target", "<i4")])
-_IDS, _INDEX, _MANIFEST = "train.ids", "train.index", "train.json"
+_IDS, _INDEX, _MANIFEST = ".ids", ".index", ".json"
+_BLOCK_TOKENS = 2**14
 
 
 @dataclass(frozen=True)
@@ -62,65 +64,76 @@ class Counts:
 
 
 class Corpus:
-    def __init__(self, folder: Path, counts: Counts) -> None:
-        self._folder = folder
+    """Three files, whose names are `stem` with a suffix."""
+
+    def __init__(self, stem: Path, counts: Counts) -> None:
+        self._ids, self._index = stem.with_suffix(_IDS), stem.with_suffix(_INDEX)
         self.counts = counts
 
     @staticmethod
-    def load(folder: Path, origin: str) -> "Corpus | None":
-        """The corpus in `folder`, if it is whole and was built from `origin`."""
+    def load(stem: Path, origin: str) -> "Corpus | None":
+        """The corpus that is there, if it is whole and was built from `origin`."""
         try:
-            manifest = json.loads((folder / _MANIFEST).read_bytes())
-            counts = Counts(**manifest["counts"])
-            return Corpus(folder, counts) if manifest == _manifest(folder, origin, counts) else None
+            manifest = json.loads(stem.with_suffix(_MANIFEST).read_bytes())
+            corpus = Corpus(stem, Counts(**manifest["counts"]))
+            return corpus if manifest == corpus._manifest(origin) else None
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
     @staticmethod
     def build(
-        folder: Path,
+        stem: Path,
         origin: str,
-        pairs: Iterable[tuple[str, str]],
+        examples: Iterable[Sequence[str]],
         vocabulary: Vocabulary,
         max_len: int,
     ) -> "Corpus":
-        counts = Counts()
-        with replacing(folder / _IDS) as ids, replacing(folder / _INDEX) as index:
-            for pair in pairs:
-                source, target = (vocabulary.encode(line, max_len + 1) for line in pair)
-                if not source or not target:
+        """Each example is a source and a target, or a target alone."""
+        corpus = Corpus(stem, counts := Counts())
+        with replacing(corpus._ids) as ids, replacing(corpus._index) as index:
+            for example in examples:
+                sides = [vocabulary.encode(line, max_len + 1) for line in example]
+                if not all(sides):
                     counts.blank += 1
-                elif max(len(source), len(target)) > max_len:
+                elif max(map(len, sides)) > max_len:
                     counts.too_long += 1
                 else:
+                    source, target = [0, *(len(side) + 1 for side in sides)][-2:]
                     start = counts.source_tokens + counts.target_tokens
-                    index.write(_RECORD.pack(start, len(source) + 1, len(target) + 1))
-                    ids.write(vocabulary.closed([*source, vocabulary.end, *target]).tobytes())
+                    index.write(_RECORD.pack(start, source, target))
+                    ids.writelines(vocabulary.closed(side).tobytes() for side in sides)
                     counts.pairs += 1
-                    counts.source_tokens += len(source) + 1
-                    counts.target_tokens += len(target) + 1
-        write_whole(folder / _MANIFEST, json.dumps(_manifest(folder, origin, counts)).encode())
-        return Corpus(folder, counts)
+                    counts.source_tokens += source
+                    counts.target_tokens += target
+        write_whole(stem.with_suffix(_MANIFEST), json.dumps(corpus._manifest(origin)).encode())
+        return corpus
 
     def records(self, numbers: NDArray[np.int64]) -> NDArray[np.void]:
         """The `start`, `source` length and `target` length of each of these pairs."""
         raw = bytearray()
-        with (self._folder / _INDEX).open("rb", buffering=0) as index:
+        with self._index.open("rb", buffering=0) as index:
             for number in numbers:
                 raw += os.pread(index.fileno(), _RECORD.size, number * _RECORD.size)
         return np.frombuffer(raw, _RECORD_DTYPE)
 
     def batch(self, numbers: NDArray[np.int64]) -> Batch:
         batch = Batch(numbers, [], [])
-        with (self._folder / _IDS).open("rb", buffering=0) as file:
+        with self._ids.open("rb", buffering=0) as file:
             for start, source, target in self.records(numbers).tolist():
                 raw = os.pread(file.fileno(), 4 * (source + target), 4 * start)
                 ids = np.frombuffer(raw, np.int32)
-                batch.sources.append(ids[:source])
+                batch.sources.append(ids[: source or target])
                 batch.targets.append(ids[source:])
         return batch
 
+    def sample(self, tokens: int) -> Iterator[list[Ids]]:
+        """Evenly spaced targets with about so many tokens in all, a block at a time."""
+        counts = self.counts
+        numbers = range(0, counts.pairs, -(-counts.target_tokens // tokens))
+        step = max(1, _BLOCK_TOKENS * counts.pairs // counts.target_tokens)
+        for start in range(0, len(numbers), step):
+            yield self.batch(np.array(numbers[start : start + step])).targets
 
-def _manifest(folder: Path, origin: str, counts: Counts) -> dict[str, object]:
-    checksums = [file_crc32(folder / name) for name in (_IDS, _INDEX)]
-    return {"origin": origin, "counts": asdict(counts), "crc32": checksums}
+    def _manifest(self, origin: str) -> dict[str, object]:
+        checksums = [file_crc32(path) for path in (self._ids, self._index)]
+        return {"origin": origin, "counts": asdict(self.counts), "crc32": checksums}

@@ -1,4 +1,4 @@
-"""Pairs of files whose lines translate each other."""
+"""Files with their languages, and pairs of files whose lines translate each other."""
 
 import os
 import re
@@ -11,6 +11,9 @@ from pathlib import Path
 from scrimp.errors import InputError
 from scrimp.text._reading import clean, read_blocks, read_lines, uncompressed_name
 
+Direction = tuple[str, str]  # the source and target languages
+
+UNNAMED: Direction = ("src", "tgt")
 _LANGUAGE = r"[A-Za-z]{2,3}(?:[-_][A-Za-z0-9]{2,8})?"
 _NOT_LANGUAGES = {"bpe", "csv", "dat", "in", "out", "raw", "ref", "tmx", "tok", "tsv", "txt"}
 
@@ -86,30 +89,52 @@ class ParallelText:
             )
         return ParallelText(tuple(map(TextFile.named, names)), encoding)
 
-    def direction(self) -> tuple[str, str]:
-        """The source and target languages."""
+    def direction(self) -> Direction:
+        """The first language that is named on each side."""
         source, target = (
             next((file.language for file in self.files[side::2] if file.language), unnamed)
-            for side, unnamed in enumerate(("src", "tgt"))
+            for side, unnamed in enumerate(UNNAMED)
         )
         return source, target
 
-    def check_direction(self, direction: tuple[str, str]) -> None:
-        """Refuse a file whose name says that it belongs elsewhere."""
-        for index, file in enumerate(self.files):
-            expected, other = direction[index % 2], direction[1 - index % 2]
-            unnamed = expected in ("src", "tgt") and file.language != other
-            if file.language not in (None, expected) and not unnamed:
+    def by_direction(self) -> dict[Direction, "ParallelText"]:
+        """The directions that the files' names give, each with its files."""
+        directions = [self.direction()]
+        if any(_misfit(pair, directions[0]) for pair in self._pairs()):
+            directions = [
+                (a.language, b.language) for a, b in self._pairs() if a.language and b.language
+            ]
+            if unnamed := [file for file in self.files if not file.language]:
+                raise unnamed_language(unnamed[0])
+        return self.sorted_into(list(dict.fromkeys(directions)))
+
+    def sorted_into(self, directions: Sequence[Direction]) -> dict[Direction, "ParallelText"]:
+        """The files of each of a model's directions. Refuse those that belong to none."""
+        groups: dict[Direction, tuple[TextFile, ...]] = {}
+        for pair in self._pairs():
+            misfits = {direction: _misfit(pair, direction) for direction in directions}
+            fitting = [direction for direction, misfit in misfits.items() if not misfit]
+            if not fitting:
+                file, expected = next(filter(None, misfits.values()))
                 raise InputError(
                     f"{file.path} looks like {file.language}, but stands where {expected} belongs: "
-                    f"the model translates {direction[0]} to {direction[1]}. Give each source "
-                    f"before its target, or state the language, as in {expected}:{file.path}."
+                    f"the model translates {listed(directions)}. Give each source before its "
+                    f"target, or state the language, as in {expected}:{file.path}."
                 )
+            exact = [each for each in fitting if each == (pair[0].language, pair[1].language)]
+            if not exact and len(fitting) > 1 and not set(UNNAMED) >= set(fitting[0]):
+                raise unnamed_language(pair[bool(pair[0].language)])
+            direction = (exact or fitting)[0]
+            groups[direction] = groups.get(direction, ()) + pair
+        return {key: ParallelText(files, self.encoding) for key, files in groups.items()}
+
+    def swapped(self) -> "ParallelText":
+        files = (file for pair in self._pairs() for file in pair[::-1])
+        return ParallelText(tuple(files), self.encoding)
 
     def survey(self, sample_chars: int = 0) -> list[Survey]:
-        """Read every file once, and refuse sides that differ in length."""
-        share = sample_chars // max(1, len(self.files))
-        found = [survey(file.path, self.encoding, share) for file in self.files]
+        """Read and sample each file, and refuse sides that differ in length."""
+        found = [survey(file.path, self.encoding, sample_chars) for file in self.files]
         for index in range(0, len(found), 2):
             source, target = found[index : index + 2]
             first, second = (file.path for file in self.files[index : index + 2])
@@ -124,7 +149,7 @@ class ParallelText:
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
         """Cleaned pairs of lines."""
-        for first, second in zip(self.files[::2], self.files[1::2], strict=True):
+        for first, second in self._pairs():
             sides = read_lines(first.path, self.encoding), read_lines(second.path, self.encoding)
             for source, target in zip_longest(*sides):
                 if source is None or target is None:
@@ -133,3 +158,26 @@ class ParallelText:
                         "have the same number of lines. Restore them and run the command again."
                     )
                 yield clean(source), clean(target)
+
+    def _pairs(self) -> list[tuple[TextFile, TextFile]]:
+        return list(zip(self.files[::2], self.files[1::2], strict=True))
+
+
+def listed(directions: Sequence[Direction]) -> str:
+    return ", ".join(f"{source} to {target}" for source, target in directions)
+
+
+def _misfit(pair: tuple[TextFile, TextFile], direction: Direction) -> tuple[TextFile, str] | None:
+    """A file whose name says that it belongs elsewhere, and the language of its place."""
+    for file, expected, other in zip(pair, direction, direction[::-1], strict=True):
+        unnamed = expected in UNNAMED and file.language != other
+        if file.language not in (None, expected) and not unnamed:
+            return file, expected
+    return None
+
+
+def unnamed_language(file: TextFile) -> InputError:
+    return InputError(
+        f"The name of {file.path} does not tell its language, and there are several. "
+        f"State it, as in en:{file.path}."
+    )

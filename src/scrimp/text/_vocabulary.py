@@ -1,5 +1,6 @@
 """Text to token ids and back, through a SentencePiece model."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -19,6 +20,9 @@ _ENCODE_CHARS = 4096  # SentencePiece takes over 100 bytes for each character of
 _LARGEST_MODEL = 64 * MIB
 _SENTENCE_ENDS = tuple(".!?…\u3002\uff01\uff1f")
 
+# Thai, Lao, Burmese, Khmer, kana and Chinese characters, which have no spaces between words.
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff]")
+
 
 class Vocabulary:
     """The end token closes every sentence, and is also the decoder's first input."""
@@ -26,7 +30,10 @@ class Vocabulary:
     def __init__(self, model: bytes, kind: str) -> None:
         self._pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
         self._whole_words = kind == "word"
+        self._unknown: int = self._pieces.unk_id()
         self.end: int = self._pieces.eos_id()
+        # What hides a piece. No sentence has a begin token, so that one is free.
+        self.blank: int = self._pieces.bos_id() if self._pieces.bos_id() >= 0 else self._unknown
 
     @staticmethod
     def read_model(path: Path) -> bytes:
@@ -48,6 +55,20 @@ class Vocabulary:
 
     def __len__(self) -> int:
         return int(self._pieces.get_piece_size())
+
+    def piece(self, index: int) -> str:
+        return str(self._pieces.id_to_piece(index))
+
+    def find(self, piece: str) -> int | None:
+        index = int(self._pieces.piece_to_id(piece))
+        return None if index == self._unknown or self._pieces.is_control(index) else index
+
+    def word_starts(self) -> NDArray[np.bool_]:
+        """Whether each piece begins a word. In a script without spaces, every piece does."""
+        pieces = map(self.piece, range(len(self)))
+        starts = np.array([p[0] == WORD_START or bool(_UNSPACED.match(p)) for p in pieces])
+        starts[self._unknown] = self._whole_words
+        return starts
 
     def unwritable(self) -> list[int]:
         """Ids that a translation must not contain: the unknown token and the control tokens."""

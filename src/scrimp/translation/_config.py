@@ -4,32 +4,26 @@ import codecs
 import math
 import os
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, get_args, get_origin
 
 from scrimp.errors import InputError
 from scrimp.memory._sizes import check_size
-from scrimp.plan._planner import Limits
+from scrimp.optim._kinds import Kind
+from scrimp.optim._loss_weight import LossWeight
 from scrimp.text._batches import BatchSize
 from scrimp.text._parallel import ParallelText
-from scrimp.translation._spec import Spec
-from scrimp.translation.recurrent._spec import RecurrentSpec
-from scrimp.translation.transformer._spec import TransformerSpec
+from scrimp.translation._objectives import WEIGHT_SETTINGS, Objectives
+from scrimp.translation._shape import model_spec, sizes, sparse_tables, ties
 
 FileName = str | os.PathLike[str]
 
-FILE_LISTS = ("train", "valid")
-FILES = ("out", "vocab")
-PRESET_FIELDS = ("n_enc_layers", "n_dec_layers", "dim", "ffn", "heads")
-_PRESETS = {
-    "tiny": (4, 4, 128, 256, 4),
-    "small": (3, 3, 256, 1024, 4),
-    "base": (6, 6, 512, 2048, 8),
-}
+FILE_LISTS = ("train", "valid", "mono")
+FILES = ("out", "vocab", "pretrained_emb")
 _DEFAULT_EPOCHS = 10
 _DEFAULT_BATCH_TOKENS = 2048
+_MONO_BATCH_TOKENS = 512  # for each of four objectives or more
 _MANY = 2**40
 
 
@@ -49,6 +43,7 @@ class TrainConfig:
     # fmt: off
     train: Sequence[FileName] = _setting("Files", (), "Source and target files, in pairs.")
     valid: Sequence[FileName] = _setting("Files", (), "Held-out source and target files, in pairs.")
+    mono: Sequence[FileName] = _setting("Files", (), "Text with no pairs, as en:FILE fr:FILE.")
     out: FileName | None = _setting("Files", None, "The run folder. A run in it is resumed.")
     encoding: str = _setting("Files", "utf-8", "Of text files that have no byte order mark.")
 
@@ -68,13 +63,14 @@ class TrainConfig:
     dropout: float = _setting("Model", 0.1, "On embeddings and on each layer's output.", 0, 0.99)
 
     tokens: Literal["bpe", "unigram", "word", "char"] = _setting("Text", "bpe", "Kind of pieces.")
-    vocab_size: int = _setting("Text", 8000, "Most pieces, for both sides together.", 5, 2**22)
+    vocab_size: int = _setting("Text", 8000, "Most pieces, for all languages together.", 5, 2**22)
     vocab: FileName | None = _setting("Text", None, "A SentencePiece model to use, not learn.")
     max_len: int = _setting("Text", 256, "Training pairs with more tokens are left out.", 1, 2**16)
 
     batch_tokens: int | None = _setting(
-        "Update", None, f"Target tokens in an update. By default {_DEFAULT_BATCH_TOKENS}.")
-    batch_sentences: int | None = _setting("Update", None, "Sentences in an update, instead.")
+        "Update", None, "Target tokens in each objective's batch. "
+        f"By default {_DEFAULT_BATCH_TOKENS}, or {_MONO_BATCH_TOKENS} with --mono.")
+    batch_sentences: int | None = _setting("Update", None, "Sentences in each batch, instead.")
     lr: float | None = _setting("Update", None, "Peak learning rate. By default 0.5 / dim.", 0)
     warmup: int = _setting("Update", 500, "Updates to the peak rate; 0 keeps it constant.", 0)
     cooldown: float = _setting(
@@ -82,7 +78,8 @@ class TrainConfig:
     label_smoothing: float = _setting("Update", 0.1, "Share spread over all pieces.", 0, 1)
     clip_norm: float = _setting("Update", 1.0, "Largest gradient norm; 0 turns clipping off.", 0)
     weight_decay: float = _setting("Update", 0.01, "AdamW's decay, on all weights.", 0)
-    optimizer: Literal["adamw"] = _setting("Update", "adamw", "The optimizer.")
+    optimizer: Kind = _setting(
+        "Update", "adamw", "The last two keep less state, and learn another model.")
     precision: Literal["auto", "fp32", "bf16"] = _setting(
         "Update", "auto", "Of matrix products. auto is bf16 where the hardware has it.")
     seed: int = _setting("Update", 1, "Decides weights, batches and dropout.", 0, 2**63 - 1)
@@ -95,6 +92,10 @@ class TrainConfig:
     valid_every: int = _setting("Length", 500, "Updates between validations.")
     save_every: int = _setting("Length", 500, "Updates between checkpoints.")
 
+    share_enc: int | None = _setting(
+        "Sharing", None, "The last N encoder layers serve all languages. By default all do.", 0)
+    share_dec: int | None = _setting(
+        "Sharing", None, "The first N decoder layers serve all languages. By default all do.", 0)
     share_lang_emb: bool | None = _setting("Sharing", None, "One input table for all languages.")
     share_encdec_emb: bool | None = _setting(
         "Sharing", None, "One input table for the encoder and the decoder.")
@@ -104,27 +105,46 @@ class TrainConfig:
         "Sharing", None, "One output projection for all languages.")
     sparse_emb: bool = _setting(
         "Sharing", False, "Split untied input tables between ranks; update touched rows only.")
+
+    para_directions: str | None = _setting(
+        "Objectives", None, "Such as en-fr,fr-en. By default those of --train; with --mono, both.")
+    mono_directions: str | None = _setting(
+        "Objectives", None, "Languages to denoise, such as en,fr. By default all of --mono.")
+    pivo_directions: str | None = _setting(
+        "Objectives", None, "Back-translations, such as fr-en-fr. By default all possible.")
+    lambda_xe_para: float | str | None = _setting(
+        "Objectives", None, "Weight of the pairs: a number, or by update as 0:1,1000:0.1.")
+    lambda_xe_mono: float | str | None = _setting("Objectives", None, "Weight of denoising.")
+    lambda_xe_otfd: float | str | None = _setting("Objectives", None, "Weight of back-translation.")
+    word_shuffle: float | None = _setting(
+        "Objectives", None, "Noise: words move by less than this many places. By default 3.", 0)
+    word_dropout: float | None = _setting(
+        "Objectives", None, "Noise: share of words dropped. By default 0.1.", 0, 1)
+    word_blank: float | None = _setting(
+        "Objectives", None, "Noise: share of words hidden. By default 0.1.", 0, 1)
+    word_swap: float | None = _setting(
+        "Objectives", None, "Noise: share of batches put word by word into another language.", 0, 1)
+    pretrained_emb: FileName | None = _setting(
+        "Objectives", None, "A .vec file that the input tables start from.")
+    pretrained_out: bool = _setting("Objectives", False, "Start the output projection from it.")
     # fmt: on
 
     def __post_init__(self) -> None:
-        for name in ("train", "valid"):
+        for name in FILE_LISTS:
             if getattr(self, name) is None:
                 object.__setattr__(self, name, ())
         for setting in fields(self):
             check_setting(setting.name, getattr(self, setting.name))
         if self.batch_tokens is not None and self.batch_sentences is not None:
             raise InputError("--batch-tokens and --batch-sentences both set the batch. Give one.")
-        sizes = _sizes(self)
-        if self.arch == "transformer" and sizes["dim"] % sizes["heads"]:
-            raise InputError(
-                f"--dim {sizes['dim']} is not a multiple of --heads {sizes['heads']}. Change one."
-            )
-        if not sparse_tables(self, model_spec(self, self.vocab_size)) and self.sparse_emb:
+        spec = model_spec(self, self.vocab_size)
+        if self.sparse_emb and not sparse_tables(self, spec, batch_size(self)):
             raise InputError(
                 "--sparse-emb needs a table that is not the output projection, whose gradient is "
                 "dense. Add --no-share-encdec-emb or --no-share-decpro-emb, or drop --sparse-emb."
             )
-        parallel_text(self, "train")
+        if self.pretrained_out and not self.pretrained_emb:
+            raise InputError("--pretrained-out needs the vectors. Add --pretrained-emb FILE.")
         parallel_text(self, "valid")
 
 
@@ -136,7 +156,15 @@ def check_setting(name: str, value: object) -> None:
     setting = _FIELDS[name]
     if value is None and setting.default is None:
         return
-    if expected := _unmet(setting.type, value, *setting.metadata["range"]):
+    if name in WEIGHT_SETTINGS:
+        try:
+            LossWeight.parse(str(value))
+        except ValueError:
+            raise InputError(
+                f"{flag(name)} must be a weight of 0 or more, or rising updates with their "
+                f"weights, as in 0:1,1000:0.1,3000:0, but got {value!r}."
+            ) from None
+    elif expected := _unmet(setting.type, value, *setting.metadata["range"]):
         raise InputError(f"{flag(name)} must be {expected}, but got {value!r}.")
     if name == "memory" and isinstance(value, int | str):
         check_size(value)
@@ -175,12 +203,14 @@ def _unmet(hint: Any, value: object, low: float, high: float) -> str | None:
 
 def resolved(config: TrainConfig) -> TrainConfig:
     """The same settings, with every default that follows from the others filled in."""
-    sizes = _sizes(config)
-    filled: dict[str, Any] = {**sizes, **_ties(config)}
+    filled: dict[str, Any] = {**sizes(config), **ties(config), **Objectives(config).defaults()}
+    for name in WEIGHT_SETTINGS:
+        if (weight := getattr(config, name)) is not None:
+            filled[name] = str(LossWeight.parse(str(weight)))
     if config.lr is None:
-        filled["lr"] = 0.5 / sizes["dim"]
-    if config.batch_tokens is None and config.batch_sentences is None:
-        filled["batch_tokens"] = _DEFAULT_BATCH_TOKENS
+        filled["lr"] = 0.5 / filled["dim"]
+    if config.batch_sentences is None:
+        filled["batch_tokens"] = batch_size(config).count
     if (config.steps, config.epochs, config.minutes, config.patience) == (None,) * 4:
         filled["epochs"] = _DEFAULT_EPOCHS
     return replace(config, **filled)
@@ -193,67 +223,11 @@ def parallel_text(config: TrainConfig, name: Literal["train", "valid"]) -> Paral
 def batch_size(config: TrainConfig) -> BatchSize:
     if config.batch_sentences is not None:
         return BatchSize(config.batch_sentences, "sentences")
-    return BatchSize(config.batch_tokens or _DEFAULT_BATCH_TOKENS, "tokens")
+    default = _MONO_BATCH_TOKENS if config.mono else _DEFAULT_BATCH_TOKENS
+    return BatchSize(config.batch_tokens or default, "tokens")
 
 
 def total_updates(config: TrainConfig, per_epoch: int) -> int | None:
     """The run's set length, if it has one."""
     total = min(config.steps or math.inf, (config.epochs or math.inf) * per_epoch)
     return None if total == math.inf else int(total)
-
-
-def model_spec(config: TrainConfig, vocab_size: int) -> Spec:
-    sizes, ties = _sizes(config), _ties(config)
-    common: dict[str, Any] = {
-        "vocab_size": vocab_size,
-        "dim": sizes["dim"],
-        "encoder_layers": sizes["n_enc_layers"],
-        "decoder_layers": sizes["n_dec_layers"],
-        # The encoder and the decoder read different languages, so it takes both ties.
-        "tie_source": ties["share_encdec_emb"] and ties["share_lang_emb"],
-        "tie_output": ties["share_decpro_emb"],
-    }
-    if config.arch != "transformer":
-        return RecurrentSpec(cell=config.arch, **common)
-    positions = Limits.for_max_len(config.max_len).positions
-    return TransformerSpec(ffn=sizes["ffn"], heads=sizes["heads"], positions=positions, **common)
-
-
-def sparse_tables(config: TrainConfig, spec: Spec) -> dict[str, int]:
-    """The tables on the sparse path, each with the most tokens that an update looks up in it."""
-    size, longest = batch_size(config), Limits.for_max_len(config.max_len).trained
-    lookups = Counter({spec.source_table: size.most_sentences * longest})
-    lookups[spec.target_table] += size.most_targets(longest)
-    del lookups[spec.output_table]
-    return dict(lookups) if config.sparse_emb else {}
-
-
-def _sizes(config: TrainConfig) -> dict[str, int]:
-    preset = zip(PRESET_FIELDS, _PRESETS[config.preset], strict=True)
-    return {name: getattr(config, name) or size for name, size in preset}
-
-
-def _ties(config: TrainConfig) -> dict[str, bool]:
-    """Everything is shared unless a flag, or what follows from one, says otherwise."""
-    languages = config.share_lang_emb is not False
-    output = languages if config.share_output_emb is None else config.share_output_emb
-    projection = config.share_decpro_emb
-    if projection is None:
-        projection = output or not languages
-    # A projection that is the decoder's input table is shared exactly when that table is.
-    if projection and output != languages:
-        conflict = (
-            "--share-output-emb contradicts --no-share-lang-emb"
-            if output
-            else "--no-share-output-emb contradicts --share-lang-emb"
-        )
-        raise InputError(
-            f"{conflict} while the projection is the decoder's input table (--share-decpro-emb). "
-            "Pass --no-share-decpro-emb, or drop one of them."
-        )
-    return {
-        "share_lang_emb": languages,
-        "share_encdec_emb": config.share_encdec_emb is not False,
-        "share_decpro_emb": projection,
-        "share_output_emb": output,
-    }

@@ -11,9 +11,10 @@ from typing import Any
 from scrimp.errors import InputError
 from scrimp.memory._sizes import MIB
 from scrimp.text._parallel import TextFile
-from scrimp.translation._config import FILE_LISTS, FILES, PRESET_FIELDS, TrainConfig, check_setting
+from scrimp.translation._config import FILE_LISTS, FILES, TrainConfig, check_setting
+from scrimp.translation._shape import PRESET_FIELDS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _NAMES = [setting.name for setting in fields(TrainConfig)]
 # A flag also beats the settings in a file that it would otherwise decide or clash with.

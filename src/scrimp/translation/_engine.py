@@ -5,8 +5,12 @@ evens out their loads, as batches are sorted by length.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
 from typing import TypeVar
+
+from numpy.typing import ArrayLike
 
 from scrimp.errors import ScrimpError
 from scrimp.memory._devices import Device, is_out_of_memory
@@ -18,6 +22,7 @@ from scrimp.nn._dropout import KeyedDropout
 from scrimp.plan._plan import Plan
 from scrimp.ranks._group import ALONE, Ranks
 from scrimp.text._corpus import Batch
+from scrimp.text._parallel import Direction
 from scrimp.text._vocabulary import Ids
 from scrimp.translation._architectures import start_decoding
 from scrimp.translation._model import Model
@@ -27,12 +32,22 @@ _log = logging.getLogger("scrimp")
 _Result = TypeVar("_Result")
 
 
+@dataclass(frozen=True)
+class Task:
+    """One objective's part of an update."""
+
+    batch: Batch
+    direction: Direction
+    weight: float
+
+
 class Engine:
     def __init__(self, model: Model, plan: Plan, device: Device, ranks: Ranks = ALONE) -> None:
         self.model = model
         self.plan = plan
         self.device = device
         self.ranks = ranks
+        self._toward = cache(model.toward)
         self._own = slice(ranks.rank, None, ranks.size)
 
     def replan(self, plan: Plan) -> None:
@@ -43,50 +58,57 @@ class Engine:
             scratch.release()
 
     def compute_gradients(
-        self, batch: Batch, dropout_rate: float, dropout_key: tuple[int, ...], smoothing: float
-    ) -> float:
-        """Set the gradients to those of the batch's mean loss per token, and return that loss.
+        self, tasks: Sequence[Task], rate: float, dropout_key: tuple[int, ...], smoothing: float
+    ) -> list[float]:
+        """Return each task's mean loss per token, and set the gradients to their weighted sum's.
 
         Each rank is left with its own part of the dense gradients.
         """
-        model, scale, batch = self.model, 1 / batch.target_tokens, batch[self._own]
 
-        def attempt(compute: Compute) -> float:
-            dropout = None
-            if dropout_rate:
-                widest = 2 * model.spec.dim  # a bidirectional layer's output
-                dropout = KeyedDropout(dropout_rate, widest, dropout_key, self.device.torch)
-            model.weights.zero_gradients()
+        def mean_loss(task: Task, compute: Compute, dropout: KeyedDropout | None) -> float:
+            model, batch = self._toward(task.direction), task.batch[self._own]
+            scale = task.weight / task.batch.target_tokens
             losses = [
                 model.add_gradients(batch[piece.span], compute, piece, dropout, smoothing, scale)
                 for piece in self.plan.training_pieces(batch.lengths())
             ]
-            return float(sum(losses)) * scale
+            return float(sum(losses)) / task.batch.target_tokens
 
-        return self.ranks.sum(self._run(attempt))[0]
+        def attempt(compute: Compute) -> list[float]:
+            widest = 2 * self.model.spec.dim  # a bidirectional layer's output
+            dropout = KeyedDropout(rate, widest, dropout_key, self.device.torch) if rate else None
+            self.model.weights.zero_gradients()
+            return [mean_loss(task, compute, dropout) for task in tasks]
 
-    def summed_loss(self, batch: Batch) -> float:
-        batch = batch[self._own]
+        return self.ranks.sum(*self._run(attempt))
+
+    def summed_loss(self, batch: Batch, direction: Direction) -> float:
+        model, batch = self._toward(direction), batch[self._own]
 
         def attempt(compute: Compute) -> float:
             pieces = self.plan.scoring_pieces(batch.lengths())
-            return float(sum(self.model.score(batch[p.span], compute, p) for p in pieces))
+            return float(sum(model.score(batch[p.span], compute, p) for p in pieces))
 
         return self.ranks.sum(self._run(attempt))[0]
 
     def search(
-        self, sources: list[Ids], limits: list[int], beam: int, end: int, banned: list[int]
+        self,
+        sources: list[Ids],
+        direction: Direction,
+        limits: list[int],
+        beam: int,
+        end: int,
+        banned: ArrayLike,
     ) -> list[list[int]]:
         """A translation of each source, of at most its limit. Sort them by length for speed."""
         count, sources, limits = len(sources), sources[self._own], limits[self._own]
+        model = self._toward(direction)
 
         def attempt(compute: Compute) -> list[list[int]]:
             found = []
             for span in self.plan.search_spans((list(map(len, sources)), limits), beam):
                 with compute.stack.frame():
-                    decoder = start_decoding(
-                        self.model, sources[span], beam, max(limits[span]), compute
-                    )
+                    decoder = start_decoding(model, sources[span], beam, max(limits[span]), compute)
                     found += beam_search(decoder, compute.stack, limits[span], beam, end, banned)
             return found
 

@@ -1,66 +1,126 @@
-"""Each update's batch, on every rank. The leader reads it from disk, a little ahead."""
+"""Each update's tasks, on every rank. The leader reads their text from disk, a little ahead."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import count
 
-from scrimp.errors import InputError
+import numpy as np
+
+from scrimp._keys import keyed_bits, keyed_uniform
 from scrimp.loading._prefetcher import Prefetcher
-from scrimp.memory._devices import Device
+from scrimp.plan._planner import longest_back_translation
 from scrimp.ranks._group import Ranks
 from scrimp.text._batches import Batches
-from scrimp.text._corpus import Batch, Corpus, Counts
-from scrimp.text._vocabulary import Vocabulary
-from scrimp.translation._config import TrainConfig, batch_size, parallel_text
-from scrimp.translation._inputs import Inputs
-from scrimp.translation._run_folder import RunFolder
+from scrimp.text._corpus import Batch, Counts
+from scrimp.text._noise import Noise
+from scrimp.text._parallel import Direction
+from scrimp.text._vocabulary import Ids, Vocabulary
+from scrimp.translation._config import TrainConfig, batch_size
+from scrimp.translation._engine import Engine, Task
+from scrimp.translation._objectives import Objective, Objectives
+from scrimp.translation._texts import Lexicons, Texts
 
 _AHEAD = "128KiB"
+_SWAP, _PARTNER = range(30, 32)  # keys, distinct from those of dropout, batches and noise
+_APART = 2**40  # between the objectives' seeds, and between their sentences' numbers
 
 
 class Feed:
     def __init__(
         self,
         config: TrainConfig,
-        inputs: Inputs,
+        texts: Texts | None,
+        lexicons: Lexicons,
         vocabulary: Vocabulary,
-        folder: RunFolder,
         ranks: Ranks,
     ) -> None:
-        self._ranks, facts = ranks, None
-        with ranks.together():
-            if ranks.leads:
-                corpus = _corpus(config, inputs, vocabulary, folder)
-                self._batches = Batches(corpus, batch_size(config), config.seed)
-                facts = self._batches.per_epoch, asdict(corpus.counts)
+        """Only the leader has `texts`."""
+        self._config, self._vocabulary, self._ranks = config, vocabulary, ranks
+        self._objectives = objectives = Objectives(config).all
+        self._swaps = {tuple(key.split()): self._table(*pair) for key, pair in lexicons.items()}
+        facts = None
+        if texts:
+            self._batches = [
+                Batches(texts.corpora[each.text], batch_size(config), config.seed + index * _APART)
+                for index, each in enumerate(objectives)
+            ]
+            counts = {"-".join(route): asdict(c.counts) for route, c in texts.corpora.items()}
+            facts = max(batches.per_epoch for batches in self._batches), counts
         per_epoch, counts = ranks.share(facts)
-        self.per_epoch: int = per_epoch
-        self.counts = Counts(**counts)
+        self.per_epoch: int = per_epoch  # of the largest text
+        self.counts = {name: Counts(**found) for name, found in counts.items()}
+        self._banned = {}
+        for language in dict.fromkeys(each.generated[1] for each in objectives if each.generated):
+            foreign = ranks.share(texts and texts.foreign_pieces(language).tolist())
+            self._banned[language] = np.array(vocabulary.unwritable() + foreign, np.int64)
+        if any(each.denoises for each in objectives):
+            rates = config.word_shuffle or 0, config.word_dropout or 0, config.word_blank or 0
+            self._noise = Noise(*rates, vocabulary.blank, vocabulary.word_starts())
+
+    @property
+    def length_ratio(self) -> float:
+        """Target tokens for each source token, in the pairs where that is the most."""
+        pairs = (counts for counts in self.counts.values() if counts.source_tokens)
+        return max((counts.target_tokens / counts.source_tokens for counts in pairs), default=1.0)
 
     @contextmanager
-    def reading(self, first_step: int, device: Device) -> Iterator[Iterator[Batch]]:
-        ranks = self._ranks
-        packed = (self._batches.for_update(step).to_bytes() for step in count(first_step))
-        with Prefetcher(packed, device.torch, _AHEAD) if ranks.leads else nullcontext() as ahead:
-            yield (
-                Batch.from_bytes(ranks.share_bytes(next(ahead) if ahead else b"")) for _ in count()
-            )
-
-
-def _corpus(
-    config: TrainConfig, inputs: Inputs, vocabulary: Vocabulary, folder: RunFolder
-) -> Corpus:
-    marks = inputs.fingerprints
-    origin = json.dumps([marks["train"], marks["vocab"], config.tokens, config.max_len])
-    corpus = Corpus.load(folder.corpus, origin) or Corpus.build(
-        folder.corpus, origin, parallel_text(config, "train"), vocabulary, config.max_len
-    )
-    if not corpus.counts.pairs:
-        raise InputError(
-            f"No training pair is left: {corpus.counts.blank} have a blank side, and "
-            f"{corpus.counts.too_long} have more tokens than --max-len {config.max_len}. "
-            "Check the files, or raise --max-len."
+    def reading(self, first_step: int, engine: Engine) -> Iterator[Iterator[dict[str, Task]]]:
+        """Back-translation happens as each update is taken, with the weights as they are then."""
+        ranks, device = self._ranks, engine.device.torch
+        packed = (
+            [self._batch(index, step).to_bytes() for index in self._active(step)]
+            for step in count(first_step)
         )
-    return corpus
+
+        def tasks(step: int, ahead: Prefetcher[list[bytes]] | None) -> dict[str, Task]:
+            active = self._active(step)
+            found = {}
+            for index, data in zip(
+                active, next(ahead) if ahead else [b""] * len(active), strict=True
+            ):
+                objective, batch = (
+                    self._objectives[index],
+                    Batch.from_bytes(ranks.share_bytes(data)),
+                )
+                if objective.generated:
+                    batch = self._back_translated(batch, objective.generated, engine)
+                direction = self._direction(objective, step)
+                found[objective.name] = Task(batch, direction, objective.weight.at(step))
+            return found
+
+        with Prefetcher(packed, device, _AHEAD) if ranks.leads else nullcontext() as ahead:
+            yield (tasks(step, ahead) for step in count(first_step))
+
+    def _active(self, step: int) -> list[int]:
+        return [index for index, each in enumerate(self._objectives) if each.weight.at(step)]
+
+    def _direction(self, objective: Objective, step: int) -> Direction:
+        """Denoising may start from a word-by-word translation, and so from another language."""
+        language, key = objective.route[0], (self._config.seed, step)
+        partners = [b for a, b in self._swaps if a == language and objective.denoises]
+        if partners and keyed_uniform(*key, _SWAP).item() < (self._config.word_swap or 0):
+            return partners[keyed_bits(*key, _PARTNER).item() % len(partners)], language
+        return objective.trained
+
+    def _batch(self, index: int, step: int) -> Batch:
+        objective, batch = self._objectives[index], self._batches[index].for_update(step)
+        batch = replace(batch, numbers=batch.numbers + index * _APART)
+        if not objective.denoises:
+            return batch
+        source, target = self._direction(objective, step)
+        if source != target:
+            batch = replace(batch, sources=[self._swaps[target, source][s] for s in batch.sources])
+        return self._noise.applied(batch, (self._config.seed, step))
+
+    def _back_translated(self, batch: Batch, direction: Direction, engine: Engine) -> Batch:
+        limits = [longest_back_translation(len(source) - 1) for source in batch.sources]
+        end, banned = self._vocabulary.end, self._banned[direction[1]]
+        found = engine.search(batch.sources, direction, limits, 1, end, banned)
+        return replace(batch, sources=list(map(self._vocabulary.closed, found)))
+
+    def _table(self, pieces: list[int], matches: list[int]) -> Ids:
+        """Each piece's match, or the piece itself."""
+        table = np.arange(len(self._vocabulary), dtype=np.int32)
+        table[pieces] = matches
+        return table

@@ -22,8 +22,11 @@ from scrimp.text._learning import (
     learn_vocabulary,
     learning_bytes,
 )
+from scrimp.text._parallel import Survey, TextFile, survey
+from scrimp.text._vectors import VectorFile
 from scrimp.text._vocabulary import Vocabulary
-from scrimp.translation._config import FILE_LISTS, FILES, TrainConfig, flag, parallel_text
+from scrimp.translation._config import FILE_LISTS, FILES, TrainConfig, flag, parallel_text, resolved
+from scrimp.translation._objectives import Objectives
 from scrimp.translation._run_folder import Progress, RunFolder
 
 _log = logging.getLogger("scrimp")
@@ -54,21 +57,27 @@ class Inputs:
     vocab_size: int
     vocabulary: bytes | None  # None with no text, or with no room to learn it
     fingerprints: dict[str, list[str]]
-    pairs: int | None  # lines of training text, if there is any
+    lines: int | None  # of training text, if there is any
     longest_line: int  # characters, in any file
-    longest_reference: int  # characters, in a validation target
+    longest_reference: int  # characters, in a line that validation scores against
     learning: Learning
 
 
 def examine(config: TrainConfig, saved_vocab: Path | None = None) -> Inputs:
-    train, valid = parallel_text(config, "train"), parallel_text(config, "valid")
-    for text in (train, valid) if train.files else ():
-        text.check_direction(train.direction())
+    """For resolved settings."""
+    objectives = Objectives(config)
+    validated = objectives.validation() if config.train or config.mono else {}
     given = Path(config.vocab) if config.vocab else saved_vocab
     vocabulary = Vocabulary.read_model(given) if given else None
     tune_allocator()
     start, after_torch = _host.resident_bytes(), "torch" in sys.modules
-    held_out, surveys = valid.survey(), train.survey(0 if given else SAMPLE_CHARS)
+    share = 0 if given else SAMPLE_CHARS // max(1, len(config.train) + len(config.mono))
+    held_out = parallel_text(config, "valid").survey()
+    pairs, mono = parallel_text(config, "train").survey(share), _survey_mono(config, share)
+    surveys = pairs + mono
+    references = held_out if len(validated) > 1 else held_out[1::2] or mono
+    vectors = vector_file(config)
+    vector_marks = [vectors.fingerprint()] if vectors else []
 
     key = config.tokens, config.vocab_size, *(found.fingerprint for found in surveys)
     vocabulary, added = vocabulary or _learned.get(key), 0
@@ -85,15 +94,32 @@ def examine(config: TrainConfig, saved_vocab: Path | None = None) -> Inputs:
         vocab_size=size,
         vocabulary=vocabulary,
         fingerprints={
-            "train": [found.fingerprint for found in surveys],
+            "train": [found.fingerprint for found in pairs],
+            "mono": [found.fingerprint for found in mono],
+            "pretrained_emb": vector_marks,
             "valid": [found.fingerprint for found in held_out],
             "vocab": [f"{zlib.crc32(vocabulary or b''):08x}"],
         },
-        pairs=sum(found.lines for found in surveys[::2]) or None,
+        lines=sum(found.lines for found in pairs[::2] + mono) or None,
         longest_line=max((found.longest for found in (*surveys, *held_out)), default=0),
-        longest_reference=max((found.longest for found in held_out[1::2]), default=0),
+        longest_reference=max((found.longest for found in references), default=0),
         learning=Learning(start, added, after_torch),
     )
+
+
+def vector_file(config: TrainConfig) -> VectorFile | None:
+    if not config.pretrained_emb or not config.dim:
+        return None
+    return VectorFile(Path(config.pretrained_emb), config.dim, config.encoding)
+
+
+def _survey_mono(config: TrainConfig, sample_chars: int) -> list[Survey]:
+    surveys = []
+    for file in map(TextFile.named, config.mono):
+        surveys.append(survey(file.path, config.encoding, sample_chars))
+        if not surveys[-1].lines:
+            raise InputError(f"{file.path} is empty. Give files with text in them.")
+    return surveys
 
 
 def _learn(config: TrainConfig, sample: list[str], start: int) -> tuple[bytes | None, int]:
@@ -117,7 +143,7 @@ def _has_room(config: TrainConfig, host_bytes: int) -> bool:
 
 
 def check_same_settings(config: TrainConfig, folder: RunFolder) -> None:
-    saved = folder.read_config()
+    saved = resolved(folder.read_config())
     changed = [
         f"{flag(name)} was {getattr(saved, name)} and is now {getattr(config, name)}"
         for name in (setting.name for setting in fields(config))
@@ -133,9 +159,10 @@ def check_same_settings(config: TrainConfig, folder: RunFolder) -> None:
 def check_same_data(
     config: TrainConfig, inputs: Inputs, progress: Progress, folder: RunFolder
 ) -> None:
-    files = {"train": config.train, "valid": config.valid, "vocab": [config.vocab or folder.vocab]}
+    files = {name: getattr(config, name) for name in FILE_LISTS}
+    files |= {"vocab": [config.vocab or folder.vocab], "pretrained_emb": [config.pretrained_emb]}
     for name, now in inputs.fingerprints.items():
-        before = progress.fingerprints[name]
+        before = progress.fingerprints.get(name, [])
         if now == before:
             continue
         what = f"the number of files in {flag(name)}"

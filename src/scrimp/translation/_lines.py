@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from scrimp.plan._planner import Limits
+from scrimp.text._parallel import Direction
 from scrimp.text._reading import clean
 from scrimp.text._vocabulary import Ids, Vocabulary
 from scrimp.translation._engine import Engine
@@ -40,7 +41,9 @@ class LineTranslator:
         self.length_ratio = length_ratio
         self._banned = vocabulary.unwritable()
 
-    def translate(self, lines: list[str], beam: int, first_line: int | None = None) -> list[str]:
+    def translate(
+        self, lines: list[str], direction: Direction, beam: int, first_line: int | None = None
+    ) -> list[str]:
         """One line out for each line in. Given `first_line`, warn of each line that is cut."""
         texts: list[list[str]] = [[] for _ in lines]
         # A very long line fills several windows, so that its tokens are never all held at once.
@@ -48,7 +51,8 @@ class LineTranslator:
             order = sorted(range(len(parts)), key=lambda place: len(parts[place][1]))
             sources = [parts[place][1] for place in order]
             steps = [self._most_steps(len(source)) for source in sources]
-            results = self.engine.search(sources, steps, beam, self.vocabulary.end, self._banned)
+            end = self.vocabulary.end
+            results = self.engine.search(sources, direction, steps, beam, end, self._banned)
             for place, ids in sorted(zip(order, results, strict=True)):
                 texts[parts[place][0]].append(self.vocabulary.decode(ids))
         return [" ".join(filter(None, text)) for text in texts]

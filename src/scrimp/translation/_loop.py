@@ -5,19 +5,19 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from statistics import fmean
 from typing import Any
 
 from scrimp.errors import ScrimpError
 from scrimp.optim._optimizer import Optimizer
 from scrimp.optim._schedule import Schedule
 from scrimp.ranks._saving import Saved, load, save
-from scrimp.text._corpus import Batch
-from scrimp.translation._config import TrainConfig, parallel_text, total_updates
+from scrimp.translation._config import TrainConfig, total_updates
+from scrimp.translation._engine import Engine, Task
 from scrimp.translation._feed import Feed
-from scrimp.translation._lines import LineTranslator
 from scrimp.translation._run_folder import FOREIGN_FILE, Progress, RunFolder
 from scrimp.translation._signals import StopRequest
-from scrimp.translation._validation import validate
+from scrimp.translation._validation import Validation
 
 Event = dict[str, Any]
 
@@ -29,44 +29,35 @@ class Loop:
     def __init__(
         self,
         config: TrainConfig,
-        translator: LineTranslator,
+        engine: Engine,
+        optimizer: Optimizer,
         feed: Feed,
+        validation: Validation,
         folder: RunFolder,
         progress: Progress,
         on_event: Callable[[Event], None],
     ) -> None:
         assert config.lr is not None
-        self._config, self._feed = config, feed
-        self._translator, self._engine = translator, translator.engine
+        self._config, self._feed, self._validation = config, feed, validation
+        self._engine, self._optimizer = engine, optimizer
         self._folder, self._progress, self._on_event = folder, progress, on_event
-        self._weights = weights = self._engine.model.weights
-        self._ranks = self._engine.ranks
-        self._optimizer = Optimizer(
-            weights.saved()[0],
-            weights.grads,
-            weights.shards,
-            self._ranks,
-            weight_decay=config.weight_decay,
-            clip_norm=config.clip_norm,
-        )
+        self._weights, self._ranks = engine.model.weights, engine.ranks
         self.total = total_updates(config, feed.per_epoch)
         self._schedule = Schedule(config.lr, config.warmup, config.cooldown, self.total)
         self._clock_start = time.monotonic() - progress.seconds
         self._unsaved = False
         if progress.step:
             load(folder.last_checkpoint or folder.path, self._state(), self._ranks, FOREIGN_FILE)
-            weights.refresh_operands()
+            self._weights.refresh_operands()
             self._optimizer.steps = progress.optimizer_steps
             self._publish()  # in case the kill came between the checkpoint and the model
-        else:
-            self._engine.model.initialise(config.seed)
 
     def run(self, stop: StopRequest) -> str | None:
         """Train until a limit is reached and return its name, or None if asked to stop."""
         config, progress = self._config, self._progress
-        with self._feed.reading(progress.step + 1, self._engine.device) as batches:
+        with self._feed.reading(progress.step + 1, self._engine) as updates:
             while True:
-                validating = bool(config.valid) and progress.validated_step < progress.step
+                validating = bool(self._validation) and progress.validated_step < progress.step
                 scheduled = progress.step % config.valid_every == 0
                 stopping, limit = self._agree(stop)
                 if validating and (scheduled or limit) and not stopping:
@@ -77,7 +68,7 @@ class Loop:
                     self._save()
                 if limit or stopping:
                     return None if stopping else limit
-                self._update(batches)
+                self._update(updates)
 
     def _agree(self, stop: StopRequest) -> tuple[bool, str | None]:
         """Whether to stop, and at which limit. Each rank has its own signals and its own clock."""
@@ -94,14 +85,17 @@ class Loop:
             return "minutes"
         return None
 
-    def _update(self, batches: Iterator[Batch]) -> None:
+    def _update(self, updates: Iterator[dict[str, Task]]) -> None:
         config, progress = self._config, self._progress
         started, step = time.perf_counter(), progress.step + 1
-        batch, rate = next(batches), self._schedule.rate(step)
-        loss = self._engine.compute_gradients(
-            batch, config.dropout, (config.seed, step), config.label_smoothing
-        )
-        norm = self._optimizer.step(rate)
+        named, rate = next(updates), self._schedule.rate(step)
+        tasks, key = list(named.values()), (config.seed, step)
+        losses, norm = [], 0.0
+        if tasks:  # every weight may be 0 for a while
+            losses = self._engine.compute_gradients(
+                tasks, config.dropout, key, config.label_smoothing
+            )
+            norm = self._optimizer.step(rate)
         self._weights.refresh_operands()
         skipped = not math.isfinite(norm)
         progress.step, progress.optimizer_steps = step, self._optimizer.steps
@@ -109,13 +103,14 @@ class Loop:
         self._unsaved = True
         self._record(
             "update",
-            loss=loss,
-            target_tokens=batch.target_tokens,
+            loss=fmean(losses, [task.weight for task in tasks]) if tasks else 0.0,
+            target_tokens=sum(task.batch.target_tokens for task in tasks),
             seconds=time.perf_counter() - started,
             epoch=(step - 1) // self._feed.per_epoch + 1,
             lr=rate,
             grad_norm=norm,
             skipped=skipped,
+            losses=dict(zip(named, losses, strict=True)),
         )
         if skipped:
             _log.warning(
@@ -130,9 +125,7 @@ class Loop:
 
     def _validate(self, stop: StopRequest, *, counts_for_patience: bool) -> None:
         progress, started = self._progress, time.perf_counter()
-        language = parallel_text(self._config, "train").direction()[1]
-        scores = validate(parallel_text(self._config, "valid"), self._translator, language, stop)
-        if scores is None:
+        if (scores := self._validation.run(stop)) is None:
             return
         best = progress.best
         gain = best is None or (scores["bleu"], -scores["loss"]) > (best["bleu"], -best["loss"])
@@ -159,7 +152,7 @@ class Loop:
         """Make these weights the run's model, unless validation found earlier ones better."""
         step, best = self._progress.step, self._progress.best
         if best is None or best["step"] == step:
-            notes = {"step": step, "length_ratio": self._translator.length_ratio}
+            notes = {"step": step, "length_ratio": self._feed.length_ratio}
             save(self._folder.model, self._weights.saved(), notes, self._ranks)
 
     def _state(self) -> list[Saved]:

@@ -2,6 +2,7 @@
 
 import gc
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import torch
@@ -15,16 +16,19 @@ from scrimp.nn._compute import Compute
 from scrimp.nn._dropout import KeyedDropout
 from scrimp.nn._gemm import compiles_kernels, gemm
 from scrimp.nn._geometry import Tiling
+from scrimp.optim._kinds import Kind
 from scrimp.optim._optimizer import Optimizer
+from scrimp.optim._rule import Dense
 from scrimp.plan._plan import Piece
 from scrimp.plan._planner import Machine
 from scrimp.plan._steady import steady
 from scrimp.ranks._group import ALONE, Ranks
 from scrimp.text._corpus import Batch
 from scrimp.translation._architectures import build_model, start_decoding
-from scrimp.translation._config import TrainConfig, model_spec
+from scrimp.translation._config import TrainConfig
 from scrimp.translation._metrics import Metrics
 from scrimp.translation._search import beam_search
+from scrimp.translation._shape import model_spec
 from scrimp.translation._spec import Spec
 
 _MINIATURE = TrainConfig(n_enc_layers=1, n_dec_layers=1, dim=64, ffn=64, heads=2)
@@ -85,10 +89,12 @@ def _rehearse(
         batch, piece = Batch(np.arange(3), sentences, sentences), Piece(slice(3), 0, 64)
         dropout = KeyedDropout(0.1, spec.dim, (0,), device.torch)
         model.add_gradients(batch, compute, piece, dropout, smoothing=0.1, scale=1)
-        dense, grads = model.weights.saved()[0], model.weights.grads
-        Optimizer(dense, grads, {}, ranks, weight_decay=0, clip_norm=1e-3).step(1e-3)
+        weights = model.weights
+        dense = Dense(weights.dense_shapes, weights.values, weights.grads, ranks)
+        for kind in get_args(Kind):  # all of them, so that advice to change it holds exactly
+            Optimizer(dense, {}, kind, weight_decay=0, clip_norm=1e-3).step(1e-3)
         ones = [1] * ranks.size  # NCCL makes its buffers for each peer on first use
-        ranks.exchange(grads[: ranks.size], ones, ones)
+        ranks.exchange(dense.grads[: ranks.size], ones, ones)
     decoder = start_decoding(model, sentences, 2, 4, compute)
     beam_search(decoder, compute.stack, [2, 3, 4], beam=2, end=2, banned=[0])
     Metrics("en", chrf=False).add("a b c d", "a b c d")

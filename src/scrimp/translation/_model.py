@@ -1,7 +1,9 @@
 """What the engine asks of a model, and the parts that all architectures share."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -9,21 +11,43 @@ from torch import Tensor
 from scrimp.nn._compute import Compute
 from scrimp.nn._dropout import KeyedDropout
 from scrimp.nn._geometry import spans
+from scrimp.nn._tables import TaggedTable
 from scrimp.nn._weights import Weights
 from scrimp.plan._plan import Piece
 from scrimp.text._corpus import Batch
-from scrimp.translation._spec import Spec
+from scrimp.text._parallel import Direction
+from scrimp.translation._spec import LANGUAGE_TAG, Spec
 
 FILLER = -100  # the label of a row that holds no token
 _INIT_ELEMENTS = 2**18
 
 
 class Model(ABC):
+    """Holds the weights of all directions, and runs in one."""
+
     def __init__(self, spec: Spec, weights: Weights) -> None:
         self.spec = spec
         self.weights = weights
-        self.projection = weights[spec.output_table]
+        self._bind()
         self.dtype = self.projection.operand.dtype
+
+    def toward(self, direction: Direction) -> Self:
+        """The same weights, running in another direction."""
+        other = copy.copy(self)
+        other.spec = self.spec.toward(direction)
+        other._bind()
+        return other
+
+    def _bind(self) -> None:
+        """Look up the weight that has each role in this direction."""
+        spec, weights = self.spec, self.weights
+        self.layers = {role: weights[spec.stored(role)] for role in spec.layer_roles}
+        self.projection = weights[spec.stored("tables.output")]
+        self.source_table = weights.table(spec.source_table)
+        self.target_table = weights.table(spec.target_table)
+        if LANGUAGE_TAG in spec.roles:
+            tag = weights[spec.stored(LANGUAGE_TAG)]
+            self.target_table = TaggedTable(self.target_table, tag.value, tag.grad)
 
     @abstractmethod
     def score(self, batch: Batch, compute: Compute, piece: Piece) -> Tensor:
@@ -45,8 +69,8 @@ class Model(ABC):
         """Draw the weights on the host, so that a seed means the same on every device."""
         generator = torch.Generator().manual_seed(seed)
         for name, shape in self.weights.shapes.items():
-            if len(shape) == 1:
-                self.weights[name].value.fill_(1 if name.endswith("scale") else 0)
+            if len(shape) == 1 and not name.startswith("tables"):
+                self.weights[name].value.fill_(1 if ".scale" in name else 0)
                 continue
             # All but the tables follow Glorot and Bengio (2010).
             variance = 1 / self.spec.dim if name.startswith("tables") else 2 / sum(shape)

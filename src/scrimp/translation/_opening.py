@@ -67,6 +67,8 @@ def _common_settings(config: TrainConfig) -> dict[str, str]:
         value = getattr(config, setting.name)
         if setting.name in FILE_LISTS:
             value = [TextFile.named(file).language for file in value]
-        if setting.name not in FILES and setting.metadata["group"] != "Budget":
+        elif setting.name in FILES:
+            value = setting.name == "pretrained_emb" and bool(value)
+        if setting.metadata["group"] != "Budget":
             common[setting.name] = str(value)
     return common

@@ -1,31 +1,33 @@
 """From settings to a plan, with what would lower its minimum."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from scrimp.errors import BudgetTooSmall
+from scrimp.errors import BudgetTooSmall, InputError
 from scrimp.memory._devices import Device
-from scrimp.memory._sizes import budget_bytes, format_size
+from scrimp.memory._sizes import MIB, budget_bytes, format_size
+from scrimp.memory._streaming import Overflow
 from scrimp.plan._plan import Plan
-from scrimp.plan._planner import Limits, plan_training
+from scrimp.plan._planner import plan_training
 from scrimp.plan._state import State
 from scrimp.ranks._group import Ranks
 from scrimp.ranks._launch import launch
 from scrimp.text._reading import line_bytes
+from scrimp.translation._advice import Advice, advice_lines, as_flags, ideas
 from scrimp.translation._architectures import footprint_of
-from scrimp.translation._config import TrainConfig, batch_size, flag, model_spec, sparse_tables
+from scrimp.translation._config import TrainConfig, batch_size
 from scrimp.translation._inputs import Inputs
+from scrimp.translation._lexicon import LEXICON_RESIDUE, lexicon_bytes
 from scrimp.translation._machine import measure_machine, operand_dtype
 from scrimp.translation._metrics import metric_bytes
+from scrimp.translation._objectives import Objectives
+from scrimp.translation._shape import length_limits, model_spec, sparse_tables
 
-
-@dataclass(frozen=True)
-class Advice:
-    flags: list[str]  # to append to the command
-    minimum_bytes: int
+_GROUP_BYTES = {"cpu": 16 * MIB, "cuda": 1024 * MIB}  # what gloo or NCCL may add to the runtime
 
 
 class TrainingPlanner:
@@ -40,41 +42,37 @@ class TrainingPlanner:
         earlier_runtime: int | None = None,
     ) -> None:
         self.dtype = operand_dtype(config.precision, device, ranks)
-        self._config, self._inputs, self._ranks = config, inputs, ranks.size
+        self.overflow = Overflow(device, Path(config.out or "."))
+        self._config, self._inputs, self._device, self._ranks = config, inputs, device, ranks.size
         self._machine = measure_machine(
             config, device, self.dtype, training=True, ranks=ranks, earlier_runtime=earlier_runtime
         )
         sharers = launch().local_size if device.is_host else 1
         self._budget = budget_bytes(config.memory, lambda: device.available_bytes() // sharers)
-        self.plan = self._plan(config, inputs.vocab_size)
+        self.plan, self._obstacle = self._plan(config, inputs.vocab_size, ranks.size)
 
     @property
     def precision(self) -> str:
         return "fp32" if self.dtype == torch.float32 else "bf16"
 
-    def advice(self) -> list[Advice]:
-        """Single changes that lower the minimum, the largest saving first."""
-        found = []
-        for changes in self._ideas():
-            config = replace(self._config, **changes)
-            vocab_size = changes.get("vocab_size", self._inputs.vocab_size)
-            minimum = self._plan(config, vocab_size).minimum_bytes
-            if minimum < self.plan.minimum_bytes:
-                found.append(Advice(_as_flags(changes), minimum))
-        return sorted(found, key=lambda advice: advice.minimum_bytes)
-
     def summary(self) -> dict[str, Any]:
         """What `scrimp plan --json` prints."""
         plan = self.plan
+        found = sorted(self._advice(), key=lambda advice: advice.minimum_bytes)
+        lowering = [a for a in found if a.flags and a.minimum_bytes < plan.minimum_bytes]
         return {
             "fits": plan.fits,
             "budget_bytes": plan.budget_bytes,
             "minimum_bytes": plan.minimum_bytes,
+            "in_memory_bytes": plan.in_memory_bytes,
             "predicted_peak_bytes": plan.predicted_peak_bytes,
             "parameters": plan.footprint.parameters,
             "precision": self.precision,
+            "streams": plan.streams,
+            "no_streaming": self._obstacle,
             "parts": plan.parts,
-            "advice": [asdict(advice) for advice in self.advice()],
+            "advice": [asdict(advice) for advice in lowering],
+            "alternatives": [asdict(advice) for advice in found if advice not in lowering],
         }
 
     def require_fit(self) -> Plan:
@@ -87,50 +85,58 @@ class TrainingPlanner:
             f"This run needs at least {minimum}, but the budget is "
             f"{format_size(plan.budget_bytes)}. Pass --memory {minimum} or more.",
             "It goes to: " + ", ".join(f"{n} {format_size(size)}" for n, size in parts if size),
+            *advice_lines(self.summary()),
         ]
-        if advice := self.advice():
-            lines.append("Each of these lowers the minimum, and changes what is learned:")
-            lines += [f"  {format_size(a.minimum_bytes)} with {' '.join(a.flags)}" for a in advice]
         raise BudgetTooSmall("\n".join(lines), plan.minimum_bytes)
 
-    def _plan(self, config: TrainConfig, vocab_size: int) -> Plan:
-        inputs, machine = self._inputs, self._machine
-        text = line_bytes(inputs.longest_line) + metric_bytes(inputs.longest_reference, chrf=False)
-        text += batch_size(config).host_bytes(inputs.pairs)
+    def _advice(self) -> Iterator[Advice]:
+        """Single changes that lower the minimum, with or without streaming."""
+        vocab_size = self._inputs.vocab_size
+        changed = ideas(self._config, model_spec(self._config, vocab_size))
+        options = {tuple(as_flags(changes)): (changes, self._ranks) for changes in changed}
+        options[()] = {}, 2 * self._ranks
+        for flags, (changes, ranks) in options.items():
+            try:
+                config = replace(self._config, **changes)
+            except InputError:
+                continue
+            plan, _ = self._plan(config, changes.get("vocab_size", vocab_size), ranks)
+            least, in_memory = plan.minimum_bytes, plan.in_memory_bytes
+            if least < self.plan.minimum_bytes or in_memory < self.plan.in_memory_bytes:
+                yield Advice(list(flags), ranks, least, in_memory, changes_model=bool(flags))
+
+    def _plan(self, config: TrainConfig, vocab_size: int, ranks: int) -> tuple[Plan, str | None]:
+        """The plan, and what keeps it from streaming the optimizer's state, if anything does."""
+        inputs, machine, size = self._inputs, self._machine, batch_size(config)
+        if self._ranks == 1 < ranks:
+            added = _GROUP_BYTES[self._device.torch.type]
+            machine = replace(machine, runtime_bytes=machine.runtime_bytes + added)
         spec = model_spec(config, vocab_size)
-        return plan_training(
-            footprint_of(spec, self.dtype),
+        footprint, sparse = footprint_of(spec, self.dtype), sparse_tables(config, spec, size)
+        dense = tuple(shape for name, shape in spec.shapes.items() if name not in sparse)
+        state = State(dense, config.optimizer, ranks, tuple(sparse.values()))
+        obstacle = None
+        if state.streamable_bytes:
+            one_save = 8 * footprint.parameters + state.saved_bytes  # a checkpoint and the model
+            obstacle = self.overflow.obstacle(
+                launch().local_size * state.streamable_bytes, one_save
+            )
+
+        text = line_bytes(inputs.longest_line) + metric_bytes(inputs.longest_reference, chrf=False)
+        text += len(Objectives(config).all) * size.host_bytes(inputs.lines)
+        earlier = inputs.learning.peak_bytes(machine.runtime_bytes)
+        if config.word_swap:
+            earlier = max(earlier, machine.runtime_bytes + text + lexicon_bytes(vocab_size))
+            text += LEXICON_RESIDUE
+        plan = plan_training(
+            footprint,
             machine,
             self._budget,
-            Limits.for_max_len(config.max_len),
-            batch_size(config),
-            state=State(self._ranks, tuple(sparse_tables(config, spec).values())),
+            length_limits(config),
+            size,
+            state,
+            can_stream=obstacle is None,
             text_bytes=text,
-            earlier_peak=inputs.learning.peak_bytes(machine.runtime_bytes)
-            if machine.is_host
-            else 0,
+            earlier_peak=earlier if machine.is_host else 0,
         )
-
-    def _ideas(self) -> Iterator[dict[str, Any]]:
-        config, spec = self._config, model_spec(self._config, self._inputs.vocab_size)
-        ties = "share_lang_emb", "share_encdec_emb", "share_decpro_emb", "share_output_emb"
-        if not config.sparse_emb:
-            yield dict.fromkeys(ties, True)
-        yield {
-            "n_enc_layers": max(1, spec.encoder_layers - 1),
-            "n_dec_layers": max(1, spec.decoder_layers - 1),
-        }
-        assert config.ffn and config.heads  # the settings are resolved
-        yield {"ffn": max(1, config.ffn // 2)}
-        if spec.dim % (2 * config.heads) == 0:
-            yield {"dim": spec.dim // 2}
-        yield {"max_len": max(1, config.max_len // 2)}
-        if not config.vocab and spec.vocab_size >= 1000:
-            yield {"vocab_size": spec.vocab_size // 2}
-
-
-def _as_flags(changes: dict[str, Any]) -> list[str]:
-    words = []
-    for name, value in changes.items():
-        words += [flag(name)] if value is True else [flag(name), str(value)]
-    return words
+        return plan, obstacle

@@ -39,6 +39,7 @@ class Progress:
     log_bytes: int = 0
     runtime_bytes: int | None = None  # so that the same budget gives the same plan again
     fingerprints: dict[str, list[str]] = field(default_factory=dict)  # of the data, by flag
+    lexicons: dict[str, list[list[int]]] = field(default_factory=dict)  # see `_texts.Lexicons`
 
 
 class RunFolder:
@@ -113,12 +114,8 @@ class RunFolder:
                 log.truncate(min(progress.log_bytes, log.tell()))
 
     def append_to_log(self, event: Mapping[str, Any]) -> None:
-        finite = {
-            key: None if isinstance(value, float) and not math.isfinite(value) else value
-            for key, value in event.items()
-        }
         with writing_to(self.log), self.log.open("a") as log:
-            log.write(json.dumps(finite) + "\n")
+            log.write(json.dumps(_finite(event)) + "\n")
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}.safetensors"
@@ -161,3 +158,10 @@ class RunFolder:
                     f"{path} is not from a scrimp run, and training would write there. "
                     "Give another --out, or move it away."
                 )
+
+
+def _finite(value: object) -> object:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from scrimp.memory._stack import Stack
@@ -21,13 +22,14 @@ class Decoder(Protocol):
 
 
 def beam_search(
-    decoder: Decoder, stack: Stack, limits: Sequence[int], beam: int, end: int, banned: list[int]
+    decoder: Decoder, stack: Stack, limits: Sequence[int], beam: int, end: int, banned: ArrayLike
 ) -> list[list[int]]:
     """For each sentence, the translation with the best mean log-probability, without its end.
 
     A sentence leaves the batch when its best ended hypothesis is no worse than its best running
     one, or at its own limit of steps. Neither depends on the other sentences in the batch.
     """
+    never = torch.from_numpy(np.asarray(banned, np.int64)).to(stack.device)
     last_step = np.array(limits)
     running = np.arange(len(limits))
     scores = np.full((len(limits), beam), -np.inf, np.float32)
@@ -39,7 +41,9 @@ def beam_search(
     for step in range(1, max(limits) + 1):
         with stack.frame():
             log_probabilities = decoder.log_probabilities(history[:, :, -1].astype(np.int64))
-            log_probabilities[:, [*banned, end] if step == 1 else banned] = -math.inf
+            log_probabilities.index_fill_(1, never, -math.inf)
+            if step == 1:
+                log_probabilities[:, end] = -math.inf
             # One more than the beam, so that K go on even if one of them is the end.
             top = log_probabilities.topk(min(beam + 1, log_probabilities.shape[1]))
         width = top.values.shape[1]

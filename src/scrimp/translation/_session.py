@@ -10,24 +10,31 @@ import torch
 from scrimp.errors import InputError, ScrimpError
 from scrimp.memory._devices import Device, get_device, working_on
 from scrimp.memory._workspace import workspace
-from scrimp.plan._planner import Limits
+from scrimp.nn._weights import Weights
+from scrimp.optim._optimizer import Optimizer
+from scrimp.optim._rule import Dense
 from scrimp.ranks._group import Ranks
 from scrimp.ranks._joining import joined
 from scrimp.ranks._launch import even_sections, launch
 from scrimp.sparse._shard import Shard
 from scrimp.text._vocabulary import Vocabulary
 from scrimp.translation._architectures import build_model
-from scrimp.translation._config import TrainConfig, model_spec, sparse_tables
+from scrimp.translation._config import TrainConfig, batch_size
 from scrimp.translation._engine import Engine
 from scrimp.translation._feed import Feed
 from scrimp.translation._lines import LineTranslator
 from scrimp.translation._loop import Event, Loop
+from scrimp.translation._objectives import Objectives
 from scrimp.translation._opening import Opening, share_opening
 from scrimp.translation._planning import TrainingPlanner
 from scrimp.translation._run_folder import RunFolder
+from scrimp.translation._shape import length_limits, model_spec, sparse_tables
 from scrimp.translation._signals import deferred_interrupts
 from scrimp.translation._spec import Spec
+from scrimp.translation._starting import start_weights
+from scrimp.translation._texts import Texts
 from scrimp.translation._train import TrainResult
+from scrimp.translation._validation import Validation
 
 Found = Opening | ScrimpError | None  # by the leader; None on the other ranks
 
@@ -49,20 +56,28 @@ def run_session(
             plan = planner.require_fit()
         progress.runtime_bytes = plan.parts["runtime"]
         assert inputs.vocabulary is not None  # with no room to learn it, the plan does not fit
+        vocabulary, texts = Vocabulary(inputs.vocabulary, config.tokens), None
         with ranks.together():
             if ranks.leads:
                 folder.begin(config, inputs.vocabulary, progress)
-        vocabulary = Vocabulary(inputs.vocabulary, config.tokens)
-        feed = Feed(config, inputs, vocabulary, folder, ranks)
+                texts = Texts(config, inputs, vocabulary, folder.corpus)
+        if config.word_swap and not progress.step:
+            progress.lexicons = ranks.share(texts and texts.lexicons())
+        feed = Feed(config, texts, progress.lexicons, vocabulary, ranks)
         device.release_cached()
 
         spec = model_spec(config, len(vocabulary))
         shards = _shards(config, spec, device, ranks)
         model = build_model(spec, device.torch, planner.dtype, trainable=True, shards=shards)
-        ratio = feed.counts.target_tokens / feed.counts.source_tokens
-        limits = Limits.for_max_len(config.max_len)
-        translator = LineTranslator(Engine(model, plan, device, ranks), vocabulary, limits, ratio)
-        loop = Loop(config, translator, feed, folder, progress, on_event)
+        if not progress.step:
+            start_weights(model, config, vocabulary, progress.lexicons, ranks)
+        with ranks.together():
+            optimizer = _optimizer(config, model.weights, planner, ranks)
+        engine = Engine(model, plan, device, ranks)
+        translator = LineTranslator(engine, vocabulary, length_limits(config), feed.length_ratio)
+        validation = Validation(Objectives(config), texts, translator)
+        loop = Loop(config, engine, optimizer, feed, validation, folder, progress, on_event)
+        texts_read = {name: asdict(counts) for name, counts in feed.counts.items()}
         with deferred_interrupts() as stop:
             on_event(
                 {
@@ -70,12 +85,14 @@ def run_session(
                     "step": progress.step,
                     "seconds": progress.seconds,
                     "total_steps": loop.total,
-                    "corpus": asdict(feed.counts),
+                    "corpus": next(iter(texts_read.values())),
+                    "texts": texts_read,
                     "vocab_size": spec.vocab_size,
                     "parameters": plan.footprint.parameters,
                     "device": str(device.torch),
                     "ranks": ranks.size,
                     "precision": planner.precision,
+                    "streams": plan.streams,
                     "budget_bytes": plan.budget_bytes,
                     "predicted_peak_bytes": plan.predicted_peak_bytes,
                 }
@@ -102,10 +119,23 @@ def _working(config: TrainConfig) -> Iterator[tuple[Device, Ranks]]:
         yield device, ranks
 
 
+def _optimizer(
+    config: TrainConfig, weights: Weights, planner: TrainingPlanner, ranks: Ranks
+) -> Optimizer:
+    return Optimizer(
+        Dense(weights.dense_shapes, weights.values, weights.grads, ranks),
+        weights.shards,
+        config.optimizer,
+        weight_decay=config.weight_decay,
+        clip_norm=config.clip_norm,
+        streamed=planner.overflow.zeros if planner.plan.streams else None,
+    )
+
+
 def _shards(config: TrainConfig, spec: Spec, device: Device, ranks: Ranks) -> dict[str, Shard]:
     sections = even_sections(spec.vocab_size, ranks.size)
     shards = {}
-    for name, touched in sparse_tables(config, spec).items():
+    for name, touched in sparse_tables(config, spec, batch_size(config)).items():
         rows = torch.empty(sections[ranks.rank], spec.dim, dtype=torch.float32, device=device.torch)
         shards[name] = Shard(rows, sections, ranks, room=min(touched, len(rows)))
     return shards

@@ -1,7 +1,21 @@
-"""What the shapes of all architectures have in common."""
+"""What the shapes of all architectures have in common, and which weights languages share.
+
+A model reads its weights by role, such as `encoder.0.feed_forward.input`. A role that is not
+shared has one weight for each language, stored with a suffix such as `@en`.
+"""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Literal, Self
+
+from scrimp.text._parallel import UNNAMED, Direction
+
+Shapes = dict[str, tuple[int, ...]]
+Side = Literal["encoder", "decoder"]
+
+LANGUAGE_TAG = "tables.language"  # added to each input of a decoder that writes several languages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,31 +24,79 @@ class Spec(ABC):
     dim: int
     encoder_layers: int
     decoder_layers: int
-    tie_source: bool  # the encoder reads the decoder's input table
+    tie_source: (
+        bool  # the encoder reads the decoder's input table, if there is one for its language
+    )
     tie_output: bool  # the output projection is the decoder's input table
+    sources: tuple[str, ...] = UNNAMED[:1]
+    targets: tuple[str, ...] = UNNAMED[1:]
+    share_inputs: bool = True  # one input table for all languages
+    share_outputs: bool = True
+    own_encoder_layers: int = 0  # the first ones, which each language has for itself
+    own_decoder_layers: int = 0  # the last ones
+    direction: Direction | None = None  # whose weights the roles stand for; by default the first
 
     @property
     @abstractmethod
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every weight by the name that it is saved under, the output table first."""
+    def layer_roles(self) -> Shapes:
+        """The weights of one direction, apart from the tables."""
+
+    @abstractmethod
+    def layer_of(self, role: str) -> tuple[Side, int]:
+        """The layer that a weight is shared, or not shared, along with."""
+
+    @cached_property
+    def roles(self) -> Shapes:
+        tables = "tables.output", "tables.target", "tables.source"
+        tag = {LANGUAGE_TAG: (self.dim,)} if len(self.targets) > 1 else {}
+        return {**dict.fromkeys(tables, (self.vocab_size, self.dim)), **tag, **self.layer_roles}
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        """Every weight by the name that it is saved under."""
+        return {name: shape for role, shape in self.roles.items() for name in self.stored_as(role)}
 
     @property
     def narrowed(self) -> list[str]:
         """The weights that products read in bf16, if that is the precision."""
-        return [self.output_table]
+        return self.stored_as("tables.output")
 
     @property
     def source_table(self) -> str:
-        return self.target_table if self.tie_source else "tables.source"
+        return self.stored("tables.source")
 
     @property
     def target_table(self) -> str:
-        return "tables.target"
+        return self.stored("tables.target")
 
-    @property
-    def output_table(self) -> str:
-        return self.target_table if self.tie_output else "tables.output"
+    def toward(self, direction: Direction) -> Self:
+        return replace(self, direction=direction)
 
-    def table_shapes(self) -> dict[str, tuple[int, ...]]:
-        tables = self.output_table, self.target_table, self.source_table
-        return dict.fromkeys(tables, (self.vocab_size, self.dim))
+    def stored(self, role: str) -> str:
+        return self._stored(role, *(self.direction or (self.sources[0], self.targets[0])))
+
+    def stored_as(self, role: str) -> list[str]:
+        """The weights that have this role in some direction."""
+        names = (self._stored(role, *each) for each in product(self.sources, self.targets))
+        return list(dict.fromkeys(names))
+
+    def _stored(self, role: str, source: str, target: str) -> str:
+        if role == "tables.source":
+            if self.tie_source and (self.share_inputs or source in self.targets):
+                return self._stored("tables.target", source, source)
+            side, shared = "encoder", self.share_inputs
+        elif role == "tables.output" and not self.tie_output:
+            side, shared = "decoder", self.share_outputs
+        elif role in ("tables.output", "tables.target"):
+            role, side, shared = "tables.target", "decoder", self.share_inputs
+        elif role == LANGUAGE_TAG:
+            side, shared = "decoder", False
+        else:
+            side, layer = self.layer_of(role)
+            shared = layer >= self.own_encoder_layers
+            if side == "decoder":
+                shared = layer < self.decoder_layers - self.own_decoder_layers
+        language, languages = (
+            (source, self.sources) if side == "encoder" else (target, self.targets)
+        )
+        return role if shared or len(languages) == 1 else f"{role}@{language}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,9 +11,13 @@ from typing import Any
 
 from scrimp.errors import InputError, ScrimpError
 from scrimp.ranks._launch import launch
-from scrimp.translation._config import TrainConfig, resolved
+from scrimp.text._parallel import TextFile
+from scrimp.translation._config import FILE_LISTS, TrainConfig, resolved
+from scrimp.translation._objectives import Objectives
 from scrimp.translation._opening import Opening, open_run
 from scrimp.translation._run_folder import RunFolder
+
+_log = logging.getLogger("scrimp")
 
 
 @dataclass(frozen=True)
@@ -34,9 +39,9 @@ def train(
     run and raise `KeyboardInterrupt`. The budget covers the whole process, so whatever the caller
     already holds comes out of it. Under torchrun, every rank calls this and they train one model.
     """
-    if not config.train or config.out is None:
-        raise InputError("Training needs --train SOURCE TARGET and --out FOLDER.")
-    if config.patience is not None and not config.valid:
+    if not (config.train or config.mono) or config.out is None:
+        raise InputError("Training needs --train SOURCE TARGET or --mono FILES, and --out FOLDER.")
+    if config.patience is not None and not (config.valid or Objectives(config).round_trips):
         raise InputError("--patience counts validations, so it needs --valid SOURCE TARGET.")
     folder, config = RunFolder(Path(config.out)), resolved(config)
     with ExitStack() as stack:
@@ -52,10 +57,25 @@ def train(
         return run_session(config, found, folder, on_event or _ignore)
 
 
-def plan(config: TrainConfig) -> dict[str, Any]:
-    """What `train` would plan, found the same way. It needs no text and writes no run."""
+def plan(config: TrainConfig, *, sizes_given: bool = False) -> dict[str, Any]:
+    """What `train` would plan, found the same way. It needs no text and writes no run.
+
+    With the vocabulary's size and the longest sentence given, the files need not exist yet.
+    """
     config = resolved(config)
-    found = _on_the_leader(lambda: open_run(config, None))
+
+    def opening() -> Opening:
+        paths = [TextFile.named(file).path for name in FILE_LISTS for file in getattr(config, name)]
+        paths += [Path(config.pretrained_emb)] if config.pretrained_emb else []
+        if not sizes_given or not (missing := [path for path in paths if not path.exists()]):
+            return open_run(config, None)
+        _log.warning(f"There is no {missing[0]}, so this plan is made without reading any file.")
+        sizes = {
+            name: getattr(config, name) for name in ("vocab", "vocab_size", "tokens", "memory")
+        }
+        return open_run(TrainConfig(**sizes), None)
+
+    found = _on_the_leader(opening)
 
     from scrimp.translation._session import plan_session
 

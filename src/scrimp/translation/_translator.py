@@ -15,17 +15,19 @@ from scrimp.plan._plan import Plan
 from scrimp.plan._planner import Limits, plan_search
 from scrimp.ranks._group import ALONE
 from scrimp.ranks._saving import load
-from scrimp.text._parallel import ParallelText
+from scrimp.text._parallel import Direction, ParallelText, listed
 from scrimp.text._reading import LONGEST_LINE, line_bytes
 from scrimp.text._vocabulary import Vocabulary
 from scrimp.translation._architectures import build_model, footprint_of
-from scrimp.translation._config import FileName, check_setting, model_spec, parallel_text
+from scrimp.translation._config import FileName, check_setting
 from scrimp.translation._engine import Engine
 from scrimp.translation._lines import LineTranslator, windows
 from scrimp.translation._machine import measure_machine
 from scrimp.translation._metrics import Metrics, metric_bytes
 from scrimp.translation._model import Model
+from scrimp.translation._objectives import Objectives
 from scrimp.translation._run_folder import FOREIGN_FILE, RunFolder
+from scrimp.translation._shape import model_spec
 
 _WIDEST_BEAM = 1000
 
@@ -33,7 +35,8 @@ _WIDEST_BEAM = 1000
 class Translator:
     """Translates with the best weights of a run, in fp32. Get one from `Translator.load`."""
 
-    source_language: str
+    directions: list[tuple[str, str]]  # in which it learned to translate
+    source_language: str  # of the first of them
     target_language: str
     budget_bytes: int
 
@@ -47,7 +50,8 @@ class Translator:
                 f"{folder.model} does not exist yet. Let scrimp train reach its first save."
             )
         vocabulary_model = Vocabulary.read_model(folder.vocab)
-        self.source_language, self.target_language = parallel_text(config, "train").direction()
+        self.directions = Objectives(config).directions
+        self.source_language, self.target_language = self.directions[0]
         self._device, self._threads = get_device(device), threads
         self._limits = Limits.for_max_len(config.max_len)
         self._busy = threading.Lock()  # two searches at once would need two workspaces
@@ -76,11 +80,22 @@ class Translator:
         """Open a run folder. `memory` covers the whole process, and must have room for `beam`."""
         return cls(RunFolder(Path(run)), memory, device, threads, beam)
 
-    def translate(self, lines: Iterable[str], beam: int = 5) -> list[str]:
-        """One translation for each line. A blank line gives a blank line."""
+    def translate(
+        self,
+        lines: Iterable[str],
+        beam: int = 5,
+        *,
+        source: str | None = None,
+        target: str | None = None,
+    ) -> list[str]:
+        """One translation for each line. A blank line gives a blank line.
+
+        If the model has several `directions`, give enough of the two languages to pick one.
+        """
         if isinstance(lines, str):
             raise InputError("translate takes a list of lines. Put this string in a list.")
-        blocks = translate_blocks(self, windows(_checked(lines), len), beam)
+        direction = pick_direction(self, source, target, ("source=", "target="))
+        blocks = translate_blocks(self, windows(_checked(lines), len), direction, beam)
         return [line for block in blocks for line in block]
 
     def _plan(self, beam: int, text_bytes: int = 0) -> Plan:
@@ -100,43 +115,59 @@ class Translator:
         return plan
 
     def _translate(
-        self, lines: list[str], beam: int, first_line: int, text_bytes: int = 0
+        self, lines: list[str], direction: Direction, beam: int, first: int, text_bytes: int = 0
     ) -> list[str]:
         with self._busy, working_on(self._device, self._threads):
             self._lines.engine.replan(self._plan(beam, text_bytes))
-            return self._lines.translate(lines, beam, first_line)
+            return self._lines.translate(lines, direction, beam, first)
 
 
-def require_direction(translator: Translator, source: str | None, target: str | None) -> None:
-    known = translator.source_language, translator.target_language
-    for flag, asked, language in zip(("--from", "--to"), (source, target), known, strict=True):
-        if asked not in (None, language):
-            raise InputError(
-                f"This model translates {known[0]} to {known[1]}, so {flag} cannot be {asked}. "
-                f"Leave {flag} out, or train a model for that direction."
-            )
+def pick_direction(
+    translator: Translator, source: str | None, target: str | None, names: tuple[str, str]
+) -> Direction:
+    """`names` are how the caller spells the two arguments."""
+    known = translator.directions
+    fitting = [(a, b) for a, b in known if source in (None, a) and target in (None, b)]
+    if len(fitting) == 1:
+        return fitting[0]
+    if fitting:
+        raise InputError(
+            f"This model translates {listed(known)}. Choose with {' and '.join(names)}."
+        )
+    asked = zip(names, (source, target), strict=True)
+    words = " ".join(
+        f"{name} {value}".replace("= ", "=") for name, value in asked if value is not None
+    )
+    raise InputError(
+        f"This model translates {listed(known)}, so it cannot do {words}. "
+        "Ask for one of those, or train a model for that direction."
+    )
 
 
 def translate_blocks(
-    translator: Translator, blocks: Iterable[list[str]], beam: int
+    translator: Translator, blocks: Iterable[list[str]], direction: Direction, beam: int
 ) -> Iterator[list[str]]:
     """Translate each block before reading the next, so that output keeps pace with input."""
     first_line = 1
     for block in blocks:
         for lines in windows(block, len):
-            yield translator._translate(lines, beam, first_line)
+            yield translator._translate(lines, direction, beam, first_line)
             first_line += len(lines)
 
 
 def score(translator: Translator, test: ParallelText, beam: int) -> dict[str, float | str]:
     """BLEU, chrF and sacreBLEU's signature for the BLEU."""
-    test.check_direction((translator.source_language, translator.target_language))
+    direction, *others = test.sorted_into(translator.directions)
+    if others:
+        raise InputError(
+            f"--test has {listed([direction, *others])}. Score one direction at a time."
+        )
     longest = max(found.longest for found in test.survey()[1::2])
     text_bytes = line_bytes(longest) + metric_bytes(longest, chrf=True)
-    metrics, first_line = Metrics(translator.target_language, chrf=True), 1
+    metrics, first_line = Metrics(direction[1], chrf=True), 1
     for pairs in windows(test, lambda pair: max(map(len, pair))):
         sources = [source for source, _ in pairs]
-        hypotheses = translator._translate(sources, beam, first_line, text_bytes)
+        hypotheses = translator._translate(sources, direction, beam, first_line, text_bytes)
         for hypothesis, (_, reference) in zip(hypotheses, pairs, strict=True):
             metrics.add(hypothesis, reference)
         first_line += len(pairs)

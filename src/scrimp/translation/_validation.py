@@ -1,34 +1,82 @@
-"""Loss and BLEU on held-out pairs."""
+"""Loss and BLEU in each direction: on held-out pairs, or else on round trips."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from statistics import fmean
+from typing import Any
 
 import numpy as np
 
 from scrimp.text._corpus import Batch
-from scrimp.text._parallel import ParallelText
+from scrimp.text._parallel import Direction
 from scrimp.text._vocabulary import Ids, Vocabulary
 from scrimp.translation._lines import LineTranslator, windows
 from scrimp.translation._metrics import Metrics
+from scrimp.translation._objectives import Objectives
+from scrimp.translation._texts import Texts
+
+Scores = dict[str, float]
+Stop = Callable[[], bool]
 
 
-def validate(
-    text: ParallelText, translator: LineTranslator, language: str, stop: Callable[[], bool]
-) -> dict[str, float] | None:
-    """Cross-entropy per token and greedy BLEU, or None if asked to `stop` on the way."""
-    metrics = Metrics(language, chrf=False)
-    loss, tokens = 0.0, 0
-    ranks = translator.engine.ranks
-    source = windows(text if ranks.leads else (), lambda pair: max(map(len, pair)))
-    while pairs := ranks.share(next(source, None)):
-        if ranks.max(stop())[0]:
+class Validation:
+    def __init__(
+        self, objectives: Objectives, texts: Texts | None, translator: LineTranslator
+    ) -> None:
+        """Only the leader has `texts`."""
+        self._texts, self._translator, self._ranks = texts, translator, translator.engine.ranks
+        self._held_out = objectives.validation()
+        self._round_trips = [] if self._held_out else objectives.round_trips
+
+    def __bool__(self) -> bool:
+        return bool(self._held_out or self._round_trips)
+
+    def run(self, stop: Stop) -> dict[str, Any] | None:
+        """The mean `loss` and `bleu`, and those of all `directions`. None if asked to `stop`."""
+        found = {}
+        for direction in self._held_out or self._round_trips:
+            if self._held_out:
+                route, scores = (
+                    [*direction],
+                    self._on_pairs(self._held_out[direction], direction, stop),
+                )
+            else:
+                route, scores = [*direction, direction[0]], self._on_round_trip(direction, stop)
+            if scores is None:
+                return None
+            found["-".join(route)] = scores
+        means = {key: fmean(scores[key] for scores in found.values()) for key in ("loss", "bleu")}
+        return {**means, "directions": found}
+
+    def _on_pairs(
+        self, text: Iterable[tuple[str, str]], direction: Direction, stop: Stop
+    ) -> Scores | None:
+        """Cross-entropy per token, and greedy BLEU."""
+        translator, ranks = self._translator, self._ranks
+        metrics = Metrics(direction[1], chrf=False)
+        loss, tokens = 0.0, 0
+        source = windows(text if ranks.leads else (), lambda pair: max(map(len, pair)))
+        while pairs := ranks.share(next(source, None)):
+            if ranks.max(stop())[0]:
+                return None
+            batch = _scorable(pairs, translator.vocabulary, translator.limits.scored - 1)
+            loss += translator.engine.summed_loss(batch, direction)
+            tokens += batch.target_tokens
+            hypotheses = translator.translate([source for source, _ in pairs], direction, beam=1)
+            for hypothesis, (_, reference) in zip(hypotheses, pairs, strict=True):
+                metrics.add(hypothesis, reference)
+        return {"loss": loss / max(1, tokens), **metrics.scores()}
+
+    def _on_round_trip(self, out: Direction, stop: Stop) -> Scores | None:
+        """Training lines, translated and brought back. Copying would be perfect, so it counts 0."""
+        lines = self._ranks.share(self._texts and self._texts.round_trip_lines(out[0]))
+        pairs = list(zip(self._translator.translate(lines, out, beam=1), lines, strict=True))
+        if (scores := self._on_pairs(pairs, (out[1], out[0]), stop)) is None:
             return None
-        batch = _scorable(pairs, translator.vocabulary, translator.limits.scored - 1)
-        loss += translator.engine.summed_loss(batch)
-        tokens += batch.target_tokens
-        hypotheses = translator.translate([source for source, _ in pairs], beam=1)
-        for hypothesis, (_, reference) in zip(hypotheses, pairs, strict=True):
-            metrics.add(hypothesis, reference)
-    return {"loss": loss / max(1, tokens), **metrics.scores()}
+        likeness = Metrics(out[0], chrf=False)
+        for pair in pairs:
+            likeness.add(*pair)
+        copied = likeness.scores()["bleu"]
+        return scores | {"bleu": scores["bleu"] * max(0, 1 - copied / 100), "copied": copied}
 
 
 def _scorable(pairs: list[tuple[str, str]], vocabulary: Vocabulary, limit: int) -> Batch:

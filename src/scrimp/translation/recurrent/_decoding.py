@@ -27,7 +27,7 @@ class RecurrentDecoding:
 
     def log_probabilities(self, tokens: NDArray[np.int64]) -> Tensor:
         model, compute, stack = self._model, self._fp32, self._fp32.stack
-        weights, dim, live = model.weights, model.spec.dim, tokens.size
+        weights, dim, live = model.layers, model.spec.dim, tokens.size
         hidden = stack.take(compute.tiling.pad(live), dim).zero_()
         with stack.frame():
             ids = torch.from_numpy(tokens.ravel()).to(stack.device)

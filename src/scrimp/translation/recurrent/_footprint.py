@@ -25,8 +25,9 @@ class RecurrentFootprint(ModelFootprint):
 
     def kernels(self, tiling: Tiling) -> int:
         # Weights of one shape may differ in whether their product is written or added.
-        kinds = {(name.split(".")[-1], s) for name, s in self.spec.shapes.items() if len(s) == 2}
-        heights = [s[0] for name, s in kinds if name not in ("score", "source", "target", "output")]
+        roles = self.spec.layer_roles.items()
+        kinds = {(role.split(".")[-1], shape) for role, shape in roles if len(shape) == 2}
+        heights = [shape[0] for name, shape in kinds if name != "score"]
         return sum(map(tiling.kernels, (*heights, self.spec.vocab_size)))
 
     def training_bytes(self, shape: Shape, tiling: Tiling, recomputed: int, loss_rows: int) -> int:

@@ -18,7 +18,6 @@ from scrimp.nn._dropout import KeyedDropout
 from scrimp.nn._geometry import grid_width
 from scrimp.nn._loss import ChunkedLoss
 from scrimp.nn._sweep import StackSweep, running
-from scrimp.nn._weights import Weights
 from scrimp.plan._plan import Piece
 from scrimp.text._corpus import Batch
 from scrimp.text._vocabulary import Ids
@@ -34,10 +33,9 @@ Backward = Callable[[Tensor], Tensor]
 class Recurrent(Model):
     spec: RecurrentSpec
 
-    def __init__(self, spec: RecurrentSpec, weights: Weights) -> None:
-        super().__init__(spec, weights)
-        self._source_table = weights.table(spec.source_table)
-        self.target_table = weights.table(spec.target_table)
+    def _bind(self) -> None:
+        super()._bind()
+        spec = self.spec
         self._encoder = [
             [self._cell(f"encoder.{layer}.{direction}") for direction in DIRECTIONS]
             for layer in range(spec.encoder_layers)
@@ -77,13 +75,13 @@ class Recurrent(Model):
         training: bool,
     ) -> tuple[Attention, Tensor, Callable[[Tensor, Tensor, Tensor], None]]:
         """For the sentences in `order`: what the decoder attends to, and its first h."""
-        stack, dim, weights = compute.stack, self.spec.dim, self.weights
+        stack, dim, weights = compute.stack, self.spec.dim, self.layers
         rows = layout.grid_rows(order, grid_width(int(layout.lengths.max())))
         row_of_slot = layout.on_device(rows.clip(min=0).ravel())
         values, keys = stack.take(rows.size, 2 * dim), stack.take(rows.size, dim)
         with stack.frame(keep=training):
             ids = layout.column(np.concatenate(sources))
-            x, steps = self._source_table.embed(ids, stack), []
+            x, steps = self.source_table.embed(ids, stack), []
             for layer, cells in enumerate(self._encoder):
                 x, step = self._layer(cells, layout.drop_(x, 2 * layer), layout, compute, training)
                 steps.append(step)
@@ -108,7 +106,7 @@ class Recurrent(Model):
             grad = torch.index_select(values_grad, 0, slot_of_row, out=x)
             for layer, step in reversed(list(enumerate(steps))):
                 grad = layout.drop_(step(grad), 2 * layer)
-            self._source_table.backward(ids, grad)
+            self.source_table.backward(ids, grad)
 
         return Attention(*grids, bias, weights["attention.score"], stack), start, backward
 
@@ -121,7 +119,7 @@ class Recurrent(Model):
     ) -> tuple[Tensor, Tensor, Callable[[Tensor], None]]:
         """The rows that go to the output projection, their labels, and their backward pass."""
         compute = replace(compute, dtype=torch.float32)
-        stack, dim, readout = compute.stack, self.spec.dim, self.weights["decoder.readout"]
+        stack, dim, readout = compute.stack, self.spec.dim, self.layers["decoder.readout"]
         source, target = TimeMajor(batch.sources, stack), TimeMajor(batch.targets, stack)
         for layout in (source, target):
             layout.use_dropout(dropout, batch.numbers)
@@ -201,7 +199,7 @@ class Recurrent(Model):
     ) -> tuple[Tensor, Callable[[Tensor, Tensor, tuple[Tensor, Tensor], Tensor], Tensor]]:
         """The first decoder layer. Its last h picks a context, which joins its next input."""
         stack, dim, slots = compute.stack, self.spec.dim, attention.keys.shape[1]
-        to_query, from_context = self.weights["attention.query"], self.weights["decoder.context"]
+        to_query, from_context = self.layers["attention.query"], self.layers["decoder.context"]
         out = stack.take(len(x), dim)
         with stack.frame(keep):
             queries, contexts = stack.take(len(x), 1, dim), stack.take(len(x), 1, 2 * dim)
@@ -245,6 +243,4 @@ class Recurrent(Model):
         return out, backward
 
     def _cell(self, name: str) -> CellWeights:
-        return CellWeights(
-            *(self.weights[f"{name}.{part}"] for part in ("input", "hidden", "bias"))
-        )
+        return CellWeights(*(self.layers[f"{name}.{part}"] for part in ("input", "hidden", "bias")))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from scrimp.translation._spec import Spec
+from scrimp.translation._spec import Shapes, Side, Spec
 
 DIRECTIONS = ("forward", "backward")
 
@@ -17,10 +17,17 @@ class RecurrentSpec(Spec):
     def gates(self) -> int:
         return self.dim * (4 if self.cell == "lstm" else 3)
 
+    def layer_of(self, role: str) -> tuple[Side, int]:
+        """The readout goes with the decoder's last layer, and attention with its first."""
+        side, part, *_ = role.split(".")
+        if part.isdigit():
+            return "encoder" if side == "encoder" else "decoder", int(part)
+        return "decoder", self.decoder_layers - 1 if part == "readout" else 0
+
     @cached_property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def layer_roles(self) -> Shapes:
         """Matrices are (outputs, inputs), with the gates in torch's order."""
-        dim, shapes = self.dim, self.table_shapes()
+        dim, shapes = self.dim, Shapes()
 
         def add_cell(name: str, inputs: int) -> None:
             shapes[f"{name}.input"] = self.gates, inputs

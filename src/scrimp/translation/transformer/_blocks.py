@@ -5,7 +5,7 @@ run, nothing fragments, and no page is faulted in twice. `_footprint` mirrors wh
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -17,12 +17,13 @@ from scrimp.nn._compute import Compute
 from scrimp.nn._dropout import KeyedDropout
 from scrimp.nn._norm import LayerNorm
 from scrimp.nn._packing import Packing
-from scrimp.nn._weights import Weights
+from scrimp.nn._weights import Weight
 
 # A block's features, and the map from their gradient to that of its input projection.
 Features = tuple[Tensor, Callable[[Tensor], Tensor]]
 # Turns the gradient of a result into the gradient of its input, in place.
 Backward = Callable[[Tensor], None]
+Layers = Mapping[str, Weight]  # by role
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Side:
         return dropout.drop_(x, keys, site, self.compute.stack)
 
 
-def layer_norm(weights: Weights, owner: str) -> LayerNorm:
+def layer_norm(weights: Layers, owner: str) -> LayerNorm:
     return LayerNorm(weights[f"{owner}.norm.scale"], weights[f"{owner}.norm.shift"])
 
 
@@ -61,7 +62,7 @@ class Block(ABC):
     Keeps: x, and unless recomputed, the input projection and the features.
     """
 
-    def __init__(self, weights: Weights, name: str, heads: int, site: int) -> None:
+    def __init__(self, weights: Layers, name: str, heads: int, site: int) -> None:
         self.norm = layer_norm(weights, name)
         self.input = weights[f"{name}.input"]
         self.output = weights[f"{name}.output"]
@@ -138,7 +139,7 @@ class SelfAttention(Block):
 
 
 class CrossAttention(Block):
-    def __init__(self, weights: Weights, name: str, heads: int, site: int) -> None:
+    def __init__(self, weights: Layers, name: str, heads: int, site: int) -> None:
         super().__init__(weights, name, heads, site)
         self.memory = weights[f"{name}.memory"]
 

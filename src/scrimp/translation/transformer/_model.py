@@ -11,6 +11,7 @@ from scrimp.nn._compute import Compute
 from scrimp.nn._dropout import KeyedDropout
 from scrimp.nn._loss import ChunkedLoss
 from scrimp.nn._packing import Packing
+from scrimp.nn._tables import Table
 from scrimp.nn._weights import Weights
 from scrimp.plan._plan import Piece
 from scrimp.text._corpus import Batch
@@ -21,6 +22,7 @@ from scrimp.translation.transformer._blocks import (
     Block,
     CrossAttention,
     FeedForward,
+    Layers,
     Memory,
     SelfAttention,
     Side,
@@ -41,12 +43,13 @@ class Tower:
     def __init__(
         self,
         spec: TransformerSpec,
-        weights: Weights,
+        weights: Layers,
+        table: Table,
         sinusoids: Tensor,
         name: Literal["encoder", "decoder"],
     ) -> None:
         is_decoder = name == "decoder"
-        self._table = weights.table(spec.target_table if is_decoder else spec.source_table)
+        self._table = table
         self._sinusoids = sinusoids
         self._site = int(is_decoder)  # dropout sites are even in the encoder, odd in the decoder
         self.blocks = [
@@ -98,10 +101,13 @@ class Transformer(Model):
     spec: TransformerSpec
 
     def __init__(self, spec: TransformerSpec, weights: Weights) -> None:
+        self._sinusoids = _sinusoids(spec.positions, spec.dim).to(weights.values.device)
         super().__init__(spec, weights)
-        sinusoids = _sinusoids(spec.positions, spec.dim).to(weights.values.device)
-        self.encoder = Tower(spec, weights, sinusoids, "encoder")
-        self.decoder = Tower(spec, weights, sinusoids, "decoder")
+
+    def _bind(self) -> None:
+        super()._bind()
+        self.encoder = Tower(self.spec, self.layers, self.source_table, self._sinusoids, "encoder")
+        self.decoder = Tower(self.spec, self.layers, self.target_table, self._sinusoids, "decoder")
 
     def encode(self, sources: list[Ids], compute: Compute) -> Memory:
         side = _side(sources, compute)

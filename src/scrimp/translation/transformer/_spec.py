@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from scrimp.translation._spec import Spec
+from scrimp.translation._spec import Shapes, Side, Spec
 
 BlockKind = Literal["self_attention", "cross_attention", "feed_forward"]
 
@@ -15,7 +15,7 @@ class TransformerSpec(Spec):
     heads: int
     positions: int
 
-    def blocks(self, side: Literal["encoder", "decoder"]) -> list[tuple[str, BlockKind]]:
+    def blocks(self, side: Side) -> list[tuple[str, BlockKind]]:
         """The name and kind of each residual block, in order."""
         kinds: tuple[BlockKind, ...] = ("self_attention", "feed_forward")
         layers = self.encoder_layers
@@ -29,10 +29,17 @@ class TransformerSpec(Spec):
         matrices = (name for name, shape in self.shapes.items() if len(shape) == 2)
         return super().narrowed + [name for name in matrices if not name.startswith("tables")]
 
+    def layer_of(self, role: str) -> tuple[Side, int]:
+        """Each side's last norm goes with its last layer."""
+        side, layer, _ = role.split(".", 2)
+        if side == "encoder":
+            return "encoder", self.encoder_layers - 1 if layer == "norm" else int(layer)
+        return "decoder", self.decoder_layers - 1 if layer == "norm" else int(layer)
+
     @cached_property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def layer_roles(self) -> Shapes:
         """Matrices are (outputs, inputs) and have no bias: the norms supply one."""
-        dim, ffn, shapes = self.dim, self.ffn, self.table_shapes()
+        dim, ffn, shapes = self.dim, self.ffn, Shapes()
         norm = {"norm.scale": (dim,), "norm.shift": (dim,)}
         matrices = {
             "self_attention": {"input": (3 * dim, dim), "output": (dim, dim)},

@@ -1,0 +1,58 @@
+"""Adafactor (Shazeer and Stern, 2018): no momentum, and a second moment kept as two factors."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from scrimp.memory._windows import WINDOW, sum_of_squares
+from scrimp.optim._kinds import factors
+from scrimp.optim._rule import Dense, Zeros
+from scrimp.ranks._saving import Saved
+
+_DECAY = -0.8
+_TINY = 1e-30
+
+
+class Adafactor:
+    """Equals `torch.optim.Adafactor`, but a step does not grow with the size of its weight.
+
+    So `--lr` means what it does for AdamW. The state is small, and every rank keeps all of it.
+    """
+
+    def __init__(self, dense: Dense, zeros: Zeros) -> None:
+        self._dense = dense
+        self._counts = {name: (factors(shape),) for name, shape in dense.shapes.items()}
+        self._state = dense.values.new_zeros(sum(count for (count,) in self._counts.values()))
+
+    def apply(self, rate: float, decay: float, step: int) -> None:
+        dense, share = self._dense, step**_DECAY
+        dense.ranks.spread_from_owners_(dense.grads, dense.sections)
+        sizes = [math.prod(shape) for shape in dense.shapes.values()]
+        values, grads = (torch.split(flat, sizes) for flat in (dense.values, dense.grads))
+        states = torch.split(self._state, [count for (count,) in self._counts.values()])
+        for shape, value, grad, state in zip(
+            dense.shapes.values(), values, grads, states, strict=True
+        ):
+            if len(shape) == 1:
+                grad.mul_(state.lerp_(grad.square(), share).clamp(min=_TINY).rsqrt_())
+            else:
+                _divide_by_factors_(grad.view(shape), state, share)
+            size = math.sqrt(sum_of_squares(grad) / len(grad))
+            value.mul_(1 - rate * decay).sub_(grad, alpha=rate / max(1, size))
+
+    def saved(self) -> list[Saved]:
+        return [Saved(self._counts, self._state).under("factors")]
+
+
+def _divide_by_factors_(grad: Tensor, state: Tensor, share: float) -> None:
+    """Bring the mean squares of the rows and the columns up to date, and scale `grad` by them."""
+    rows, columns = torch.split(state, list(grad.shape))
+    height, sums = max(1, WINDOW // grad.shape[1]), torch.zeros_like(columns)
+    for block, means in zip(torch.split(grad, height), torch.split(rows, height), strict=True):
+        squares = block.square()
+        means.lerp_(squares.mean(1), share)
+        sums += squares.sum(0)
+    columns.lerp_(sums / len(grad), share)
+    relative = rows / rows.mean().clamp(min=_TINY)
+    grad.mul_(relative.clamp_(min=_TINY).rsqrt_()[:, None]).mul_(columns.clamp(min=_TINY).rsqrt_())

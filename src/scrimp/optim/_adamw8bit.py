@@ -1,0 +1,84 @@
+"""AdamW with each moment in one byte, and a scale for each block (after Dettmers et al., 2022)."""
+
+import torch
+from torch import Tensor
+
+from scrimp.memory._windows import WINDOW, windows
+from scrimp.optim._adamw import adamw_
+from scrimp.optim._kinds import BLOCK
+from scrimp.optim._rule import Dense, Zeros
+from scrimp.ranks._saving import Saved
+
+_GOLDEN = 0.6180339887498949
+
+
+class _Moment:
+    """A code stands for its block's scale times (code / top) ** 2 ** `roots`, with its sign.
+
+    The power spends most codes on small values. Rounding is dithered over the updates, or a small
+    value, which changes by less than one code at a time, would never decay.
+    """
+
+    def __init__(self, dense: Dense, zeros: Zeros, dtype: torch.dtype, roots: int) -> None:
+        self._blocks = [-(-count // BLOCK) for count in dense.sections]
+        own = self._blocks[dense.ranks.rank]
+        self.codes, self.scales = zeros(own * BLOCK, dtype), dense.values.new_zeros(own)
+        self._top, self._roots, self._signed = torch.iinfo(dtype).max, roots, dtype.is_signed
+
+    def decode(self, codes: Tensor, start: int) -> Tensor:
+        values = codes.view(-1, BLOCK).float().div_(self._top)
+        for _ in range(self._roots):
+            values.mul_(values.abs())
+        return values.mul_(self._scales_of(codes, start)).view(-1)
+
+    def encode_(self, values: Tensor, codes: Tensor, start: int, step: int) -> None:
+        values, scales = values.view(-1, BLOCK), self._scales_of(codes, start)
+        sizes = values.abs()
+        torch.amax(sizes, 1, keepdim=True, out=scales)
+        sizes.div_(scales.clamp(min=torch.finfo().tiny))
+        for _ in range(self._roots):
+            sizes.sqrt_()
+        # A second moment of 0 under a first one that is not would make a huge step.
+        sizes.mul_(self._top).add_(step * _GOLDEN % 1).floor_().clamp_(1 - self._signed, self._top)
+        codes.copy_(sizes.copysign_(values).view(-1))
+
+    def saved(self, name: str) -> list[Saved]:
+        blocks = self._blocks
+        return [
+            Saved({f"{name}/codes": (sum(blocks), BLOCK)}, self.codes, [n * BLOCK for n in blocks]),
+            Saved({f"{name}/scales": (sum(blocks),)}, self.scales, blocks),
+        ]
+
+    def _scales_of(self, codes: Tensor, start: int) -> Tensor:
+        return self.scales[start // BLOCK : (start + len(codes)) // BLOCK, None]
+
+
+class AdamW8bit:
+    """Each update is exact, from the rounded moments. Transient: three windows."""
+
+    def __init__(self, dense: Dense, zeros: Zeros) -> None:
+        self._dense = dense
+        self._mean = _Moment(dense, zeros, torch.int8, roots=2)
+        self._square = _Moment(dense, zeros, torch.uint8, roots=3)
+
+    def apply(self, rate: float, decay: float, step: int) -> None:
+        dense = self._dense
+        arrays = (
+            dense.own(dense.values),
+            dense.own(dense.grads),
+            self._mean.codes,
+            self._square.codes,
+        )
+        parts = zip(*(windows(array, changing=True) for array in arrays), strict=True)
+        for index, (value, grad, mean_codes, square_codes) in enumerate(parts):
+            start = index * WINDOW
+            mean = self._mean.decode(mean_codes, start)
+            square = self._square.decode(square_codes, start)
+            adamw_(value, grad, mean[: len(value)], square[: len(value)], rate, decay, step)
+            self._mean.encode_(mean, mean_codes, start, step)
+            self._square.encode_(square, square_codes, start, step)
+            del mean, square  # before the next two are made
+        dense.ranks.spread_from_owners_(dense.values, dense.sections)
+
+    def saved(self) -> list[Saved]:
+        return self._mean.saved("exp_avg") + self._square.saved("exp_avg_sq")

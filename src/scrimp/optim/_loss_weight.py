@@ -1,0 +1,38 @@
+"""The weight of one objective, as a function of the update's number."""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import pairwise
+
+
+@dataclass(frozen=True)
+class LossWeight:
+    """Linear between its points, and constant before the first and after the last."""
+
+    points: tuple[tuple[int, float], ...]  # each an update and its weight
+
+    @staticmethod
+    def parse(text: str) -> "LossWeight":
+        """Read `0.5` or `0:1,1000:0.1`. Raises `ValueError` for anything else."""
+        parts = (part.split(":") for part in (text if ":" in text else f"0:{text}").split(","))
+        points = tuple((int(step), float(weight)) for step, weight in parts)
+        rising = all(a[0] < b[0] for a, b in pairwise(points))
+        if not rising or not all(step >= 0 and 0 <= weight < math.inf for step, weight in points):
+            raise ValueError(text)
+        return LossWeight(points)
+
+    def __str__(self) -> str:
+        points = (f"{step}:{weight!r}".removesuffix(".0") for step, weight in self.points)
+        return ",".join(points) if len(self.points) > 1 else next(points).partition(":")[2]
+
+    @property
+    def is_zero(self) -> bool:
+        return not any(weight for _, weight in self.points)
+
+    def at(self, step: int) -> float:
+        after = bisect_right(self.points, (step, math.inf))
+        if after in (0, len(self.points)):
+            return self.points[max(0, after - 1)][1]
+        (start, first), (end, last) = self.points[after - 1 : after + 1]
+        return first + (last - first) * ((step - start) / (end - start))

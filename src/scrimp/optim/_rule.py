@@ -1,0 +1,39 @@
+"""What `Optimizer` asks of each kind of update."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from scrimp.memory._windows import Array
+from scrimp.optim._kinds import sections
+from scrimp.ranks._group import Ranks
+from scrimp.ranks._saving import Saved
+
+Zeros = Callable[[int, torch.dtype], Array]  # makes room for state, in memory or streamed
+
+
+@dataclass(frozen=True)
+class Dense:
+    """The weights that every rank holds, end to end, and their gradients."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    values: Tensor
+    grads: Tensor
+    ranks: Ranks
+
+    @property
+    def sections(self) -> list[int]:
+        return sections(len(self.values), self.ranks.size)
+
+    def own(self, flat: Tensor) -> Tensor:
+        return torch.split(flat, self.sections)[self.ranks.rank]
+
+
+class Rule(Protocol):
+    def apply(self, rate: float, decay: float, step: int) -> None:
+        """Each rank has the gradient of its own section, and ends with all the new values."""
+
+    def saved(self) -> list[Saved]: ...

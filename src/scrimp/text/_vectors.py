@@ -1,0 +1,108 @@
+"""fastText's `.vec` text: an optional line "count width", then a token and its numbers a line."""
+
+import re
+import unicodedata
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scrimp.errors import InputError
+from scrimp.text._reading import read_lines
+from scrimp.text._vocabulary import WORD_START, Vocabulary
+
+_FASTTEXT_MAGIC = (793712314).to_bytes(4, "little")
+_HEADER = re.compile(r"([0-9]{1,12})[ \t]+([0-9]{1,12})")
+_GOES_ON = "@@"
+
+
+@dataclass(frozen=True)
+class VectorFile:
+    path: Path
+    width: int
+    encoding: str
+
+    def fingerprint(self) -> str:
+        """Check the shape of the whole file."""
+        count = crc = 0
+        for _, token, numbers in self._rows():
+            count, crc = count + 1, zlib.crc32(f"{token} {numbers}".encode(), crc)
+        return f"{count}:{crc:08x}"
+
+    def matches(self, vocabulary: Vocabulary) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        """Pieces with their vectors. A piece comes again only if a token suits it better."""
+        best = np.zeros(len(vocabulary), np.int8)
+        for line, token, numbers in self._rows():
+            for spelling, fit in _spellings(unicodedata.normalize("NFC", token)):
+                if (index := vocabulary.find(spelling)) is not None and fit > best[index]:
+                    best[index] = fit
+                    yield index, self._parsed(line, numbers)
+
+    def _rows(self) -> Iterator[tuple[int, str, str]]:
+        self._refuse_binary()
+        count, stated = 0, None
+        for line, text in enumerate(read_lines(self.path, self.encoding), start=1):
+            if not (text := text.replace("\t", " ").rstrip(" ")):
+                continue
+            if not count and stated is None and (header := _HEADER.fullmatch(text.strip())):
+                stated, width = map(int, header.groups())
+                self._check_width(line, width, is_first=True)
+                continue
+            token, _, numbers = text.partition(" ")
+            gaps = f" {numbers}".count(" ")  # much quicker than splitting every line
+            if gaps != self.width or "  " in text or not numbers:
+                is_first = not count and stated is None
+                self._check_width(line, len(numbers.split()), is_first=is_first)
+            count += 1
+            yield line, token, numbers
+        if count < (stated or 1):
+            raise InputError(
+                f"{self.path}: expected {stated or 'some'} vectors, but found {count}. "
+                "Copy the file again or, if you cut it short, remove its first line."
+            )
+
+    def _check_width(self, line: int, found: int, *, is_first: bool) -> None:
+        if found != self.width:
+            way_out = f"Pass --dim {found}, or use other vectors" if is_first else "Mend the line"
+            raise InputError(
+                f"{self.path}, line {line}: expected vectors of {self.width} numbers (--dim), "
+                f"but found {found}. {way_out}."
+            )
+
+    def _parsed(self, line: int, numbers: str) -> NDArray[np.float32]:
+        words = numbers.split()
+        self._check_width(line, len(words), is_first=False)
+        try:
+            vector = np.array(words, np.float64)
+        except ValueError as error:
+            found = str(error).rpartition(": ")[2][:40]
+        else:
+            if (usable := np.abs(vector) < 1e18).all():
+                return vector.astype(np.float32)
+            found = words[int(usable.argmin())][:40]
+        raise InputError(
+            f"{self.path}, line {line}: expected a finite number, but found {found}. Mend the line."
+        )
+
+    def _refuse_binary(self) -> None:
+        if self.path.is_file():
+            with self.path.open("rb") as file:
+                if file.read(4) == _FASTTEXT_MAGIC:
+                    raise InputError(
+                        f"{self.path}, line 1: expected vectors as text, but found fastText's "
+                        "binary .bin model. Give the .vec file that fastText writes beside it."
+                    )
+
+
+def _spellings(token: str) -> list[tuple[str, int]]:
+    """The pieces that a token may stand for, each with how well it suits them."""
+    if token.startswith(WORD_START):
+        return [(token, 4)]
+    if token.endswith(_GOES_ON) and token != _GOES_ON:
+        stem = token.removesuffix(_GOES_ON)
+        return [(stem, 2), (WORD_START + stem, 2)]
+    # SentencePiece's inner piece, fastBPE's end of a word, or a whole word.
+    return [(token, 3), (WORD_START + token, 3), (WORD_START + token.capitalize(), 1)]

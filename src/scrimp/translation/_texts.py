@@ -1,0 +1,74 @@
+"""A run's training text as token ids on disk, and what is found out from it. For the leader."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scrimp.errors import InputError
+from scrimp.text._corpus import Corpus
+from scrimp.text._vocabulary import Vocabulary
+from scrimp.translation._config import TrainConfig
+from scrimp.translation._inputs import Inputs
+from scrimp.translation._lexicon import match_pieces, piece_counts
+from scrimp.translation._objectives import Objectives, Route
+
+# By "from to" in languages: some pieces of the first, and the guessed translation of each.
+Lexicons = dict[str, list[list[int]]]
+
+_COUNTED_TOKENS = 5_000_000
+_FOREIGN = 0.01  # of a piece's frequency in the language that uses it most
+_ROUND_TRIP_TOKENS = 3000
+
+
+class Texts:
+    def __init__(
+        self, config: TrainConfig, inputs: Inputs, vocabulary: Vocabulary, folder: Path
+    ) -> None:
+        self._objectives, self._vocabulary = Objectives(config), vocabulary
+        marks, routes = inputs.fingerprints, self._objectives.texts
+        origin = [marks["train"] + marks["mono"], marks["vocab"], config.tokens, config.max_len]
+        self.corpora: dict[Route, Corpus] = {}
+        for route in routes:
+            stem = folder / ("train" if len(routes) == 1 else "+".join(route))
+            text, mark = self._objectives.text(route), json.dumps(origin)
+            corpus = Corpus.load(stem, mark) or Corpus.build(
+                stem, mark, text, vocabulary, config.max_len
+            )
+            if not corpus.counts.pairs:
+                raise InputError(
+                    f"No {'-'.join(route)} training text is left: {corpus.counts.blank} "
+                    f"lines have a blank side, and {corpus.counts.too_long} have more tokens than "
+                    f"--max-len {config.max_len}. Check the files, or raise --max-len."
+                )
+            self.corpora[route] = corpus
+
+    def lexicons(self) -> Lexicons:
+        """Between each two languages that have text of their own and translate into each other."""
+        found: Lexicons = {}
+        for a, b in self._objectives.round_trips:
+            if (b,) in self.corpora and f"{a} {b}" not in found:
+                matches = match_pieces(self.corpora[a,], self.corpora[b,], self._vocabulary)
+                found[f"{a} {b}"], found[f"{b} {a}"] = matches
+        return found
+
+    def foreign_pieces(self, language: str) -> NDArray[np.intp]:
+        """Those that the language hardly uses. Back-translation may not write them.
+
+        If it could, copying its input would be the easiest way to make the round trip.
+        """
+        size = len(self._vocabulary)
+        counts: dict[str, NDArray[np.int64]] = {language: np.zeros(size, np.int64)}
+        for route, corpus in self.corpora.items():
+            counts[route[-1]] = counts.get(route[-1], 0) + piece_counts(
+                corpus, size, _COUNTED_TOKENS
+            )
+        shares = {name: found / max(1, found.sum()) for name, found in counts.items()}
+        foreign = shares[language] < _FOREIGN * np.max(list(shares.values()), axis=0)
+        foreign[self._vocabulary.end] = False
+        return np.flatnonzero(foreign & counts[language].any())
+
+    def round_trip_lines(self, language: str) -> list[str]:
+        blocks = self.corpora[language,].sample(_ROUND_TRIP_TOKENS)
+        return [self._vocabulary.decode(ids[:-1].tolist()) for block in blocks for ids in block]
