@@ -28,7 +28,7 @@ _NOISE = {"word_shuffle": 3.0, "word_dropout": 0.1, "word_blank": 0.1}
 _WORD_SWAP = 0.7
 # Back-translation waits for a model that has something to say, and then takes over.
 _DENOISING_WEIGHT = "0:1,1000:1,3000:0.1"
-_BACK_TRANSLATION_WEIGHT = "0:0,600:0,700:1"
+_BACK_TRANSLATION_WEIGHT = "0:0,400:0,500:1"
 
 
 @dataclass(frozen=True)
