@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from scrimp.memory._meter import measure
     from scrimp.memory._workspace import workspace
     from scrimp.recompute._scan import scan
+    from scrimp.step._train_step import TrainStep
     from scrimp.translation._config import TrainConfig
     from scrimp.translation._train import train
     from scrimp.translation._translator import Translator
@@ -25,6 +26,7 @@ __all__ = [
     "Prefetcher",
     "ScrimpError",
     "TrainConfig",
+    "TrainStep",
     "Translator",
     "measure",
     "nn",
@@ -37,6 +39,7 @@ __all__ = [
 _HOMES = {
     "Prefetcher": "loading._prefetcher",
     "TrainConfig": "translation._config",
+    "TrainStep": "step._train_step",
     "Translator": "translation._translator",
     "measure": "memory._meter",
     "scan": "recompute._scan",

@@ -52,6 +52,7 @@ def test_the_folder_and_the_log(tmp_path):
         "log.jsonl",
         "checkpoints",
         "corpus",
+        "report.html",
     }
     assert {path.name for path in result.folder.iterdir()} == names
     updates = events(result.folder)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, Literal
 
 from cyclopts import App, Parameter
 
@@ -23,6 +23,8 @@ from scrimp.text._reading import read_blocks, stream_blocks
 from scrimp.translation import _demo, _train
 from scrimp.translation._config import TrainConfig, check_setting
 from scrimp.translation._config_file import config_from, read_settings
+from scrimp.translation._reporting import write_report
+from scrimp.translation._run_folder import RunFolder
 
 if TYPE_CHECKING:
     from scrimp.translation._translator import Translator
@@ -41,6 +43,8 @@ _Memory = Annotated[
 _Device = Annotated[str, Parameter(help="auto, cpu, cuda or cuda:N.")]
 _Threads = Annotated[int | None, Parameter(help="CPU threads. By default PyTorch's.")]
 _Encoding = Annotated[str, Parameter(help="Of input that has no byte order mark.")]
+_From = Annotated[str | None, Parameter(name="--from", help="The input's language.")]
+_To = Annotated[str | None, Parameter(name="--to", help="The output's language.")]
 _Json = Annotated[bool, Parameter(help="Print one JSON object.", negative=())]
 
 
@@ -94,8 +98,8 @@ def translate(
     input: Annotated[Path | None, Parameter(help="By default standard input.")] = None,
     output: Annotated[Path | None, Parameter(help="By default standard output.")] = None,
     beam: _Beam = 5,
-    source: Annotated[str | None, Parameter(name="--from", help="The input's language.")] = None,
-    target: Annotated[str | None, Parameter(name="--to", help="The output's language.")] = None,
+    source: _From = None,
+    target: _To = None,
     memory: _Memory = None,
     device: _Device = "auto",
     threads: _Threads = None,
@@ -106,7 +110,7 @@ def translate(
     from scrimp.translation._translator import pick_direction, translate_blocks
 
     translator = _load(run, memory, device, threads, beam)
-    direction = pick_direction(translator, source, target, ("--from", "--to"))
+    direction = pick_direction(translator.directions, source, target, ("--from", "--to"))
     if input is None:
         blocks = stream_blocks(sys.stdin.buffer, "standard input", encoding)  # type: ignore[arg-type]
     else:
@@ -138,6 +142,32 @@ def score(
     scores = _translator.score(_load(run, memory, device, threads, beam), text, beam)
     plain = "BLEU {bleu:.2f}  chrF {chrf:.2f}  {signature}"
     print(json_format.dumps(scores) if json else plain.format_map(scores))
+
+
+@app.command(sort_key=5)
+def report(run: _Run, /) -> None:
+    """Write a run's memory, curves and sample translations to report.html in its folder."""
+    print(write_report(RunFolder(run)))
+
+
+@app.command(sort_key=6)
+def export(
+    run: _Run,
+    /,
+    *,
+    out: Annotated[Path, Parameter(help="The folder to write.")],
+    format: Annotated[Literal["ctranslate2"], Parameter(help="The engine.")] = "ctranslate2",
+    quantization: Annotated[
+        Literal["float32", "int8"], Parameter(help="int8 is a quarter of the size.")
+    ] = "float32",
+    source: _From = None,
+    target: _To = None,
+) -> None:
+    """Write one direction of a trained Transformer for another engine to serve."""
+    from scrimp.translation._exporting import export_ctranslate2
+
+    export_ctranslate2(RunFolder(run), out, source, target, quantization)
+    say(f"Wrote the model to {out}. Cut text into pieces with {out / 'vocab.model'}.")
 
 
 def _train_showing_progress(config: TrainConfig) -> _train.TrainResult:

@@ -13,12 +13,20 @@ from torch.nn.utils.rnn import PackedSequence
 
 def map_tensors(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """A batch of the same types, with each tensor changed and all else as it was."""
-    if isinstance(batch, Tensor):
+
+    def changed(leaf: Tensor | PackedSequence) -> Tensor | PackedSequence:
+        if isinstance(leaf, Tensor):
+            return change(leaf)
+        data, sizes, *orders = leaf  # the sizes must stay on the CPU
+        return PackedSequence(change(data), sizes, *map_tensors(orders, change))
+
+    return map_leaves(batch, changed, lambda node: isinstance(node, Tensor | PackedSequence))
+
+
+def map_leaves(batch: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any], bool]) -> Any:
+    if is_leaf(batch):
         return change(batch)
-    if isinstance(batch, PackedSequence):  # its batch sizes must stay on the CPU
-        data, _, *orders = batch
-        return PackedSequence(change(data), batch.batch_sizes, *map_tensors(orders, change))
-    children = {key: map_tensors(child, change) for key, child in _children(batch)}
+    children = {key: map_leaves(child, change, is_leaf) for key, child in _children(batch)}
     if not children:
         return batch
     if isinstance(batch, tuple | list):

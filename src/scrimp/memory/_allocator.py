@@ -2,6 +2,8 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from scrimp.memory._sizes import MIB, round_up
@@ -30,6 +32,19 @@ def tune_allocator(threads: int = 1) -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, threshold)
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * threshold)
         libc.mallopt(_M_ARENA_MAX, 1)  # trimming does not shrink the heaps of other threads
+
+
+@contextmanager
+def keeping_freed_memory(threads: int) -> Iterator[None]:
+    """For a caller that trims the heap itself. Afterwards it is as `tune_allocator` leaves it."""
+    if libc := _glibc():
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)  # the most that glibc accepts
+        libc.mallopt(_M_TRIM_THRESHOLD, 1024 * MIB)
+    try:
+        yield
+    finally:
+        tune_allocator(threads)
+        trim_heap()
 
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:

@@ -50,6 +50,19 @@ def linear_cross_entropy(
     return loss
 
 
+def loss_and_gradients(
+    hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, grads: _Grads, budget: int
+) -> Tensor:
+    """The summed loss, outside autograd. Its gradients go into those `grads` that are not None.
+
+    That of `hidden` is written; the others are added, so no second copy of the weight's is made.
+    """
+    _check(hidden, weight, target, bias, 0.0, -100, "sum")
+    job = _Job.fitting(budget, hidden, weight, target, 0.0, -100)
+    scale = hidden.new_ones(1).expand(target.numel())
+    return job.run_into((hidden, weight, bias, target), scale, grads).sum()
+
+
 def _check(
     hidden: Tensor,
     weight: Tensor,
@@ -130,13 +143,17 @@ class _Job:
         self, inputs: tuple[Any, ...], scale: Tensor | None, wanted: tuple[bool, ...]
     ) -> tuple[Tensor, _Grads]:
         """Each row's loss and, given each row's `scale`, the `wanted` gradients."""
-        hidden, weight, bias, target = inputs
+        hidden, weight = inputs[:2]
         exact = torch.promote_types(weight.dtype, torch.float32)
         dtypes = hidden.dtype, exact if self.sum_in_fp32 else weight.dtype, exact
         grads = [
             like.new_zeros(like.shape, dtype=dtype) if scale is not None and want else None
             for like, dtype, want in zip(inputs, dtypes, wanted, strict=False)
         ]
+        return self.run_into(inputs, scale, grads), grads
+
+    def run_into(self, inputs: tuple[Any, ...], scale: Tensor | None, grads: _Grads) -> Tensor:
+        hidden, weight, bias, target = inputs
 
         def parameter(value: Tensor, grad: Tensor | None) -> Weight:
             operand = value.contiguous().to(weight.dtype)
@@ -154,14 +171,13 @@ class _Job:
             workspace(weight.device).borrow(self.scratch_bytes) as scratch,
             torch.autocast(weight.device.type, enabled=False),
         ):
-            losses = loss(
+            return loss(
                 hidden.reshape(-1, width),
                 target.reshape(-1).long(),
                 Compute(Stack(scratch), weight.dtype, self.tiling),
                 scale,
                 None if grads[0] is None else grads[0].view(-1, width),
             )
-        return losses, grads
 
 
 class _LinearCrossEntropy(torch.autograd.Function):

@@ -49,6 +49,13 @@ class Weights:
     def __getitem__(self, name: str) -> Weight:
         return self._weights[name]
 
+    def held_bytes(self) -> tuple[int, int]:
+        """By the weights in all their forms, and by their gradients."""
+        copies = [weight.operand for weight in self._copied]
+        shards = self.shards.values()
+        held = sum(t.nbytes for t in (self.values, *copies, *(shard.weight for shard in shards)))
+        return held, self.grads.nbytes + sum(shard.gradient.values.nbytes for shard in shards)
+
     def table(self, name: str) -> Table:
         if name in self.shards:
             return ShardedTable(self.shards[name])

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Mapping
 
+from torch import Tensor
+
 from scrimp.memory._windows import sum_of_squares
 from scrimp.optim._adafactor import Adafactor
 from scrimp.optim._adamw import BETAS, EPS, AdamW
@@ -59,6 +61,9 @@ class Optimizer:
         for rule in self._row_rules.values():
             rule.apply(rate, self.steps)
         return norm
+
+    def held_bytes(self) -> int:
+        return sum(part.local.nbytes for part in self.saved() if isinstance(part.local, Tensor))
 
     def saved(self) -> list[Saved]:
         rows = [part for name, rule in self._row_rules.items() for part in rule.saved(name)]

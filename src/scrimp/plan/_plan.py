@@ -48,6 +48,7 @@ class Plan:
     fixed_parts: dict[str, int]
     workspace_bytes: int
     smallest_workspace: int  # holds the worst single sentence of every phase
+    measured_runtime: int = 0  # before it was rounded up for `fixed_parts`
     streams: bool = False  # whether the optimizer's state waits outside the budget
     in_memory_bytes: int = 0  # the smallest budget at which it does not
 

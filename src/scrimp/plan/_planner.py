@@ -35,6 +35,7 @@ class Machine:
     kernel_bytes: int  # kept for each shape of matrix product; 0 if nothing is
     threads: int
     is_host: bool
+    measured_bytes: int = 0  # the runtime before it was rounded
 
     @property
     def appetite(self) -> Appetite:
@@ -183,4 +184,5 @@ def _share_out(
         fixed_parts=parts | {"kernels": kernels(tiling)},
         workspace_bytes=max(least, min(least + spare, most)),
         smallest_workspace=least,
+        measured_runtime=machine.measured_bytes,
     )

@@ -35,9 +35,9 @@ class Tally:
             args: Any = (),
             kwargs: Any = None,
         ) -> Any:
-            tally._known.update(_storages([args, list((kwargs or {}).values())]))
-            result = func(*args, **kwargs or {})
-            for storage in _storages(result):
+            tally._known.update(storages([args, list((kwargs or {}).values())]))
+            result = tally.run(func, args, kwargs or {})
+            for storage in storages(result):
                 tally._count(storage)
             return result
 
@@ -46,6 +46,10 @@ class Tally:
             members = {"__torch_dispatch__": observe, "_should_skip_dynamo": lambda: False}
             return type("Watch", (TorchDispatchMode,), members)()  # type: ignore[no-any-return]
         return type("Watch", (TorchFunctionMode,), {"__torch_function__": observe})()  # type: ignore[no-any-return]
+
+    def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Called for each operation that is watched."""
+        return func(*args, **kwargs)
 
     def _count(self, storage: torch.UntypedStorage) -> None:
         if storage not in self._known:
@@ -58,9 +62,9 @@ class Tally:
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
 
 
-def _storages(value: object) -> Iterator[torch.UntypedStorage]:
+def storages(value: object) -> Iterator[torch.UntypedStorage]:
     if isinstance(value, tuple | list):
         for item in value:
-            yield from _storages(item)
+            yield from storages(item)
     elif isinstance(value, Tensor) and value.layout == torch.strided:
         yield value.untyped_storage()

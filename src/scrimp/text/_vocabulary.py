@@ -30,10 +30,10 @@ class Vocabulary:
     def __init__(self, model: bytes, kind: str) -> None:
         self._pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
         self._whole_words = kind == "word"
-        self._unknown: int = self._pieces.unk_id()
+        self.unknown: int = self._pieces.unk_id()
         self.end: int = self._pieces.eos_id()
         # What hides a piece. No sentence has a begin token, so that one is free.
-        self.blank: int = self._pieces.bos_id() if self._pieces.bos_id() >= 0 else self._unknown
+        self.blank: int = self._pieces.bos_id() if self._pieces.bos_id() >= 0 else self.unknown
 
     @staticmethod
     def read_model(path: Path) -> bytes:
@@ -61,13 +61,13 @@ class Vocabulary:
 
     def find(self, piece: str) -> int | None:
         index = int(self._pieces.piece_to_id(piece))
-        return None if index == self._unknown or self._pieces.is_control(index) else index
+        return None if index == self.unknown or self._pieces.is_control(index) else index
 
     def word_starts(self) -> NDArray[np.bool_]:
         """Whether each piece begins a word. In a script without spaces, every piece does."""
         pieces = map(self.piece, range(len(self)))
         starts = np.array([p[0] == WORD_START or bool(_UNSPACED.match(p)) for p in pieces])
-        starts[self._unknown] = self._whole_words
+        starts[self.unknown] = self._whole_words
         return starts
 
     def unwritable(self) -> list[int]:

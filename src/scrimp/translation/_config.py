@@ -45,6 +45,7 @@ class TrainConfig:
     valid: Sequence[FileName] = _setting("Files", (), "Held-out source and target files, in pairs.")
     mono: Sequence[FileName] = _setting("Files", (), "Text with no pairs, as en:FILE fr:FILE.")
     out: FileName | None = _setting("Files", None, "The run folder. A run in it is resumed.")
+    tensorboard: bool = _setting("Files", False, "Also log for TensorBoard, in the run folder.")
     encoding: str = _setting("Files", "utf-8", "Of text files that have no byte order mark.")
 
     memory: int | str | None = _setting(

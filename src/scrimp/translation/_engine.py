@@ -47,6 +47,7 @@ class Engine:
         self.plan = plan
         self.device = device
         self.ranks = ranks
+        self.used_bytes = 0  # of the workspace, at most
         self._toward = cache(model.toward)
         self._own = slice(ranks.rank, None, ranks.size)
 
@@ -118,18 +119,20 @@ class Engine:
     def _run(self, attempt: Callable[[Compute], _Result]) -> _Result:
         """Run in the workspace. If the system refuses memory all the same, again in less."""
         while True:
-            repeatable = True
+            repeatable, scratch, stack = True, None, None
             try:
                 with workspace(self.device.torch).borrow(self.plan.workspace_bytes) as scratch:
                     # Rows that were sent to another rank cannot be taken back.
                     repeatable = self.ranks.size == 1 or not self.model.weights.shards
-                    result = attempt(Compute(Stack(scratch), self.model.dtype, self.plan.tiling))
+                    stack = Stack(scratch)
+                    result = attempt(Compute(stack, self.model.dtype, self.plan.tiling))
+                self.used_bytes = max(self.used_bytes, stack.peak_bytes)
                 self.model.weights.serve()
                 return result
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                scratch = None  # so that replanning can free the block
+                del scratch, stack  # so that replanning can free the block
             if not repeatable or (smaller := self.plan.shrunk()) is None:
                 raise ScrimpError(
                     f"There is less free memory on {self.device.torch} than the plan "

@@ -32,7 +32,7 @@ from scrimp.translation._run_folder import Progress, RunFolder
 _log = logging.getLogger("scrimp")
 _SMALLEST_RUNTIME = 220 * MIB  # no run is smaller than Python with torch
 # Files are compared by their contents, and a preset by the sizes that it stands for.
-_MAY_CHANGE = {*FILE_LISTS, *FILES, "encoding", "preset"}
+_MAY_CHANGE = {*FILE_LISTS, *FILES, "encoding", "preset", "tensorboard"}
 _MAY_CHANGE |= {s.name for s in fields(TrainConfig) if s.metadata["group"] in ("Budget", "Length")}
 # The last vocabulary, so that a program that was refused once need not find room to learn it again.
 _learned: dict[tuple[object, ...], bytes] = {}

@@ -64,6 +64,8 @@ class Loop:
                     self._validate(stop, counts_for_patience=scheduled)
                     self._save()
                     stopping, limit = self._agree(stop)
+                if limit and self._unsaved and not self._validation:
+                    progress.samples = self._validation.samples()
                 if limit or stopping or progress.step % config.save_every == 0:
                     self._save()
                 if limit or stopping:
@@ -132,6 +134,7 @@ class Loop:
         if gain:
             progress.best = {"step": progress.step, **scores}
             progress.validations_without_gain = 0
+            progress.samples = self._validation.samples()
         elif counts_for_patience:  # the one at the end would not happen in a longer run
             progress.validations_without_gain += 1
         progress.validated_step, self._unsaved = progress.step, True
@@ -140,6 +143,7 @@ class Loop:
     def _save(self) -> None:
         if self._unsaved:
             self._progress.seconds = self._seconds()
+            self._progress.memory_parts = self._memory_parts()
             self._progress.log_bytes = self._folder.sync_log() if self._ranks.leads else 0
             path = self._folder.checkpoint(self._progress.step)
             save(path, self._state(), {"progress": asdict(self._progress)}, self._ranks)
@@ -155,12 +159,30 @@ class Loop:
             notes = {"step": step, "length_ratio": self._feed.length_ratio}
             save(self._folder.model, self._weights.saved(), notes, self._ranks)
 
+    def _memory_parts(self) -> dict[str, list[int]]:
+        """Predicted and measured. What cannot be measured alone is the rest of the peak."""
+        engine, (weights, gradients) = self._engine, self._weights.held_bytes()
+        measured = {
+            "runtime": engine.plan.measured_runtime,
+            "weights": weights,
+            "gradients": gradients,
+            "optimizer": self._optimizer.held_bytes(),
+            "workspace": engine.used_bytes,
+        }
+        parts = {name: [engine.plan.parts[name], size] for name, size in measured.items()}
+        rest = engine.plan.predicted_peak_bytes - sum(planned for planned, _ in parts.values())
+        return parts | {
+            "the rest": [rest, max(0, engine.device.peak_bytes() - sum(measured.values()))]
+        }
+
     def _state(self) -> list[Saved]:
         return [part.under("weights") for part in self._weights.saved()] + self._optimizer.saved()
 
     def _record(self, kind: str, **figures: object) -> None:
-        peak = int(self._ranks.max(self._engine.device.peak_bytes())[0])
+        device = self._engine.device
+        peak, held = map(int, self._ranks.max(device.peak_bytes(), device.held_bytes()))
         event = {"event": kind, "step": self._progress.step, **figures, "peak_bytes": peak}
+        event |= {"held_bytes": held, "budget_bytes": self._engine.plan.budget_bytes}
         if self._ranks.leads:
             self._folder.append_to_log(event)
         self._on_event(event)

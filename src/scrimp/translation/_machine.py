@@ -73,7 +73,7 @@ def measure_machine(
     step = (8 if device.is_host else 16) * MIB
     held = int(ranks.max(device.held_bytes())[0])
     runtime = ranks.share(ranks.leads and steady(name, held, step, earlier_runtime))
-    return Machine(runtime, kernel, threads, device.is_host)
+    return Machine(runtime, kernel, threads, device.is_host, held)
 
 
 def _rehearse(

@@ -40,6 +40,9 @@ class Progress:
     runtime_bytes: int | None = None  # so that the same budget gives the same plan again
     fingerprints: dict[str, list[str]] = field(default_factory=dict)  # of the data, by flag
     lexicons: dict[str, list[list[int]]] = field(default_factory=dict)  # see `_texts.Lexicons`
+    # For the report: predicted and measured bytes, and translations by the published weights.
+    memory_parts: dict[str, list[int]] = field(default_factory=dict)
+    samples: list[list[str]] = field(default_factory=list)
 
 
 class RunFolder:
@@ -51,6 +54,8 @@ class RunFolder:
         self.log = path / "log.jsonl"
         self.checkpoints = path / "checkpoints"
         self.corpus = path / "corpus"
+        self.report = path / "report.html"
+        self.tensorboard = path / "tensorboard"
         self.last_checkpoint: Path | None = None  # the newest that is known to be whole
 
     @contextmanager
@@ -84,8 +89,14 @@ class RunFolder:
             )
         return config_from(self.config, {})
 
-    def find_progress(self) -> Progress | None:
-        """The state in the newest whole checkpoint, or None if the run has to start."""
+    def require_model(self) -> None:
+        if not self.model.is_file():
+            raise InputError(
+                f"{self.model} does not exist yet. Let scrimp train reach its first save."
+            )
+
+    def peek_progress(self) -> Progress | None:
+        """The state in the newest whole checkpoint, if there is one."""
         for path in self._checkpoint_files():
             try:
                 progress = Progress(**read_notes(path)["progress"])
@@ -94,12 +105,16 @@ class RunFolder:
             else:
                 self.last_checkpoint = path
                 return progress
-        if self.model.exists():
+        return None
+
+    def find_progress(self) -> Progress | None:
+        """The state to resume from, or None if the run has to start."""
+        if (progress := self.peek_progress()) is None and self.model.exists():
             raise InputError(
                 f"{self.path} has a trained model but no whole checkpoint to resume from. Give "
                 f"another --out, or remove {self.model} to train again from the start."
             )
-        return None
+        return progress
 
     def begin(self, config: TrainConfig, vocabulary: bytes, progress: Progress) -> None:
         """Write what a run starts from, and drop what a kill left after its last checkpoint."""

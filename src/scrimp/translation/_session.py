@@ -1,5 +1,6 @@
 """Putting the parts of a training run together, once it is known to fit."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -27,6 +28,7 @@ from scrimp.translation._loop import Event, Loop
 from scrimp.translation._objectives import Objectives
 from scrimp.translation._opening import Opening, share_opening
 from scrimp.translation._planning import TrainingPlanner
+from scrimp.translation._reporting import write_report
 from scrimp.translation._run_folder import RunFolder
 from scrimp.translation._shape import length_limits, model_spec, sparse_tables
 from scrimp.translation._signals import deferred_interrupts
@@ -37,6 +39,8 @@ from scrimp.translation._train import TrainResult
 from scrimp.translation._validation import Validation
 
 Found = Opening | ScrimpError | None  # by the leader; None on the other ranks
+
+_log = logging.getLogger("scrimp")
 
 
 def plan_session(config: TrainConfig, found: Found) -> dict[str, Any]:
@@ -103,6 +107,11 @@ def run_session(
                 workspace(device.torch).release()
     if limit is None:
         raise KeyboardInterrupt(f"The run is saved at update {progress.step}.")
+    if ranks.leads:
+        try:
+            write_report(folder, progress)
+        except InputError as error:  # no reason to fail a run that is trained and saved
+            _log.warning(f"No report was written. {error}")
     peak, budget = device.peak_bytes(), plan.budget_bytes
     return TrainResult(folder.path, progress.step, limit, progress.best, peak, budget)
 

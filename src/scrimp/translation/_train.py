@@ -11,6 +11,7 @@ from typing import Any
 
 from scrimp.errors import InputError, ScrimpError
 from scrimp.ranks._launch import launch
+from scrimp.report._tensorboard import TensorBoard
 from scrimp.text._parallel import TextFile
 from scrimp.translation._config import FILE_LISTS, TrainConfig, resolved
 from scrimp.translation._objectives import Objectives
@@ -44,6 +45,7 @@ def train(
     if config.patience is not None and not (config.valid or Objectives(config).round_trips):
         raise InputError("--patience counts validations, so it needs --valid SOURCE TARGET.")
     folder, config = RunFolder(Path(config.out)), resolved(config)
+    board = TensorBoard(folder.tensorboard) if config.tensorboard else None
     with ExitStack() as stack:
 
         def claim_and_open() -> Opening:
@@ -54,7 +56,13 @@ def train(
 
         from scrimp.translation._session import run_session  # torch comes after the vocabulary
 
-        return run_session(config, found, folder, on_event or _ignore)
+        def tell(event: dict[str, Any]) -> None:
+            if board and launch().leads:
+                board.record(event)
+            if on_event:
+                on_event(event)
+
+        return run_session(config, found, folder, tell)
 
 
 def plan(config: TrainConfig, *, sizes_given: bool = False) -> dict[str, Any]:
@@ -63,6 +71,8 @@ def plan(config: TrainConfig, *, sizes_given: bool = False) -> dict[str, Any]:
     With the vocabulary's size and the longest sentence given, the files need not exist yet.
     """
     config = resolved(config)
+    if config.tensorboard:
+        TensorBoard(Path())  # for the memory of its imports
 
     def opening() -> Opening:
         paths = [TextFile.named(file).path for name in FILE_LISTS for file in getattr(config, name)]
@@ -90,7 +100,3 @@ def _on_the_leader(opening: Callable[[], Opening]) -> Opening | ScrimpError | No
         if launch().size == 1:
             raise
         return error
-
-
-def _ignore(event: dict[str, Any]) -> None:
-    """The listener when there is none."""

@@ -45,10 +45,7 @@ class Translator:
     ) -> None:
         check_setting("threads", threads)
         config = folder.read_config()
-        if not folder.model.is_file():
-            raise InputError(
-                f"{folder.model} does not exist yet. Let scrimp train reach its first save."
-            )
+        folder.require_model()
         vocabulary_model = Vocabulary.read_model(folder.vocab)
         self.directions = Objectives(config).directions
         self.source_language, self.target_language = self.directions[0]
@@ -63,7 +60,7 @@ class Translator:
             self._footprint = footprint_of(spec, torch.float32)
             plan = self._plan(beam)
             model = build_model(spec, self._device.torch, torch.float32, trainable=False)
-            ratio = _load_weights(folder, model)
+            ratio = load_weights(folder, model)
         engine = Engine(model, plan, self._device)
         self._lines = LineTranslator(engine, vocabulary, self._limits, ratio)
 
@@ -94,7 +91,7 @@ class Translator:
         """
         if isinstance(lines, str):
             raise InputError("translate takes a list of lines. Put this string in a list.")
-        direction = pick_direction(self, source, target, ("source=", "target="))
+        direction = pick_direction(self.directions, source, target, ("source=", "target="))
         blocks = translate_blocks(self, windows(_checked(lines), len), direction, beam)
         return [line for block in blocks for line in block]
 
@@ -123,10 +120,9 @@ class Translator:
 
 
 def pick_direction(
-    translator: Translator, source: str | None, target: str | None, names: tuple[str, str]
+    known: list[Direction], source: str | None, target: str | None, names: tuple[str, str]
 ) -> Direction:
     """`names` are how the caller spells the two arguments."""
-    known = translator.directions
     fitting = [(a, b) for a, b in known if source in (None, a) and target in (None, b)]
     if len(fitting) == 1:
         return fitting[0]
@@ -181,7 +177,7 @@ def _checked(lines: Iterable[str]) -> Iterator[str]:
         yield line.encode(errors="replace").decode()  # SentencePiece rejects lone surrogates
 
 
-def _load_weights(folder: RunFolder, model: Model) -> float:
+def load_weights(folder: RunFolder, model: Model) -> float:
     """Fill the model, and return the length ratio of its training text."""
     try:
         ratio = read_notes(folder.model).get("length_ratio")

@@ -1,6 +1,7 @@
 """Loss and BLEU in each direction: on held-out pairs, or else on round trips."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
@@ -17,6 +18,8 @@ from scrimp.translation._texts import Texts
 Scores = dict[str, float]
 Stop = Callable[[], bool]
 
+_SAMPLES, _SAMPLE_CHARS, _SEARCHED_LINES = 6, 400, 200
+
 
 class Validation:
     def __init__(
@@ -24,7 +27,7 @@ class Validation:
     ) -> None:
         """Only the leader has `texts`."""
         self._texts, self._translator, self._ranks = texts, translator, translator.engine.ranks
-        self._held_out = objectives.validation()
+        self._objectives, self._held_out = objectives, objectives.validation()
         self._round_trips = [] if self._held_out else objectives.round_trips
 
     def __bool__(self) -> bool:
@@ -46,6 +49,26 @@ class Validation:
             found["-".join(route)] = scores
         means = {key: fmean(scores[key] for scores in found.values()) for key in ("loss", "bleu")}
         return {**means, "directions": found}
+
+    def samples(self) -> list[list[str]]:
+        """The first lines of the held-out text or else of the training text, translated."""
+        found, directions = [], list(self._held_out or self._objectives.directions)[:_SAMPLES]
+        for direction in directions:
+            examples = self._first_examples(direction) if self._ranks.leads else ()
+            pairs = self._ranks.share(list(islice(examples, _SAMPLES // len(directions))))
+            lines = self._translator.translate([source for source, _ in pairs], direction, beam=1)
+            for (source, reference), line in zip(pairs, lines, strict=True):
+                found.append(["→".join(direction), source, line, reference])
+        return found
+
+    def _first_examples(self, direction: Direction) -> Iterator[tuple[str, str]]:
+        text: Iterable[tuple[str, ...]] = self._held_out.get(direction, ())
+        routes = [route for route in (direction, direction[:1]) if route in self._objectives.texts]
+        if not text and routes:
+            text = self._objectives.text(routes[0])
+        for example in islice(text, _SEARCHED_LINES):
+            if all(0 < len(side) <= _SAMPLE_CHARS for side in example):
+                yield example[0], "".join(example[1:])
 
     def _on_pairs(
         self, text: Iterable[tuple[str, str]], direction: Direction, stop: Stop

@@ -101,13 +101,13 @@ class Transformer(Model):
     spec: TransformerSpec
 
     def __init__(self, spec: TransformerSpec, weights: Weights) -> None:
-        self._sinusoids = _sinusoids(spec.positions, spec.dim).to(weights.values.device)
+        self.sinusoids = _sinusoids(spec.positions, spec.dim).to(weights.values.device)
         super().__init__(spec, weights)
 
     def _bind(self) -> None:
         super()._bind()
-        self.encoder = Tower(self.spec, self.layers, self.source_table, self._sinusoids, "encoder")
-        self.decoder = Tower(self.spec, self.layers, self.target_table, self._sinusoids, "decoder")
+        self.encoder = Tower(self.spec, self.layers, self.source_table, self.sinusoids, "encoder")
+        self.decoder = Tower(self.spec, self.layers, self.target_table, self.sinusoids, "decoder")
 
     def encode(self, sources: list[Ids], compute: Compute) -> Memory:
         side = _side(sources, compute)

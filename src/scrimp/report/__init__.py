@@ -1,0 +1,1 @@
+"""A run as one HTML page, and as TensorBoard events. Private, and free of torch."""

@@ -1,0 +1,94 @@
+"""A log of any length as curves of bounded size."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from scrimp.errors import InputError
+from scrimp.text._reading import read_lines
+
+Point = tuple[float, float]
+
+_MOST_POINTS = 400
+
+
+class Curve:
+    """When it has too many points, each two become one: their mean or, for `peaks`, the higher."""
+
+    def __init__(self, *, peaks: bool = False) -> None:
+        self._peaks, self._width = peaks, 1
+        self._bins: list[list[float]] = []  # the last step, the count, and the sum or the peak
+
+    def add(self, step: float, value: object) -> None:
+        if not isinstance(value, int | float) or not math.isfinite(value):
+            return
+        if self._bins and self._bins[-1][1] < self._width:
+            self._bins[-1] = self._joined(self._bins[-1], [step, 1, value])
+            return
+        if len(self._bins) == _MOST_POINTS:
+            self._bins = list(map(self._joined, self._bins[::2], self._bins[1::2]))
+            self._width *= 2
+        self._bins.append([step, 1, value])
+
+    @property
+    def points(self) -> list[Point]:
+        return [(step, value if self._peaks else value / n) for step, n, value in self._bins]
+
+    def _joined(self, a: list[float], b: list[float]) -> list[float]:
+        return [b[0], a[1] + b[1], max(a[2], b[2]) if self._peaks else a[2] + b[2]]
+
+
+class Curves:
+    def __init__(self, log: Path) -> None:
+        self.memory = {
+            key: Curve(peaks=True) for key in ("budget_bytes", "peak_bytes", "held_bytes")
+        }
+        self.loss = {"training": Curve(), "validation": Curve()}
+        self.bleu: dict[str, Curve] = defaultdict(Curve)
+        self.speed = Curve()
+        self.updates = self.tokens = self.seconds = 0.0
+        self.best: dict[str, Any] | None = None
+        for line, event in _events(log):
+            try:
+                self._add(event)
+            except (KeyError, TypeError, AttributeError, ValueError):
+                raise _not_an_event(log, line) from None
+
+    def _add(self, event: dict[str, Any]) -> None:
+        step = float(event["step"])
+        for key, curve in self.memory.items():
+            curve.add(step, event.get(key))
+        if event["event"] == "update":
+            self.updates = step
+            self.tokens += event["target_tokens"]
+            self.seconds += event["seconds"]
+            if event["target_tokens"]:
+                self.loss["training"].add(step, event["loss"])
+                self.speed.add(step, event["target_tokens"] / max(event["seconds"], 1e-9))
+        elif event["event"] == "validation":
+            self.loss["validation"].add(step, event["loss"])
+            for name, scores in event.get("directions", {"BLEU": event}).items():
+                self.bleu[name].add(step, scores["bleu"])
+            if event["best"]:
+                self.best = {"step": step, "bleu": float(event["bleu"])}
+
+
+def _events(log: Path) -> Iterator[tuple[int, Any]]:
+    """A run that is going on, or was killed, may have half a line at the end."""
+    broken = None
+    for line, text in enumerate(read_lines(log, "utf-8"), start=1):
+        if broken:
+            raise _not_an_event(log, broken)
+        try:
+            event = json.loads(text)
+        except (ValueError, RecursionError):
+            broken = line
+        else:
+            yield line, event
+
+
+def _not_an_event(log: Path, line: int) -> InputError:
+    return InputError(f"{log}, line {line}: this is not an event of a run. Remove the line.")

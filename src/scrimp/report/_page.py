@@ -1,0 +1,90 @@
+"""One page that needs nothing else: no script, font, picture or network."""
+
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+
+from scrimp.memory._sizes import MIB
+from scrimp.report._charts import line_chart
+from scrimp.report._curves import Curves
+from scrimp.report._markup import Markup, tag
+
+HEAD = '<!doctype html><html lang="en"><meta name="generator" content="scrimp">'
+_META = (
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    '<meta http-equiv="Content-Security-Policy" '
+    "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+)
+_MEMORY_NAMES = {"budget_bytes": "budget", "peak_bytes": "peak so far", "held_bytes": "held"}
+
+
+def page(
+    title: str,
+    summary: str,
+    curves: Curves,
+    parts: Mapping[str, Sequence[int]],
+    samples: Sequence[Sequence[str]],
+) -> str:
+    """`parts` are predicted and measured bytes. A sample is a direction and three sentences."""
+    memory = {
+        _MEMORY_NAMES[key]: [(step, value / MIB) for step, value in curve.points]
+        for key, curve in curves.memory.items()
+    }
+    loss, bleu = ({n: c.points for n, c in each.items()} for each in (curves.loss, curves.bleu))
+    sections = [
+        line_chart("Memory in MiB", memory, curves.updates),
+        _parts(parts),
+        line_chart("Loss for each token", loss, curves.updates),
+        line_chart("Validation BLEU", bleu, curves.updates),
+        line_chart("Target tokens a second", {"speed": curves.speed.points}, curves.updates),
+        _samples(samples),
+    ]
+    heading = tag("h1", title), tag("p", summary), _figures(curves, memory)
+    style = Path(__file__).with_name("style.css").read_text()
+    head = HEAD + _META + tag("title", f"{title}: scrimp") + tag("style", Markup(style))
+    return head + tag("body", *heading, tag("main", *sections)) + "</html>\n"
+
+
+def _figures(curves: Curves, memory: Mapping[str, Sequence[tuple[float, float]]]) -> Markup:
+    figures = {"Updates": f"{curves.updates:,.0f}"}
+    if peaks := memory["peak so far"]:
+        budget = f" of {memory['budget'][-1][1]:,.0f}" if memory["budget"] else ""
+        figures["Peak memory"] = f"{peaks[-1][1]:,.0f}{budget} MiB"
+    if best := curves.best:
+        figures[f"Best BLEU, at update {best['step']:,.0f}"] = f"{best['bleu']:.2f}"
+    if curves.seconds:
+        figures["Target tokens a second"] = f"{curves.tokens / curves.seconds:,.0f}"
+        figures["Time in updates"] = str(timedelta(seconds=round(curves.seconds)))
+    return tag("dl", *(tag("div", tag("dt", k), tag("dd", v)) for k, v in figures.items()))
+
+
+def _parts(parts: Mapping[str, Sequence[int]]) -> Markup:
+    if not parts:
+        return Markup("")
+    largest = max(1, *(size for sizes in parts.values() for size in sizes))
+
+    def row(name: str, sizes: Sequence[int], *, bars: bool = True) -> Markup:
+        drawn = (
+            tag("div", class_=f"bar {style}", style=f"width: {100 * size / largest:.1f}%")
+            for style, size in zip(("planned", "c0"), sizes, strict=True)
+        )
+        numbers = (tag("td", f"{size / MIB:,.0f}", class_="number") for size in sizes)
+        return tag(
+            "tr", tag("td", name), *numbers, tag("td", *drawn if bars else (), class_="bars")
+        )
+
+    columns = [tag("th", name, class_="number") for name in ("predicted", "measured")]
+    rows = [tag("tr", tag("th", "part"), *columns, tag("th")), *(row(*p) for p in parts.items())]
+    rows.append(row("peak", list(map(sum, zip(*parts.values(), strict=True))), bars=False))
+    keys = tag("span", "predicted", class_="key planned"), tag("span", "measured", class_="key c0")
+    return tag("section", tag("h2", "The peak by part, in MiB", *keys), tag("table", *rows))
+
+
+def _samples(samples: Sequence[Sequence[str]]) -> Markup:
+    if not samples:
+        return Markup("")
+    head = tag("tr", *(tag("th", name) for name in ("", "source", "translation", "reference")))
+    rows = (tag("tr", *(tag("td", cell, dir="auto") for cell in sample)) for sample in samples)
+    return tag(
+        "section", tag("h2", "Sample translations"), tag("table", head, *rows), class_="wide"
+    )

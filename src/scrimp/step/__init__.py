@@ -1,0 +1,1 @@
+"""`TrainStep`: anyone's PyTorch model inside a budget. Private."""

@@ -1,0 +1,147 @@
+"""Finding a model's repeated blocks, and running some of them twice instead of keeping them."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from scrimp.step._restoring import BufferValues, replaced
+
+Context = Callable[[], AbstractContextManager[object]]
+
+
+@dataclass(frozen=True)
+class Block:
+    """A module, or a run of the layers of a `Sequential`."""
+
+    name: str
+    module: nn.Module
+    layers: range | None = None
+
+
+def ladder(model: nn.Module) -> list[tuple[Block, ...]]:
+    """Sets of blocks to recompute, from none to those that may save the most.
+
+    The first blocks go first: by their turn in backward, all that came after them is freed.
+    """
+    fine, coarse = (tuple(_blocks(model, "", grouped=grouped)) for grouped in (False, True))
+    rungs = [fine[: math.ceil(len(fine) * quarters / 4)] for quarters in range(5)]
+    return list(dict.fromkeys([*rungs, coarse]))
+
+
+@contextmanager
+def recomputing(blocks: Sequence[Block], context: Context) -> Iterator[None]:
+    """`context` is entered again for each second run."""
+    runs: dict[nn.Module, list[range]] = {}
+    with ExitStack() as stack:
+        for block in blocks:
+            if block.layers is None:
+                twice = partial(_twice, [block.module], block.module.forward, context)
+                stack.enter_context(replaced(block.module, "forward", twice))
+            else:
+                runs.setdefault(block.module, []).append(block.layers)
+        for module, ranges in runs.items():
+            forward = partial(_sequence, list(module), ranges, context)  # type: ignore[call-overload]
+            stack.enter_context(replaced(module, "forward", forward))
+        yield
+
+
+def _blocks(module: nn.Module, name: str, *, grouped: bool) -> Iterator[Block]:
+    """With `grouped`, a `Sequential` of n blocks is cut into √n runs."""
+    children = [(f"{name}.{key}".lstrip("."), child) for key, child in module.named_children()]
+    if _is_sequence(module) and not any(_is_stage(child) for _, child in children):
+        layers = list(module)  # type: ignore[call-overload]
+        starts = [index for index, layer in enumerate(layers) if _can_start(layer)]
+        starts = starts[:: math.ceil(math.sqrt(len(starts)))] if grouped and starts else starts
+        if len(starts) > 1:
+            for start, end in pairwise([*starts, len(layers)]):
+                yield Block(f"{name}[{start}:{end}]", module, range(start, end))
+            return
+    kinds = Counter(type(child) for _, child in children)
+    listed = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+    for path, child in children:
+        repeated = kinds[type(child)] > 1 and (listed or any(child.children()))
+        callable_ = not isinstance(child, nn.ModuleList | nn.ModuleDict)
+        if repeated and callable_ and _can_start(child) and not _is_stage(child):
+            yield Block(path, child)
+        else:
+            yield from _blocks(child, path, grouped=grouped)
+
+
+def _is_sequence(module: nn.Module) -> bool:
+    return type(module).forward is nn.Sequential.forward and "forward" not in vars(module)
+
+
+def _is_stage(module: nn.Module) -> bool:
+    """Whether it is mostly a list of blocks, which are then the better unit."""
+    for inner in (module, *module.children()):
+        if _is_sequence(inner) or isinstance(inner, nn.ModuleList):
+            blocks = [child for child in inner.children() if any(child.children())]
+            repeats = len({type(block) for block in blocks}) < len(blocks)
+            if repeats and sum(map(_size, blocks)) > 0.6 * _size(module):
+                return True
+    return False
+
+
+def _size(module: nn.Module) -> int:
+    layers = (layer for layer in module.modules() if not isinstance(layer, nn.Embedding))
+    return sum(weight.numel() for layer in layers for weight in layer.parameters(recurse=False))
+
+
+def _can_start(layer: nn.Module) -> bool:
+    """A block's input is kept, so its first layer must not be one that works in place."""
+    first = next(inner for inner in layer.modules() if not any(inner.children()))
+    has_matrix = any(weight.dim() > 1 for weight in layer.parameters())
+    return has_matrix and not (_is_sequence(layer) and getattr(first, "inplace", False))
+
+
+def _sequence(layers: list[nn.Module], runs: list[range], context: Context, x: Any) -> Any:
+    done = 0
+    for run in runs:
+        x, part = _chain(layers[done : run.start], x), layers[run.start : run.stop]
+        x, done = _twice(part, partial(_chain, part), context, x), run.stop
+    return _chain(layers[done:], x)
+
+
+def _chain(layers: list[nn.Module], x: Any) -> Any:
+    for layer in layers:
+        x = layer(x)
+    return x
+
+
+def _twice(
+    modules: list[nn.Module],
+    forward: Callable[..., Any],
+    context: Context,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """The second run draws the same random numbers, and leaves the buffers as the first did."""
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    before, is_first = BufferValues(modules), True
+
+    def run(*inputs: Any) -> Any:
+        nonlocal is_first
+        if is_first:
+            is_first = False
+            return forward(*inputs[: len(args)], **kwargs)
+        after = BufferValues(modules)
+        before.restore()
+        try:
+            with context():
+                return forward(*inputs[: len(args)], **kwargs)
+        finally:
+            after.restore()
+
+    # torch finds the card whose random state to keep among the positional arguments.
+    return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)

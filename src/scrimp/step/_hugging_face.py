@@ -1,0 +1,178 @@
+"""The loss of a Hugging Face model, without its logits where that is the same loss.
+
+Nothing here imports transformers: a model is known by what it does.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeGuard
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from scrimp.errors import InputError
+from scrimp.memory._sizes import MIB
+from scrimp.nn._cross_entropy import loss_and_gradients
+from scrimp.step._in_place import gradient_of, takes_gradient_in_place
+from scrimp.step._restoring import replaced
+
+_log = logging.getLogger("scrimp")
+_IGNORED = -100
+_CHECKED_TOKENS = 8
+_FEWEST_ROWS, _MOST_BYTES = 64, 32 * MIB  # of logits at once
+
+
+class _AtTheHead(BaseException):
+    """Ends a forward pass early. Not an `Exception`, so that no model catches it."""
+
+
+class HuggingFaceLoss:
+    """`loss=` for a model that takes `labels` and returns their mean loss."""
+
+    def __init__(self, model: Any) -> None:
+        if not hasattr(model, "config") or not hasattr(model, "get_output_embeddings"):
+            raise InputError(
+                f"{type(model).__name__} is not a Hugging Face model, so TrainStep needs loss=: a "
+                "function of (model, batch) that returns the summed loss and its count."
+            )
+        self._model = model
+        self._head: Any = model.get_output_embeddings()
+        # A model that goes on from its input predicts each label from the tokens before it.
+        generates = getattr(model, "can_generate", bool)()
+        self._shifted = generates and not getattr(model.config, "is_encoder_decoder", False)
+        self.chunked: bool | None = None  # until it is checked
+
+    def check(self, row: Any) -> None:
+        """Find out whether the model's loss is plain cross-entropy of what its head returns.
+
+        The head is made to return large random logits, as a cap would not show on small ones.
+        """
+        labels, head = _labels(row), self._head
+        self.chunked = False
+        if type(head) is not nn.Linear or labels.dim() != 2 or labels.is_floating_point():
+            return
+        if any(w.requires_grad and not takes_gradient_in_place(w) for w in head.parameters()):
+            return
+        short = {
+            name: value[:, :_CHECKED_TOKENS].contiguous() if _is_tokens(value) else value
+            for name, value in row.items()
+        }
+        short["labels"] = labels = short["labels"].clamp(min=0)
+        logits = 10 * torch.randn(*labels.shape, head.out_features, device=labels.device)
+        found = []
+
+        def loud(hidden: Tensor) -> Tensor:
+            found.append(hidden.shape[:-1])
+            return logits.clone()
+
+        with (
+            suppress(RuntimeError, ValueError, IndexError),  # a model that cannot take so few
+            torch.no_grad(),
+            torch.autocast(labels.device.type, enabled=False),
+            replaced(head, "forward", loud),
+        ):
+            own = float(self._model(**short).loss)
+            for shifted in (self._shifted, not self._shifted):
+                targets = _targets(labels, shifted).flatten()
+                plain = F.cross_entropy((logits + self._added_bias()).flatten(0, 1), targets)
+                if found == [labels.shape] and abs(own - float(plain)) <= 3e-6 * abs(own):
+                    self.chunked, self._shifted = True, shifted
+                    return
+        _log.info("This model's loss is not plain cross-entropy of its head, so it keeps its own.")
+
+    @staticmethod
+    def dearest(batch: Any) -> Any:
+        """A batch of this shape that costs the most: with every label, and a mask to apply."""
+        labels = _labels(batch).clamp(min=0)
+        found: dict[str, Any] = {**batch, "labels": labels}
+        if _is_tokens(mask := found.get("attention_mask")) and mask.shape[1] > 1:
+            found["attention_mask"] = F.pad(torch.ones_like(mask[:, 1:]), (0, 1))
+        return found
+
+    def __call__(self, _: object, batch: Any) -> tuple[Tensor, int]:
+        labels = _labels(batch)
+        if labels.is_floating_point():
+            return self._model(**batch).loss * len(labels), len(labels)
+        targets = _targets(labels, self._shifted) if labels.dim() == 2 else labels
+        if not (count := _count(targets)):
+            return torch.zeros(()), 0
+        if not self.chunked:
+            return self._model(**batch).loss.float() * count, count
+        return self._chunked_loss(self._hidden(batch), targets), count
+
+    def _hidden(self, batch: Any) -> Tensor:
+        found = []
+
+        def stop(hidden: Tensor) -> Tensor:
+            found.append(hidden)
+            raise _AtTheHead
+
+        with suppress(_AtTheHead), replaced(self._head, "forward", stop):
+            self._model(**batch)
+        return found.pop()
+
+    def _chunked_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The head gets its gradients at once. Backward takes the rest from `hidden` on."""
+        weight, bias = self._head.weight, self._head.bias
+        with torch.no_grad():
+            grads = [
+                torch.zeros_like(hidden, memory_format=torch.contiguous_format),
+                *(
+                    gradient_of(w) if w is not None and w.requires_grad else None
+                    for w in (weight, bias)
+                ),
+            ]
+            if isinstance(added := self._added_bias(), Tensor) and added.any():
+                bias = added if bias is None else bias + added
+            # Rows with no label would be most of the work in a batch with much padding.
+            order = torch.argsort(targets.flatten() == _IGNORED, stable=True)
+            order = order[: _count(targets)]
+            rows = hidden.reshape(-1, hidden.shape[-1])[order]
+            budget = max(_MOST_BYTES, 8 * _FEWEST_ROWS * len(weight)) + 64 * len(rows)
+            loss = loss_and_gradients(
+                rows, weight, targets.flatten()[order], bias, [rows, *grads[1:]], budget
+            )
+            assert grads[0] is not None
+            grads[0].view(-1, rows.shape[1]).index_copy_(0, order, rows)
+        through = (hidden * grads[0]).sum(dtype=loss.dtype)
+        return loss + (through - through.detach())
+
+    def _added_bias(self) -> Tensor | float:
+        """BART and its relatives add a constant to the head's logits."""
+        bias = getattr(self._model, "final_logits_bias", None)
+        return bias.view(-1) if isinstance(bias, Tensor) and not bias.requires_grad else 0.0
+
+
+@contextmanager
+def without_cache(model: nn.Module) -> Iterator[None]:
+    """Training has no use for a cache of keys and values, and a second run would add to it."""
+    configs = {id(c): c for module in model.modules() if (c := vars(module).get("config"))}
+    with ExitStack() as stack:
+        for config in configs.values():
+            if getattr(config, "use_cache", None) is True:
+                stack.enter_context(replaced(config, "use_cache", False))
+        yield
+
+
+def _labels(batch: Any) -> Tensor:
+    if not isinstance(batch, Mapping) or not isinstance(labels := batch.get("labels"), Tensor):
+        raise InputError(
+            'With no loss=, a batch is a dict of the model\'s inputs with a tensor of "labels". '
+            "Add them, or pass loss= to TrainStep."
+        )
+    return labels
+
+
+def _count(targets: Tensor) -> int:
+    """Through `tolist`, as a probe takes `item` for a sign that sizes depend on values."""
+    return int((targets != _IGNORED).sum()[None].tolist()[0])
+
+
+def _is_tokens(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.dim() == 2 and not value.is_floating_point()
+
+
+def _targets(labels: Tensor, shifted: bool) -> Tensor:
+    return F.pad(labels[:, 1:], (0, 1), value=_IGNORED) if shifted else labels

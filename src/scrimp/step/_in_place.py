@@ -1,0 +1,112 @@
+"""Weight gradients that are added where they belong, as they are computed.
+
+Autograd would make each one anew for every micro-batch. For an embedding that is a whole table of
+zeros, and often the peak.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.overrides import TorchFunctionMode
+
+from scrimp.sparse._rows import add_rows_
+
+_SMALLEST = 2**16  # elements in a weight for which this is worth a call into Python
+
+
+def gradient_of(weight: Tensor) -> Tensor:
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
+
+
+def takes_gradient_in_place(weight: Any) -> bool:
+    """Hooks on a weight expect to see its gradient go by."""
+    return (
+        type(weight) is nn.Parameter
+        and weight.requires_grad
+        and weight.is_contiguous()
+        and not weight.is_complex()
+        and not getattr(weight, "_backward_hooks", True)
+    )
+
+
+class InPlaceGradients(TorchFunctionMode):
+    """Takes over embeddings and linear layers. `before` sees every call, and `after` its result."""
+
+    def __init__(
+        self, before: Callable[[Any, dict[str, Any]], None], after: Callable[[Any], None]
+    ) -> None:
+        super().__init__()
+        self._before, self._after = before, after
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._before(func, kwargs or {})
+        self._after(result := self._call(func, args, kwargs or {}))
+        return result
+
+    @staticmethod
+    def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is F.embedding and _is_large(args[1]):
+            options = (kwargs.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse"))
+            if not any(options):
+                return _Lookup.apply(*args, kwargs.get("padding_idx"))  # type: ignore[no-untyped-call]
+        elif func is F.linear and not kwargs and _is_plain_product(args[0], args[1]):
+            return _Product.apply(*(*args, None)[:3], False)  # type: ignore[no-untyped-call]
+        elif func is torch.addmm and not kwargs and _is_plain_product(*args[1:3]):
+            bias, x, weight = args
+            if bias.shape == weight.shape[1:]:
+                return _Product.apply(x, weight, bias, True)  # type: ignore[no-untyped-call]
+        return func(*args, **kwargs)
+
+
+def _is_large(weight: Any) -> bool:
+    wanted = torch.is_grad_enabled() and takes_gradient_in_place(weight)
+    return wanted and weight.dim() == 2 and weight.numel() >= _SMALLEST
+
+
+def _is_plain_product(x: Any, weight: Any) -> bool:
+    plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
+    return plain and _is_large(weight) and not torch.is_autocast_enabled(x.device.type)
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.weight, ctx.padding = weight, padding
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        ids, rows = ctx.saved_tensors[0].reshape(-1).long(), grad.reshape(-1, grad.shape[-1])
+        if ctx.padding is not None:
+            rows = rows * (ids != ctx.padding % len(ctx.weight))[:, None]
+        add_rows_(gradient_of(ctx.weight), ids, rows)
+        return None, None, None
+
+
+class _Product(torch.autograd.Function):
+    """`F.linear`, for a weight that is (outputs, inputs) or, if `flipped`, (inputs, outputs)."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.weight, ctx.flipped = weight, flipped
+        # Not a view, which the model could not then change in place.
+        return F.linear(x, weight.T if flipped else weight, bias).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), weight, total = ctx.saved_tensors, ctx.weight, gradient_of(ctx.weight)
+        grad, rows = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
+        total.addmm_(*((rows.T, grad) if ctx.flipped else (grad.T, rows)))
+        wants_x, _, wants_bias, _ = ctx.needs_input_grad
+        x_grad = (grad @ (weight.T if ctx.flipped else weight)).view(x.shape) if wants_x else None
+        return x_grad, None, grad.sum(0) if wants_bias else None, None

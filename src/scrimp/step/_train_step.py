@@ -1,0 +1,180 @@
+"""`scrimp.TrainStep`: one whole update of any model, inside a budget."""
+
+import logging
+import math
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from scrimp.errors import BudgetTooSmall, InputError, ScrimpError
+from scrimp.memory._allocator import keeping_freed_memory
+from scrimp.memory._devices import get_device, is_out_of_memory
+from scrimp.memory._sizes import Size, budget_bytes, format_size
+from scrimp.memory._workspace import workspace
+from scrimp.ranks._launch import launch
+from scrimp.sparse._clipping import clip_grad_norm_
+from scrimp.step._hugging_face import HuggingFaceLoss, without_cache
+from scrimp.step._optimizer_cost import needs_closure, trained_by
+from scrimp.step._passes import Loss, MixesRows, Passes
+from scrimp.step._planning import StepPlan, StepPlanner
+from scrimp.step._replicas import Replicas
+from scrimp.step._restoring import Snapshot
+from scrimp.step._rows import RowBatch
+
+_log = logging.getLogger("scrimp")
+_MOST_SKIPPED_IN_A_ROW = 5
+
+
+class TrainStep:
+    """Calling it with a batch makes one update, and returns the mean loss.
+
+    `loss(model, micro_batch)` returns the summed loss and its count. Without it, the model is a
+    Hugging Face one and batches hold `labels`. `memory` covers the whole process. The model is
+    also called on parts of each new shape of batch, to learn their cost, which leaves no trace.
+    """
+
+    plan: StepPlan | None  # of the last batch
+    skipped: int  # updates whose gradient was not finite
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        memory: Size | None = None,
+        loss: Loss | None = None,
+        clip_norm: float | None = None,
+    ) -> None:
+        if clip_norm is not None and not clip_norm >= 0:
+            raise InputError(f"clip_norm must be 0 or more, but got {clip_norm!r}.")
+        self._replicas = Replicas(model)
+        self._module = module = self._replicas.module
+        places = {weight.device for weight in module.parameters()}
+        if len(places) != 1:
+            raise InputError(
+                f"TrainStep needs a model on one device, but this one's parameters are on "
+                f"{len(places)}. Move it with model.to(device) first."
+            )
+        self._device = device = get_device(places.pop())
+        sharers = launch().local_size if device.is_host else 1
+        budget = budget_bytes(memory, lambda: device.available_bytes() // sharers)
+        if memory is None:
+            _log.info(f"Budget {format_size(budget)}, 80% of what is available.")
+        self._optimizer, self._clip_norm = optimizer, clip_norm or math.inf
+        self._loss = loss or HuggingFaceLoss(module)
+        self._passes = Passes(model, module, self._loss, device, budget)
+        self._planner = StepPlanner(module, optimizer, self._passes, device, budget)
+        self.plan, self.skipped, self._skipped_in_a_row = None, 0, 0
+
+    def __call__(self, batch: Any) -> float:
+        rows = RowBatch(batch)
+        losses = []
+
+        def closure() -> Any:
+            losses.append(self._set_gradients(rows))
+            return losses[-1][0]
+
+        if needs_closure(self._optimizer):
+            self._optimizer.step(closure)
+        else:
+            closure()
+            if self._is_usable(losses[0][1]):
+                with torch.autocast(self._device.torch.type, enabled=False):
+                    self._optimizer.step()
+        torch.clear_autocast_cache()  # if the caller's autocast spans updates, it has old weights
+        return losses[0][0]
+
+    def _set_gradients(self, rows: RowBatch) -> tuple[float, float | None]:
+        """To those of the mean loss, which is returned with their norm; None if nothing counted."""
+        replicas, failure, sums = self._replicas, None, (0.0, 0.0)
+        replicas.share_buffers()
+        snapshot, threads = Snapshot(self._module, self._device), torch.get_num_threads()
+        try:
+            with replicas.apart(), without_cache(self._module), keeping_freed_memory(threads):
+                sums = self._accumulate(rows) if rows.count else self._drop_gradients()
+        except ScrimpError as error:
+            failure = error
+        own = getattr(failure, "minimum_bytes", 0)
+        failed, minimum = replicas.reduce([failure is not None, own], "MAX")
+        if failed:
+            self._drop_gradients()
+            snapshot.restore()
+            raise failure if failure and own == minimum else _from_another_rank(int(minimum))
+
+        workspace(self._device.torch).release()  # the optimizer's step has the room now
+        loss, count = replicas.reduce(sums)
+        weights = self._weights()
+        replicas.sum_gradients(weights)
+        if not count:
+            return 0.0, None
+        with torch.no_grad():
+            for weight in weights:
+                if weight.grad is not None:
+                    weight.grad.div_(count)
+        with torch.autocast(self._device.torch.type, enabled=False):
+            return loss / count, float(clip_grad_norm_(weights, self._clip_norm))
+
+    def _accumulate(self, rows: RowBatch) -> tuple[float, float]:
+        """The summed loss and its count. If the plan proves wrong, start again with another."""
+        passes, planner = self._passes, self._planner
+        snapshot = Snapshot(self._module, self._device)
+        self._drop_gradients()
+        measured, chunked, planner.caution = rows, False, 1
+        if isinstance(self._loss, HuggingFaceLoss):
+            if self._loss.chunked is None:
+                self._loss.check(passes.on_device(rows.rows(slice(0, 1))))
+                snapshot.restore()
+            measured = RowBatch(self._loss.dearest(rows.rows(slice(0, rows.count))))
+            chunked = bool(self._loss.chunked)
+        while True:
+            self.plan, choice, room = planner.plan(measured, chunked_loss=chunked)
+            guard = int(room * planner.caution) if passes.depends_on_values else None
+            loss = count = 0.0
+            try:
+                for start, end in pairwise(accumulate(self.plan.micro_batches, initial=0)):
+                    part = passes.run(rows, slice(start, end), choice, guard)
+                    loss, count = loss + part[0], count + part[1]
+                return loss, count
+            except MixesRows:  # in a branch that no measured row took
+                planner.forget()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if guard is None:
+                    _log.warning("An allocation failed inside the budget. Trying smaller pieces.")
+                planner.caution *= max(2, room / max(1, self.plan.parts["working"]))
+            self._drop_gradients()
+            snapshot.restore()
+
+    def _is_usable(self, norm: float | None) -> bool:
+        if norm is None or math.isfinite(norm):
+            self._skipped_in_a_row = 0
+            return norm is not None
+        self.skipped, self._skipped_in_a_row = self.skipped + 1, self._skipped_in_a_row + 1
+        if self._skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+            raise ScrimpError(
+                f"{self._skipped_in_a_row} gradients in a row were not finite, so training has "
+                "diverged. Lower the learning rate, or check the batches."
+            )
+        _log.warning(
+            f"A gradient is not finite, so the weights stay as they were ({self.skipped} so far)."
+        )
+        return False
+
+    def _weights(self) -> list[torch.Tensor]:
+        own = (weight for weight in self._module.parameters() if weight.requires_grad)
+        return list(dict.fromkeys([*own, *trained_by(self._optimizer)]))
+
+    def _drop_gradients(self) -> tuple[float, float]:
+        self._module.zero_grad()
+        self._optimizer.zero_grad()
+        return 0.0, 0.0
+
+
+def _from_another_rank(minimum: int) -> ScrimpError:
+    if not minimum:
+        return ScrimpError("The update failed on another rank. Its own output has the cause.")
+    size = format_size(minimum)
+    return BudgetTooSmall(f"Another rank needs {size}. Pass memory={size!r} or more.", minimum)

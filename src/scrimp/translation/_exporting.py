@@ -1,0 +1,124 @@
+"""`scrimp export`: one direction of a Transformer, as a CTranslate2 model."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from scrimp._files import PARTIAL_SUFFIX, writing_to
+from scrimp.errors import InputError
+from scrimp.text._vocabulary import Vocabulary
+from scrimp.translation._architectures import build_model
+from scrimp.translation._objectives import Objectives
+from scrimp.translation._run_folder import RunFolder
+from scrimp.translation._shape import model_spec
+from scrimp.translation._spec import LANGUAGE_TAG, Side
+from scrimp.translation._translator import load_weights, pick_direction
+from scrimp.translation.transformer._model import Transformer
+
+_FILES = ("vocab.model", "shared_vocabulary.json", "model.bin", "config.json")
+_MARK = "scrimp_direction"  # in config.json
+_NEVER = -1e4  # a logit's bias; within the range of fp16
+
+
+def export_ctranslate2(
+    folder: RunFolder,
+    out: Path,
+    source: str | None,
+    target: str | None,
+    quantization: Literal["float32", "int8"],
+) -> None:
+    config = folder.read_config()
+    if config.arch != "transformer":
+        raise InputError(
+            f"{folder.path} cannot be exported: it is an {config.arch} model, and CTranslate2 runs "
+            "only Transformers. Serve it with scrimp.Translator, or train with --arch transformer."
+        )
+    direction = pick_direction(Objectives(config).directions, source, target, ("--from", "--to"))
+    _check_destination(out)
+    try:
+        from ctranslate2.specs import TransformerSpec
+    except ImportError:
+        raise InputError(
+            "Exporting needs the ctranslate2 package. "
+            "Install scrimp's extra for it: pip install '.[export]'"
+        ) from None
+    folder.require_model()
+    vocabulary = Vocabulary(pieces := Vocabulary.read_model(folder.vocab), config.tokens)
+    spec = model_spec(config, len(vocabulary)).toward(direction)
+    model = build_model(spec, torch.device("cpu"), torch.float32, trainable=False)
+    assert isinstance(model, Transformer)
+    load_weights(folder, model)
+
+    layers = spec.encoder_layers, spec.decoder_layers
+    theirs = TransformerSpec.from_config(layers, model.spec.heads)
+    _fill(theirs, model, vocabulary)
+    theirs.config.add_attribute(_MARK, list(direction))
+    theirs.validate()
+    theirs.optimize(quantization=quantization)
+    with writing_to(out):
+        out.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(PARTIAL_SUFFIX, ".", out) as staging:
+            theirs.save(staging)
+            Path(staging, "vocab.model").write_bytes(pieces)
+            for name in reversed(_FILES):
+                Path(staging, name).replace(out / name)
+
+
+def _check_destination(out: Path) -> None:
+    with suppress(OSError, ValueError, TypeError):
+        if _MARK in json.loads((out / "config.json").read_bytes()):
+            return
+    for path in (out / name for name in _FILES):
+        if path.exists() or (out.exists() and not out.is_dir()):
+            raise InputError(
+                f"{path if path.exists() else out} is not from scrimp export, which would write "
+                "there. Give another --out."
+            )
+
+
+def _fill(theirs: Any, model: Transformer, vocabulary: Vocabulary) -> None:
+    spec = model.spec
+
+    def weight(role: str) -> NDArray[np.float32]:
+        return model.weights[spec.stored(role)].value.numpy()
+
+    def fill_norm(norm: Any, owner: str) -> None:
+        norm.gamma, norm.beta = weight(f"{owner}.norm.scale"), weight(f"{owner}.norm.shift")
+
+    sides: tuple[Side, ...] = "encoder", "decoder"
+    for side in sides:
+        tower = getattr(theirs, side)
+        tower.position_encodings.encodings = model.sinusoids.numpy()
+        fill_norm(tower.layer_norm, side)
+        for name, kind in spec.blocks(side):
+            layer = tower.layer[spec.layer_of(f"{name}.input")[1]]
+            if kind == "feed_forward":
+                block, linears = layer.ffn, [layer.ffn.linear_0, layer.ffn.linear_1]
+            else:
+                block = layer.self_attention if kind == "self_attention" else layer.attention
+                linears = block.linear
+            fill_norm(block.layer_norm, name)
+            roles = (f"{name}.{part}" for part in ("input", "memory", "output"))
+            for linear, role in zip(linears, filter(spec.roles.get, roles), strict=True):
+                linear.weight = weight(role)
+
+    tag = weight(LANGUAGE_TAG) if LANGUAGE_TAG in spec.roles else np.float32(0)
+    theirs.encoder.embeddings[0].weight = weight("tables.source")
+    theirs.decoder.embeddings.weight = weight("tables.target") + tag
+    theirs.decoder.projection.weight = weight("tables.output")
+    theirs.decoder.projection.bias = bias = np.zeros(len(vocabulary), np.float32)
+    bias[vocabulary.unwritable()] = _NEVER
+
+    tokens = list(map(vocabulary.piece, range(len(vocabulary))))
+    theirs.register_source_vocabulary(tokens)
+    theirs.register_target_vocabulary(tokens)
+    config = theirs.config
+    config.eos_token = config.decoder_start_token = tokens[vocabulary.end]
+    config.unk_token, config.bos_token = tokens[vocabulary.unknown], tokens[vocabulary.blank]
+    config.add_source_eos, config.layer_norm_epsilon = True, 1e-5
