@@ -26,6 +26,8 @@ class Shapes:
 
     def of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int] | None:
         """Its result on the meta device and the new bytes in that, or None if they are unknown."""
+        if func._schema.is_mutable:
+            return None
         key = func, repr(map_tensors([args, kwargs], _described))
         if key not in self._known:
             try:
@@ -57,7 +59,7 @@ class Hollows:
         if self._holds(written) and torch.Tag.inplace_view not in func.tags:
             results = written[: len(func._schema.returns)]
             return tuple(results) if len(results) > 1 else next(iter(results), None)
-        predicted = None if written or func.is_view else shapes.of(func, args, kwargs)
+        predicted = None if func.is_view else shapes.of(func, args, kwargs)
         if predicted is not None:
             result, nbytes = predicted
             if nbytes > _LARGEST_REAL or (nbytes and self._holds([args, [*kwargs.values()]])):

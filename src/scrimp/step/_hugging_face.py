@@ -21,7 +21,8 @@ from scrimp.step._restoring import replaced
 _log = logging.getLogger("scrimp")
 _IGNORED = -100
 _CHECKED_TOKENS = 8
-_FEWEST_ROWS, _MOST_BYTES = 64, 32 * MIB  # of logits at once
+_CHUNK_ROWS = 256, 128, 64  # of logits: the first that fits in `_CHUNK_BYTES`, or else the last
+_CHUNK_BYTES = 64 * MIB
 
 
 class _AtTheHead(BaseException):
@@ -130,7 +131,9 @@ class HuggingFaceLoss:
             order = torch.argsort(targets.flatten() == _IGNORED, stable=True)
             order = order[: _count(targets)]
             rows = hidden.reshape(-1, hidden.shape[-1])[order]
-            budget = max(_MOST_BYTES, 8 * _FEWEST_ROWS * len(weight)) + 64 * len(rows)
+            row = (4 if weight.element_size() == 4 else 8) * len(weight) + 16 * weight.shape[1]
+            chunk = next((n for n in _CHUNK_ROWS if n * row <= _CHUNK_BYTES), _CHUNK_ROWS[-1])
+            budget = (chunk + 8) * row + 64 * len(rows) + 2 * MIB * torch.get_num_threads()
             loss = loss_and_gradients(
                 rows, weight, targets.flatten()[order], bias, [rows, *grads[1:]], budget
             )

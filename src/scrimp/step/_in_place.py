@@ -4,14 +4,12 @@ Autograd would make each one anew for every micro-batch. For an embedding that i
 zeros, and often the peak.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.overrides import TorchFunctionMode
 
 from scrimp.sparse._rows import add_rows_
 
@@ -35,33 +33,19 @@ def takes_gradient_in_place(weight: Any) -> bool:
     )
 
 
-class InPlaceGradients(TorchFunctionMode):
-    """Takes over embeddings and linear layers. `before` sees every call, and `after` its result."""
-
-    def __init__(
-        self, before: Callable[[Any, dict[str, Any]], None], after: Callable[[Any], None]
-    ) -> None:
-        super().__init__()
-        self._before, self._after = before, after
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._before(func, kwargs or {})
-        self._after(result := self._call(func, args, kwargs or {}))
-        return result
-
-    @staticmethod
-    def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func is F.embedding and _is_large(args[1]):
-            options = (kwargs.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse"))
-            if not any(options):
-                return _Lookup.apply(*args, kwargs.get("padding_idx"))  # type: ignore[no-untyped-call]
-        elif func is F.linear and not kwargs and _is_plain_product(args[0], args[1]):
-            return _Product.apply(*(*args, None)[:3], False)  # type: ignore[no-untyped-call]
-        elif func is torch.addmm and not kwargs and _is_plain_product(*args[1:3]):
-            bias, x, weight = args
-            if bias.shape == weight.shape[1:]:
-                return _Product.apply(x, weight, bias, True)  # type: ignore[no-untyped-call]
-        return func(*args, **kwargs)
+def in_place(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result of the call, if it is an embedding or a linear layer that can work this way."""
+    if func is F.embedding and _is_large(args[1]):
+        options = (kwargs.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse"))
+        if not any(options):
+            return _Lookup.apply(*args, kwargs.get("padding_idx"))  # type: ignore[no-untyped-call]
+    elif func is F.linear and not kwargs and _is_plain_product(args[0], args[1]):
+        return _Product.apply(*(*args, None)[:3], False)  # type: ignore[no-untyped-call]
+    elif func is torch.addmm and not kwargs and _is_plain_product(*args[1:3]):
+        bias, x, weight = args
+        if bias.shape == weight.shape[1:]:
+            return _Product.apply(x, weight, bias, True)  # type: ignore[no-untyped-call]
+    return None
 
 
 def _is_large(weight: Any) -> bool:

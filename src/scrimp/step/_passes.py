@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from scrimp.errors import InputError
 from scrimp.loading._nested import map_tensors
@@ -18,8 +19,9 @@ from scrimp.memory._sizes import MIB
 from scrimp.memory._workspace import workspace
 from scrimp.step._blocks import ladder, recomputing
 from scrimp.step._choosing import Choice, Cost
+from scrimp.step._dropout import leaner
 from scrimp.step._hollow import Shapes
-from scrimp.step._in_place import InPlaceGradients
+from scrimp.step._in_place import in_place
 from scrimp.step._pressure import Lookouts, make_room
 from scrimp.step._probe import Probe
 from scrimp.step._restoring import Snapshot
@@ -98,13 +100,7 @@ class Passes:
         *,
         measuring: bool = False,
     ) -> tuple[float, float]:
-        def watch(func: Any, kwargs: dict[str, Any]) -> None:
-            if func is F.batch_norm and kwargs.get("training"):
-                self.mixes_rows = True
-                if span.stop - span.start < batch.count:
-                    raise MixesRows
-
-        mode = partial(InPlaceGradients, watch, Lookouts(check).note)
+        mode = partial(_Calls, self, Lookouts(check), is_split=span.stop - span.start < batch.count)
         with torch.enable_grad(), recomputing(self.ladder[rung], mode):
             with mode():
                 loss, count = _checked(self._loss(self._model, self.on_device(batch.rows(span))))
@@ -138,6 +134,28 @@ class Passes:
         finally:
             for weight in weights:
                 weight.grad = None
+
+
+class _Calls(TorchFunctionMode):
+    """Sees each call that the model makes to torch, and takes some over."""
+
+    def __init__(self, passes: Passes, lookouts: Lookouts, *, is_split: bool) -> None:
+        super().__init__()
+        self._passes, self._lookouts, self._is_split = passes, lookouts, is_split
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.batch_norm and kwargs["training"]:
+            self._passes.mixes_rows = True
+            if self._is_split:
+                raise MixesRows
+        result = in_place(func, args, kwargs)
+        if result is None and self._is_split:
+            result = leaner(func, args, kwargs)
+        if result is None:
+            result = func(*args, **kwargs)
+        self._lookouts.note(result)
+        return result
 
 
 def _checked(result: Any) -> tuple[Tensor, float]:

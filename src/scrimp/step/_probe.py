@@ -54,7 +54,7 @@ class Probe(Tally):
         if not self.sees_everything or func.is_view:
             return func(*args, **kwargs)
         name = func.__name__.partition(".")[0]
-        predicted = None if func._schema.is_mutable else self._shapes.of(func, args, kwargs)
+        predicted = self._shapes.of(func, args, kwargs)
         needed = predicted[1] if predicted else 0
         if any(word in name for word in _COPYING):
             needed = 2 * needed + sum(

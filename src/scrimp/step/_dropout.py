@@ -1,0 +1,114 @@
+"""Dropout for a batch that is split, and so draws other masks than the whole one in any case.
+
+On a CPU, torch takes a seventh of a Transformer's update to draw its masks, and keeps them as
+floats. These come from a faster generator, which torch's own seeds, and take a byte an element.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from scrimp.memory._windows import windows
+
+_LEVELS = 2**16  # a rate is rounded to one of these
+
+
+def leaner(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The result of the call, if it is one that has a leaner form here."""
+    if func is not F.dropout and func is not F.scaled_dot_product_attention:
+        return None
+    x = args[0] if args else None
+    if type(x) is not Tensor or not x.is_cpu or x.is_nested or x.layout != torch.strided:
+        return None
+    if func is F.scaled_dot_product_attention:
+        return _attention(*args, **kwargs)
+    if kwargs["training"] and not kwargs["inplace"] and _is_usable(kwargs["p"]):
+        return _Dropout.apply(x, kwargs["p"])  # type: ignore[no-any-return, no-untyped-call]
+    return None
+
+
+def _is_usable(rate: float) -> bool:
+    return 0.001 <= rate <= 0.999
+
+
+def _draw(like: Tensor, rate: float) -> tuple[Tensor, float]:
+    """1 where an element is kept, and the gain that makes up for the others."""
+    dropped = round(rate * _LEVELS)
+    bits = np.random.SFC64(torch.randint(2**62, (1,), device="cpu").tolist())
+    kept = like.new_empty(like.shape, dtype=torch.bool)
+    for window in windows(kept):
+        draws = torch.from_numpy(bits.random_raw(-(-len(window) // 4)).view(np.int16))
+        torch.ge(draws[: len(window)], dropped - _LEVELS // 2, out=window)
+    return kept.view(torch.uint8), _LEVELS / (_LEVELS - dropped)
+
+
+def _masked(x: Tensor, kept: Tensor, gain: float) -> Tensor:
+    out = kept.to(x.dtype)
+    return torch.addcmul(x.new_zeros(()), out, x, value=gain, out=out)
+
+
+class _Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rate: float) -> Tensor:
+        kept, ctx.gain = _draw(x, rate)
+        ctx.save_for_backward(kept)
+        return _masked(x, kept, ctx.gain)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _masked(grad, ctx.saved_tensors[0], ctx.gain), None
+
+
+class _DroppedProduct(torch.autograd.Function):
+    """`dropout(weights) @ values`, without keeping the dropped weights."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, values: Tensor, rate: float) -> Tensor:
+        kept, ctx.gain = _draw(weights, rate)
+        ctx.save_for_backward(weights, values, kept)
+        return (_masked(weights, kept, ctx.gain) @ values).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        weights, values, kept = ctx.saved_tensors
+        mask = kept.to(weights.dtype)
+        grad = grad * ctx.gain
+        return (grad @ values.mT).mul_(mask), mask.mul_(weights).mT @ grad, None
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    """With dropout, torch's CPU attention keeps three copies of the weights."""
+    plain = query.element_size() >= 4 and not torch.is_autocast_enabled("cpu")
+    same_heads = query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
+    if not (_is_usable(dropout_p) and plain and same_heads) or (
+        is_causal and attn_mask is not None
+    ):
+        return None
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+    blind = None  # queries that may see no key get zeros
+    if is_causal:
+        scores += scores.new_full(scores.shape[-2:], -math.inf).triu_(1)
+    elif attn_mask is not None:
+        if attn_mask.dtype == torch.bool:
+            attn_mask = scores.new_full(attn_mask.shape, -math.inf).masked_fill_(attn_mask, 0)
+        blind = attn_mask.detach().amax(-1, keepdim=True) == -math.inf
+        blind = blind if blind.any() else None
+        scores += attn_mask if blind is None else attn_mask.masked_fill(blind, 0)
+    out: Tensor = _DroppedProduct.apply(scores.softmax(-1), value, dropout_p)  # type: ignore[no-untyped-call]
+    return out if blind is None else out.masked_fill(blind, 0)
