@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/scrimp demo
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -91,11 +91,12 @@ def test_torchrun_keeps_each_rank_within_its_smaller_minimum(tmp_path):
     files = write_pairs(tmp_path, "train", [20] * 2000, words=9000)
     flags = ["--train", *files, "--tokens", "word", "--device", "cpu", "--max-len", "20"]
     flags += ["--n-enc-layers", "1", "--n-dec-layers", "1", "--no-share-encdec-emb", "--sparse-emb"]
+    flags += ["--out", tmp_path / "run"]
     plan = json.loads(run_ranks(2, "-m", "scrimp", "plan", "--json", *flags)[0][0])
     assert plan["parts"]["optimizer"] <= 4.01 * plan["parameters"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    flags += ["--out", tmp_path / "run", "--memory", f"{plan['minimum_bytes']}B"]
+    flags += ["--memory", f"{plan['minimum_bytes']}B"]
     torchrun += ["--local-addr", "127.0.0.1", "-m", "scrimp", "train"]
     done = subprocess.run(
         [*torchrun, *flags, "--steps", "2", "--save-every", "1"],

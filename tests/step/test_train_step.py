@@ -200,6 +200,17 @@ def test_batch_norm_is_never_split_and_its_statistics_move_once(monkeypatch, run
     )
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripted_batch_norm_is_seen_and_instance_norm_is_split(monkeypatch):
+    force(monkeypatch, 2)
+    batch = torch.randn(4, 3, 5), torch.arange(4) % 3
+    for norm, pieces in ((torch.jit.script(nn.BatchNorm1d(3)), 1), (nn.InstanceNorm1d(3), 2)):
+        model = nn.Sequential(norm, nn.Flatten(), nn.Linear(15, 3))
+        step = scrimp.TrainStep(model, sgd(model.parameters()), "90%", classing_loss)
+        step(batch)
+        assert len(step.plan.micro_batches) == pieces
+
+
 def test_repeated_blocks_are_found_in_lists_stages_and_attributes():
     def names(model):
         return [block.name for block in ladder(model)[-1]]
@@ -303,7 +314,8 @@ def test_without_torchs_dispatch_mode_it_still_trains(monkeypatch):
 )
 def test_a_choice_fits_whenever_any_does(lines, rows, room, splittable):
     def measure(count, rung):
-        return Cost(max(fixed + each * count / (1 + rung) for fixed, each in lines), 1, count, 3)
+        nbytes = max(fixed + each * count / (1 + rung) for fixed, each in lines)
+        return Cost(nbytes * (2 if count == rows else 1), 1, count, 3, unsplit=2)
 
     choice = choose(measure, [0, 0.5, 1], rows, room, splittable=splittable)
     leanest = measure(1 if splittable else rows, 2).nbytes

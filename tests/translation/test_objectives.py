@@ -95,6 +95,7 @@ def test_the_last_encoder_layers_and_the_first_decoder_layers_are_shared(arch):
         (MONO | {"lambda_xe_mono": 0, "lambda_xe_otfd": "0:0,9:0"}, "nothing to learn"),
         ({"mono": ["a.en", "b.txt"]}, "b.txt does not tell its language"),
         ({"train": [*THREE["train"], "c.en", "c.txt"]}, "c.txt does not tell its language"),
+        (THREE | {"word_blank": 0.2}, "--word-blank .* --mono"),
         ({"pretrained_out": True}, "--pretrained-emb"),
         *(
             ({"lambda_xe_otfd": weight}, "--lambda-xe-otfd must be")

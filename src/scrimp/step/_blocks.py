@@ -77,7 +77,8 @@ def _blocks(module: nn.Module, name: str, *, grouped: bool) -> Iterator[Block]:
 
 
 def _is_sequence(module: nn.Module) -> bool:
-    return type(module).forward is nn.Sequential.forward and "forward" not in vars(module)
+    plain = isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward
+    return plain and "forward" not in vars(module)
 
 
 def _is_stage(module: nn.Module) -> bool:

@@ -16,6 +16,7 @@ class Cost:
     burst: float = 1  # the share of that which may be allocated between two looks at the process
     flops: int = 0
     fixed_flops: float = 0  # what any pass wastes, however few its rows, as so much arithmetic
+    unsplit: float = 1  # at most how many times dearer a row is in a batch that is left whole
 
 
 @dataclass(frozen=True)
@@ -60,14 +61,18 @@ def _fewest_pieces(measure: Measure, rung: int, known: int, rows: int, room: int
     slope = 0.0  # more rows add at least what the last ones did
     while True:
         cost = measure(known, rung)
+        if known == rows:
+            return Choice(1, rung, cost.nbytes, cost.burst)
         per_row = max(1, cost.nbytes) / known
         pieces = -(-rows // max(known, int(room / per_row)))
+        if pieces == 1 and per_row * rows * cost.unsplit <= room:
+            return Choice(1, rung, per_row * rows * cost.unsplit, cost.burst)
+        pieces = max(2, pieces)
         size = -(-rows // pieces)
-        if pieces == 1:
-            return Choice(1, rung, per_row * size, cost.burst)
         # Part of the cost is fixed, so even where the rule allows no more, more may fit.
         trial = size if size > _WORTH_A_PROBE * known else -(-rows // (pieces - 1))
         trial = max(trial, min(rows, math.ceil(_WORTH_A_PROBE * known)))
+        trial = rows if per_row * rows <= room else trial
         if cost.nbytes + slope * (trial - known) > room or measure(trial, rung).nbytes > room:
             return Choice(pieces, rung, per_row * size, cost.burst)
         known, slope = trial, (measure(trial, rung).nbytes - cost.nbytes) / (trial - known)

@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from scrimp.memory._windows import windows
 
+UNSPLIT_COST = 3  # at most how many times more torch's own forms hold
 _LEVELS = 2**16  # a rate is rounded to one of these
 
 

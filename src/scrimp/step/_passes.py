@@ -19,7 +19,7 @@ from scrimp.memory._sizes import MIB
 from scrimp.memory._workspace import workspace
 from scrimp.step._blocks import ladder, recomputing
 from scrimp.step._choosing import Choice, Cost
-from scrimp.step._dropout import leaner
+from scrimp.step._dropout import UNSPLIT_COST, leaner
 from scrimp.step._hollow import Shapes
 from scrimp.step._in_place import in_place
 from scrimp.step._pressure import Lookouts, make_room
@@ -48,7 +48,8 @@ class Passes:
         self._model, self._module, self._loss, self._device = model, module, loss, device
         self.ladder = ladder(module)
         self._shapes = Shapes()
-        self.mixes_rows = False  # these three are found out on the way
+        self.mixes_rows = False  # these are all found out on the way
+        self.has_dropout = self.has_instance_norm = False
         self.depends_on_values = False
         self.has_run = False  # whether a whole pass was real, so that its kernels are loaded
 
@@ -79,12 +80,18 @@ class Passes:
                     raise
                 _log.debug("A pass over %d rows could not be measured: %s", rows, error)
                 return Cost(math.inf)
+        # Scripted code hides its calls, but not its operations. Instance norm has the same ones.
+        if probe.takes_statistics and not (self.mixes_rows or self.has_instance_norm):
+            self.mixes_rows = True
+            raise MixesRows
         self.depends_on_values |= probe.depends_on_values
         self.has_run |= not probe.is_hollow
         per_operation, per_weight = _FIXED_FLOPS[self._device.torch.type]
         fixed = per_operation * probe.operations + per_weight * sum(w.numel() for w in weights)
         burst = min(1, probe.burst_bytes / max(1, probe.cost_bytes)) if probe.sees_everything else 1
-        return Cost(probe.cost_bytes, burst, probe.flops, fixed)
+        return Cost(
+            probe.cost_bytes, burst, probe.flops, fixed, UNSPLIT_COST if self.has_dropout else 1
+        )
 
     def on_device(self, rows: Any) -> Any:
         if self._device.is_host:
@@ -149,9 +156,11 @@ class _Calls(TorchFunctionMode):
             self._passes.mixes_rows = True
             if self._is_split:
                 raise MixesRows
+        self._passes.has_instance_norm |= func is F.instance_norm
         result = in_place(func, args, kwargs)
         if result is None and self._is_split:
             result = leaner(func, args, kwargs)
+            self._passes.has_dropout |= result is not None
         if result is None:
             result = func(*args, **kwargs)
         self._lookouts.note(result)

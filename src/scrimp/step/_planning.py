@@ -24,6 +24,8 @@ _FIRST_USE = {"cpu": 96 * MIB, "cuda": 512 * MIB}  # code, threads and buffers o
 _CLOSE_ENOUGH = 0.75  # of a measured shape's size, from which a smaller one takes its cost
 _MOST_SHAPES = 256
 
+_Key = tuple[int, int, bool]  # the rows, the rung, and whether that is the whole batch
+
 
 @dataclass(frozen=True)
 class StepPlan:
@@ -56,7 +58,7 @@ class StepPlanner:
         self._module, self._optimizer, self._passes = module, optimizer, passes
         self._device, self._budget = device, budget
         self._setting: object = None
-        self._costs: dict[RowShape, dict[tuple[int, int], Cost]] = {}
+        self._costs: dict[RowShape, dict[_Key, Cost]] = {}
         self._optimizer_cost = OptimizerCost(0, 0)
         self._runtime: int | None = None
         self.caution = 1.0  # raised when an allocation fails all the same
@@ -130,12 +132,13 @@ class StepPlanner:
 
     def _choose(self, batch: RowBatch, room: int) -> Choice:
         def measure(rows: int, rung: int) -> Cost:
-            if (rows, rung) not in (known := self._costs_like(batch.row_shape, rows, rung)):
+            key = rows, rung, rows == batch.count
+            if key not in (known := self._costs_like(batch.row_shape, key)):
                 free = self._passes.ceiling - self._device.held_bytes()
                 free -= 0 if self._passes.has_run else _FIRST_USE[self._device.torch.type]
                 free = int((free - self._gradient_bytes()) / _GAPS)
-                known[rows, rung] = self._passes.measure(batch, rows, rung, free)
-            return known[rows, rung]
+                known[key] = self._passes.measure(batch, rows, rung, free)
+            return known[key]
 
         ladder = self._passes.ladder
         most = max(1, *map(len, ladder))
@@ -148,11 +151,11 @@ class StepPlanner:
             self.forget()
             return choose(measure, shares, batch.count, room, splittable=False)
 
-    def _costs_like(self, shape: RowShape, rows: int, rung: int) -> dict[tuple[int, int], Cost]:
+    def _costs_like(self, shape: RowShape, key: _Key) -> dict[_Key, Cost]:
         """Those of a shape that is a little larger if they have this one, or else its own."""
-        if (rows, rung) not in self._costs.get(shape, ()):
+        if key not in self._costs.get(shape, ()):
             for other, costs in self._costs.items():
-                if (rows, rung) in costs and _barely_covers(other, shape):
+                if key in costs and _barely_covers(other, shape):
                     return costs
         if len(self._costs) >= _MOST_SHAPES and shape not in self._costs:
             del self._costs[next(iter(self._costs))]

@@ -41,6 +41,7 @@ class Probe(Tally):
         self._most_bytes = 0
         self.operations = self.flops = 0
         self.depends_on_values = False  # whether another batch of this shape may cost more
+        self.takes_statistics = False
 
     @property
     def cost_bytes(self) -> int:
@@ -84,6 +85,8 @@ class Probe(Tally):
             self.flops += 2 * result.numel() * args[_PRODUCTS[name]].shape[-1]
         elif name == "convolution":
             self.flops += 6 * result.numel() * (args[1].numel() // len(args[1]))  # with backward
+        elif name in ("native_batch_norm", "cudnn_batch_norm"):
+            self.takes_statistics |= args[5]
         elif name == "_local_scalar_dense":
             self.depends_on_values |= args[0].dtype in (torch.int32, torch.int64)
         elif name == "_pack_padded_sequence" or (

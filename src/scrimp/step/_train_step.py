@@ -57,6 +57,8 @@ class TrainStep:
                 f"TrainStep needs a model on one device, but this one's parameters are on "
                 f"{len(places)}. Move it with model.to(device) first."
             )
+        if any(map(nn.parameter.is_lazy, module.parameters())):
+            raise InputError("This model has lazy layers. Call it on one small batch first.")
         self._device = device = get_device(places.pop())
         sharers = launch().local_size if device.is_host else 1
         budget = budget_bytes(memory, lambda: device.available_bytes() // sharers)
@@ -130,6 +132,7 @@ class TrainStep:
             chunked = bool(self._loss.chunked)
         while True:
             self.plan, choice, room = planner.plan(measured, chunked_loss=chunked)
+            self._drop_gradients()  # measuring leaves some on weights outside the model
             guard = int(room * planner.caution) if passes.depends_on_values else None
             loss = count = 0.0
             try:

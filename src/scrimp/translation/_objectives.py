@@ -79,6 +79,12 @@ class Objectives:
             for length, (_, weight) in _KINDS.items()
             for route in self._routes(length)
         ]
+        idle = [name for name in (*_NOISE, "word_swap", "lambda_xe_mono") if _is_on(config, name)]
+        if idle and config.train and not config.mono:
+            raise InputError(
+                f"--{idle[0].replace('_', '-')} applies to text with no pairs, and there is none. "
+                "Add --mono FILES, or drop it."
+            )
         if all(objective.weight.is_zero for objective in self.all):
             raise InputError(
                 "There is nothing to learn: every objective has no direction or a weight of 0. "
@@ -188,6 +194,10 @@ class Objectives:
                 languages = list(UNNAMED)
         self._pairs = dict.fromkeys(pairs, ParallelText((), config.encoding))
         self._lines = dict.fromkeys(languages, MonolingualText((), config.encoding))
+
+
+def _is_on(config: TrainConfig, name: str) -> bool:
+    return not LossWeight.parse(str(_or(getattr(config, name), 0))).is_zero
 
 
 def _or(value: object, default: object) -> object:
