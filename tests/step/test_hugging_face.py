@@ -23,6 +23,7 @@ MODELS = {
     "llama": ("LlamaForCausalLM", LLAMA, True),
     "bart": ("BartForConditionalGeneration", BART, True),
     "masked": ("BertForMaskedLM", LAYERS | {"intermediate_size": 32}, True),
+    "biased": ("EsmForMaskedLM", LAYERS | {"intermediate_size": 32}, False),
     "capped": ("Gemma2ForCausalLM", LLAMA, False),
     "scaled": ("CohereForCausalLM", LLAMA, False),
 }
@@ -73,6 +74,27 @@ def test_the_model_still_saves_and_generates(tmp_path):
     model.save_pretrained(tmp_path)
     models = model.eval(), type(model).from_pretrained(tmp_path)
     assert_close(*(each.generate(batch["input_ids"], max_new_tokens=5) for each in models))
+
+
+def test_a_loss_that_is_no_mean_over_labels_is_not_split(monkeypatch):
+    force(monkeypatch, pieces=5)
+    model = build("llama")
+    model.register_forward_hook(lambda _, __, out: type(out)(loss=out.logits.square().sum()))
+    step = scrimp.TrainStep(model, sgd(model.parameters()), "90%")
+    expected = model(**(batch := uneven_batch())).loss.item()
+    assert step(batch) == pytest.approx(expected)
+    assert "not a mean" in step.plan.unsplit_because
+
+
+def test_layers_that_may_be_dropped_are_all_measured():
+    def working(layerdrop):
+        model.model.encoder.layerdrop = model.model.decoder.layerdrop = layerdrop
+        step = scrimp.TrainStep(model, torch.optim.SGD(model.parameters()), "90%")
+        step(batch)
+        return step.plan.parts["working"]
+
+    model, batch = build("bart"), uneven_batch()
+    assert working(0.99) == working(0.0)
 
 
 def test_a_batch_needs_labels():

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import scrimp
 from scrimp.memory._devices import get_device
@@ -211,6 +212,67 @@ def test_scripted_batch_norm_is_seen_and_instance_norm_is_split(monkeypatch):
         assert len(step.plan.micro_batches) == pieces
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_models_own_checkpoints_change_nothing(monkeypatch, reentrant):
+    force(monkeypatch, 3)
+    models, batch = [Tagger(dropout=0.5)], tagged()
+    models.append(copy.deepcopy(models[0]))
+    for block in models[1].blocks:
+        block.forward = lambda x, gain, real=block.forward: checkpoint(
+            lambda x, gain: real(x, gain=gain), x, gain, use_reentrant=reentrant
+        )
+    for model in models:
+        torch.manual_seed(1)
+        scrimp.TrainStep(model, sgd(model.parameters()), "90%", tagging_loss)(batch)
+    assert_close(*(model.state_dict() for model in models))
+
+
+class Updating(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, state):
+        state["x"] = state["x"] + self.layer(state["x"]).tanh()
+        return state
+
+
+def penalised(model, x):
+    x = x.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    return slope.square().sum() + model(x + slope.detach().sign()).sum(), len(x)
+
+
+@pytest.mark.parametrize("case", ["autograd.grad", "changes its argument", "spectral", "squeeze"])
+def test_what_ordinary_code_does(monkeypatch, case):
+    force(monkeypatch, 3, 0 if case in ("autograd.grad", "squeeze") else -1)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
+    if case == "spectral":
+        nn.utils.parametrizations.spectral_norm(model[0])
+    if case == "changes its argument":
+        model = nn.Sequential(Updating(), Updating(), Updating())
+    loss = {
+        "autograd.grad": penalised,
+        "changes its argument": lambda model, x: (model({"x": x})["x"].square().sum(), len(x)),
+        "spectral": lambda model, x: (model(x).square().sum(), len(x)),
+        "squeeze": lambda model, x: (model(x).squeeze() @ x[:, 0], len(x)),
+    }[case]
+    plan = assert_trains_as_plain(model, loss, [torch.randn(6, 4)] * 2).plan
+    assert plan.micro_batches == ((6,) if case == "squeeze" else (2, 2, 2))
+    assert case != "squeeze" or "1 of its rows fails (RuntimeError" in plan.unsplit_because
+
+
+def test_a_fault_of_the_model_is_raised_as_it_is_and_split_can_be_turned_off(monkeypatch):
+    force(monkeypatch, 2)
+    model = Tagger()
+    for split, pieces in ((True, 2), (False, 1)):
+        step = scrimp.TrainStep(model, sgd(model.parameters()), "90%", tagging_loss, split=split)
+        with pytest.raises(IndexError):
+            step([100 + part for part in tagged()])
+        step(tagged())
+        assert len(step.plan.micro_batches) == pieces
+
+
 def test_repeated_blocks_are_found_in_lists_stages_and_attributes():
     def names(model):
         return [block.name for block in ladder(model)[-1]]
@@ -246,18 +308,23 @@ def test_a_pass_with_no_room_is_priced_like_a_real_one_and_changes_nothing(kind)
         ),
     }[kind]()
 
+    model.caches = {}
+
     def loss(model, x):
-        model.cache = getattr(model, "cache", 0) + x
+        model.cache = model.caches.setdefault("x", 2 * x)
+        model.register_buffer("lazy", 3 * x)
         return model(x)[0].square().sum(), len(x)
 
     before, passes = (
         copy.deepcopy(model.state_dict()),
         Passes(model, model, loss, get_device("cpu"), 2**40),
     )
+    passes.begin()
     real, *sized = (passes.measure(RowBatch(x), 4, 0, room).nbytes for room in (2**40, 0, MIB))
     assert all(0.95 * real <= cost <= 1.6 * real for cost in sized)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not hasattr(model, "cache")
+    assert not model.caches
 
 
 def test_a_batch_that_costs_more_than_its_first_row_says_is_cut_finer(monkeypatch):
@@ -278,10 +345,12 @@ def test_a_batch_that_costs_more_than_its_first_row_says_is_cut_finer(monkeypatc
 
 
 def test_bad_gradients_and_empty_counts_leave_the_weights_alone(caplog):
-    model = nn.Linear(2, 1)
+    model = nn.Sequential(nn.Linear(2, 1), nn.BatchNorm1d(1))
     before, optimizer = copy.deepcopy(model.state_dict()), torch.optim.AdamW(model.parameters())
     step = scrimp.TrainStep(model, optimizer, loss=lambda m, x: (m(x).sum(), int(x.any())))
+    model.eval()
     assert step(torch.zeros(3, 2)) == step(torch.zeros(0, 2)) == 0
+    model.train()
     for _ in range(4):
         assert math.isnan(step(torch.full((3, 2), math.nan)))
     with pytest.raises(scrimp.ScrimpError, match="5 gradients in a row"):

@@ -22,6 +22,7 @@ _PARTS = {
     "kernels": "what the matrix library compiles or keeps",
     "text": "the vocabulary, batch order and lines in hand",
     "temporaries": "what kernels and threads allocate for themselves",
+    "start-up": "what learning the vocabulary or the lexicon needs beyond all that",
 }
 _DEMO_WORDS = 12
 

@@ -48,6 +48,7 @@ class Plan:
     fixed_parts: dict[str, int]
     workspace_bytes: int
     smallest_workspace: int  # holds the worst single sentence of every phase
+    earlier_peak: int = 0  # of a phase that ends before this one begins
     measured_runtime: int = 0  # before it was rounded up for `fixed_parts`
     streams: bool = False  # whether the optimizer's state waits outside the budget
     in_memory_bytes: int = 0  # the smallest budget at which it does not
@@ -58,7 +59,9 @@ class Plan:
 
     @property
     def parts(self) -> dict[str, int]:
-        return self.fixed_parts | {"workspace": self.workspace_bytes}
+        parts = self.fixed_parts | {"workspace": self.workspace_bytes}
+        beyond = self.earlier_peak - sum(parts.values())
+        return parts | ({"start-up": beyond} if beyond > 0 else {})
 
     @property
     def predicted_peak_bytes(self) -> int:

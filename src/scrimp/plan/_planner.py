@@ -184,5 +184,6 @@ def _share_out(
         fixed_parts=parts | {"kernels": kernels(tiling)},
         workspace_bytes=max(least, min(least + spare, most)),
         smallest_workspace=least,
+        earlier_peak=phase.earlier_peak,
         measured_runtime=machine.measured_bytes,
     )

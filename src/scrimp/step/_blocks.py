@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -13,9 +13,11 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from scrimp.step._restoring import BufferValues, replaced
+from scrimp.loading._nested import map_tensors
+from scrimp.memory._sizes import MIB
+from scrimp.step._restoring import Buffers, replaced
 
-Context = Callable[[], AbstractContextManager[object]]
+_LARGEST_BUFFER = MIB  # that a block copies; larger ones are tables and masks
 
 
 @dataclass(frozen=True)
@@ -38,18 +40,17 @@ def ladder(model: nn.Module) -> list[tuple[Block, ...]]:
 
 
 @contextmanager
-def recomputing(blocks: Sequence[Block], context: Context) -> Iterator[None]:
-    """`context` is entered again for each second run."""
+def recomputing(blocks: Sequence[Block]) -> Iterator[None]:
     runs: dict[nn.Module, list[range]] = {}
     with ExitStack() as stack:
         for block in blocks:
             if block.layers is None:
-                twice = partial(_twice, [block.module], block.module.forward, context)
+                twice = partial(_twice, [block.module], block.module.forward)
                 stack.enter_context(replaced(block.module, "forward", twice))
             else:
                 runs.setdefault(block.module, []).append(block.layers)
         for module, ranges in runs.items():
-            forward = partial(_sequence, list(module), ranges, context)  # type: ignore[call-overload]
+            forward = partial(_sequence, list(module), ranges)  # type: ignore[call-overload]
             stack.enter_context(replaced(module, "forward", forward))
         yield
 
@@ -104,11 +105,11 @@ def _can_start(layer: nn.Module) -> bool:
     return has_matrix and not (_is_sequence(layer) and getattr(first, "inplace", False))
 
 
-def _sequence(layers: list[nn.Module], runs: list[range], context: Context, x: Any) -> Any:
+def _sequence(layers: list[nn.Module], runs: list[range], x: Any) -> Any:
     done = 0
     for run in runs:
         x, part = _chain(layers[done : run.start], x), layers[run.start : run.stop]
-        x, done = _twice(part, partial(_chain, part), context, x), run.stop
+        x, done = _twice(part, partial(_chain, part), x), run.stop
     return _chain(layers[done:], x)
 
 
@@ -119,30 +120,26 @@ def _chain(layers: list[nn.Module], x: Any) -> Any:
 
 
 def _twice(
-    modules: list[nn.Module],
-    forward: Callable[..., Any],
-    context: Context,
-    /,
-    *args: Any,
-    **kwargs: Any,
+    modules: list[nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """The second run draws the same random numbers, and leaves the buffers as the first did."""
+    """The second run has the same arguments, buffers and random numbers, and changes nothing."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    before, is_first = BufferValues(modules), True
+    before, is_first = Buffers(modules, _LARGEST_BUFFER), True
+    # The first run may change a dict or a list that it is given.
+    again = map_tensors([args, kwargs], lambda tensor: tensor)
 
-    def run(*inputs: Any) -> Any:
+    def run(*_: Any) -> Any:
         nonlocal is_first
         if is_first:
             is_first = False
-            return forward(*inputs[: len(args)], **kwargs)
-        after = BufferValues(modules)
-        before.restore()
+            return forward(*args, **kwargs)
+        after = Buffers(modules, _LARGEST_BUFFER)
+        before.restore_values()
         try:
-            with context():
-                return forward(*inputs[: len(args)], **kwargs)
+            return forward(*again[0], **again[1])
         finally:
-            after.restore()
+            after.restore_values()
 
-    # torch finds the card whose random state to keep among the positional arguments.
+    # Given the tensors, torch checks that they stay unchanged, and keeps their card's random state.
     return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from scrimp.memory._windows import windows
 
@@ -49,6 +48,8 @@ def _draw(like: Tensor, rate: float) -> tuple[Tensor, float]:
 
 
 def _masked(x: Tensor, kept: Tensor, gain: float) -> Tensor:
+    if torch.is_grad_enabled():  # a gradient that will be differentiated in turn
+        return x * kept * gain
     out = kept.to(x.dtype)
     return torch.addcmul(x.new_zeros(()), out, x, value=gain, out=out)
 
@@ -61,7 +62,6 @@ class _Dropout(torch.autograd.Function):
         return _masked(x, kept, ctx.gain)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return _masked(grad, ctx.saved_tensors[0], ctx.gain), None
 
@@ -76,9 +76,14 @@ class _DroppedProduct(torch.autograd.Function):
         return (_masked(weights, kept, ctx.gain) @ values).detach()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         weights, values, kept = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return (
+                _masked(grad @ values.mT, kept, ctx.gain),
+                _masked(weights, kept, ctx.gain).mT @ grad,
+                None,
+            )
         mask = kept.to(weights.dtype)
         grad = grad * ctx.gain
         return (grad @ values.mT).mul_(mask), mask.mul_(weights).mT @ grad, None

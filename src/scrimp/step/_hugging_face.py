@@ -3,22 +3,23 @@
 Nothing here imports transformers: a model is known by what it does.
 """
 
-import logging
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+import math
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from scrimp.errors import InputError
 from scrimp.memory._sizes import MIB
 from scrimp.nn._cross_entropy import loss_and_gradients
 from scrimp.step._in_place import gradient_of, takes_gradient_in_place
 from scrimp.step._restoring import replaced
+from scrimp.step._rows import RowBatch
 
-_log = logging.getLogger("scrimp")
 _IGNORED = -100
 _CHECKED_TOKENS = 8
 _CHUNK_ROWS = 256, 128, 64  # of logits: the first that fits in `_CHUNK_BYTES`, or else the last
@@ -43,24 +44,47 @@ class HuggingFaceLoss:
         # A model that goes on from its input predicts each label from the tokens before it.
         generates = getattr(model, "can_generate", bool)()
         self._shifted = generates and not getattr(model.config, "is_encoder_decoder", False)
-        self.chunked: bool | None = None  # until it is checked
-
-    def check(self, row: Any) -> None:
-        """Find out whether the model's loss is plain cross-entropy of what its head returns.
-
-        The head is made to return large random logits, as a cap would not show on small ones.
-        """
-        labels, head = _labels(row), self._head
         self.chunked = False
-        if type(head) is not nn.Linear or labels.dim() != 2 or labels.is_floating_point():
-            return
+        self.adds_up: bool | None = None  # over rows; None until it is checked
+
+    def check(self, rows: Any) -> None:
+        """Find out what kind of loss the model has, from a few tokens of one or two rows."""
+        short = {**rows, "labels": _labels(rows).clamp(min=0)}
+        if any(_is_tokens(value) for name, value in short.items() if "input_ids" in name):
+            short |= {n: v[:, :_CHECKED_TOKENS].clone() for n, v in short.items() if _is_tokens(v)}
+        batch = RowBatch(short)
+        with torch.autocast(_labels(short).device.type, enabled=False):
+            self.chunked = self._is_plain_cross_entropy(batch.rows(slice(0, 1)))
+            if self.chunked or batch.count > 1:
+                self.adds_up = self.chunked or self._adds_up(batch)
+
+    def _adds_up(self, batch: RowBatch) -> bool:
+        """Whether the loss of two rows with different numbers of labels is the sum of theirs."""
+        both, modes = batch.rows(slice(0, 2)), {m: m.training for m in self._model.modules()}
+        if _is_tokens(labels := both["labels"]):
+            labels[1, 2:] = _IGNORED
+        try:
+            with torch.no_grad():
+                self._model.eval()
+                spans = slice(0, 2), slice(0, 1), slice(1, 2)
+                whole, *parts = (float(self(None, batch.rows(span))[0]) for span in spans)
+        except (RuntimeError, ValueError, IndexError):
+            return False
+        finally:
+            for module, training in modes.items():
+                module.training = training
+        coarsest = max(
+            torch.finfo(w.dtype).eps for w in self._model.parameters() if w.is_floating_point()
+        )
+        return math.isclose(whole, sum(parts), rel_tol=max(1e-4, 3 * coarsest))
+
+    def _is_plain_cross_entropy(self, row: Any) -> bool:
+        """The head is made to return large random logits, as a cap would not show on small ones."""
+        labels, head = _labels(row), self._head
+        if type(head) is not nn.Linear or not _is_tokens(labels):
+            return False
         if any(w.requires_grad and not takes_gradient_in_place(w) for w in head.parameters()):
-            return
-        short = {
-            name: value[:, :_CHECKED_TOKENS].contiguous() if _is_tokens(value) else value
-            for name, value in row.items()
-        }
-        short["labels"] = labels = short["labels"].clamp(min=0)
+            return False
         logits = 10 * torch.randn(*labels.shape, head.out_features, device=labels.device)
         found = []
 
@@ -70,18 +94,19 @@ class HuggingFaceLoss:
 
         with (
             suppress(RuntimeError, ValueError, IndexError),  # a model that cannot take so few
-            torch.no_grad(),
-            torch.autocast(labels.device.type, enabled=False),
+            torch.enable_grad(),
+            saved_tensors_hooks(lambda _: None, torch.as_tensor),  # there will be no backward
             replaced(head, "forward", loud),
         ):
-            own = float(self._model(**short).loss)
-            for shifted in (self._shifted, not self._shifted):
+            own = self._model(**row).loss
+            # If it has a gradient, some weight reaches it by another way than through the head.
+            for shifted in () if own.requires_grad else (self._shifted, not self._shifted):
                 targets = _targets(labels, shifted).flatten()
                 plain = F.cross_entropy((logits + self._added_bias()).flatten(0, 1), targets)
-                if found == [labels.shape] and abs(own - float(plain)) <= 3e-6 * abs(own):
-                    self.chunked, self._shifted = True, shifted
-                    return
-        _log.info("This model's loss is not plain cross-entropy of its head, so it keeps its own.")
+                if found == [labels.shape] and math.isclose(own, plain, rel_tol=3e-6):
+                    self._shifted = shifted
+                    return True
+        return False
 
     @staticmethod
     def dearest(batch: Any) -> Any:
@@ -148,15 +173,25 @@ class HuggingFaceLoss:
         return bias.view(-1) if isinstance(bias, Tensor) and not bias.requires_grad else 0.0
 
 
-@contextmanager
-def without_cache(model: nn.Module) -> Iterator[None]:
+def without_cache(model: nn.Module) -> AbstractContextManager[object]:
     """Training has no use for a cache of keys and values, and a second run would add to it."""
-    configs = {id(c): c for module in model.modules() if (c := vars(module).get("config"))}
-    with ExitStack() as stack:
-        for config in configs.values():
-            if getattr(config, "use_cache", None) is True:
-                stack.enter_context(replaced(config, "use_cache", False))
-        yield
+    return _set_to(model, "use_cache", False)
+
+
+def every_layer(model: nn.Module) -> AbstractContextManager[object]:
+    """LayerDrop skips layers at random, and a cost has to hold for all of them."""
+    return _set_to(model, "layerdrop", 0.0)
+
+
+def _set_to(model: nn.Module, name: str, value: object) -> ExitStack:
+    """On each module and each config that has it turned on."""
+    owners = {id(o): o for m in model.modules() for o in (m, vars(m).get("config"))}
+    stack = ExitStack()
+    for owner in owners.values():
+        now = getattr(owner, "__dict__", {}).get(name)
+        if type(now) is type(value) and now:
+            stack.enter_context(replaced(owner, name, value))
+    return stack
 
 
 def _labels(batch: Any) -> Tensor:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from scrimp.sparse._rows import add_rows_
 
@@ -33,19 +32,25 @@ def takes_gradient_in_place(weight: Any) -> bool:
     )
 
 
-def in_place(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The result of the call, if it is an embedding or a linear layer that can work this way."""
-    if func is F.embedding and _is_large(args[1]):
-        options = (kwargs.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse"))
-        if not any(options):
-            return _Lookup.apply(*args, kwargs.get("padding_idx"))  # type: ignore[no-untyped-call]
-    elif func is F.linear and not kwargs and _is_plain_product(args[0], args[1]):
-        return _Product.apply(*(*args, None)[:3], False)  # type: ignore[no-untyped-call]
-    elif func is torch.addmm and not kwargs and _is_plain_product(*args[1:3]):
-        bias, x, weight = args
-        if bias.shape == weight.shape[1:]:
-            return _Product.apply(x, weight, bias, True)  # type: ignore[no-untyped-call]
-    return None
+class InPlace:
+    """Takes over embeddings and linear layers."""
+
+    def __init__(self) -> None:
+        self.adds = True  # False while the model asks autograd for gradients of its own
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result, if this is a call that can work this way."""
+        if func is F.embedding and _is_large(args[1]):
+            options = (kwargs.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse"))
+            if not any(options):
+                return _Lookup.apply(*args, kwargs.get("padding_idx"), self)  # type: ignore[no-untyped-call]
+        elif func is F.linear and not kwargs and _is_plain_product(args[0], args[1]):
+            return _Product.apply(*(*args, None)[:3], False, self)  # type: ignore[no-untyped-call]
+        elif func is torch.addmm and not kwargs and _is_plain_product(*args[1:3]):
+            bias, x, weight = args
+            if bias.shape == weight.shape[1:]:
+                return _Product.apply(x, weight, bias, True, self)  # type: ignore[no-untyped-call]
+        return None
 
 
 def _is_large(weight: Any) -> bool:
@@ -60,37 +65,42 @@ def _is_plain_product(x: Any, weight: Any) -> bool:
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None, how: InPlace) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.weight, ctx.padding = weight, padding
+        ctx.weight, ctx.padding, ctx.how = weight, padding, how
         return F.embedding(ids, weight)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ids, rows = ctx.saved_tensors[0].reshape(-1).long(), grad.reshape(-1, grad.shape[-1])
         if ctx.padding is not None:
             rows = rows * (ids != ctx.padding % len(ctx.weight))[:, None]
+        if not ctx.how.adds:
+            return None, torch.zeros_like(ctx.weight).index_add(0, ids, rows), None, None
         add_rows_(gradient_of(ctx.weight), ids, rows)
-        return None, None, None
+        return None, None, None, None
 
 
 class _Product(torch.autograd.Function):
     """`F.linear`, for a weight that is (outputs, inputs) or, if `flipped`, (inputs, outputs)."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool, how: InPlace
+    ) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.weight, ctx.flipped = weight, flipped
+        ctx.weight, ctx.flipped, ctx.how = weight, flipped, how
         # Not a view, which the model could not then change in place.
         return F.linear(x, weight.T if flipped else weight, bias).detach()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), weight, total = ctx.saved_tensors, ctx.weight, gradient_of(ctx.weight)
+        (x,), weight = ctx.saved_tensors, ctx.weight
         grad, rows = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
-        total.addmm_(*((rows.T, grad) if ctx.flipped else (grad.T, rows)))
-        wants_x, _, wants_bias, _ = ctx.needs_input_grad
+        left, right = (rows.T, grad) if ctx.flipped else (grad.T, rows)
+        weight_grad = None if ctx.how.adds else left @ right
+        if ctx.how.adds:
+            gradient_of(weight).addmm_(left, right)
+        wants_x, _, wants_bias, *_ = ctx.needs_input_grad
         x_grad = (grad @ (weight.T if ctx.flipped else weight)).view(x.shape) if wants_x else None
-        return x_grad, None, grad.sum(0) if wants_bias else None, None
+        return x_grad, weight_grad, grad.sum(0) if wants_bias else None, None, None

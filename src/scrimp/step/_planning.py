@@ -15,7 +15,7 @@ from scrimp.plan._steady import steady
 from scrimp.ranks._launch import even_sections
 from scrimp.step._choosing import Choice, Cost, choose
 from scrimp.step._optimizer_cost import OptimizerCost, held_bytes, optimizer_cost, trained_by
-from scrimp.step._passes import MixesRows, Passes
+from scrimp.step._passes import Passes
 from scrimp.step._rows import RowBatch, RowShape
 
 _GAPS = 1.1  # what the allocator holds for each byte of tensors
@@ -63,23 +63,28 @@ class StepPlanner:
         self._runtime: int | None = None
         self.caution = 1.0  # raised when an allocation fails all the same
 
-    def plan(self, batch: RowBatch, *, chunked_loss: bool) -> tuple[StepPlan, Choice, int]:
-        """The plan, the choice behind it, and its room for tensors. No gradient may be held."""
-        self._follow_changes()
+    def plan(
+        self, batch: RowBatch, reason: str | None, *, chunked_loss: bool
+    ) -> tuple[StepPlan, Choice, int]:
+        """The plan, the choice behind it, and its room for tensors. No gradient may be held.
+
+        `reason` is why the batch must stay whole, if it must.
+        """
         if not self._passes.has_run:
-            self._choose(batch, room=2**62)  # one small pass, which loads the kernels
+            self._choose(
+                batch, room=2**62, splittable=not reason
+            )  # one small pass, which loads the kernels
         parts = self._fixed_parts()
         while True:  # measuring may load more, and so change the room
             room = int((self._budget - sum(parts.values())) / _GAPS / self.caution)
-            choice = self._choose(batch, room)
+            choice = self._choose(batch, room, splittable=not reason)
             before, parts = parts, self._fixed_parts()
             if parts == before:
                 break
-        reason = self._unsplittable(batch)
         if choice.nbytes == math.inf:
             raise ScrimpError(
-                f"No pass over this batch fits in {format_size(self._budget)}, and the model reads "
-                "its own values, so the need cannot be worked out. Try a larger budget."
+                f"No pass over this batch fits in {format_size(self._budget)}, and one that was "
+                f"only sized failed ({self._passes.last_fault}). Try a larger budget."
             )
         working = max(choice.nbytes * _GAPS * self.caution, self._optimizer_cost.step_bytes)
         parts["working"] = math.ceil(working)
@@ -92,8 +97,8 @@ class StepPlanner:
     def forget(self) -> None:
         self._costs.clear()
 
-    def _follow_changes(self) -> None:
-        """Costs hold until the model is frozen, thawed, or run in another mode."""
+    def follow_changes(self) -> bool:
+        """Whether the model was frozen, thawed or put in another mode, which voids all costs."""
         kind = self._device.torch.type
         setting = (
             [module.training for module in self._module.modules()],
@@ -101,12 +106,13 @@ class StepPlanner:
             len(trained_by(self._optimizer)),
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
         )
-        if setting != self._setting:
-            self._setting, self._passes.mixes_rows = setting, False
+        if changed := setting != self._setting:
+            self._setting = setting
             self._optimizer_cost = optimizer_cost(self._optimizer, self._device)
             self.forget()
             for weight in self._module.parameters():
                 weight.detach().sum()  # one that is mapped from a file is not resident until read
+        return changed
 
     def _fixed_parts(self) -> dict[str, int]:
         kind, state = self._device.torch.type, held_bytes(self._optimizer)
@@ -126,11 +132,7 @@ class StepPlanner:
     def _gradient_bytes(self) -> int:
         return sum(w.nbytes for w in self._module.parameters() if w.requires_grad)
 
-    def _unsplittable(self, batch: RowBatch) -> str | None:
-        mixing = "BatchNorm takes its statistics over all of it"
-        return batch.unsplittable or (mixing if self._passes.mixes_rows else None)
-
-    def _choose(self, batch: RowBatch, room: int) -> Choice:
+    def _choose(self, batch: RowBatch, room: int, *, splittable: bool) -> Choice:
         def measure(rows: int, rung: int) -> Cost:
             key = rows, rung, rows == batch.count
             if key not in (known := self._costs_like(batch.row_shape, key)):
@@ -143,13 +145,7 @@ class StepPlanner:
         ladder = self._passes.ladder
         most = max(1, *map(len, ladder))
         shares = [len(blocks) / most for blocks in ladder[:-1]] + [float(bool(ladder[-1]))]
-        try:
-            return choose(
-                measure, shares, batch.count, room, splittable=not self._unsplittable(batch)
-            )
-        except MixesRows:
-            self.forget()
-            return choose(measure, shares, batch.count, room, splittable=False)
+        return choose(measure, shares, batch.count, room, splittable=splittable)
 
     def _costs_like(self, shape: RowShape, key: _Key) -> dict[_Key, Cost]:
         """Those of a shape that is a little larger if they have this one, or else its own."""

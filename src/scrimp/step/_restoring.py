@@ -1,54 +1,55 @@
 """Putting back what a pass over a model changes."""
 
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import torch
 from torch import nn
 
 from scrimp.memory._devices import Device
 from scrimp.memory._sizes import MIB
 
-_LARGEST_COPIED = 4 * MIB  # larger buffers are tables and masks, which no pass writes to
+_LARGEST_BUFFER = 64 * MIB
 
 
-class BufferValues:
-    """Such as BatchNorm's running statistics."""
+class Buffers:
+    """The values of those up to some size, such as BatchNorm's running statistics."""
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._buffers = [
-            (owner, name, buffer)
-            for module in modules
-            for owner in module.modules()
-            for name, buffer in owner.named_buffers(recurse=False)
-        ]
+    def __init__(self, modules: Iterable[nn.Module], largest: int) -> None:
         self._values = [
             (buffer, buffer.detach().clone())
-            for _, _, buffer in self._buffers
-            if buffer.numel() * buffer.element_size() <= _LARGEST_COPIED
+            for module in modules
+            for buffer in module.buffers()
+            if buffer.numel() * buffer.element_size() <= largest and buffer.dtype != torch.bool
         ]
 
-    def restore(self) -> None:
-        for owner, name, buffer in self._buffers:
-            if getattr(owner, name) is not buffer:
-                setattr(owner, name, buffer)
+    def restore_values(self) -> None:
         for buffer, value in self._values:
-            if buffer.shape == value.shape and not buffer.is_inference():
+            is_view = buffer.layout != torch.strided or 0 in buffer.stride()
+            if buffer.shape == value.shape and not is_view and not buffer.is_inference():
                 buffer.data.copy_(value)  # through `data`, or autograd would refuse what it saved
 
 
 class Snapshot:
-    """A model's buffers and attributes, and the random state."""
+    """The random state, and a model's buffers, attributes, dicts and lists."""
 
     def __init__(self, model: nn.Module, device: Device) -> None:
         self._device, self._random = device, device.random_state()
-        self._buffers = BufferValues([model])
-        self._attributes = [(module, dict(vars(module))) for module in model.modules()]
+        self.buffers = Buffers([model], _LARGEST_BUFFER)
+        self._containers: list[tuple[Any, Any]] = [
+            (held, held.copy() if held else ())
+            for module in model.modules()
+            for held in (vars(module), *vars(module).values())
+            if type(held) in (dict, OrderedDict, defaultdict, list)
+        ]
 
     def restore(self) -> None:
-        for module, attributes in self._attributes:
-            vars(module).clear()
-            vars(module).update(attributes)
-        self._buffers.restore()
+        for container, contents in self._containers:
+            container.clear()
+            container.extend(contents) if type(container) is list else container.update(contents)
+        self.buffers.restore_values()
         self._device.set_random_state(self._random)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -16,12 +17,13 @@ from scrimp.memory._sizes import Size, budget_bytes, format_size
 from scrimp.memory._workspace import workspace
 from scrimp.ranks._launch import launch
 from scrimp.sparse._clipping import clip_grad_norm_
+from scrimp.step._calls import CannotSplit
 from scrimp.step._hugging_face import HuggingFaceLoss, without_cache
 from scrimp.step._optimizer_cost import needs_closure, trained_by
-from scrimp.step._passes import Loss, MixesRows, Passes
+from scrimp.step._passes import Loss, Passes
 from scrimp.step._planning import StepPlan, StepPlanner
+from scrimp.step._probe import OutOfRoom
 from scrimp.step._replicas import Replicas
-from scrimp.step._restoring import Snapshot
 from scrimp.step._rows import RowBatch
 
 _log = logging.getLogger("scrimp")
@@ -34,6 +36,7 @@ class TrainStep:
     `loss(model, micro_batch)` returns the summed loss and its count. Without it, the model is a
     Hugging Face one and batches hold `labels`. `memory` covers the whole process. The model is
     also called on parts of each new shape of batch, to learn their cost, which leaves no trace.
+    Pass `split=False` if rows affect each other, as in a contrastive loss.
     """
 
     plan: StepPlan | None  # of the last batch
@@ -46,6 +49,8 @@ class TrainStep:
         memory: Size | None = None,
         loss: Loss | None = None,
         clip_norm: float | None = None,
+        *,
+        split: bool = True,
     ) -> None:
         if clip_norm is not None and not clip_norm >= 0:
             raise InputError(f"clip_norm must be 0 or more, but got {clip_norm!r}.")
@@ -68,6 +73,8 @@ class TrainStep:
         self._loss = loss or HuggingFaceLoss(module)
         self._passes = Passes(model, module, self._loss, device, budget)
         self._planner = StepPlanner(module, optimizer, self._passes, device, budget)
+        self._split = split
+        self._found_reason: str | None = None  # why a batch could not be split
         self.plan, self.skipped, self._skipped_in_a_row = None, 0, 0
 
     def __call__(self, batch: Any) -> float:
@@ -92,8 +99,9 @@ class TrainStep:
         """To those of the mean loss, which is returned with their norm; None if nothing counted."""
         replicas, failure, sums = self._replicas, None, (0.0, 0.0)
         replicas.share_buffers()
-        snapshot, threads = Snapshot(self._module, self._device), torch.get_num_threads()
+        self._passes.begin()
         try:
+            threads = torch.get_num_threads()
             with replicas.apart(), without_cache(self._module), keeping_freed_memory(threads):
                 sums = self._accumulate(rows) if rows.count else self._drop_gradients()
         except ScrimpError as error:
@@ -102,7 +110,7 @@ class TrainStep:
         failed, minimum = replicas.reduce([failure is not None, own], "MAX")
         if failed:
             self._drop_gradients()
-            snapshot.restore()
+            self._passes.undo()
             raise failure if failure and own == minimum else _from_another_rank(int(minimum))
 
         workspace(self._device.torch).release()  # the optimizer's step has the room now
@@ -121,40 +129,50 @@ class TrainStep:
     def _accumulate(self, rows: RowBatch) -> tuple[float, float]:
         """The summed loss and its count. If the plan proves wrong, start again with another."""
         passes, planner = self._passes, self._planner
-        snapshot = Snapshot(self._module, self._device)
         self._drop_gradients()
-        measured, chunked, planner.caution = rows, False, 1
-        if isinstance(self._loss, HuggingFaceLoss):
-            if self._loss.chunked is None:
-                self._loss.check(passes.on_device(rows.rows(slice(0, 1))))
-                snapshot.restore()
-            measured = RowBatch(self._loss.dearest(rows.rows(slice(0, rows.count))))
-            chunked = bool(self._loss.chunked)
+        if planner.follow_changes():
+            self._found_reason = None
+        measured, chunked, stated = self._prepared(rows)
+        reason, planner.caution = stated or self._found_reason, 1
         while True:
-            self.plan, choice, room = planner.plan(measured, chunked_loss=chunked)
-            self._drop_gradients()  # measuring leaves some on weights outside the model
-            guard = int(room * planner.caution) if passes.depends_on_values else None
-            loss = count = 0.0
+            guard = self.plan = None
             try:
-                for start, end in pairwise(accumulate(self.plan.micro_batches, initial=0)):
-                    part = passes.run(rows, slice(start, end), choice, guard)
-                    loss, count = loss + part[0], count + part[1]
-                return loss, count
-            except MixesRows:  # in a branch that no measured row took
-                planner.forget()
+                self.plan, choice, room = planner.plan(measured, reason, chunked_loss=chunked)
+                self._drop_gradients()  # measuring leaves some on weights outside the model
+                guard = int(room * planner.caution) if passes.traits.depends_on_values else None
+                bounds = pairwise(accumulate(self.plan.micro_batches, initial=0))
+                parts = [passes.run(rows, slice(*ends), choice, guard) for ends in bounds]
+            except CannotSplit as refusal:
+                reason = str(refusal)
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
+                if not is_out_of_memory(error) or self.plan is None:
                     raise
                 if guard is None:
                     _log.warning("An allocation failed inside the budget. Trying smaller pieces.")
                 planner.caution *= max(2, room / max(1, self.plan.parts["working"]))
+            else:
+                self._found_reason = self._found_reason if stated else reason
+                return sum(loss for loss, _ in parts), sum(count for _, count in parts)
             self._drop_gradients()
-            snapshot.restore()
+            passes.undo()
+
+    def _prepared(self, rows: RowBatch) -> tuple[RowBatch, bool, str | None]:
+        """The batch to measure, whether the loss is chunked, and any reason to keep it whole."""
+        loss, reason = self._loss, rows.unsplittable if self._split else "split is False"
+        if not isinstance(loss, HuggingFaceLoss):
+            return rows, False, reason
+        if loss.adds_up is None:
+            with suppress(OutOfRoom), self._passes.trying():
+                loss.check(self._passes.on_device(rows.rows(slice(0, min(2, rows.count)))))
+        if loss.adds_up is False:
+            reason = "the model's loss is not a mean over its labels; pass loss= to say what it is"
+        return RowBatch(loss.dearest(rows.rows(slice(0, rows.count)))), loss.chunked, reason
 
     def _is_usable(self, norm: float | None) -> bool:
         if norm is None or math.isfinite(norm):
             self._skipped_in_a_row = 0
             return norm is not None
+        self._passes.snapshot.buffers.restore_values()
         self.skipped, self._skipped_in_a_row = self.skipped + 1, self._skipped_in_a_row + 1
         if self._skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
             raise ScrimpError(

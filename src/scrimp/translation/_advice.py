@@ -44,6 +44,8 @@ def ideas(config: TrainConfig, spec: Spec) -> Iterator[Changes]:
     yield {"max_len": max(1, config.max_len // 2)}
     if not config.vocab and spec.vocab_size >= 1000:
         yield {"vocab_size": spec.vocab_size // 2}
+    if config.word_swap:
+        yield {"word_swap": 0}
     yield from ({"optimizer": kind} for kind in ("adamw8bit", "adafactor"))
 
 

@@ -36,7 +36,7 @@ def export_ctranslate2(
     config = folder.read_config()
     if config.arch != "transformer":
         raise InputError(
-            f"{folder.path} cannot be exported: it is an {config.arch} model, and CTranslate2 runs "
+            f"{folder.path} cannot be exported: its --arch is {config.arch}, and CTranslate2 runs "
             "only Transformers. Serve it with scrimp.Translator, or train with --arch transformer."
         )
     direction = pick_direction(Objectives(config).directions, source, target, ("--from", "--to"))

@@ -7,8 +7,9 @@ take later, and that phase adds nothing to its peak.
 import logging
 import sys
 import zlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 from scrimp.errors import InputError
 from scrimp.memory import _host
@@ -30,6 +31,7 @@ from scrimp.translation._objectives import Objectives
 from scrimp.translation._run_folder import Progress, RunFolder
 
 _log = logging.getLogger("scrimp")
+_LONGEST_PIECE = 32  # characters, on average over a line
 _SMALLEST_RUNTIME = 220 * MIB  # no run is smaller than Python with torch
 # Files are compared by their contents, and a preset by the sizes that it stands for.
 _MAY_CHANGE = {*FILE_LISTS, *FILES, "encoding", "preset", "tensorboard"}
@@ -44,12 +46,14 @@ class Learning:
 
     start_bytes: int
     added_bytes: int  # 0 if there is nothing to learn
+    halved_bytes: int  # the same for half as many pieces
     after_torch: bool
 
-    def peak_bytes(self, runtime_bytes: int) -> int:
+    def peak_bytes(self, runtime_bytes: int, *, halved: bool) -> int:
+        added = self.halved_bytes if halved else self.added_bytes
         if self.after_torch:  # a second call, with the budget that this one names, starts later
-            return max(self.start_bytes, runtime_bytes) + self.added_bytes
-        return steady("text", self.start_bytes, 8 * MIB) + self.added_bytes
+            return max(self.start_bytes, runtime_bytes) + added
+        return steady("text", self.start_bytes, 8 * MIB) + added
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,11 @@ class Inputs:
 def examine(config: TrainConfig, saved_vocab: Path | None = None) -> Inputs:
     """For resolved settings."""
     objectives = Objectives(config)
-    validated = objectives.validation() if config.train or config.mono else {}
+    if config.train or config.mono:
+        objectives.validation()
+        for text in objectives.unused:
+            _log.warning(f"No objective reads the {text} text. Add it to a --*-directions flag.")
+    one_way = len(objectives.directions) == 1 and config.para_directions is None
     given = Path(config.vocab) if config.vocab else saved_vocab
     vocabulary = Vocabulary.read_model(given) if given else None
     tune_allocator()
@@ -75,12 +83,14 @@ def examine(config: TrainConfig, saved_vocab: Path | None = None) -> Inputs:
     held_out = parallel_text(config, "valid").survey()
     pairs, mono = parallel_text(config, "train").survey(share), _survey_mono(config, share)
     surveys = pairs + mono
-    references = held_out if len(validated) > 1 else held_out[1::2] or mono
+    references = [found.longest for found in (held_out[1::2] if one_way else held_out)]
+    if not held_out:  # round trips score against lines within --max-len
+        references = [min(found.longest, _LONGEST_PIECE * config.max_len) for found in mono]
     vectors = vector_file(config)
     vector_marks = [vectors.fingerprint()] if vectors else []
 
     key = config.tokens, config.vocab_size, *(found.fingerprint for found in surveys)
-    vocabulary, added = vocabulary or _learned.get(key), 0
+    vocabulary, added = vocabulary or _learned.get(key), [0, 0]
     if surveys and vocabulary is None:
         vocabulary, added = _learn(config, [x for found in surveys for x in found.sample], start)
         if vocabulary:
@@ -102,8 +112,8 @@ def examine(config: TrainConfig, saved_vocab: Path | None = None) -> Inputs:
         },
         lines=sum(found.lines for found in pairs[::2] + mono) or None,
         longest_line=max((found.longest for found in (*surveys, *held_out)), default=0),
-        longest_reference=max((found.longest for found in references), default=0),
-        learning=Learning(start, added, after_torch),
+        longest_reference=max(references, default=0),
+        learning=Learning(start, added[0], added[1], after_torch),
     )
 
 
@@ -122,14 +132,14 @@ def _survey_mono(config: TrainConfig, sample_chars: int) -> list[Survey]:
     return surveys
 
 
-def _learn(config: TrainConfig, sample: list[str], start: int) -> tuple[bytes | None, int]:
-    """The vocabulary, unless there is no room to learn it, and the bytes that this takes."""
+def _learn(config: TrainConfig, sample: list[str], start: int) -> tuple[bytes | None, list[int]]:
+    """The vocabulary, if there is room to learn it, and the bytes for all of it and for half."""
     recipe = config.tokens, config.vocab_size
     words = (
         count_words(sample, *recipe) if _has_room(config, start + counting_bytes(sample)) else None
     )
-    added = learning_bytes(sample, words, *recipe)
-    if words is None or not _has_room(config, start + added):
+    added = [learning_bytes(sample, words, config.tokens, config.vocab_size // n) for n in (1, 2)]
+    if words is None or not _has_room(config, start + added[0]):
         return None, added
     return learn_vocabulary(words, *recipe), added
 
@@ -143,7 +153,7 @@ def _has_room(config: TrainConfig, host_bytes: int) -> bool:
 
 
 def check_same_settings(config: TrainConfig, folder: RunFolder) -> None:
-    saved = resolved(folder.read_config())
+    saved, config = _spelled_out(resolved(folder.read_config())), _spelled_out(config)
     changed = [
         f"{flag(name)} was {getattr(saved, name)} and is now {getattr(config, name)}"
         for name in (setting.name for setting in fields(config))
@@ -154,6 +164,13 @@ def check_same_settings(config: TrainConfig, folder: RunFolder) -> None:
             f"{folder.path} holds a run with other settings: {'; '.join(changed)}. Put them back "
             "to resume it, or give another --out to start a new one."
         )
+
+
+def _spelled_out(config: TrainConfig) -> TrainConfig:
+    """A default that is given is no change."""
+    defaults: dict[str, Any] = {"share_enc": config.n_enc_layers, "share_dec": config.n_dec_layers}
+    defaults["lambda_xe_para"] = "1"
+    return replace(config, **{n: v for n, v in defaults.items() if getattr(config, n) is None})
 
 
 def check_same_data(

@@ -48,6 +48,7 @@ class TrainingPlanner:
             config, device, self.dtype, training=True, ranks=ranks, earlier_runtime=earlier_runtime
         )
         sharers = launch().local_size if device.is_host else 1
+        self._resuming = earlier_runtime is not None
         self._budget = budget_bytes(config.memory, lambda: device.available_bytes() // sharers)
         self.plan, self._obstacle = self._plan(config, inputs.vocab_size, ranks.size)
 
@@ -94,6 +95,8 @@ class TrainingPlanner:
         vocab_size = self._inputs.vocab_size
         changed = ideas(self._config, model_spec(self._config, vocab_size))
         options = {tuple(as_flags(changes)): (changes, self._ranks) for changes in changed}
+        if self._resuming:  # it is too late to change the model
+            options.clear()
         options[()] = {}, 2 * self._ranks
         for flags, (changes, ranks) in options.items():
             try:
@@ -124,7 +127,9 @@ class TrainingPlanner:
 
         text = line_bytes(inputs.longest_line) + metric_bytes(inputs.longest_reference, chrf=False)
         text += len(Objectives(config).all) * size.host_bytes(inputs.lines)
-        earlier = inputs.learning.peak_bytes(machine.runtime_bytes)
+        earlier = inputs.learning.peak_bytes(
+            machine.runtime_bytes, halved=vocab_size < inputs.vocab_size
+        )
         if config.word_swap:
             earlier = max(earlier, machine.runtime_bytes + text + lexicon_bytes(vocab_size))
             text += LEXICON_RESIDUE

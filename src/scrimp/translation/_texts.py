@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from scrimp.errors import InputError
 from scrimp.text._corpus import Corpus
+from scrimp.text._parallel import TextFile
 from scrimp.text._vocabulary import Vocabulary
 from scrimp.translation._config import TrainConfig
 from scrimp.translation._inputs import Inputs
@@ -28,11 +29,12 @@ class Texts:
     ) -> None:
         self._objectives, self._vocabulary = Objectives(config), vocabulary
         marks, routes = inputs.fingerprints, self._objectives.texts
-        origin = [marks["train"] + marks["mono"], marks["vocab"], config.tokens, config.max_len]
+        languages = [TextFile.named(file).language for file in (*config.train, *config.mono)]
+        origin = [marks["train"], marks["mono"], languages, marks["vocab"], config.tokens]
         self.corpora: dict[Route, Corpus] = {}
         for route in routes:
             stem = folder / ("train" if len(routes) == 1 else "+".join(route))
-            text, mark = self._objectives.text(route), json.dumps(origin)
+            text, mark = self._objectives.text(route), json.dumps([*origin, config.max_len, route])
             corpus = Corpus.load(stem, mark) or Corpus.build(
                 stem, mark, text, vocabulary, config.max_len
             )
