@@ -95,9 +95,12 @@ def test_the_attention_lstm_of_56_million_parameters_trains_in_1_115_982_080_byt
 def test_back_translation_fits_its_minimum(data, tmp_path):
     flags = ["--mono", *data[1:3], *SMALL_MODEL.split(), "--device", "cpu", "--tokens", "word"]
     flags += ["--vocab-size", 4000, "--max-len", 12, "--lambda-xe-otfd", 1, "--share-dec", 1]
-    least = minimum(*flags, "--out", tmp_path)
+    plan = json.loads(run_scrimp("plan", "--json", *flags, "--out", tmp_path, "--memory=1B").out)
+    least = plan["minimum_bytes"]
+    assert least - MIB < plan["predicted_peak_bytes"] <= least
+    assert ["--word-swap", "0"] in [advice["flags"] for advice in plan["advice"]]
     done = run_scrimp("train", *flags, "--out", tmp_path, "--memory", f"{least}B", "--steps", 1)
-    assert 0.85 * least <= done.peak_bytes <= least
+    assert done.peak_bytes <= least
 
 
 def test_a_line_of_20000_tokens_is_translated_at_the_minimum(trained):

@@ -191,3 +191,21 @@ def test_languages_with_nothing_in_common_and_one_language_alone_still_train(mon
         config = replace(mono, mono=files, valid=(), out=tmp_path / name, steps=1, tokens="char")
         scrimp.train(replace(config, vocab_size=30, max_len=20, n_dec_layers=1))
         assert math.isfinite(events(config.out)[0]["loss"])
+
+
+def test_a_run_that_starts_again_the_other_way_reads_its_text_the_other_way(tmp_path):
+    config = toy_config(tmp_path, para_directions="fr-en", steps=1)
+    train_until(replace(config, para_directions=None), 1)
+    fresh = scrimp.train(replace(config, out=tmp_path / "fresh")).folder
+    assert outcome(scrimp.train(config).folder) == outcome(fresh)
+    assert list(events(fresh, "validation")[0]["directions"]) == ["fr-en"]
+    assert scrimp.train(replace(config, share_enc=1, lambda_xe_para=1, steps=2)).steps == 2
+
+
+def test_text_and_objectives_that_will_never_be_used_are_named(mono, caplog):
+    config = replace(mono, steps=1, lambda_xe_otfd=None, valid=(), word_swap=0)
+    with pytest.raises(scrimp.InputError, match="weight of 0 in all 1 updates"):
+        scrimp.train(replace(config, lambda_xe_mono=0))
+    scrimp.train(replace(config, mono_directions="en", pivo_directions="en-xx-en"))
+    assert "No objective reads the xx text" in caplog.text
+    assert "before en-xx-en begins" in caplog.text

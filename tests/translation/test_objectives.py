@@ -96,6 +96,8 @@ def test_the_last_encoder_layers_and_the_first_decoder_layers_are_shared(arch):
         ({"mono": ["a.en", "b.txt"]}, "b.txt does not tell its language"),
         ({"train": [*THREE["train"], "c.en", "c.txt"]}, "c.txt does not tell its language"),
         (THREE | {"word_blank": 0.2}, "--word-blank .* --mono"),
+        (THREE | {"lambda_xe_otfd": 1}, "--lambda-xe-otfd .* --mono"),
+        (MONO | {"train": ["a.txt", "b.txt"]}, "a.txt does not tell its language"),
         ({"pretrained_out": True}, "--pretrained-emb"),
         *(
             ({"lambda_xe_otfd": weight}, "--lambda-xe-otfd must be")

@@ -30,6 +30,10 @@ class LossWeight:
     def is_zero(self) -> bool:
         return not any(weight for _, weight in self.points)
 
+    def is_zero_until(self, last: int) -> bool:
+        corners = (step for step, _ in self.points if 1 < step < last)
+        return not any(map(self.at, (1, *corners, last)))
+
     def at(self, step: int) -> float:
         after = bisect_right(self.points, (step, math.inf))
         if after in (0, len(self.points)):

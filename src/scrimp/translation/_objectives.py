@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import permutations
@@ -10,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 from scrimp.errors import InputError
 from scrimp.optim._loss_weight import LossWeight
 from scrimp.text._monolingual import MonolingualText, by_language
-from scrimp.text._parallel import UNNAMED, Direction, ParallelText
+from scrimp.text._parallel import UNNAMED, Direction, ParallelText, unnamed_language
 
 if TYPE_CHECKING:
     from scrimp.translation._config import TrainConfig
 
 Route = tuple[str, ...]  # languages, such as ("fr", "en", "fr")
 
+_log = logging.getLogger("scrimp")
 # Each kind of objective by the length of its routes: their setting, and that of their weight.
 _KINDS = {
     2: ("para_directions", "lambda_xe_para"),
@@ -71,6 +73,8 @@ class Objectives:
         self._pairs = train.by_direction()
         named = train.direction() != UNNAMED
         self._lines = by_language(config.mono, config.encoding, others_named=named)
+        if config.train and not named and not set(UNNAMED) >= self._lines.keys():
+            raise unnamed_language(train.files[0])
         if not config.train and not config.mono:
             self._imagine_text()
         self._languages = list(dict.fromkeys([*self._lines, *sum(self._pairs, ())]))
@@ -80,6 +84,8 @@ class Objectives:
             for route in self._routes(length)
         ]
         idle = [name for name in (*_NOISE, "word_swap", "lambda_xe_mono") if _is_on(config, name)]
+        if _is_on(config, "lambda_xe_otfd") and not any(each.generated for each in self.all):
+            idle.append("lambda_xe_otfd")
         if idle and config.train and not config.mono:
             raise InputError(
                 f"--{idle[0].replace('_', '-')} applies to text with no pairs, and there is none. "
@@ -114,6 +120,29 @@ class Objectives:
     def texts(self) -> list[Route]:
         return list(dict.fromkeys(each.text for each in self.all))
 
+    @property
+    def unused(self) -> list[str]:
+        """Text that was given, and that no objective reads."""
+        read = {route for text in self.texts for route in (text, text[::-1])}
+        given = [*self._pairs, *((language,) for language in self._lines)]
+        return ["-".join(route) for route in given if route not in read]
+
+    def check_active(self, updates: int) -> None:
+        """Schedules count updates, so a short run may end before one of them begins."""
+        idle = [each for each in self.all if each.weight.is_zero_until(updates)]
+        if len(idle) == len(self.all):
+            raise InputError(
+                f"Every objective has a weight of 0 in all {updates} updates. Train for longer, or "
+                "raise --lambda-xe-para, --lambda-xe-mono or --lambda-xe-otfd."
+            )
+        for each in idle:
+            if not each.weight.is_zero:
+                flag = _KINDS[len(each.route)][1].replace("_", "-")
+                _log.warning(
+                    f"The run ends at update {updates}, before {each.name} begins "
+                    f"(--{flag} {each.weight})."
+                )
+
     def text(self, route: Route) -> ParallelText | MonolingualText:
         if len(route) == 1:
             return self._lines[route[0]]
@@ -123,7 +152,10 @@ class Objectives:
     def validation(self) -> dict[Direction, ParallelText]:
         """Held-out pairs also serve the other way round, if the model translates that way."""
         text = ParallelText.named(self._config.valid, "--valid", self._config.encoding)
-        given = text.sorted_into(self.directions)
+        places = self.directions
+        if len(places) > 1 or self._config.para_directions is not None:
+            places = list(dict.fromkeys([*places, *((b, a) for a, b in places)]))
+        given = text.sorted_into(places)
         swapped = {(b, a): files.swapped() for (a, b), files in given.items()}
         found = swapped | given
         return {direction: found[direction] for direction in self.directions if direction in found}
@@ -140,7 +172,8 @@ class Objectives:
             "lambda_xe_otfd": _BACK_TRANSLATION_WEIGHT,
         }
         for length, (name, _) in _KINDS.items():
-            found[name] = ",".join(each.name for each in self.all if len(each.route) == length)
+            if names := [each.name for each in self.all if len(each.route) == length]:
+                found[name] = ",".join(names)
         return {name: value for name, value in found.items() if getattr(config, name) is None}
 
     def _routes(self, length: int) -> list[Route]:

@@ -81,6 +81,9 @@ def run_session(
         translator = LineTranslator(engine, vocabulary, length_limits(config), feed.length_ratio)
         validation = Validation(Objectives(config), texts, translator)
         loop = Loop(config, engine, optimizer, feed, validation, folder, progress, on_event)
+        with ranks.together():
+            if ranks.leads and loop.total:
+                Objectives(config).check_active(loop.total)
         texts_read = {name: asdict(counts) for name, counts in feed.counts.items()}
         with deferred_interrupts() as stop:
             on_event(
