@@ -5,7 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import scrimp
-from tests.step.test_train_step import force, sgd
+from scrimp.step._blocks import ladder
+from tests.step.test_train_step import assert_trains_as_plain, force, sgd
 from tests.support import ROOT, run_python
 
 hf = pytest.importorskip("transformers")
@@ -95,6 +96,21 @@ def test_layers_that_may_be_dropped_are_all_measured():
 
     model, batch = build("bart"), uneven_batch()
     assert working(0.99) == working(0.0)
+
+
+def test_a_resnet_recomputes_its_residual_blocks_and_its_stem(monkeypatch):
+    model = hf.ResNetModel(hf.ResNetConfig(hidden_sizes=[64, 64], depths=[2, 2], embedding_size=8))
+    blocks = [f"encoder.stages.{s}.layers.{n}" for s in range(2) for n in range(2)]
+    assert [block.name for block in ladder(model)[5]] == ["embedder", *blocks]
+
+    def loss(model, pixels):
+        return model(pixels).pooler_output.square().sum(), len(pixels)
+
+    force(monkeypatch, 1, rung=0)
+    batches = [torch.randn(4, 3, 64, 64)]
+    kept = assert_trains_as_plain(model, loss, batches).plan.parts["working"]
+    force(monkeypatch, 1, rung=4)
+    assert assert_trains_as_plain(model, loss, batches).plan.parts["working"] < kept
 
 
 def test_a_batch_needs_labels():

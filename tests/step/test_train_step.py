@@ -281,7 +281,7 @@ def test_repeated_blocks_are_found_in_lists_stages_and_attributes():
     assert names(nn.TransformerEncoder(layer, 2)) == ["layers.0", "layers.1"]
     stages = (nn.Sequential(Residual(0), Residual(0)) for _ in range(2))
     fine = ladder(nn.ModuleDict({"stages": nn.ModuleList(stages)}))[4]
-    assert [block.name for block in fine][1:3] == ["stages.0[1:2]", "stages.1[0:1]"]
+    assert [block.name for block in fine][1:3] == ["stages.0.1", "stages.1.0"]
     twins = nn.Module()
     twins.first, twins.second = Residual(0), Residual(0)
     assert names(twins) == ["first", "second"]

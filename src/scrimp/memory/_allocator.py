@@ -10,7 +10,9 @@ from scrimp.memory._sizes import MIB, round_up
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
 _M_ARENA_MAX = -8
+_USUAL_MMAP_MAX = 65536
 _MADV_HUGEPAGE = 14
 _HUGE_PAGE = 2 * MIB
 
@@ -38,11 +40,13 @@ def tune_allocator(threads: int = 1) -> None:
 def keeping_freed_memory(threads: int) -> Iterator[None]:
     """For a caller that trims the heap itself. Afterwards it is as `tune_allocator` leaves it."""
     if libc := _glibc():
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)  # the most that glibc accepts
-        libc.mallopt(_M_TRIM_THRESHOLD, 1024 * MIB)
+        libc.mallopt(_M_MMAP_MAX, 0)  # so that the largest blocks are reused too
+        libc.mallopt(_M_TRIM_THRESHOLD, 2047 * MIB)
     try:
         yield
     finally:
+        if libc:
+            libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
         tune_allocator(threads)
         trim_heap()
 

@@ -34,9 +34,10 @@ def ladder(model: nn.Module) -> list[tuple[Block, ...]]:
 
     The first blocks go first: by their turn in backward, all that came after them is freed.
     """
-    fine, coarse = (tuple(_blocks(model, "", grouped=grouped)) for grouped in (False, True))
+    fine, coarse = (tuple(dict.fromkeys(_blocks(model, "", grouped=g))) for g in (False, True))
     rungs = [fine[: math.ceil(len(fine) * quarters / 4)] for quarters in range(5)]
-    return list(dict.fromkeys([*rungs, coarse]))
+    stem = tuple(_stem(model, fine[0])) if fine else ()
+    return list(dict.fromkeys([*rungs, stem + fine, stem + coarse]))
 
 
 @contextmanager
@@ -60,11 +61,16 @@ def _blocks(module: nn.Module, name: str, *, grouped: bool) -> Iterator[Block]:
     children = [(f"{name}.{key}".lstrip("."), child) for key, child in module.named_children()]
     if _is_sequence(module) and not any(_is_stage(child) for _, child in children):
         layers = list(module)  # type: ignore[call-overload]
+        paths = {child: path for path, child in children}
         starts = [index for index, layer in enumerate(layers) if _can_start(layer)]
         starts = starts[:: math.ceil(math.sqrt(len(starts)))] if grouped and starts else starts
         if len(starts) > 1:
             for start, end in pairwise([*starts, len(layers)]):
-                yield Block(f"{name}[{start}:{end}]", module, range(start, end))
+                # A block is taken alone where it can be, as its owner may call the layers itself.
+                if any(layers[start].children()) and (not grouped or end == start + 1):
+                    yield Block(paths[layers[start]], layers[start])
+                else:
+                    yield Block(f"{name}[{start}:{end}]", module, range(start, end))
             return
     kinds = Counter(type(child) for _, child in children)
     listed = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
@@ -77,6 +83,20 @@ def _blocks(module: nn.Module, name: str, *, grouped: bool) -> Iterator[Block]:
             yield from _blocks(child, path, grouped=grouped)
 
 
+def _stem(model: nn.Module, first: Block) -> Iterator[Block]:
+    """Convolutions that come before the blocks, and so see the input at its full size."""
+    covered = {model, first.module}
+    for name, module in model.named_modules():
+        if module is first.module:
+            return
+        inner = set(module.modules())
+        convolves = any(weight.dim() > 2 for weight in module.parameters())
+        is_listing = isinstance(module, nn.ModuleList | nn.ModuleDict)
+        if convolves and len(inner) > 1 and not is_listing and not inner & covered:
+            covered |= inner
+            yield Block(name, module)
+
+
 def _is_sequence(module: nn.Module) -> bool:
     plain = isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward
     return plain and "forward" not in vars(module)
@@ -86,11 +106,15 @@ def _is_stage(module: nn.Module) -> bool:
     """Whether it is mostly a list of blocks, which are then the better unit."""
     for inner in (module, *module.children()):
         if _is_sequence(inner) or isinstance(inner, nn.ModuleList):
-            blocks = [child for child in inner.children() if any(child.children())]
+            blocks = [child for child in inner.children() if _matrices(child) > 1]
             repeats = len({type(block) for block in blocks}) < len(blocks)
             if repeats and sum(map(_size, blocks)) > 0.6 * _size(module):
                 return True
     return False
+
+
+def _matrices(module: nn.Module) -> int:
+    return sum(weight.dim() > 1 for weight in module.parameters())
 
 
 def _size(module: nn.Module) -> int:
@@ -101,8 +125,7 @@ def _size(module: nn.Module) -> int:
 def _can_start(layer: nn.Module) -> bool:
     """A block's input is kept, so its first layer must not be one that works in place."""
     first = next(inner for inner in layer.modules() if not any(inner.children()))
-    has_matrix = any(weight.dim() > 1 for weight in layer.parameters())
-    return has_matrix and not (_is_sequence(layer) and getattr(first, "inplace", False))
+    return _matrices(layer) > 0 and not (_is_sequence(layer) and getattr(first, "inplace", False))
 
 
 def _sequence(layers: list[nn.Module], runs: list[range], x: Any) -> Any:

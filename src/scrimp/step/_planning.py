@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import nn
@@ -137,14 +138,18 @@ class StepPlanner:
             key = rows, rung, rows == batch.count
             if key not in (known := self._costs_like(batch.row_shape, key)):
                 free = self._passes.ceiling - self._device.held_bytes()
-                free -= 0 if self._passes.has_run else _FIRST_USE[self._device.torch.type]
-                free = int((free - self._gradient_bytes()) / _GAPS)
-                known[key] = self._passes.measure(batch, rows, rung, free)
+                first_use = 0 if self._passes.has_run else _FIRST_USE[self._device.torch.type]
+                free = int((free - first_use - self._gradient_bytes()) / _GAPS)
+                # A whole batch takes as long as an update, so first size it without computing.
+                cost = None if splittable else self._passes.measure(batch, rows, rung, 0)
+                if cost is None or not min(free, room + first_use) < cost.nbytes < math.inf:
+                    cost = self._passes.measure(batch, rows, rung, free)
+                known[key] = cost
             return known[key]
 
         ladder = self._passes.ladder
         most = max(1, *map(len, ladder))
-        shares = [len(blocks) / most for blocks in ladder[:-1]] + [float(bool(ladder[-1]))]
+        shares = list(accumulate((len(blocks) / most for blocks in ladder), max))
         return choose(measure, shares, batch.count, room, splittable=splittable)
 
     def _costs_like(self, shape: RowShape, key: _Key) -> dict[_Key, Cost]:

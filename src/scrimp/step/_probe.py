@@ -12,7 +12,8 @@ from scrimp.step._hollow import Hollows, Shapes
 from scrimp.step._pressure import make_room
 
 # Kernels that copy their operands into a layout of their own, out of a tally's sight.
-_COPYING = ("convolution", "rnn", "attention", "norm", "pool", "upsample")
+_COPYING = ("convolution", "rnn", "attention")
+_COPYING_IF_STRIDED = ("norm", "pool", "upsample", "softmax", "mm")
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # and their left operand
 _NEGLIGIBLE = 16 * KIB
 _UNSEEN = 3  # what backward and composite operations add, where torch does not show them
@@ -61,8 +62,9 @@ class Probe(Tally):
             needed = 2 * needed + sum(
                 s.nbytes() for s in storages(args) if s.nbytes() <= 4 * needed
             )
-        elif name in _PRODUCTS and args[0].element_size() < 4:
-            needed *= 3  # sums are taken in fp32
+        elif any(word in name for word in _COPYING_IF_STRIDED):
+            needed *= 3 if name in _PRODUCTS and args[0].element_size() < 4 else 1  # fp32 sums
+            needed += sum(arg.nbytes for arg in args if _is_strided(arg, name in _PRODUCTS))
         self._most_bytes = max(self._most_bytes, self.live_bytes + needed)
         self._since_mark += needed
         self.burst_bytes = max(self.burst_bytes, self._since_mark)
@@ -93,6 +95,12 @@ class Probe(Tally):
             torch.Tag.dynamic_output_shape in func.tags and _has_mask(name, args)
         ):
             self.depends_on_values = True
+
+
+def _is_strided(arg: object, may_be_transposed: bool) -> bool:
+    if not isinstance(arg, Tensor) or arg.layout != torch.strided or arg.is_contiguous():
+        return False
+    return not (may_be_transposed and 1 in arg.stride()[-2:])
 
 
 def _has_mask(name: str, args: tuple[Any, ...]) -> bool:
