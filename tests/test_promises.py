@@ -42,7 +42,9 @@ def minimum(*flags):
     ],
 )
 def test_the_minimum_is_enough_and_needed_and_less_is_refused(data, tmp_path, model):
-    longer = write_pairs(tmp_path, "valid", [3, 20, 300], words=9000, seed=1)
+    longer = write_pairs(
+        tmp_path, "valid", [3, 20, 8 if "--threads" in model else 300], words=9000, seed=1
+    )
     flags = [*data, *model.split(), "--valid", *longer, "--out", tmp_path / "run"]
     least = minimum(*flags)
     if "--threads" in model:
@@ -95,6 +97,7 @@ def test_the_attention_lstm_of_56_million_parameters_trains_in_1_115_982_080_byt
 def test_back_translation_fits_its_minimum(data, tmp_path):
     flags = ["--mono", *data[1:3], *SMALL_MODEL.split(), "--device", "cpu", "--tokens", "word"]
     flags += ["--vocab-size", 4000, "--max-len", 12, "--lambda-xe-otfd", 1, "--share-dec", 1]
+    flags += data[3:6]  # held-out pairs
     plan = json.loads(run_scrimp("plan", "--json", *flags, "--out", tmp_path, "--memory=1B").out)
     least = plan["minimum_bytes"]
     assert least - MIB < plan["predicted_peak_bytes"] <= least
@@ -104,7 +107,7 @@ def test_back_translation_fits_its_minimum(data, tmp_path):
 
 
 def test_a_line_of_20000_tokens_is_translated_at_the_minimum(trained):
-    flags = ["translate", trained, "--device", "cpu", "--beam", 1, "--memory"]
+    flags = ["translate", trained, "--device", "cpu", "--memory"]
     least = run_scrimp(*flags, "1MiB", code=3).err.split("--memory ")[1].split()[0]
     words = (trained.parent / "valid.en").read_text().split()
     text = "a\n" + " ".join(random.Random(0).choices(words, k=20_000)) + "\n"

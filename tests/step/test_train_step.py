@@ -424,7 +424,7 @@ from torch import nn
 torch.manual_seed(0)
 if sys.argv[1] == "conv":
     triple = lambda: (nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.ReLU(inplace=True))
-    model = nn.Sequential(*(layer for _ in range(12) for layer in triple()))
+    model = nn.Sequential(*(layer for _ in range(24) for layer in triple()))
     batches = [torch.randn(16, 8, 128, 128)] * 2
 else:
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 8, 256, batch_first=True), 3)
