@@ -44,7 +44,7 @@ def test_tokens_are_mapped_to_pieces(tmp_path, tokens, expected):
         ("v", "▁dog 1 2"),
         ("v", "\ufeff1 2\r\n▁dog\t1  2\r\n\r\n"),
         ("v", "2 2\n\u00a0 3 4\n▁dog 1 2\n"),
-        ("v.gz", gzip.compress("▁dog 1 2\n".encode())),
+        ("v.gz", gzip.compress("▁dog 1 2\n".encode(), mtime=0)),
     ],
 )
 def test_the_forms_that_people_save(tmp_path, name, content):
