@@ -53,7 +53,7 @@ def test_padded_rows_are_covered_once_by_whole_tiles(rows, tiles):
 
 @pytest.mark.parametrize("private", [True, False])
 def test_gradient_kernels_and_their_public_fallbacks(monkeypatch, private):
-    for name in ("_layer_norm_backward", "_threshold_backward"):
+    for name in ("_layer_norm", "_layer_norm_backward", "_threshold_backward"):
         assert getattr(_aten, name) is not None
         if not private:
             monkeypatch.setattr(_aten, name, None)
@@ -61,5 +61,7 @@ def test_gradient_kernels_and_their_public_fallbacks(monkeypatch, private):
     x, grad = leaves[0], torch.randn(9, 7)
     want = torch.autograd.grad(F.layer_norm(x, (7,), *leaves[1:]), leaves, grad)
     with torch.no_grad():
-        assert_close(_aten.layer_norm_backward(grad, *leaves, 1e-5), want)
+        normed, moments = _aten.layer_norm(*leaves, 1e-5)
+        assert_close(normed, F.layer_norm(x, (7,), *leaves[1:]))
+        assert_close(_aten.layer_norm_backward(grad, *leaves, moments), want)
         assert_close(_aten.relu_backward_(grad.clone(), x.relu()), grad * (x > 0))

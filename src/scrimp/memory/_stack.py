@@ -1,9 +1,5 @@
 """Tensors carved from one block of scratch, last in and first out."""
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor
 
@@ -11,26 +7,36 @@ from scrimp.memory._sizes import ALIGNMENT, round_up
 
 
 class Stack:
-    """A bump allocator. It cannot fragment, so arithmetic predicts its peak exactly."""
+    """A bump allocator. It cannot fragment, so arithmetic predicts its peak exactly.
+
+    A micro-batch takes and frees about a thousand times, so both make as few calls as they can.
+    """
 
     def __init__(self, scratch: Tensor) -> None:
-        self._scratch = scratch
+        self._scratch, self._size = scratch, scratch.numel()
+        self._typed: dict[torch.dtype, tuple[Tensor, int]] = {}
         self._top = 0
         self.device = scratch.device
         self.peak_bytes = 0
 
     def take(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """An uninitialised tensor that is valid until the enclosing frame ends."""
+        strides, count = [], 1
+        for size in reversed(shape):
+            strides.append(count)
+            count *= size
         start = round_up(self._top, ALIGNMENT)
-        end = start + math.prod(shape) * dtype.itemsize
-        if end > self._scratch.numel():
-            raise RuntimeError(
-                f"{end} bytes of scratch are needed but {self._scratch.numel()} were planned. "
-                "This is a bug in scrimp's planner; please report it."
-            )
+        end = start + count * dtype.itemsize
+        if end > self.peak_bytes:
+            if end > self._size:
+                raise RuntimeError(
+                    f"{end} bytes of scratch are needed but {self._size} were planned. "
+                    "This is a bug in scrimp's planner; please report it."
+                )
+            self.peak_bytes = end
         self._top = end
-        self.peak_bytes = max(self.peak_bytes, end)
-        return self._scratch[start:end].view(dtype).view(shape)
+        typed, offset = self._typed.get(dtype) or self._view_as(dtype)
+        return typed.as_strided(shape, strides[::-1], offset + start // dtype.itemsize)
 
     def cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """`tensor` itself if it has this type, or else a converted copy on the stack."""
@@ -38,12 +44,24 @@ class Stack:
             return tensor
         return self.take(*tensor.shape, dtype=dtype).copy_(tensor)
 
-    @contextmanager
-    def frame(self, keep: bool = False) -> Iterator[None]:
+    def frame(self, keep: bool = False) -> "_Frame":
         """Free what the block takes when it ends; with `keep`, leave it to the outer frame."""
-        top = self._top
-        try:
-            yield
-        finally:
-            if not keep:
-                self._top = top
+        return _Frame(self, keep)
+
+    def _view_as(self, dtype: torch.dtype) -> tuple[Tensor, int]:
+        typed = self._scratch[: self._size - self._size % dtype.itemsize].view(dtype)
+        return self._typed.setdefault(dtype, (typed, int(typed.storage_offset())))
+
+
+class _Frame:
+    __slots__ = ("_keep", "_stack", "_top")
+
+    def __init__(self, stack: Stack, keep: bool) -> None:
+        self._stack, self._keep = stack, keep
+
+    def __enter__(self) -> None:
+        self._top = self._stack._top
+
+    def __exit__(self, *_: object) -> None:
+        if not self._keep:
+            self._stack._top = self._top

@@ -1,23 +1,33 @@
 """Gradient kernels that torch has but does not document, each with a public fallback."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+Moments = tuple[Tensor, Tensor]  # of each row: its mean, and one over its standard deviation
 
 _layer_norm_backward = getattr(torch.ops.aten, "native_layer_norm_backward", None)
 _threshold_backward = getattr(torch.ops.aten, "threshold_backward", None)
 _layer_norm = getattr(torch, "native_layer_norm", None)
 
 
+def layer_norm(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> tuple[Tensor, Moments]:
+    """`F.layer_norm` over the rows of `x`, and the moments that its backward pass needs."""
+    if _layer_norm is not None:
+        normed, mean, inverse = _layer_norm(x, scale.shape, scale, shift, eps)
+        return normed, (mean, inverse)
+    variance, mean = torch.var_mean(x, dim=1, correction=0, keepdim=True)
+    return F.layer_norm(x, scale.shape, scale, shift, eps), (mean, variance.add_(eps).rsqrt_())
+
+
 def layer_norm_backward(
-    grad: Tensor, x: Tensor, scale: Tensor, shift: Tensor, eps: float
+    grad: Tensor, x: Tensor, scale: Tensor, shift: Tensor, moments: Moments
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `x`, `scale` and `shift` in a layer norm over the rows of `x`."""
-    if _layer_norm is not None and _layer_norm_backward is not None:
-        mean, inverse = _layer_norm(x, scale.shape, scale, shift, eps)[1:]
+    """The gradients of `x`, `scale` and `shift`."""
+    mean, inverse = moments
+    if _layer_norm_backward is not None:
         grads = _layer_norm_backward(grad, x, scale.shape, mean, inverse, scale, shift, [True] * 3)
         return grads[0], grads[1], grads[2]
-    variance, mean = torch.var_mean(x, dim=1, correction=0, keepdim=True)
-    inverse = variance.add_(eps).rsqrt_()
     unit = (x - mean).mul_(inverse)
     scale_grad = (grad * unit).sum(0)
     x_grad = grad * scale

@@ -27,11 +27,11 @@ class Compute:
         self, x: Tensor, weight: Weight, out: Tensor | None = None, *, add: bool = False
     ) -> Tensor:
         """`x @ weight.T`, written or added to `out`."""
-        height = len(weight.operand)
-        out = self.take(len(x), height) if out is None else out
+        count, height = x.shape[0], weight.operand.shape[0]
+        out = self.take(count, height) if out is None else out
         for block in spans(height, weight_block(height)):
             transposed, columns = _rows(weight.operand, block).T, _columns(out, block)
-            for rows, tiled in self._tiles(len(x)):
+            for rows, tiled in self._tiles(count):
                 gemm(_rows(columns, rows), _rows(x, rows), transposed, add=add, tiled=tiled)
         return out
 
@@ -61,18 +61,21 @@ class Compute:
         """
         if not weight.grad.numel():
             return
-        height = len(weight.operand)
+        height = weight.operand.shape[0]
         for block in spans(height, weight_block(height)):
-            total = weight.grad[block]
+            total, columns = _rows(weight.grad, block), _columns(grad, block)
             with self.stack.frame():
                 part = total if total.dtype == self.dtype else self.take(*total.shape).zero_()
-                for rows, tiled in self._tiles(len(x)):
-                    gemm(part, grad[rows, block].T, x[rows], add=True, tiled=tiled)
+                for rows, tiled in self._tiles(x.shape[0]):
+                    gemm(part, _rows(columns, rows).T, _rows(x, rows), add=True, tiled=tiled)
                 if part is not total:
                     self.add_widened(total, part)
 
     def add_widened(self, total: Tensor, part: Tensor) -> None:
         """`total += part`. With mixed types, torch would allocate a whole converted copy."""
+        if total.dtype == part.dtype:
+            total += part
+            return
         total, part = total.view(-1), part.view(-1)
         for span in spans(len(total), WIDEN_ELEMENTS):
             with self.stack.frame():

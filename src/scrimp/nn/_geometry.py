@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from scrimp.memory._sizes import round_up
 
 QUERY_CHUNK = 128  # queries scored at once, which keeps attention's memory linear in length
+_SHORT = 64  # up to this width, attention's probabilities are cheaper to keep than to compute again
 WIDEN_ELEMENTS = 2**18  # of a bf16 weight gradient, converted to fp32 at once
 DROPOUT_POOL = 2**16  # windows that a dropout mask is chosen from
 _NARROWEST_GRID = 16  # torch's CPU softmax is five times slower on rows below one vector
@@ -19,6 +20,10 @@ def spans(total: int, step: int) -> Iterator[slice]:
 def grid_width(longest: int) -> int:
     """Slots for each sentence when attention lays them side by side."""
     return max(longest, _NARROWEST_GRID)
+
+
+def keeps_probabilities(queries: int, keys: int) -> bool:
+    return queries <= _SHORT and keys <= _SHORT
 
 
 def cell_tape(kind: str, hidden: int, projected: int) -> int:

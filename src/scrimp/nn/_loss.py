@@ -56,7 +56,7 @@ class ChunkedLoss:
                 losses[rows] = self._softmax_and_loss(logits, classes).where(counted, 0)
                 if scale is None:
                     continue
-                self._to_gradient(logits, classes, scale[rows].where(counted, 0).to(exact))
+                self._to_gradient(logits.exp_(), classes, scale[rows].where(counted, 0).to(exact))
                 if self.bias is not None and self.bias.grad.numel():
                     self.bias.grad.add_(logits.sum(0))
                 grad = product.copy_(logits)
@@ -66,14 +66,10 @@ class ChunkedLoss:
         return losses
 
     def _softmax_and_loss(self, logits: Tensor, classes: Tensor) -> Tensor:
-        """Turn the logits into probabilities in place, and return each row's loss."""
+        """Turn the logits into log-probabilities in place, and return each row's loss."""
+        torch.log_softmax(logits, 1, out=logits)
         expected = logits.gather(1, classes)[:, 0]
-        if self.smoothing:
-            expected = expected.lerp(logits.mean(1), self.smoothing)
-        largest = logits.amax(1)
-        torch.softmax(logits, 1, out=logits)
-        # The largest probability is exp(largest) / Z and never underflows, so it gives log Z.
-        return (largest - expected) - logits.amax(1).log()
+        return -(expected.lerp(logits.mean(1), self.smoothing) if self.smoothing else expected)
 
     def _to_gradient(self, probabilities: Tensor, classes: Tensor, scale: Tensor) -> None:
         if self.smoothing:

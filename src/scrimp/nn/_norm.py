@@ -1,23 +1,24 @@
 """Layer normalisation with a bounded footprint."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor
 
-from scrimp.nn._aten import layer_norm_backward
+from scrimp.nn._aten import layer_norm, layer_norm_backward
 from scrimp.nn._compute import Compute
 from scrimp.nn._geometry import spans
 from scrimp.nn._weights import Weight
 
 _EPS = 1e-5
-_CHUNK_ELEMENTS = {"cpu": 2**17, "cuda": 2**22}
+_THREAD_ELEMENTS = 2**16  # with their gradients, these stay in a core's own cache
+_CUDA_ELEMENTS = 2**22
 
 
 @dataclass(frozen=True)
 class LayerNorm:
-    """Equals `F.layer_norm`. Keeps: nothing.
+    """Equals `F.layer_norm`. Keeps: `x`, and two numbers for each row.
 
     Transient: one chunk outside the stack, since torch's kernels allocate their own results.
     """
@@ -27,22 +28,28 @@ class LayerNorm:
 
     def forward(self, x: Tensor, compute: Compute) -> Tensor:
         """The normalised rows of `x`, ready for a matrix product."""
-        out = compute.take(*x.shape)
-        scale, shift = self.scale.value, self.shift.value
-        for rows in _chunks(x):
-            out[rows] = F.layer_norm(x[rows], scale.shape, scale, shift, _EPS)
-        return out
+        return self.train(x, compute)[0]
 
-    def backward(self, grad: Tensor, x: Tensor, x_grad: Tensor) -> None:
-        """Add the gradient of `x` to `x_grad`, and the parameters' to their own."""
+    def train(self, x: Tensor, compute: Compute) -> tuple[Tensor, Callable[[Tensor, Tensor], None]]:
+        """The same, and what turns their gradient into that of `x`, adding to the one it gets."""
+        out = compute.take(*x.shape)
+        scale, shift, chunks = self.scale.value, self.shift.value, []
         for rows in _chunks(x):
-            of_x, of_scale, of_shift = layer_norm_backward(
-                grad[rows].float(), x[rows], self.scale.value, self.shift.value, _EPS
-            )
-            x_grad[rows].add_(of_x)
-            self.scale.grad.add_(of_scale)
-            self.shift.grad.add_(of_shift)
+            out[rows], moments = layer_norm(part := x[rows], scale, shift, _EPS)
+            chunks.append((rows, part, moments))
+
+        def backward(grad: Tensor, x_grad: Tensor) -> None:
+            for rows, part, moments in chunks:
+                of_x, of_scale, of_shift = layer_norm_backward(
+                    grad[rows].float(), part, scale, shift, moments
+                )
+                x_grad[rows].add_(of_x)
+                self.scale.grad.add_(of_scale)
+                self.shift.grad.add_(of_shift)
+
+        return out, backward
 
 
 def _chunks(x: Tensor) -> Iterator[slice]:
-    return spans(len(x), max(1, _CHUNK_ELEMENTS[x.device.type] // x.shape[1]))
+    elements = _THREAD_ELEMENTS * torch.get_num_threads() if x.is_cpu else _CUDA_ELEMENTS
+    return spans(x.shape[0], max(1, elements // x.shape[1]))

@@ -30,11 +30,10 @@ class Packing:
 
         filled = np.arange(self.width) < sizes[:, None]
         self.sentence_of_token, self.position_of_token = np.nonzero(filled)
-        self._slot_of_token = self._on_device(np.flatnonzero(filled))
-        self._row_of_slot = self._on_device(
-            np.where(filled, starts[:, None] + np.arange(self.width), 0).ravel()
-        )
-        self._empty_slots = self._on_device(np.flatnonzero(~filled))
+        self._token_places = self._on_device(np.stack(np.nonzero(filled)))
+        self._empty_places = self._on_device(np.stack(np.nonzero(~filled)))
+        rows = np.where(filled, starts[:, None] + np.arange(self.width), 0)
+        self._row_of_slot = self._on_device(rows[:, None, :])
         bias = np.where(filled, 0, -np.inf).astype(np.float32)
         self.key_bias = self._on_device(bias[:, None, None, :])  # hides empty slots as keys
 
@@ -48,27 +47,54 @@ class Packing:
         return self._on_device(self.fill(per_token, filler))
 
     def to_grid(self, packed: Tensor, parts: int, heads: int) -> Tensor:
-        """Spread `parts` side-by-side projections over as many fp32 grids, zero where empty."""
-        stack = self._compute.stack
-        size = packed.shape[1] // (parts * heads)
-        grids = stack.take(parts, self.sentences, heads, self.width, size)
+        """Spread `parts` side-by-side projections over as many fp32 grids.
+
+        Empty slots get the first row, which does no harm to hidden keys or to unused queries.
+        """
+        stack, size = self._compute.stack, packed.shape[1] // (parts * heads)
+        grids = stack.take(parts, self.sentences * heads, self.width, size)
         with stack.frame():
-            slots = self._compute.take(self.sentences * self.width, packed.shape[1])
-            torch.index_select(packed, 0, self._row_of_slot, out=slots)
-            slots.index_fill_(0, self._empty_slots, 0)
-            by_head = slots.view(self.sentences, self.width, parts, heads, size)
-            grids.copy_(by_head.permute(2, 0, 3, 1, 4))
-        return grids.flatten(1, 2)
+            index = stack.take(parts, self.sentences, heads, self.width, dtype=torch.int64)
+            places = _multiples(1, parts * heads, stack.device).view(parts, 1, heads, 1)
+            torch.add(places, self._row_of_slot, alpha=parts * heads, out=index)
+            moved = grids if packed.dtype == grids.dtype else self._compute.take(*grids.shape)
+            torch.index_select(packed.view(-1, size), 0, index.view(-1), out=moved.view(-1, size))
+            return grids.copy_(moved)
+
+    def gradient_grid(self, packed: Tensor, heads: int) -> Tensor:
+        """One grid, with zeros in its empty slots."""
+        grid = self.to_grid(packed, 1, heads)[0]
+        if self._empty_places.shape[1]:
+            with self._compute.stack.frame():
+                empty = self._grid_rows(self._empty_places, 1, heads)
+                grid.view(-1, grid.shape[2]).index_fill_(0, empty, 0)
+        return grid
 
     def from_grid(self, grids: Tensor, out: Tensor) -> Tensor:
         """The inverse of `to_grid`."""
-        with self._compute.stack.frame():
-            by_slot = grids.view(len(grids), self.sentences, -1, *grids.shape[2:])
-            by_slot = by_slot.permute(1, 3, 0, 2, 4)
-            slots = self._compute.take(*by_slot.shape).copy_(by_slot).view(-1, out.shape[1])
-            torch.index_select(slots, 0, self._slot_of_token, out=out[: self.tokens])
-        out[self.tokens :].zero_()
+        stack, (parts, count, _, size) = self._compute.stack, grids.shape
+        with stack.frame():
+            index = self._grid_rows(self._token_places, parts, count // self.sentences)
+            slots = stack.cast(grids, out.dtype).view(-1, size)
+            torch.index_select(slots, 0, index, out=out[: self.tokens].view(-1, size))
+        if self.tokens < self.rows:
+            out[self.tokens :].zero_()
         return out
+
+    def _grid_rows(self, places: Tensor, parts: int, heads: int) -> Tensor:
+        """For each (sentence, position), its row in every part and head of the flattened grids."""
+        stack, sentence_rows = self._compute.stack, heads * self.width
+        first = torch.add(places[1], places[0], alpha=sentence_rows)
+        offsets = torch.add(
+            _multiples(self.width, heads, stack.device),
+            _multiples(self.sentences * sentence_rows, parts, stack.device)[:, None],
+        )
+        index = stack.take(places.shape[1], parts, heads, dtype=torch.int64)
+        return torch.add(first.view(-1, 1, 1), offsets, out=index).view(-1)
 
     def _on_device(self, array: NDArray[np.generic]) -> Tensor:
         return torch.from_numpy(array).to(self._compute.stack.device)
+
+
+def _multiples(step: int, count: int, device: torch.device) -> Tensor:
+    return torch.arange(0, step * count, step, device=device)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from scrimp.nn._aten import relu_backward_
-from scrimp.nn._attention import attend, attend_backward
+from scrimp.nn._attention import Attention
 from scrimp.nn._compute import Compute
 from scrimp.nn._dropout import KeyedDropout
 from scrimp.nn._norm import LayerNorm
@@ -50,6 +50,12 @@ class Side:
             return x
         dropout, keys = self.dropout
         return dropout.drop_(x, keys, site, self.compute.stack)
+
+    def mask(self, like: Tensor, site: int) -> Tensor | None:
+        if self.dropout is None:
+            return None
+        dropout, keys = self.dropout
+        return dropout.mask(keys, site, self.compute.stack.take(*like.shape))
 
 
 def layer_norm(weights: Layers, owner: str) -> LayerNorm:
@@ -92,20 +98,23 @@ class Block(ABC):
         with stack.frame(keep=not recompute):
             kept = self.features(self.project(x, compute), side)
             with stack.frame():
-                torch.add(x, side.drop_(self.branch(kept[0], compute), self.site), out=y)
+                branch, mask = self.branch(kept[0], compute), side.mask(x, self.site)
+                if mask is None:
+                    torch.add(x, branch, out=y)
+                else:
+                    torch.addcmul(x, branch, mask, out=y)
 
         def backward(grad: Tensor) -> None:
             with stack.frame():
                 features, features_backward = (
                     self.features(self.project(x, compute), side) if recompute else kept
                 )
-                branch_grad = side.drop_(stack.take(*grad.shape).copy_(grad), self.site)
-                branch_grad = stack.cast(branch_grad, compute.dtype)
+                mask = side.mask(grad, self.site)
+                branch_grad = stack.cast(grad if mask is None else mask.mul_(grad), compute.dtype)
                 features_grad = compute.linear_backward(branch_grad, features, self.output)
                 projected_grad = features_backward(features_grad)
-                normed = self.norm.forward(x, compute)
-                normed_grad = compute.linear_backward(projected_grad, normed, self.input)
-                self.norm.backward(normed_grad, x, grad)
+                normed, norm_backward = self.norm.train(x, compute)
+                norm_backward(compute.linear_backward(projected_grad, normed, self.input), grad)
 
         return y, backward
 
@@ -122,17 +131,19 @@ class SelfAttention(Block):
         # The decoder's causal mask hides empty slots too, since they follow every real token.
         bias = packing.key_bias if side.memory is None else None
         out = compute.take(len(projected), projected.shape[1] // 3)
+        shape = packing.sentences * self.heads, packing.width, packing.width
+        attention = Attention(shape, bias, stack)
         with stack.frame():
-            q, k, v = packing.to_grid(projected, 3, self.heads)
-            packing.from_grid(attend(q, k, v, bias, stack)[None], out)
+            q, k, v = packing.to_grid(projected, 3, self.heads).unbind()
+            packing.from_grid(attention.forward(q, k, v)[None], out)
 
         def backward(grad: Tensor) -> Tensor:
             projected_grad = compute.take(*projected.shape)
             with stack.frame():
                 qkv = packing.to_grid(projected, 3, self.heads)
-                grid_grad = packing.to_grid(grad, 1, self.heads)[0]
+                grid_grad = packing.gradient_grid(grad, self.heads)
                 qkv_grad = stack.take(*qkv.shape)
-                attend_backward(grid_grad, qkv.unbind(), bias, stack, qkv_grad.unbind())
+                attention.backward(grid_grad, qkv.unbind(), qkv_grad.unbind())
                 return packing.from_grid(qkv_grad, projected_grad)
 
         return out, backward
@@ -149,10 +160,12 @@ class CrossAttention(Block):
         target, source = side.packing, memory.packing
         keys_values = compute.linear(memory.states, self.memory)
         out = compute.take(*projected.shape)
+        shape = target.sentences * self.heads, target.width, source.width
+        attention = Attention(shape, source.key_bias, stack)
         with stack.frame():
             q = target.to_grid(projected, 1, self.heads)[0]
-            k, v = source.to_grid(keys_values, 2, self.heads)
-            target.from_grid(attend(q, k, v, source.key_bias, stack)[None], out)
+            k, v = source.to_grid(keys_values, 2, self.heads).unbind()
+            target.from_grid(attention.forward(q, k, v)[None], out)
 
         def backward(grad: Tensor) -> Tensor:
             assert memory.grad is not None
@@ -162,10 +175,10 @@ class CrossAttention(Block):
                 with stack.frame():
                     q = target.to_grid(projected, 1, self.heads)
                     kv = source.to_grid(keys_values, 2, self.heads)
-                    grid_grad = target.to_grid(grad, 1, self.heads)[0]
+                    grid_grad = target.gradient_grid(grad, self.heads)
                     q_grad, kv_grad = stack.take(*q.shape), stack.take(*kv.shape)
-                    out = (*q_grad, *kv_grad)
-                    attend_backward(grid_grad, (*q, *kv), source.key_bias, stack, out)
+                    out = q_grad[0], *kv_grad.unbind()
+                    attention.backward(grid_grad, (q[0], *kv.unbind()), out)
                     target.from_grid(q_grad, projected_grad)
                     source.from_grid(kv_grad, keys_values_grad)
                 states_grad = compute.linear_backward(keys_values_grad, memory.states, self.memory)

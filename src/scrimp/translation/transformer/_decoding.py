@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from scrimp.nn._attention import attend
+from scrimp.nn._attention import probabilities
 from scrimp.nn._compute import Compute
 from scrimp.nn._geometry import grid_width
 from scrimp.text._vocabulary import Ids
@@ -102,7 +102,8 @@ class Decoding:
             cache, bias = self._source_cache[layer, :, :count], self._source_bias[:count]
         q = stack.take(*parts.shape[1:]).copy_(parts[0]).flatten(0, 1)
         k, v = cache.flatten(1, 2)
-        mixed = attend(q, k, v, bias, stack).view(parts.shape[1:])
+        weights = probabilities(q, k.mT, bias, stack.take(*q.shape[:2], k.shape[1]))
+        mixed = stack.take(*q.shape).baddbmm_(weights, v, beta=0).view(parts.shape[1:])
         out = self._compute.take(len(projected), self._heads * size)
         out[:live].view(count, self._beam, self._heads, size).copy_(mixed.transpose(1, 2))
         out[live:].zero_()

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from scrimp.memory._sizes import ALIGNMENT
-from scrimp.nn._geometry import QUERY_CHUNK, Tiling, grid_width
+from scrimp.nn._geometry import QUERY_CHUNK, Tiling, grid_width, keeps_probabilities
 from scrimp.plan._footprint import Shape
 from scrimp.translation._footprint import ModelFootprint
 from scrimp.translation.transformer._spec import TransformerSpec
@@ -80,7 +80,7 @@ class TransformerFootprint(ModelFootprint):
         e, spec = self.operand_size, self.spec
         source, _ = self._sides(shape, tiling)
         encoder, _ = self._layers(source, source)
-        filling = 3 * e * source.cells + 2 * (4 + e) * source.grid
+        filling = 3 * e * source.cells + 8 * source.grid + self._moving(2 * source.grid)
         encoding = 4 * source.cells + max(self._inference(encoder), filling)
 
         hypotheses, entries = shape.sentences * beam, shape.longest_target * beam
@@ -105,11 +105,15 @@ class TransformerFootprint(ModelFootprint):
 
     @property
     def _alignment(self) -> int:
-        return ALIGNMENT * (4 * self.blocks + 32)
+        return ALIGNMENT * (5 * self.blocks + 32)
 
     def _both(self, elements: int) -> int:
         """Bytes for values that are needed as operands and in fp32."""
         return 4 * elements + self.narrow_bytes(elements)
+
+    def _moving(self, elements: int) -> int:
+        """To or from a grid: an index for each head's row, and any copy as operands."""
+        return 8 * elements * self.spec.heads // self.spec.dim + self.narrow_bytes(elements)
 
     @staticmethod
     def _inference(layer: tuple[_Block, ...]) -> int:
@@ -138,11 +142,15 @@ class TransformerFootprint(ModelFootprint):
         grids = queries.grid + 2 * keys.grid
         score_rows = queries.sentences * self.spec.heads * min(queries.width, QUERY_CHUNK)
         scores = 4 * score_rows * keys.width
-        forward = 4 * (grids + queries.grid) + max(scores, e * grids)
-        backward = 4 * (2 * grids + queries.grid) + max(2 * scores + 4 * score_rows, e * grids)
+        kept = scores if keeps_probabilities(queries.width, keys.width) else 0
+        # A transposed grid and a chunk of scores: of the keys, and in backward of the values too.
+        scoring, moving = 4 * keys.grid + scores, self._moving(grids)
+        forward = 4 * (grids + queries.grid) + max(scoring - kept, moving)
+        scoring = (1 if kept else 2) * scoring + 4 * score_rows
+        backward = 4 * (2 * grids + queries.grid) + max(scoring, moving)
         after = self._input_backward(queries) + (e * memory.cells if memory else 0)
         return _Block(
-            kept=projections + e * queries.cells,
+            kept=projections + e * queries.cells + kept,
             forward=max(forward, self._both(queries.cells)),
             backward=self._both(queries.cells)
             + e * queries.cells

@@ -81,16 +81,17 @@ class Tower:
         for index, block in enumerate(self.blocks):
             x, step = block.train(x, side, recompute=index < recomputed)
             steps.append(step)
+        output, norm_backward = self.norm.train(x, side.compute)
 
         def backward(output_grad: Tensor) -> None:
             grad = side.compute.stack.take(*x.shape).zero_()
-            self.norm.backward(output_grad, x, grad)
+            norm_backward(output_grad, grad)
             for step in reversed(steps):
                 step(grad)
             real = slice(side.packing.tokens)  # a lazy optimizer would update the fillers' row
             self._table.backward(ids[real], side.drop_(grad, self._site)[real])
 
-        return self.norm.forward(x, side.compute), backward
+        return output, backward
 
     @staticmethod
     def _columns(tokens: Ids, packing: Packing) -> tuple[Tensor, Tensor]:
