@@ -73,11 +73,14 @@ def count_words(sample: Sequence[str], kind: str, size: int) -> Words:
     """
     words, characters = Counter[str](), Counter[str]()
     for line in map(clean, sample):
-        characters.update(line)
-        for word in line.split():
-            for start in range(0, len(word), _LONGEST_WORD):
-                words[word[start : start + _LONGEST_WORD]] += 1
-    del characters[" "]
+        runs = line.split()
+        if len(line) > _LONGEST_WORD:
+            starts = ((run, start) for run in runs for start in range(0, len(run), _LONGEST_WORD))
+            runs = [run[start : start + _LONGEST_WORD] for run, start in starts]
+        words.update(runs)
+    for word, count in words.items():
+        for character in word:
+            characters[character] += count
     if kind != "word":
         # Every character needs a piece, as does the space. If too many, the rarest are unknown.
         characters = Counter(dict(characters.most_common(size - _SPECIAL_PIECES - 1)))

@@ -29,7 +29,13 @@ _ODD_SPACE = re.compile(r"\s{2,}|[^\S ]")
 
 def clean(line: str) -> str:
     """The form that models see: composed accents, and single spaces between words."""
-    return _ODD_SPACE.sub(" ", unicodedata.normalize("NFC", line)).strip()
+    return _joined(unicodedata.normalize("NFC", line))
+
+
+def _joined(line: str) -> str:
+    if len(line) > _BLOCK:  # a list of its words would be many times its size
+        return _ODD_SPACE.sub(" ", line).strip()
+    return " ".join(line.split())
 
 
 def line_bytes(longest_line: int) -> int:

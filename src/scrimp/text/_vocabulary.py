@@ -78,6 +78,8 @@ class Vocabulary:
 
     def encode(self, line: str, limit: int | None = None) -> list[int]:
         """The ids of a cleaned line, without the end token; no more than `limit` of them."""
+        if len(line) <= _ENCODE_CHARS and not self._whole_words:  # nearly always, and quicker
+            return list(self._pieces.encode(line)[:limit])
         return list(islice(self._ids(line), limit))
 
     def encode_parts(self, line: str, limit: int) -> Iterator[Ids]:
