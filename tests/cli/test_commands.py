@@ -107,6 +107,15 @@ def test_translate_in_place_and_score(capsys, trained, tmp_path):
     assert scores["bleu"] > 90
 
 
+def test_n_best_is_one_json_line_for_each_line(capsys, trained):
+    source = trained.parent / "valid.en"
+    flags = ["--input", source, "--n-best", 2, "--length-penalty", 0]
+    found = list(map(json.loads, call(capsys, "translate", trained, *flags).out.splitlines()))
+    assert [len(each) for each in found] == [2] * 12
+    assert found[0][0]["text"] == source.read_text().splitlines()[0].upper()
+    assert 0 > found[0][0]["score"] > found[0][1]["score"]
+
+
 @pytest.mark.parametrize(
     ("words", "code", "message"),
     [

@@ -55,7 +55,7 @@ def test_sharing_flags_decide_the_tables(untied, tables):
 def test_written_settings_read_back(name, rate):
     config = TrainConfig(out=f"/x{name}", lr=rate, memory=5, train=["/a.en", "de:/b"])
     settings = tomllib.loads(to_toml(config))
-    assert settings.pop("format_version") == 2
+    assert settings.pop("format_version") == 3
     assert TrainConfig(**settings | {"valid": (), "mono": ()}) == config
 
 

@@ -9,6 +9,7 @@ from scrimp.plan._footprint import Shape
 from scrimp.plan._plan import Piece
 from scrimp.translation._architectures import footprint_of, start_decoding
 from scrimp.translation._search import beam_search
+from scrimp.translation._search_settings import Search
 from tests.reference import (
     ARCHS,
     END,
@@ -156,6 +157,6 @@ def test_the_footprint_is_a_tight_upper_bound(
 
     compute, steps = make_compute(model, tiles, 2**24 + 2**23), min(12, shape.longest_target)
     decoder = start_decoding(model, batch.sources, beam, steps, compute)
-    beam_search(decoder, compute.stack, [steps] * len(lengths), beam, END, banned=[END])
+    beam_search(decoder, compute.stack, [steps] * len(lengths), Search(beam), END, banned=[END])
     shape = shape._replace(longest_target=steps)
     check(compute, footprint.search_bytes(shape, compute.tiling, beam))

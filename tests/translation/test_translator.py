@@ -37,6 +37,16 @@ def test_one_line_out_for_each_line_in(translator, lines, caplog):
     assert translator.translate([]) == []
 
 
+def test_n_best_lists_start_with_the_translation(translator, lines):
+    lines = ["", *lines, " ".join(lines * 5)]
+    blank, *found = translator.n_best(lines, 3)
+    assert blank == [("", 0.0)]
+    assert [each[0].text for each in found] == translator.translate(lines)[1:]
+    assert all(a.score >= b.score >= c.score for a, b, c in found)
+    with pytest.raises(scrimp.InputError, match="--beam 6"):
+        translator.n_best(lines, 6)
+
+
 def test_bad_arguments_are_named(translator):
     for lines, beam in (("one string", 5), ([b"bytes"], 5), (["a"], 0)):
         with pytest.raises(scrimp.InputError):

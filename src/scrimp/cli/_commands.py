@@ -25,8 +25,10 @@ from scrimp.translation._config import TrainConfig, check_setting
 from scrimp.translation._config_file import config_from, read_settings
 from scrimp.translation._reporting import write_report
 from scrimp.translation._run_folder import RunFolder
+from scrimp.translation._search_settings import Search
 
 if TYPE_CHECKING:
+    from scrimp.translation._lines import Hypothesis
     from scrimp.translation._translator import Translator
 
 app = App(
@@ -37,6 +39,12 @@ app = App(
 
 _Run = Annotated[Path, Parameter(help="The run folder.")]
 _Beam = Annotated[int, Parameter(help="Hypotheses kept for each sentence; 1 is greedy.")]
+_LengthPenalty = Annotated[
+    float, Parameter(help="Scores are divided by the length to this power. More favours longer.")
+]
+_NBest = Annotated[
+    int | None, Parameter(help="Write each line as a JSON list of so many texts with scores.")
+]
 _Memory = Annotated[
     str | None, Parameter(help="Such as 400MiB or 50%. By default 80% of what is available.")
 ]
@@ -98,6 +106,8 @@ def translate(
     input: Annotated[Path | None, Parameter(help="By default standard input.")] = None,
     output: Annotated[Path | None, Parameter(help="By default standard output.")] = None,
     beam: _Beam = 5,
+    length_penalty: _LengthPenalty = 1.0,
+    n_best: _NBest = None,
     source: _From = None,
     target: _To = None,
     memory: _Memory = None,
@@ -107,6 +117,7 @@ def translate(
 ) -> None:
     """Translate text, one line out for each line in."""
     check_setting("encoding", encoding)
+    search = Search(beam, length_penalty, 1 if n_best is None else n_best)
     from scrimp.translation._translator import pick_direction, translate_blocks
 
     translator = _load(run, memory, device, threads, beam)
@@ -116,7 +127,8 @@ def translate(
     else:
         blocks = read_blocks(input, encoding)
     with _opened(output) as file:
-        for lines in counting_lines(translate_blocks(translator, blocks, direction, beam)):
+        for block in counting_lines(translate_blocks(translator, blocks, direction, search)):
+            lines = (_as_json(found) if n_best else found[0].text for found in block)
             file.write("".join(f"{line}\n" for line in lines).encode())
             file.flush()
 
@@ -128,6 +140,7 @@ def score(
     *,
     test: Annotated[FileList, Parameter(help="Source and reference files, in pairs.")],
     beam: _Beam = 5,
+    length_penalty: _LengthPenalty = 1.0,
     memory: _Memory = None,
     device: _Device = "auto",
     threads: _Threads = None,
@@ -136,10 +149,10 @@ def score(
 ) -> None:
     """Translate a test set and print its BLEU and chrF."""
     check_setting("encoding", encoding)
-    text = ParallelText.named(test, "--test", encoding)
+    text, search = ParallelText.named(test, "--test", encoding), Search(beam, length_penalty)
     from scrimp.translation import _translator
 
-    scores = _translator.score(_load(run, memory, device, threads, beam), text, beam)
+    scores = _translator.score(_load(run, memory, device, threads, beam), text, search)
     plain = "BLEU {bleu:.2f}  chrF {chrf:.2f}  {signature}"
     print(json_format.dumps(scores) if json else plain.format_map(scores))
 
@@ -186,6 +199,10 @@ def _load(
     if memory is None:
         say(f"Budget {format_size(translator.budget_bytes)}, 80% of what is available.")
     return translator
+
+
+def _as_json(hypotheses: "list[Hypothesis]") -> str:
+    return json_format.dumps([each._asdict() for each in hypotheses], ensure_ascii=False)
 
 
 @contextmanager

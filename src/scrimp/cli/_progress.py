@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from rich.progress import BarColumn, Progress, TextColumn
 
@@ -14,6 +14,7 @@ from scrimp.memory._sizes import format_size
 from scrimp.translation._config import TrainConfig
 from scrimp.translation._train import TrainResult
 
+_Line = TypeVar("_Line")
 _BAR_SECONDS = 0.2
 _LINE_SECONDS = 15
 
@@ -123,7 +124,7 @@ class TrainingDisplay:
         return max(0, left)
 
 
-def counting_lines(blocks: Iterable[list[str]]) -> Iterator[list[str]]:
+def counting_lines(blocks: Iterable[list[_Line]]) -> Iterator[list[_Line]]:
     """Pass translated blocks on, and report now and then how many lines are done."""
     began = shown = time.monotonic()
     count = 0

@@ -9,6 +9,7 @@ from scrimp.memory._windows import sum_of_squares
 from scrimp.optim._adafactor import Adafactor
 from scrimp.optim._adamw import BETAS, EPS, AdamW
 from scrimp.optim._adamw8bit import AdamW8bit
+from scrimp.optim._average import Average
 from scrimp.optim._kinds import Kind
 from scrimp.optim._rule import Dense, Rule, Zeros
 from scrimp.ranks._saving import Saved
@@ -36,6 +37,7 @@ class Optimizer:
         *,
         weight_decay: float,
         clip_norm: float,
+        average: int = 0,
         streamed: Zeros | None = None,
     ) -> None:
         self._dense, self._shards = dense, shards
@@ -43,6 +45,7 @@ class Optimizer:
         zeros = streamed or (lambda count, dtype: dense.values.new_zeros(count, dtype=dtype))
         self._rule = _RULES[kind](dense, zeros)
         self._row_rules = {n: RowRule(shard, "adam", BETAS, EPS) for n, shard in shards.items()}
+        self.average = Average(dense, shards, average, zeros) if average else None
         self.steps = 0
 
     def step(self, rate: float) -> float:
@@ -60,6 +63,8 @@ class Optimizer:
         self._rule.apply(rate, self._weight_decay, self.steps)
         for rule in self._row_rules.values():
             rule.apply(rate, self.steps)
+        if self.average:
+            self.average.follow(self.steps)
         return norm
 
     def held_bytes(self) -> int:
@@ -67,4 +72,4 @@ class Optimizer:
 
     def saved(self) -> list[Saved]:
         rows = [part for name, rule in self._row_rules.items() for part in rule.saved(name)]
-        return self._rule.saved() + rows
+        return self._rule.saved() + rows + (self.average.saved() if self.average else [])

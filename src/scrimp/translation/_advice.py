@@ -31,6 +31,16 @@ def ideas(config: TrainConfig, spec: Spec) -> Iterator[Changes]:
         yield {"share_lang_emb": True, "share_output_emb": True}
     yield {name: True for name in ties if not getattr(config, name)}
     yield {"share_enc": spec.encoder_layers, "share_dec": spec.decoder_layers}
+    if not config.init:
+        yield from _smaller_shapes(config, spec)
+    yield {"max_len": max(1, config.max_len // 2)}
+    if config.word_swap:
+        yield {"word_swap": 0}
+    yield from ({"optimizer": kind} for kind in ("adamw8bit", "adafactor"))
+    yield {"average": 0}
+
+
+def _smaller_shapes(config: TrainConfig, spec: Spec) -> Iterator[Changes]:
     encoder, decoder = max(1, spec.encoder_layers - 1), max(1, spec.decoder_layers - 1)
     fewer: Changes = {"n_enc_layers": encoder, "n_dec_layers": decoder}
     if config.share_enc is not None:
@@ -41,12 +51,8 @@ def ideas(config: TrainConfig, spec: Spec) -> Iterator[Changes]:
     yield {"ffn": max(1, (config.ffn or 0) // 2)}
     if not config.pretrained_emb:
         yield {"dim": spec.dim // 2}
-    yield {"max_len": max(1, config.max_len // 2)}
     if not config.vocab and spec.vocab_size >= 1000:
         yield {"vocab_size": spec.vocab_size // 2}
-    if config.word_swap:
-        yield {"word_swap": 0}
-    yield from ({"optimizer": kind} for kind in ("adamw8bit", "adafactor"))
 
 
 def as_flags(changes: Changes) -> list[str]:

@@ -20,7 +20,7 @@ from scrimp.translation._shape import model_spec, sizes, sparse_tables, ties
 FileName = str | os.PathLike[str]
 
 FILE_LISTS = ("train", "valid", "mono")
-FILES = ("out", "vocab", "pretrained_emb")
+FILES = ("out", "init", "vocab", "pretrained_emb")
 _DEFAULT_EPOCHS = 10
 _DEFAULT_BATCH_TOKENS = 2048
 _MONO_BATCH_TOKENS = 512  # for each of four objectives or more
@@ -45,6 +45,8 @@ class TrainConfig:
     valid: Sequence[FileName] = _setting("Files", (), "Held-out source and target files, in pairs.")
     mono: Sequence[FileName] = _setting("Files", (), "Text with no pairs, as en:FILE fr:FILE.")
     out: FileName | None = _setting("Files", None, "The run folder. A run in it is resumed.")
+    init: FileName | None = _setting(
+        "Files", None, "A run whose weights, shape and vocabulary this one starts from.")
     tensorboard: bool = _setting("Files", False, "Also log for TensorBoard, in the run folder.")
     encoding: str = _setting("Files", "utf-8", "Of text files that have no byte order mark.")
 
@@ -79,6 +81,8 @@ class TrainConfig:
     label_smoothing: float = _setting("Update", 0.1, "Share spread over all pieces.", 0, 1)
     clip_norm: float = _setting("Update", 1.0, "Largest gradient norm; 0 turns clipping off.", 0)
     weight_decay: float = _setting("Update", 0.01, "AdamW's decay, on all weights.", 0)
+    average: int = _setting(
+        "Update", 0, "The model is a moving average over about so many updates; 0 is none.", 0)
     optimizer: Kind = _setting(
         "Update", "adamw", "The last two keep less state, and learn another model.")
     precision: Literal["auto", "fp32", "bf16"] = _setting(
@@ -146,6 +150,9 @@ class TrainConfig:
             )
         if self.pretrained_out and not self.pretrained_emb:
             raise InputError("--pretrained-out needs the vectors. Add --pretrained-emb FILE.")
+        if self.init and (self.vocab or self.pretrained_emb):
+            other = "--vocab" if self.vocab else "--pretrained-emb"
+            raise InputError(f"--init brings its own vocabulary and tables. Drop {other}.")
         parallel_text(self, "valid")
 
 

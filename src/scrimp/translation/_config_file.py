@@ -14,7 +14,7 @@ from scrimp.text._parallel import TextFile
 from scrimp.translation._config import FILE_LISTS, FILES, TrainConfig, check_setting
 from scrimp.translation._shape import PRESET_FIELDS
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _NAMES = [setting.name for setting in fields(TrainConfig)]
 # A flag also beats the settings in a file that it would otherwise decide or clash with.

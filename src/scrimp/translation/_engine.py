@@ -26,7 +26,8 @@ from scrimp.text._parallel import Direction
 from scrimp.text._vocabulary import Ids
 from scrimp.translation._architectures import start_decoding
 from scrimp.translation._model import Model
-from scrimp.translation._search import beam_search
+from scrimp.translation._search import Scored, beam_search
+from scrimp.translation._search_settings import Search
 
 _log = logging.getLogger("scrimp")
 _Result = TypeVar("_Result")
@@ -97,20 +98,20 @@ class Engine:
         sources: list[Ids],
         direction: Direction,
         limits: list[int],
-        beam: int,
+        search: Search,
         end: int,
         banned: ArrayLike,
-    ) -> list[list[int]]:
-        """A translation of each source, of at most its limit. Sort them by length for speed."""
+    ) -> list[list[Scored]]:
+        """Translations of each source, of at most its limit. Sort them by length for speed."""
         count, sources, limits = len(sources), sources[self._own], limits[self._own]
-        model = self._toward(direction)
+        model, beam = self._toward(direction), search.beam
 
-        def attempt(compute: Compute) -> list[list[int]]:
+        def attempt(compute: Compute) -> list[list[Scored]]:
             found = []
             for span in self.plan.search_spans((list(map(len, sources)), limits), beam):
                 with compute.stack.frame():
                     decoder = start_decoding(model, sources[span], beam, max(limits[span]), compute)
-                    found += beam_search(decoder, compute.stack, limits[span], beam, end, banned)
+                    found += beam_search(decoder, compute.stack, limits[span], search, end, banned)
             return found
 
         shares, size = self.ranks.gather(self._run(attempt)), self.ranks.size

@@ -19,6 +19,7 @@ from scrimp.text._vocabulary import Ids, Vocabulary
 from scrimp.translation._config import TrainConfig, batch_size
 from scrimp.translation._engine import Engine, Task
 from scrimp.translation._objectives import Objective, Objectives
+from scrimp.translation._search_settings import GREEDY
 from scrimp.translation._texts import Lexicons, Texts
 
 _AHEAD = "128KiB"
@@ -116,8 +117,8 @@ class Feed:
     def _back_translated(self, batch: Batch, direction: Direction, engine: Engine) -> Batch:
         limits = [longest_back_translation(len(source) - 1) for source in batch.sources]
         end, banned = self._vocabulary.end, self._banned[direction[1]]
-        found = engine.search(batch.sources, direction, limits, 1, end, banned)
-        return replace(batch, sources=list(map(self._vocabulary.closed, found)))
+        found = engine.search(batch.sources, direction, limits, GREEDY, end, banned)
+        return replace(batch, sources=[self._vocabulary.closed(ids) for ((_, ids),) in found])
 
     def _table(self, pieces: list[int], matches: list[int]) -> Ids:
         """Each piece's match, or the piece itself."""

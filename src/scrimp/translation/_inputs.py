@@ -76,6 +76,10 @@ def examine(config: TrainConfig, saved_vocab: Path | None = None) -> Inputs:
             _log.warning(f"No objective reads the {text} text. Add it to a --*-directions flag.")
     one_way = len(objectives.directions) == 1 and config.para_directions is None
     given = Path(config.vocab) if config.vocab else saved_vocab
+    if config.init and not given:
+        parent = RunFolder(Path(config.init))
+        parent.model_notes()
+        given = parent.vocab
     vocabulary = Vocabulary.read_model(given) if given else None
     tune_allocator()
     start, after_torch = _host.resident_bytes(), "torch" in sys.modules
@@ -159,6 +163,8 @@ def check_same_settings(config: TrainConfig, folder: RunFolder) -> None:
         for name in (setting.name for setting in fields(config))
         if name not in _MAY_CHANGE and getattr(saved, name) != getattr(config, name)
     ]
+    if config.init and not saved.init:
+        changed.append("--init was not given")
     if changed:
         raise InputError(
             f"{folder.path} holds a run with other settings: {'; '.join(changed)}. Put them back "

@@ -3,17 +3,24 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from statistics import fmean
+from typing import NamedTuple, TypeVar
 
 from scrimp.plan._planner import Limits
 from scrimp.text._parallel import Direction
 from scrimp.text._reading import clean
 from scrimp.text._vocabulary import Ids, Vocabulary
 from scrimp.translation._engine import Engine
+from scrimp.translation._search_settings import GREEDY, Search
 
 _log = logging.getLogger("scrimp")
 _WINDOW_CHARS = 2**17
 _Item = TypeVar("_Item")
+
+
+class Hypothesis(NamedTuple):
+    text: str
+    score: float
 
 
 def windows(items: Iterable[_Item], chars: Callable[[_Item], int]) -> Iterator[list[_Item]]:
@@ -41,21 +48,27 @@ class LineTranslator:
         self.length_ratio = length_ratio
         self._banned = vocabulary.unwritable()
 
-    def translate(
-        self, lines: list[str], direction: Direction, beam: int, first_line: int | None = None
-    ) -> list[str]:
-        """One line out for each line in. Given `first_line`, warn of each line that is cut."""
-        texts: list[list[str]] = [[] for _ in lines]
+    def translate(self, lines: list[str], direction: Direction) -> list[str]:
+        """Greedily."""
+        return [found[0].text for found in self.search(lines, direction, GREEDY)]
+
+    def search(
+        self, lines: list[str], direction: Direction, search: Search, first_line: int | None = None
+    ) -> list[list[Hypothesis]]:
+        """The best translations of each line. Given `first_line`, warn of each line that is cut."""
+        found: list[list[list[Hypothesis]]] = [[] for _ in lines]  # of each part of each line
         # A very long line fills several windows, so that its tokens are never all held at once.
-        for parts in windows(self._parts(lines, first_line), lambda part: 3 * len(part[1])):
+        weight = 3 * search.n_best
+        for parts in windows(self._parts(lines, first_line), lambda part: weight * len(part[1])):
             order = sorted(range(len(parts)), key=lambda place: len(parts[place][1]))
             sources = [parts[place][1] for place in order]
             steps = [self._most_steps(len(source)) for source in sources]
             end = self.vocabulary.end
-            results = self.engine.search(sources, direction, steps, beam, end, self._banned)
-            for place, ids in sorted(zip(order, results, strict=True)):
-                texts[parts[place][0]].append(self.vocabulary.decode(ids))
-        return [" ".join(filter(None, text)) for text in texts]
+            results = self.engine.search(sources, direction, steps, search, end, self._banned)
+            for place, scored in sorted(zip(order, results, strict=True)):
+                texts = [Hypothesis(self.vocabulary.decode(ids), score) for score, ids in scored]
+                found[parts[place][0]].append(texts)
+        return [_joined(parts) if parts else [Hypothesis("", 0.0)] for parts in found]
 
     def _parts(self, lines: list[str], first_line: int | None) -> Iterator[tuple[int, Ids]]:
         """What is searched, each with the index of its line."""
@@ -72,3 +85,11 @@ class LineTranslator:
     def _most_steps(self, source_length: int) -> int:
         expected = max(1.0, self.length_ratio) * source_length
         return min(math.ceil(2 * expected) + 10, self.limits.generated)
+
+
+def _joined(parts: list[list[Hypothesis]]) -> list[Hypothesis]:
+    """The best of each part together, then the second best of each, and so on."""
+    return [
+        Hypothesis(" ".join(h.text for h in rank if h.text), fmean(h.score for h in rank))
+        for rank in zip(*parts, strict=False)
+    ]

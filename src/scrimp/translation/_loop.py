@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any
@@ -61,11 +62,13 @@ class Loop:
                 scheduled = progress.step % config.valid_every == 0
                 stopping, limit = self._agree(stop)
                 if validating and (scheduled or limit) and not stopping:
-                    self._validate(stop, counts_for_patience=scheduled)
+                    with self._model_weights():
+                        self._validate(stop, counts_for_patience=scheduled)
                     self._save()
                     stopping, limit = self._agree(stop)
                 if limit and self._unsaved and not self._validation:
-                    progress.samples = self._validation.samples()
+                    with self._model_weights():
+                        progress.samples = self._validation.samples()
                 if limit or stopping or progress.step % config.save_every == 0:
                     self._save()
                 if limit or stopping:
@@ -157,7 +160,20 @@ class Loop:
         step, best = self._progress.step, self._progress.best
         if best is None or best["step"] == step:
             notes = {"step": step, "length_ratio": self._feed.length_ratio}
-            save(self._folder.model, self._weights.saved(), notes, self._ranks)
+            with self._model_weights():
+                save(self._folder.model, self._weights.saved(), notes, self._ranks)
+
+    @contextmanager
+    def _model_weights(self) -> Iterator[None]:
+        """Put the weights that are validated and published in place of those that are trained."""
+        self._swap_average()
+        yield
+        self._swap_average()  # not after a failure, which ends the run and saves nothing
+
+    def _swap_average(self) -> None:
+        if self._optimizer.average:
+            self._optimizer.average.swap()
+            self._weights.refresh_operands()
 
     def _memory_parts(self) -> dict[str, list[int]]:
         """Predicted and measured. What cannot be measured alone is the rest of the peak."""

@@ -16,6 +16,7 @@ from scrimp.nn._compute import Compute
 from scrimp.nn._dropout import KeyedDropout
 from scrimp.nn._gemm import compiles_kernels, gemm
 from scrimp.nn._geometry import Tiling
+from scrimp.nn._largest import largest
 from scrimp.optim._kinds import Kind
 from scrimp.optim._optimizer import Optimizer
 from scrimp.optim._rule import Dense
@@ -28,6 +29,7 @@ from scrimp.translation._architectures import build_model, start_decoding
 from scrimp.translation._config import TrainConfig
 from scrimp.translation._metrics import Metrics
 from scrimp.translation._search import beam_search
+from scrimp.translation._search_settings import Search
 from scrimp.translation._shape import model_spec
 from scrimp.translation._spec import Spec
 
@@ -96,7 +98,8 @@ def _rehearse(
         ones = [1] * ranks.size  # NCCL makes its buffers for each peer on first use
         ranks.exchange(dense.grads[: ranks.size], ones, ones)
     decoder = start_decoding(model, sentences, 2, 4, compute)
-    beam_search(decoder, compute.stack, [2, 3, 4], beam=2, end=2, banned=[0])
+    beam_search(decoder, compute.stack, [2, 3, 4], Search(2), end=2, banned=[0])
+    largest(compute.stack.take(2, 256).zero_(), 2)  # the miniature has too few pieces for it
     Metrics("en", chrf=False).add("a b c d", "a b c d")
 
 

@@ -68,7 +68,7 @@ def _common_settings(config: TrainConfig) -> dict[str, str]:
         if setting.name in FILE_LISTS:
             value = [TextFile.named(file).language for file in value]
         elif setting.name in FILES:
-            value = setting.name == "pretrained_emb" and bool(value)
+            value = setting.name in ("init", "pretrained_emb") and bool(value)
         if setting.metadata["group"] != "Budget":
             common[setting.name] = str(value)
     return common

@@ -117,7 +117,7 @@ class TrainingPlanner:
         spec = model_spec(config, vocab_size)
         footprint, sparse = footprint_of(spec, self.dtype), sparse_tables(config, spec, size)
         dense = tuple(shape for name, shape in spec.shapes.items() if name not in sparse)
-        state = State(dense, config.optimizer, ranks, tuple(sparse.values()))
+        state = State(dense, config.optimizer, ranks, tuple(sparse.values()), bool(config.average))
         obstacle = None
         if state.streamable_bytes:
             one_save = 8 * footprint.parameters + state.saved_bytes  # a checkpoint and the model

@@ -95,6 +95,14 @@ class RunFolder:
                 f"{self.model} does not exist yet. Let scrimp train reach its first save."
             )
 
+    def model_notes(self) -> dict[str, Any]:
+        """Check the model's whole file."""
+        self.require_model()
+        try:
+            return read_notes(self.model)
+        except DamagedFile as error:
+            raise InputError(f"{error}. Copy it again, or restore it from a backup.") from error
+
     def peek_progress(self) -> Progress | None:
         """The state in the newest whole checkpoint, if there is one."""
         for path in self._checkpoint_files():

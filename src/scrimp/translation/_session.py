@@ -140,6 +140,7 @@ def _optimizer(
         config.optimizer,
         weight_decay=config.weight_decay,
         clip_norm=config.clip_norm,
+        average=config.average,
         streamed=planner.overflow.zeros if planner.plan.streams else None,
     )
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,11 +12,15 @@ from scrimp._keys import keyed_uniform
 from scrimp.memory._windows import WINDOW
 from scrimp.nn._geometry import spans
 from scrimp.ranks._group import Ranks
+from scrimp.ranks._saving import Saved, load
 from scrimp.text._vectors import VectorFile
 from scrimp.text._vocabulary import Vocabulary
 from scrimp.translation._config import TrainConfig
 from scrimp.translation._inputs import vector_file
 from scrimp.translation._model import Model
+from scrimp.translation._parent import inherited_names
+from scrimp.translation._run_folder import FOREIGN_FILE, RunFolder
+from scrimp.translation._spec import LANGUAGE_TAG
 from scrimp.translation._texts import Lexicons
 
 _log = logging.getLogger("scrimp")
@@ -30,13 +35,30 @@ def start_weights(
     spec = model.spec
     inputs = list(dict.fromkeys(spec.stored_as("tables.source") + spec.stored_as("tables.target")))
     tables = list(dict.fromkeys(inputs + spec.stored_as("tables.output")))
-    if vectors := vector_file(config):
+    if config.init:
+        _inherit(model, config, ranks)
+    elif vectors := vector_file(config):
         _load_vectors(
             model, tables if config.pretrained_out else inputs, vectors, vocabulary, ranks
         )
     elif lexicons:
         _start_matches_alike(model, tables, lexicons, config.seed)
     model.weights.refresh_operands()
+
+
+def _inherit(model: Model, config: TrainConfig, ranks: Ranks) -> None:
+    path, weights = RunFolder(Path(config.init or "")).model, model.weights
+    with ranks.together():
+        names = inherited_names(config, model.spec) if ranks.leads else {}
+    names = ranks.share(names)
+    for name, shape in weights.shapes.items():
+        if name in names:
+            shard, theirs = weights.shards.get(name), names[name]
+            split = shard and shard.saved(theirs, shard.weight)
+            array = split or Saved({theirs: shape}, weights[name].value)
+            load(path, [array], ranks, FOREIGN_FILE, whole=False)
+        elif name.startswith(LANGUAGE_TAG):  # so that the model starts out as its parent
+            weights[name].value.zero_()
 
 
 def _load_vectors(

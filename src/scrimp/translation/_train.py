@@ -16,6 +16,7 @@ from scrimp.text._parallel import TextFile
 from scrimp.translation._config import FILE_LISTS, TrainConfig, resolved
 from scrimp.translation._objectives import Objectives
 from scrimp.translation._opening import Opening, open_run
+from scrimp.translation._parent import with_parents_shape
 from scrimp.translation._run_folder import RunFolder
 
 _log = logging.getLogger("scrimp")
@@ -44,7 +45,7 @@ def train(
         raise InputError("Training needs --train SOURCE TARGET or --mono FILES, and --out FOLDER.")
     if config.patience is not None and not (config.valid or Objectives(config).round_trips):
         raise InputError("--patience counts validations, so it needs --valid SOURCE TARGET.")
-    folder, config = RunFolder(Path(config.out)), resolved(config)
+    folder, config = RunFolder(Path(config.out)), resolved(with_parents_shape(config))
     board = TensorBoard(folder.tensorboard) if config.tensorboard else None
     with ExitStack() as stack:
 
@@ -70,7 +71,7 @@ def plan(config: TrainConfig, *, sizes_given: bool = False) -> dict[str, Any]:
 
     With the vocabulary's size and the longest sentence given, the files need not exist yet.
     """
-    config = resolved(config)
+    config = resolved(with_parents_shape(config))
     if config.tensorboard:
         TensorBoard(Path())  # for the memory of its imports
 
@@ -80,10 +81,8 @@ def plan(config: TrainConfig, *, sizes_given: bool = False) -> dict[str, Any]:
         if not sizes_given or not (missing := [path for path in paths if not path.exists()]):
             return open_run(config, None)
         _log.warning(f"There is no {missing[0]}, so this plan is made without reading any file.")
-        sizes = {
-            name: getattr(config, name) for name in ("vocab", "vocab_size", "tokens", "memory")
-        }
-        return open_run(TrainConfig(**sizes), None)
+        kept = "init", "vocab", "vocab_size", "tokens", "memory"
+        return open_run(TrainConfig(**{name: getattr(config, name) for name in kept}), None)
 
     found = _on_the_leader(opening)
 

@@ -3,11 +3,11 @@
 import math
 import threading
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 import torch
 
-from scrimp._tensor_file import DamagedFile, read_notes
 from scrimp.errors import BudgetTooSmall, InputError
 from scrimp.memory._devices import get_device, working_on
 from scrimp.memory._sizes import Size, budget_bytes, format_size
@@ -21,15 +21,16 @@ from scrimp.text._vocabulary import Vocabulary
 from scrimp.translation._architectures import build_model, footprint_of
 from scrimp.translation._config import FileName, check_setting
 from scrimp.translation._engine import Engine
-from scrimp.translation._lines import LineTranslator, windows
+from scrimp.translation._lines import Hypothesis, LineTranslator, windows
 from scrimp.translation._machine import measure_machine
 from scrimp.translation._metrics import Metrics, metric_bytes
 from scrimp.translation._model import Model
 from scrimp.translation._objectives import Objectives
 from scrimp.translation._run_folder import FOREIGN_FILE, RunFolder
+from scrimp.translation._search_settings import Search
 from scrimp.translation._shape import model_spec
 
-_WIDEST_BEAM = 1000
+_HYPOTHESIS_BYTES = 16  # for each character of the input
 
 
 class Translator:
@@ -44,6 +45,7 @@ class Translator:
         self, folder: RunFolder, memory: Size | None, device: str, threads: int | None, beam: int
     ) -> None:
         check_setting("threads", threads)
+        search = Search(beam)
         config = folder.read_config()
         folder.require_model()
         vocabulary_model = Vocabulary.read_model(folder.vocab)
@@ -58,7 +60,7 @@ class Translator:
             vocabulary = Vocabulary(vocabulary_model, config.tokens)
             spec = model_spec(config, len(vocabulary))
             self._footprint = footprint_of(spec, torch.float32)
-            plan = self._plan(beam)
+            plan = self._plan(search.beam)
             model = build_model(spec, self._device.torch, torch.float32, trainable=False)
             ratio = load_weights(folder, model)
         engine = Engine(model, plan, self._device)
@@ -84,20 +86,37 @@ class Translator:
         *,
         source: str | None = None,
         target: str | None = None,
+        length_penalty: float = 1.0,
     ) -> list[str]:
         """One translation for each line. A blank line gives a blank line.
 
         If the model has several `directions`, give enough of the two languages to pick one.
         """
+        found = self._search(lines, Search(beam, length_penalty), source, target)
+        return [hypotheses[0].text for hypotheses in found]
+
+    def n_best(
+        self,
+        lines: Iterable[str],
+        n: int,
+        beam: int = 5,
+        *,
+        source: str | None = None,
+        target: str | None = None,
+        length_penalty: float = 1.0,
+    ) -> list[list[Hypothesis]]:
+        """Up to `n` pairs (text, score) for each line. The first is what `translate` gives."""
+        return list(self._search(lines, Search(beam, length_penalty, n), source, target))
+
+    def _search(
+        self, lines: Iterable[str], search: Search, source: str | None, target: str | None
+    ) -> Iterator[list[Hypothesis]]:
         if isinstance(lines, str):
             raise InputError("translate takes a list of lines. Put this string in a list.")
         direction = pick_direction(self.directions, source, target, ("source=", "target="))
-        blocks = translate_blocks(self, windows(_checked(lines), len), direction, beam)
-        return [line for block in blocks for line in block]
+        return chain.from_iterable(translate_blocks(self, [_checked(lines)], direction, search))
 
     def _plan(self, beam: int, text_bytes: int = 0) -> Plan:
-        if type(beam) is not int or not 1 <= beam <= _WIDEST_BEAM:
-            raise InputError(f"--beam must be from 1 to {_WIDEST_BEAM}, but got {beam!r}.")
         plan = plan_search(
             self._footprint, self._machine, self.budget_bytes, self._limits, beam, text_bytes
         )
@@ -112,11 +131,14 @@ class Translator:
         return plan
 
     def _translate(
-        self, lines: list[str], direction: Direction, beam: int, first: int, text_bytes: int = 0
-    ) -> list[str]:
+        self, lines: list[str], direction: Direction, search: Search, first: int, held: int = 0
+    ) -> list[list[Hypothesis]]:
+        """`first` is the number of the first line, and `held` what the caller needs for text."""
+        if search.n_best > 1 and (longest := max(map(len, lines))) > self._limits.searched:
+            held += _HYPOTHESIS_BYTES * (search.n_best - 1) * longest
         with self._busy, working_on(self._device, self._threads):
-            self._lines.engine.replan(self._plan(beam, text_bytes))
-            return self._lines.translate(lines, direction, beam, first)
+            self._lines.engine.replan(self._plan(search.beam, held))
+            return self._lines.search(lines, direction, search, first)
 
 
 def pick_direction(
@@ -141,17 +163,17 @@ def pick_direction(
 
 
 def translate_blocks(
-    translator: Translator, blocks: Iterable[list[str]], direction: Direction, beam: int
-) -> Iterator[list[str]]:
+    translator: Translator, blocks: Iterable[Iterable[str]], direction: Direction, search: Search
+) -> Iterator[list[list[Hypothesis]]]:
     """Translate each block before reading the next, so that output keeps pace with input."""
     first_line = 1
     for block in blocks:
-        for lines in windows(block, len):
-            yield translator._translate(lines, direction, beam, first_line)
+        for lines in windows(block, lambda line: search.n_best * (len(line) + 16)):
+            yield translator._translate(lines, direction, search, first_line)
             first_line += len(lines)
 
 
-def score(translator: Translator, test: ParallelText, beam: int) -> dict[str, float | str]:
+def score(translator: Translator, test: ParallelText, search: Search) -> dict[str, float | str]:
     """BLEU, chrF and sacreBLEU's signature for the BLEU."""
     direction, *others = test.sorted_into(translator.directions)
     if others:
@@ -163,9 +185,9 @@ def score(translator: Translator, test: ParallelText, beam: int) -> dict[str, fl
     metrics, first_line = Metrics(direction[1], chrf=True), 1
     for pairs in windows(test, lambda pair: max(map(len, pair))):
         sources = [source for source, _ in pairs]
-        hypotheses = translator._translate(sources, direction, beam, first_line, text_bytes)
-        for hypothesis, (_, reference) in zip(hypotheses, pairs, strict=True):
-            metrics.add(hypothesis, reference)
+        found = translator._translate(sources, direction, search, first_line, text_bytes)
+        for hypotheses, (_, reference) in zip(found, pairs, strict=True):
+            metrics.add(hypotheses[0].text, reference)
         first_line += len(pairs)
     return {**metrics.scores(), "signature": metrics.signature()}
 
@@ -179,9 +201,6 @@ def _checked(lines: Iterable[str]) -> Iterator[str]:
 
 def load_weights(folder: RunFolder, model: Model) -> float:
     """Fill the model, and return the length ratio of its training text."""
-    try:
-        ratio = read_notes(folder.model).get("length_ratio")
-    except DamagedFile as error:
-        raise InputError(f"{error}. Copy it again, or restore it from a backup.") from error
+    ratio = folder.model_notes().get("length_ratio")
     load(folder.model, model.weights.saved(), ALONE, FOREIGN_FILE)
     return ratio if isinstance(ratio, float) and math.isfinite(ratio) else 1.0
