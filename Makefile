@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: $(READY)
 	$(BIN)/scrimp demo
@@ -15,6 +15,12 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# DATA is Multi30k's folder. FLAGS go to bench/compare.py.
+bench: $(READY)
+	$(if $(DATA),,$(error Name Multi30k's folder, as in: make bench DATA=~/multi30k))
+	$(BIN)/pip install -q -c constraints.txt matplotlib
+	$(BIN)/python bench/compare.py $(DATA) --docs docs $(FLAGS)
 
 # torch goes in first, so that no other package's range picks its version.
 $(READY): pyproject.toml constraints.txt

@@ -1,26 +1,24 @@
 """The baseline: `nn.Transformer` as people use it, on the batches of a scrimp run.
 
-    python bench/plain_transformer.py RUN_FOLDER UPDATES LOG
+    python -m peers.plain_transformer RUN_FOLDER UPDATES
 
 It is given every fair advantage: batches sorted by length, fused AdamW, logits only for real
 tokens, and neither the biases nor the inner dropouts that scrimp's model lacks.
 """
 
-import json
 import math
 import sys
-import time
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from scrimp.text._batches import Batches
-from scrimp.text._corpus import Corpus
 from scrimp.text._vocabulary import Ids
-from scrimp.translation._config import TrainConfig, batch_size, model_spec
+from scrimp.translation._config import TrainConfig, model_spec
 from scrimp.translation._run_folder import RunFolder
+
+from peers.text import batches_of
 
 PAD = 1  # the begin token, which scrimp never uses
 
@@ -73,26 +71,17 @@ def padded(sentences: list[Ids]) -> Tensor:
     return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PAD)
 
 
-def main(run: str, updates: str, log: str) -> None:
-    folder = RunFolder(Path(run))
-    config = folder.read_config()
-    origin = json.loads((folder.corpus / "train.json").read_text())["origin"]
-    corpus = Corpus.load(folder.corpus, origin)
-    assert corpus is not None
-    batches = Batches(corpus, batch_size(config), config.seed)
+def main(run: str, updates: str) -> None:
+    config, batches = RunFolder(Path(run)).read_config(), batches_of(Path(run))
     model = Plain(config)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, betas=(0.9, 0.98), fused=True)
-    with Path(log).open("w") as lines:
-        for step in range(1, int(updates) + 1):
-            started = time.perf_counter()
-            batch = batches.for_update(step)
-            optimizer.zero_grad()
-            model(padded(batch.sources), padded(batch.targets), config.label_smoothing).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), config.clip_norm)
-            optimizer.step()
-            seconds = time.perf_counter() - started
-            event = {"event": "update", "target_tokens": batch.target_tokens, "seconds": seconds}
-            print(json.dumps(event), file=lines)
+    for step in range(1, int(updates) + 1):
+        batch = batches.for_update(step)
+        optimizer.zero_grad()
+        model(padded(batch.sources), padded(batch.targets), config.label_smoothing).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), config.clip_norm)
+        optimizer.step()
+        print(f"update {batch.target_tokens}", flush=True)
 
 
 if __name__ == "__main__":

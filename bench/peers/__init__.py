@@ -1,0 +1,1 @@
+"""The other toolkits, each run in an environment of its own."""

@@ -1,0 +1,23 @@
+"""CTranslate2 on a model that `scrimp export` wrote.
+
+python ctranslate2_search.py MODEL_FOLDER INPUT OUTPUT THREADS
+"""
+
+import sys
+from pathlib import Path
+
+
+def main(model: str, source: str, out: str, threads: str) -> None:
+    sys.modules |= {"torch": None, "transformers": None}  # its converters would import them
+    import ctranslate2
+    import sentencepiece
+
+    pieces = sentencepiece.SentencePieceProcessor(f"{model}/vocab.model")
+    translator = ctranslate2.Translator(model, inter_threads=int(threads), intra_threads=1)
+    lines = pieces.encode(Path(source).read_text().splitlines(), out_type=str)
+    found = translator.translate_batch(lines, beam_size=5, max_batch_size=32)
+    Path(out).write_text("".join(f"{pieces.decode(each.hypotheses[0])}\n" for each in found))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
