@@ -24,6 +24,7 @@ Layout = Mapping[str, tuple[str, tuple[int, ...]]]  # each tensor's element type
 
 _ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "U8": 1, "I8": 1}
 _BLOCK = 2**18
+_LARGEST_HEADER = 2**24  # room for over 100,000 tensors
 # The header opens with the file's CRC-32, taken while these eight digits are zeros.
 _CRC_PREFIX = b'{"__metadata__":{"crc32":"'
 _CRC_AT = 8 + len(_CRC_PREFIX)
@@ -45,6 +46,8 @@ def write_tensors(
         entries[name] = {"dtype": layout[name][0], "shape": layout[name][1], "data_offsets": span}
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
+    if len(header) > _LARGEST_HEADER:
+        raise InputError(f"{path} would list too many tensors. Use fewer layers, or share more.")
     header = len(header).to_bytes(8, "little") + header
     with replacing(path) as file:
         file.write(header)
@@ -59,6 +62,9 @@ def write_tensors(
 def read_notes(path: Path) -> dict[str, Any]:
     """Check the whole file and return its notes. One saved by another tool may have none."""
     try:
+        with path.open("rb") as raw:
+            if int.from_bytes(raw.read(8), "little") > _LARGEST_HEADER:
+                raise ValueError(f"its header is above the limit of {_LARGEST_HEADER >> 20} MiB")
         with safe_open(path, "np") as file:
             notes = json.loads((file.metadata() or {}).get("scrimp", "{}"))
         with path.open("rb") as raw:
@@ -66,7 +72,7 @@ def read_notes(path: Path) -> dict[str, Any]:
             crc = zlib.crc32(start + _NO_CRC)
             while block := raw.read(_BLOCK):
                 crc = zlib.crc32(block, crc)
-    except (OSError, SafetensorError, ValueError) as error:
+    except (OSError, SafetensorError, ValueError, RecursionError) as error:
         raise DamagedFile(path, error) from error
     if start.endswith(_CRC_PREFIX) and stated != b"%08x" % crc:
         raise DamagedFile(path, "its checksum does not match")

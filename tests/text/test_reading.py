@@ -9,8 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scrimp import InputError
-from scrimp.text._parallel import ParallelText, TextFile, survey
+from scrimp.text._decoding import decompressor_bytes
+from scrimp.text._parallel import ParallelText
 from scrimp.text._reading import clean, read_lines, stream_blocks
+from scrimp.text._sources import Reading, TextFile
+from scrimp.text._survey import survey
 
 LINES = ["Un café très chaud.", "", "Deux œufs"]
 TEXT = "\n".join(LINES) + "\n"
@@ -71,6 +74,19 @@ def test_another_encoding_is_an_error_with_its_line_until_it_is_named(tmp_path):
     assert read(tmp_path, data, encoding="cp1252")[-3:] == LINES
 
 
+def test_a_wrong_encoding_that_would_decode_all_the_same_is_an_error(tmp_path):
+    with pytest.raises(InputError, match="line 1: this is UTF-8"):
+        read(tmp_path, TEXT.encode(), encoding="cp1252")
+    with pytest.raises(InputError, match=r"line 3: .*--encoding cp1252"):
+        read(tmp_path, TEXT.encode("cp1252"), encoding="latin-1")
+
+
+def test_the_window_of_an_xz_file_is_counted_as_far_as_it_is_filled(tmp_path):
+    (tmp_path / "a.xz").write_bytes(lzma.compress(b"text", preset=7))
+    assert decompressor_bytes(tmp_path / "a.xz", 10**9) // 2**20 == 16
+    assert decompressor_bytes(tmp_path / "a.xz", 1000) < 2**17
+
+
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
@@ -106,18 +122,27 @@ def test_unequal_sides_are_refused_with_both_names_and_counts(tmp_path):
     (tmp_path / "a.en").write_text("x\n" * 100)
     (tmp_path / "a.fr").write_text("x\n" * 101)
     with pytest.raises(InputError, match=r"a\.en has 100 lines but .*a\.fr has 101"):
-        ParallelText.named([tmp_path / "a.en", tmp_path / "a.fr"], "--train", "utf-8").survey()
+        ParallelText.named([tmp_path / "a.en", tmp_path / "a.fr"], "--train", Reading()).survey()
+
+
+def test_blank_lines_at_the_end_of_one_side_are_no_fault(tmp_path):
+    (tmp_path / "a.en").write_text("x\ny")
+    (tmp_path / "a.fr").write_text("u\nv\n\n \n")
+    text = ParallelText.named([tmp_path / "a.en", tmp_path / "a.fr"], "--train", Reading())
+    assert list(text) == [("x", "u"), ("y", "v")]
 
 
 def test_swapped_sides_are_refused():
     with pytest.raises(InputError, match=r"v\.fr looks like fr"):
-        ParallelText.named(["v.fr", "v.en"], "--valid", "utf-8").sorted_into([("en", "fr")])
+        ParallelText.named(["v.fr", "v.en"], "--valid", Reading()).sorted_into([("en", "fr")])
 
 
 def test_the_sample_is_capped_and_spans_the_file_however_it_is_stored(tmp_path):
     text = "".join(f"{n}\n" for n in range(100_000))
     (tmp_path / "a").write_text(text)
     (tmp_path / "a.gz").write_bytes(gzip.compress(text.replace("\n", "\r\n").encode()))
-    found = survey(tmp_path / "a", "utf-8", sample_chars=20_000)
+    found, packed = (
+        survey([TextFile(tmp_path / n, "en")], "utf-8", 20_000)[0] for n in ("a", "a.gz")
+    )
     assert found.sample == [str(n) for n in range(0, 100_000, 128)]
-    assert survey(tmp_path / "a.gz", "utf-8", sample_chars=20_000) == found
+    assert (packed.sample, packed.fingerprint) == (found.sample, found.fingerprint)

@@ -1,7 +1,9 @@
 import tomllib
+from contextlib import suppress
+from dataclasses import fields
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scrimp import InputError, TrainConfig
@@ -22,7 +24,7 @@ from scrimp.translation._shape import model_spec
         ({"memory": "512"}, "needs a unit"),
         ({"device": "gpu"}, "--device"),
         ({"encoding": "hex"}, "--encoding"),
-        ({"train": "a.en"}, "list of files"),
+        ({"train": 7}, "list of up to"),
         ({"train": ["a.en"]}, "in pairs"),
         ({"batch_tokens": 9, "batch_sentences": 9}, "Give one"),
         ({"share_lang_emb": False, "share_output_emb": True}, "contradicts"),
@@ -51,12 +53,12 @@ def test_sharing_flags_decide_the_tables(untied, tables):
     assert {name.removeprefix("tables.") for name in names if "tables" in name} == tables
 
 
-@given(st.text(st.characters(codec="utf-8", exclude_characters="/"), min_size=2), st.floats(0, 9))
+@given(st.text(st.characters(codec="utf-8", exclude_characters="/\0"), min_size=2), st.floats(0, 9))
 def test_written_settings_read_back(name, rate):
     config = TrainConfig(out=f"/x{name}", lr=rate, memory=5, train=["/a.en", "de:/b"])
-    settings = tomllib.loads(to_toml(config))
-    assert settings.pop("format_version") == 3
-    assert TrainConfig(**settings | {"valid": (), "mono": ()}) == config
+    saved = tomllib.loads(to_toml(config))
+    assert saved.pop("format_version") == 3
+    assert TrainConfig(**saved | {"valid": (), "mono": ()}) == config
 
 
 def test_flags_beat_the_file_and_what_it_implied(tmp_path):
@@ -66,6 +68,25 @@ def test_flags_beat_the_file_and_what_it_implied(tmp_path):
     assert (config.seed, config.warmup, config.dim, config.batch_tokens) == (7, 9, 128, None)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_settings_as_windows_saves_them(tmp_path, encoding):
+    (tmp_path / "c.toml").write_bytes("train = 'D:\\é.tsv'\r\nvocab-size = 9".encode(encoding))
+    assert config_from(tmp_path / "c.toml", {}) == TrainConfig(train="D:\\é.tsv", vocab_size=9)
+
+
+VALUES = st.recursive(
+    st.booleans() | st.integers(-2, 2**70) | st.floats() | st.text("a1,:-.\0 B", max_size=6),
+    lambda inner: st.lists(inner, max_size=3),
+)
+
+
+@settings(max_examples=300)
+@given(st.dictionaries(st.sampled_from([f.name for f in fields(TrainConfig)]), VALUES, max_size=2))
+def test_any_values_are_settings_that_can_be_saved_or_an_input_error(values):
+    with suppress(InputError):
+        assert "format_version" in tomllib.loads(to_toml(resolved(TrainConfig(**values))))
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -73,7 +94,13 @@ def test_flags_beat_the_file_and_what_it_implied(tmp_path):
         ('\n\ndim = "wide"', "line 3: --dim must be"),
         ("memory = 1GiB", "line 1"),
         ("format_version = 99", "Upgrade"),
+        ("seed = 1\n[model]\ndim = 8", r"line 2: .*Remove the heading \[model\]"),
+        ("\n" + "a." * 300_000 + "a = 1", "line 2: .*64 parts"),
+        ("seed = " + "[" * 300_000, "nested too deeply"),
+        ("# a note\n" * 200_000, "1,048,576 characters"),
+        ("n_enc_layers = 1_000_000", "line 1: .*from 1 to 1000"),
     ],
+    ids=lambda text: text[:12],
 )
 def test_a_bad_file_is_refused_with_its_line(tmp_path, text, message):
     (tmp_path / "c.toml").write_text(text)

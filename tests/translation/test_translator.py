@@ -58,6 +58,11 @@ def test_a_damaged_model_is_refused_and_one_saved_by_the_library_loads(trained, 
     model.write_bytes(model.read_bytes()[:-1] + b"\x7f")
     with pytest.raises(scrimp.InputError, match="checksum"):
         scrimp.Translator.load(model.parent)
+    with model.open("wb") as file:
+        file.write((2**26).to_bytes(8, "little") + b"{")
+        file.truncate(2**27)
+    with pytest.raises(scrimp.InputError, match="limit of 16 MiB"):
+        scrimp.Translator.load(model.parent)
     save_file(load_file(trained / "model.safetensors"), model)
     assert scrimp.Translator.load(model.parent).translate(lines[:1]) == [lines[0].upper()]
 

@@ -4,6 +4,7 @@ import json as json_format
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, Literal
@@ -13,16 +14,21 @@ from cyclopts import App, Parameter
 from scrimp._files import replacing
 from scrimp.cli import _tables
 from scrimp.cli._console import say
-from scrimp.cli._flags import ConfigFile, FileList, with_training_flags
+from scrimp.cli._flags import Columns, ConfigFile, FileList, with_training_flags
 from scrimp.cli._progress import TrainingDisplay, counting_lines
 from scrimp.errors import InputError
 from scrimp.memory._sizes import format_size
 from scrimp.ranks._launch import launch
+from scrimp.text._decoding import decompressor_bytes
 from scrimp.text._parallel import ParallelText
 from scrimp.text._reading import read_blocks, stream_blocks
+from scrimp.text._sources import Reading, TextFile, read_together
+from scrimp.text.tables._table import has_table_suffix
 from scrimp.translation import _demo, _train
 from scrimp.translation._config import TrainConfig, check_setting
-from scrimp.translation._config_file import config_from, read_settings
+from scrimp.translation._config_file import config_from, given_settings
+from scrimp.translation._naming import column_names
+from scrimp.translation._objectives import Objectives
 from scrimp.translation._reporting import write_report
 from scrimp.translation._run_folder import RunFolder
 from scrimp.translation._search_settings import Search
@@ -86,10 +92,9 @@ def train(*, config: ConfigFile = None, **flags: Any) -> None:
 @with_training_flags
 def plan(*, config: ConfigFile = None, json: _Json = False, **flags: Any) -> None:
     """Show where the memory of a training run would go, and the least that it needs."""
-    given = {*flags, *(read_settings(config) if config else ())}
-    summary = _train.plan(
-        config_from(config, flags), sizes_given={"vocab_size", "max_len"} <= given
-    )
+    given = given_settings(config, flags)
+    sizes_given = given.keys() >= {"vocab_size", "max_len"}
+    summary = _train.plan(TrainConfig(**given), sizes_given=sizes_given)
     if not launch().leads:
         return
     if json:
@@ -114,20 +119,23 @@ def translate(
     device: _Device = "auto",
     threads: _Threads = None,
     encoding: _Encoding = "utf-8",
+    columns: Annotated[
+        str | None, Parameter(help="The column to translate, if --input is a table.")
+    ] = None,
 ) -> None:
     """Translate text, one line out for each line in."""
     check_setting("encoding", encoding)
     search = Search(beam, length_penalty, 1 if n_best is None else n_best)
+    if (asked := column_names(columns, (0, 1, 2))) and not (input and has_table_suffix(input)):
+        raise InputError("--columns needs a .tsv, .csv, .jsonl or .tmx file as --input. Give one.")
     from scrimp.translation._translator import pick_direction, translate_blocks
 
     translator = _load(run, memory, device, threads, beam)
     direction = pick_direction(translator.directions, source, target, ("--from", "--to"))
-    if input is None:
-        blocks = stream_blocks(sys.stdin.buffer, "standard input", encoding)  # type: ignore[arg-type]
-    else:
-        blocks = read_blocks(input, encoding)
+    blocks = _input_blocks(input, direction[0], Reading(encoding, asked[:1]))
+    held = partial(decompressor_bytes, input or Path())
     with _opened(output) as file:
-        for block in counting_lines(translate_blocks(translator, blocks, direction, search)):
+        for block in counting_lines(translate_blocks(translator, blocks, direction, search, held)):
             lines = (_as_json(found) if n_best else found[0].text for found in block)
             file.write("".join(f"{line}\n" for line in lines).encode())
             file.flush()
@@ -138,18 +146,21 @@ def score(
     run: _Run,
     /,
     *,
-    test: Annotated[FileList, Parameter(help="Source and reference files, in pairs.")],
+    test: Annotated[FileList, Parameter(help="Sources and references in pairs, or tables.")],
     beam: _Beam = 5,
     length_penalty: _LengthPenalty = 1.0,
     memory: _Memory = None,
     device: _Device = "auto",
     threads: _Threads = None,
     encoding: _Encoding = "utf-8",
+    columns: Annotated[Columns, Parameter(help="The source's and the reference's.")] = None,
     json: _Json = False,
 ) -> None:
     """Translate a test set and print its BLEU and chrF."""
     check_setting("encoding", encoding)
-    text, search = ParallelText.named(test, "--test", encoding), Search(beam, length_penalty)
+    search, reading = Search(beam, length_penalty), Reading(encoding, column_names(columns))
+    trained = Objectives(RunFolder(run).read_config()).directions[0]
+    text = ParallelText.named(test, "--test", reading, trained)
     from scrimp.translation import _translator
 
     scores = _translator.score(_load(run, memory, device, threads, beam), text, search)
@@ -199,6 +210,14 @@ def _load(
     if memory is None:
         say(f"Budget {format_size(translator.budget_bytes)}, 80% of what is available.")
     return translator
+
+
+def _input_blocks(path: Path | None, language: str, reading: Reading) -> Iterator[list[str]]:
+    if path is None:
+        return stream_blocks(sys.stdin.buffer, "standard input", reading.encoding)  # type: ignore[arg-type]
+    if (file := TextFile(path, language).as_one_column(reading)).table:
+        return (block.sides[0] for block in read_together([file], reading.encoding))
+    return read_blocks(path, reading.encoding)  # which does not wait for more, if it is a pipe
 
 
 def _as_json(hypotheses: "list[Hypothesis]") -> str:

@@ -8,10 +8,11 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from cyclopts import Group, Parameter
 
-from scrimp.translation._config import FILE_LISTS, TrainConfig, flag
+from scrimp.translation._config import FILE_LISTS, TrainConfig
+from scrimp.translation._naming import flag
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
-_FILE_LISTS = (*map(flag, FILE_LISTS), "--test")
+_FILE_LISTS = (*map(flag, FILE_LISTS), "--test", "--columns")
 _GROUPS = {
     name: Group.create_ordered(name)
     for name in dict.fromkeys(setting.metadata["group"] for setting in fields(TrainConfig))
@@ -21,6 +22,7 @@ ConfigFile = Annotated[
     Path | None, Parameter(help="A TOML file of settings. Flags win.", group=_GROUPS["Files"])
 ]
 FileList = Annotated[list[str], Parameter(consume_multiple=1, negative=(), json_list=False)]
+Columns = Annotated[list[str] | None, Parameter(consume_multiple=1, negative=(), json_list=False)]
 
 
 def with_training_flags(command: _Command) -> _Command:
@@ -38,6 +40,8 @@ def _parameter(setting: Field[Any]) -> inspect.Parameter:
     default = setting.default
     if get_origin(hint) is Sequence:
         hint, default = FileList, None
+    elif setting.name == "columns":
+        hint = Columns
     elif str in get_args(hint):  # sizes, schedules and paths stay as typed
         hint = str | None
     help_ = Parameter(help=setting.metadata["help"], group=_GROUPS[setting.metadata["group"]])

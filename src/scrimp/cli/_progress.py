@@ -76,6 +76,8 @@ class TrainingDisplay:
                 f"{name}: {text['pairs']:,} {unit}. Left out: {text['blank']:,} {blank}, "
                 f"{text['too_long']:,} longer than --max-len {self._config.max_len}."
             )
+        for path, line, sides in event["examples"]:
+            say(f"  {path}, line {line}: " + "\n    → ".join(sides), style="dim")
         say(
             f"{event['parameters']:,} parameters and {event['vocab_size']:,} pieces, "
             f"in {event['precision']} on {event['device']}{several}."

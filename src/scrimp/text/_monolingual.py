@@ -1,33 +1,34 @@
 """Files of one language, with no translation."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from scrimp.text._parallel import UNNAMED, TextFile, unnamed_language
-from scrimp.text._reading import clean, read_lines
+from scrimp.text._parallel import unnamed_language
+from scrimp.text._reading import clean
+from scrimp.text._sources import UNNAMED, FileName, Reading, TextFile, read_together
 
 
 @dataclass(frozen=True)
 class MonolingualText:
-    paths: tuple[Path, ...]
-    encoding: str
+    files: tuple[TextFile, ...]
+    reading: Reading
 
     def __iter__(self) -> Iterator[tuple[str]]:
         """Cleaned lines, each as the only side of an example."""
-        return ((clean(line),) for path in self.paths for line in read_lines(path, self.encoding))
+        for file in self.files:
+            for block in read_together([file.as_one_column(self.reading)], self.reading.encoding):
+                yield from ((clean(line),) for line in block.sides[0])
 
 
 def by_language(
-    names: Sequence[str | os.PathLike[str]], encoding: str, *, others_named: bool
+    names: Sequence[FileName], reading: Reading, *, others_named: bool
 ) -> dict[str, MonolingualText]:
     """Two files are `src` and `tgt` if no file of the run names a language."""
     files = list(map(TextFile.named, names))
     all_unnamed = len(files) == 2 and not others_named and not any(f.language for f in files)
-    groups: dict[str, tuple[Path, ...]] = {}
+    groups: dict[str, tuple[TextFile, ...]] = {}
     for index, file in enumerate(files):
         if not (language := UNNAMED[index] if all_unnamed else file.language):
             raise unnamed_language(file)
-        groups[language] = (*groups.get(language, ()), file.path)
-    return {language: MonolingualText(paths, encoding) for language, paths in groups.items()}
+        groups[language] = (*groups.get(language, ()), file)
+    return {language: MonolingualText(found, reading) for language, found in groups.items()}

@@ -1,50 +1,42 @@
 """The one way that text comes in: lines from a file or a stream, in bounded memory."""
 
-import bz2
-import codecs
-import gzip
 import io
-import lzma
 import re
 import unicodedata
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from scrimp.errors import InputError
-from scrimp.memory._sizes import KIB, MIB
+from scrimp.memory._sizes import MIB
+from scrimp.text._decoding import BLOCK, decode, opened
 
 LONGEST_LINE = MIB
-_BLOCK = 64 * KIB
-_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_BOMS = (  # UTF-32 comes first, as its little-endian mark begins with UTF-16's
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
-)
+LANGUAGE = r"[A-Za-z]{2,3}(?:[-_][A-Za-z0-9]{2,8})?"  # in the name of a file or a column
 _ODD_SPACE = re.compile(r"\s{2,}|[^\S ]")
 
 
 def clean(line: str) -> str:
     """The form that models see: composed accents, and single spaces between words."""
-    return _joined(unicodedata.normalize("NFC", line))
-
-
-def _joined(line: str) -> str:
-    if len(line) > _BLOCK:  # a list of its words would be many times its size
+    line = unicodedata.normalize("NFC", line.removeprefix("\ufeff"))  # left by joining files
+    if len(line) > BLOCK:  # a list of its words would be many times its size
         return _ODD_SPACE.sub(" ", line).strip()
     return " ".join(line.split())
 
 
+def shortened(text: str, chars: int = 60) -> str:
+    """A user's text, fit to quote in a message."""
+    return clean(text) if len(text) <= chars else clean(text[: chars - 1]) + "…"
+
+
 def line_bytes(longest_line: int) -> int:
     """The most that one line holds beyond a usual block: its copies, its words and its tokens."""
-    return 64 * max(0, longest_line - _BLOCK // 4)
+    return 64 * max(0, longest_line - BLOCK // 4)
 
 
-def uncompressed_name(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix.lower() in _OPENERS else path
+def require_regular(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a regular file. It is read more than once, so save it.")
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
@@ -53,14 +45,8 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
 
 def read_blocks(path: Path, encoding: str) -> Iterator[list[str]]:
     """The lines of a file, which may be compressed, a block at a time."""
-    try:
-        with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as stream:
-            yield from stream_blocks(stream, str(path), encoding)
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise InputError(
-            f"Cannot read {path}: {reason}. Check the path, and that the file is whole."
-        ) from error
+    with opened(path) as stream:
+        yield from stream_blocks(stream, str(path), encoding)
 
 
 def stream_blocks(stream: io.BufferedIOBase, name: str, encoding: str) -> Iterator[list[str]]:
@@ -70,7 +56,7 @@ def stream_blocks(stream: io.BufferedIOBase, name: str, encoding: str) -> Iterat
     corpus against the other. CR does so only in a file that has no LF (in its first MiB).
     """
     count, pending, ending = 0, "", ""
-    for text, fault in _decode(stream, encoding):
+    for text, fault in decode(stream, encoding):
         pending += text
         last = not text
         if not ending and "\n" in text:
@@ -92,45 +78,3 @@ def stream_blocks(stream: io.BufferedIOBase, name: str, encoding: str) -> Iterat
         if lines:
             count += len(lines)
             yield [line.removesuffix("\r") for line in lines]
-
-
-def _decode(stream: io.BufferedIOBase, encoding: str) -> Iterator[tuple[str, str | None]]:
-    """Runs of text, each with the fault that ends it, if any. An empty run marks the end."""
-    data = stream.read1(_BLOCK)
-    while 0 < len(data) < 4 and data[0] in b"\x00\xef\xfe\xff" and (more := stream.read1(_BLOCK)):
-        data += more  # a pipe may hand over a byte order mark in parts
-    encoding = next((name for marks, name in _BOMS if data.startswith(marks)), encoding)
-    decoder = codecs.getincrementaldecoder(encoding)()
-    while True:
-        text, fault = _decode_block(decoder, data, encoding)
-        if "\0" in text:
-            text = text[: text.index("\0")]
-            fault = (
-                "there is a NUL character, so this is not a text file. If it is compressed, end "
-                "its name with .gz, .bz2 or .xz; if it is UTF-16, pass --encoding utf-16-le."
-            )
-        if text or fault or not data:
-            yield text, fault
-        if not data:
-            return
-        data = stream.read1(_BLOCK)
-
-
-def _decode_block(
-    decoder: codecs.IncrementalDecoder, data: bytes, encoding: str
-) -> tuple[str, str | None]:
-    state = decoder.getstate()
-    try:
-        return decoder.decode(data, final=not data), None
-    except UnicodeError:
-        decoder.setstate(state)
-    good = []  # go again byte by byte, to find the line
-    try:
-        for index in range(len(data)):
-            good.append(decoder.decode(data[index : index + 1]))
-    except UnicodeError:
-        pass
-    return "".join(good), (
-        f"these bytes are not {encoding} text. Save the file as UTF-8, or name its encoding, "
-        "as in --encoding cp1252."
-    )

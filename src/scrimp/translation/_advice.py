@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from scrimp.memory._sizes import format_size
-from scrimp.translation._config import TrainConfig, flag
+from scrimp.translation._config import TrainConfig
+from scrimp.translation._naming import flag
 from scrimp.translation._spec import Spec
 
 Changes = dict[str, Any]  # new values of settings

@@ -4,6 +4,7 @@ import codecs
 import math
 import os
 import re
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, get_args, get_origin
@@ -13,11 +14,10 @@ from scrimp.memory._sizes import check_size
 from scrimp.optim._kinds import Kind
 from scrimp.optim._loss_weight import LossWeight
 from scrimp.text._batches import BatchSize
-from scrimp.text._parallel import ParallelText
+from scrimp.text._sources import FileName
+from scrimp.translation._naming import column_names, flag, parallel_text
 from scrimp.translation._objectives import WEIGHT_SETTINGS, Objectives
 from scrimp.translation._shape import model_spec, sizes, sparse_tables, ties
-
-FileName = str | os.PathLike[str]
 
 FILE_LISTS = ("train", "valid", "mono")
 FILES = ("out", "init", "vocab", "pretrained_emb")
@@ -25,10 +25,7 @@ _DEFAULT_EPOCHS = 10
 _DEFAULT_BATCH_TOKENS = 2048
 _MONO_BATCH_TOKENS = 512  # for each of four objectives or more
 _MANY = 2**40
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+_MOST_FILES = 10_000
 
 
 def _setting(group: str, default: Any, text: str, low: float = 1, high: float = _MANY) -> Any:
@@ -41,14 +38,16 @@ class TrainConfig:
     """The settings of `scrimp train`, named as its flags. None stands for "not given"."""
 
     # fmt: off
-    train: Sequence[FileName] = _setting("Files", (), "Source and target files, in pairs.")
-    valid: Sequence[FileName] = _setting("Files", (), "Held-out source and target files, in pairs.")
+    train: Sequence[FileName] = _setting("Files", (), "Sources and targets in pairs, or tables.")
+    valid: Sequence[FileName] = _setting("Files", (), "Held-out text, given in the same way.")
     mono: Sequence[FileName] = _setting("Files", (), "Text with no pairs, as en:FILE fr:FILE.")
     out: FileName | None = _setting("Files", None, "The run folder. A run in it is resumed.")
     init: FileName | None = _setting(
         "Files", None, "A run whose weights, shape and vocabulary this one starts from.")
     tensorboard: bool = _setting("Files", False, "Also log for TensorBoard, in the run folder.")
     encoding: str = _setting("Files", "utf-8", "Of text files that have no byte order mark.")
+    columns: str | Sequence[str | int] | None = _setting(
+        "Files", None, "The source's and the target's in a table, as en,fr or 2,4.")
 
     memory: int | str | None = _setting(
         "Budget", None, "Such as 512MiB, 2GB or 50%. By default 80% of what is available.")
@@ -136,8 +135,8 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         for name in FILE_LISTS:
-            if getattr(self, name) is None:
-                object.__setattr__(self, name, ())
+            if (files := getattr(self, name)) is None or isinstance(files, str | os.PathLike):
+                object.__setattr__(self, name, (files,) if files else ())
         for setting in fields(self):
             check_setting(setting.name, getattr(self, setting.name))
         if self.batch_tokens is not None and self.batch_sentences is not None:
@@ -164,7 +163,9 @@ def check_setting(name: str, value: object) -> None:
     setting = _FIELDS[name]
     if value is None and setting.default is None:
         return
-    if name in WEIGHT_SETTINGS:
+    if name == "columns":
+        column_names(value)
+    elif name in WEIGHT_SETTINGS:
         try:
             LossWeight.parse(str(value))
         except ValueError:
@@ -173,7 +174,7 @@ def check_setting(name: str, value: object) -> None:
                 f"weights, as in 0:1,1000:0.1,3000:0, but got {value!r}."
             ) from None
     elif expected := _unmet(setting.type, value, *setting.metadata["range"]):
-        raise InputError(f"{flag(name)} must be {expected}, but got {value!r}.")
+        raise InputError(f"{flag(name)} must be {expected}, but got {reprlib.repr(value)}.")
     if name == "memory" and isinstance(value, int | str):
         check_size(value)
     elif name == "device" and not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", str(value)):
@@ -194,15 +195,16 @@ def _unmet(hint: Any, value: object, low: float, high: float) -> str | None:
     if get_origin(hint) is Literal:
         return None if value in kinds else "one of " + ", ".join(kinds)
     if get_origin(hint) is Sequence:
-        names = isinstance(value, list | tuple) and all(
-            isinstance(name, str | os.PathLike) for name in value
+        names = value if isinstance(value, list | tuple) else [value]
+        fine = all(isinstance(name, str | os.PathLike) and "\0" not in str(name) for name in names)
+        return (
+            None if fine and len(names) <= _MOST_FILES else f"a list of up to {_MOST_FILES} files"
         )
-        return None if names else "a list of files"
     if bool in kinds:
         return None if isinstance(value, bool) else "true or false"
     if str in kinds:
         allowed = (str, int) if int in kinds else (str, os.PathLike)
-        return None if isinstance(value, allowed) else "text"
+        return None if isinstance(value, allowed) and "\0" not in str(value) else "text"
     number, name = (int | float, "a number") if float in kinds else (int, "a whole number")
     if isinstance(value, number) and not isinstance(value, bool) and low <= value <= high:
         return None
@@ -222,10 +224,6 @@ def resolved(config: TrainConfig) -> TrainConfig:
     if (config.steps, config.epochs, config.minutes, config.patience) == (None,) * 4:
         filled["epochs"] = _DEFAULT_EPOCHS
     return replace(config, **filled)
-
-
-def parallel_text(config: TrainConfig, name: Literal["train", "valid"]) -> ParallelText:
-    return ParallelText.named(getattr(config, name), flag(name), config.encoding)
 
 
 def batch_size(config: TrainConfig) -> BatchSize:

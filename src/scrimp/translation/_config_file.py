@@ -4,18 +4,23 @@ import difflib
 import json
 import re
 import tomllib
+from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from scrimp.errors import InputError
 from scrimp.memory._sizes import MIB
-from scrimp.text._parallel import TextFile
+from scrimp.text._reading import read_lines
+from scrimp.text._sources import absolute_names
 from scrimp.translation._config import FILE_LISTS, FILES, TrainConfig, check_setting
+from scrimp.translation._naming import text_files
 from scrimp.translation._shape import PRESET_FIELDS
 
 FORMAT_VERSION = 3
 
+# tomllib takes quadratic time and memory in the parts of a dotted key.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
 _NAMES = [setting.name for setting in fields(TrainConfig)]
 # A flag also beats the settings in a file that it would otherwise decide or clash with.
 _ALSO_REPLACES = {
@@ -27,18 +32,22 @@ _ALSO_REPLACES = {
 
 
 def config_from(file: Path | None, flags: dict[str, Any]) -> TrainConfig:
+    return TrainConfig(**given_settings(file, flags))
+
+
+def given_settings(file: Path | None, flags: dict[str, Any]) -> dict[str, Any]:
     """The file's settings, if there is one, with the flags on top."""
-    settings = read_settings(file) if file else {}
+    settings = _read_settings(file) if file else {}
     settings.pop("format_version", None)
     for name in flags:
         for replaced in _ALSO_REPLACES.get(name, ()):
             settings.pop(replaced, None)
     if flags.get("share_output_emb") is False and settings.get("share_decpro_emb"):
         del settings["share_decpro_emb"]
-    return TrainConfig(**settings | flags)
+    return settings | flags
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def _read_settings(path: Path) -> dict[str, Any]:
     """Checked settings by field name, and `format_version` if the file has one."""
     text, table = _parse(path)
     version = table.get("format_version", FORMAT_VERSION)
@@ -51,14 +60,16 @@ def read_settings(path: Path) -> dict[str, Any]:
     for key, value in table.items():
         name = key.replace("-", "_")
         try:
+            if isinstance(value, dict):
+                raise InputError(f"there are no sections. Remove the heading [{key[:60]}].")
             if name in settings:
                 raise InputError(f"{key} is given twice. Remove one.")
             if name in _NAMES:
                 check_setting(name, value)
             elif key != "format_version":
-                close = difflib.get_close_matches(name, _NAMES, n=1)
+                close = difflib.get_close_matches(name[:60].lower(), _NAMES, n=1)
                 hint = f"Did you mean {close[0]}?" if close else "See scrimp train --help."
-                raise InputError(f"{key!r} is not a setting. {hint}")
+                raise InputError(f"{key[:60]!r} is not a setting. {hint}")
         except InputError as error:
             found = re.search(rf"^[ \t]*[\"'\[]*{re.escape(key)}\b", text, re.MULTILINE)
             line = text.count("\n", 0, found.start() if found else 0) + 1
@@ -69,11 +80,13 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 def to_toml(config: TrainConfig) -> str:
     """Paths are made absolute, so that the file holds from any working directory."""
-    lines = [f"format_version = {FORMAT_VERSION}"]
+    lines, files = [f"format_version = {FORMAT_VERSION}"], text_files(config)
     for name in _NAMES:
         value = getattr(config, name)
-        if name in FILE_LISTS:
-            value = [TextFile.named(file).absolute_name() for file in value]
+        if name == "mono":
+            value = [file.absolute_name() for file in files[name]]
+        elif name in FILE_LISTS:
+            value = absolute_names(files[name])
         elif name in FILES and value is not None:
             value = str(Path(value).absolute())
         if value is None:
@@ -84,17 +97,30 @@ def to_toml(config: TrainConfig) -> str:
     return "\n".join([*lines, ""])
 
 
-def _parse(path: Path) -> tuple[str, dict[str, Any]]:
+def _lines(path: Path) -> Iterator[str]:
     try:
-        with path.open("rb") as file:
-            raw = file.read(MIB + 1)
-        if len(raw) > MIB:
-            raise ValueError("it is larger than 1 MiB")
-        text = raw.decode("utf-8-sig")
+        yield from read_lines(path, "utf-8")
+    except InputError as error:  # --encoding is for text; TOML is always Unicode
+        raise InputError(str(error).partition(", or name its")[0].rstrip(".") + ".") from error
+
+
+def _parse(path: Path) -> tuple[str, dict[str, Any]]:
+    lines, chars = [], 0
+    for number, line in enumerate(_lines(path), start=1):
+        if (chars := chars + len(line) + 1) > MIB or _DEEP_KEY.search(line):
+            raise InputError(
+                f"{path}, line {number}: settings may have {MIB:,} characters, and keys 64 parts. "
+                "Check that this is the right file."
+            )
+        lines.append(line)
+    text = "\n".join([*lines, ""])
+    try:
         return text, tomllib.loads(text)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except (ValueError, RecursionError) as error:
+        reason = (
+            "it is nested too deeply" if isinstance(error, RecursionError) else str(error)[:200]
+        )
         raise InputError(
-            f'{path} is not TOML in UTF-8: {error}. Write one setting a line: memory = "1GiB"'
+            f'{path} is not TOML: {reason}. Write one setting a line, as in memory = "1GiB", and '
+            "put a path that has backslashes in single quotes."
         ) from error

@@ -22,7 +22,7 @@ from scrimp.nn._dropout import KeyedDropout
 from scrimp.plan._plan import Plan
 from scrimp.ranks._group import ALONE, Ranks
 from scrimp.text._corpus import Batch
-from scrimp.text._parallel import Direction
+from scrimp.text._sources import Direction
 from scrimp.text._vocabulary import Ids
 from scrimp.translation._architectures import start_decoding
 from scrimp.translation._model import Model

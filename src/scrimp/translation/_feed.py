@@ -14,7 +14,7 @@ from scrimp.ranks._group import Ranks
 from scrimp.text._batches import Batches
 from scrimp.text._corpus import Batch, Counts
 from scrimp.text._noise import Noise
-from scrimp.text._parallel import Direction
+from scrimp.text._sources import Direction
 from scrimp.text._vocabulary import Ids, Vocabulary
 from scrimp.translation._config import TrainConfig, batch_size
 from scrimp.translation._engine import Engine, Task
@@ -51,10 +51,12 @@ class Feed:
         per_epoch, counts = ranks.share(facts)
         self.per_epoch: int = per_epoch  # of the largest text
         self.counts = {name: Counts(**found) for name, found in counts.items()}
-        self._banned = {}
-        for language in dict.fromkeys(each.generated[1] for each in objectives if each.generated):
-            foreign = ranks.share(texts and texts.foreign_pieces(language).tolist())
-            self._banned[language] = np.array(vocabulary.unwritable() + foreign, np.int64)
+        written = list(dict.fromkeys(each.generated[1] for each in objectives if each.generated))
+        foreign = ranks.share(texts and texts.foreign_pieces(written))
+        self._banned = {
+            language: np.array(vocabulary.unwritable() + pieces, np.int64)
+            for language, pieces in zip(written, foreign, strict=True)
+        }
         if any(each.denoises for each in objectives):
             rates = config.word_shuffle or 0, config.word_dropout or 0, config.word_blank or 0
             self._noise = Noise(*rates, vocabulary.blank, vocabulary.word_starts())

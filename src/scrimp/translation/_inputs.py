@@ -7,6 +7,7 @@ take later, and that phase adds nothing to its peak.
 import logging
 import sys
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -23,18 +24,22 @@ from scrimp.text._learning import (
     learn_vocabulary,
     learning_bytes,
 )
-from scrimp.text._parallel import Survey, TextFile, survey
+from scrimp.text._reading import line_bytes
+from scrimp.text._sources import TextFile
+from scrimp.text._survey import Survey, survey
 from scrimp.text._vectors import VectorFile
 from scrimp.text._vocabulary import Vocabulary
-from scrimp.translation._config import FILE_LISTS, FILES, TrainConfig, flag, parallel_text, resolved
+from scrimp.translation._config import FILE_LISTS, FILES, TrainConfig, resolved
+from scrimp.translation._naming import flag, parallel_text, reading, text_files
 from scrimp.translation._objectives import Objectives
 from scrimp.translation._run_folder import Progress, RunFolder
 
 _log = logging.getLogger("scrimp")
+_MOST_EXAMPLES = 8
 _LONGEST_PIECE = 32  # characters, on average over a line
 _SMALLEST_RUNTIME = 220 * MIB  # no run is smaller than Python with torch
 # Files are compared by their contents, and a preset by the sizes that it stands for.
-_MAY_CHANGE = {*FILE_LISTS, *FILES, "encoding", "preset", "tensorboard"}
+_MAY_CHANGE = {*FILE_LISTS, *FILES, "encoding", "columns", "preset", "tensorboard"}
 _MAY_CHANGE |= {s.name for s in fields(TrainConfig) if s.metadata["group"] in ("Budget", "Length")}
 # The last vocabulary, so that a program that was refused once need not find room to learn it again.
 _learned: dict[tuple[object, ...], bytes] = {}
@@ -62,7 +67,9 @@ class Inputs:
     vocabulary: bytes | None  # None with no text, or with no room to learn it
     fingerprints: dict[str, list[str]]
     lines: int | None  # of training text, if there is any
-    longest_line: int  # characters, in any file
+    building_bytes: int  # held by reading the training text, which ends before training begins
+    reading_bytes: int  # the same for the text that is read during training
+    examples: list[tuple[str, int, list[str]]]  # a few to show, each with its file and line
     longest_reference: int  # characters, in a line that validation scores against
     learning: Learning
 
@@ -74,7 +81,7 @@ def examine(config: TrainConfig, saved_vocab: Path | None = None) -> Inputs:
         objectives.validation()
         for text in objectives.unused:
             _log.warning(f"No objective reads the {text} text. Add it to a --*-directions flag.")
-    one_way = len(objectives.directions) == 1 and config.para_directions is None
+    files = text_files(config)
     given = Path(config.vocab) if config.vocab else saved_vocab
     if config.init and not given:
         parent = RunFolder(Path(config.init))
@@ -83,11 +90,13 @@ def examine(config: TrainConfig, saved_vocab: Path | None = None) -> Inputs:
     vocabulary = Vocabulary.read_model(given) if given else None
     tune_allocator()
     start, after_torch = _host.resident_bytes(), "torch" in sys.modules
-    share = 0 if given else SAMPLE_CHARS // max(1, len(config.train) + len(config.mono))
+    share = 0 if given else SAMPLE_CHARS // max(1, len(files["train"]) + len(files["mono"]))
     held_out = parallel_text(config, "valid").survey()
-    pairs, mono = parallel_text(config, "train").survey(share), _survey_mono(config, share)
+    pairs = parallel_text(config, "train").survey(share)
+    columns = (file.as_one_column(reading(config)) for file in files["mono"])
+    mono = [survey([file], config.encoding, share)[0] for file in columns]
     surveys = pairs + mono
-    references = [found.longest for found in (held_out[1::2] if one_way else held_out)]
+    references = [found.longest for found in (held_out[1::2] if objectives.one_way else held_out)]
     if not held_out:  # round trips score against lines within --max-len
         references = [min(found.longest, _LONGEST_PIECE * config.max_len) for found in mono]
     vectors = vector_file(config)
@@ -115,7 +124,12 @@ def examine(config: TrainConfig, saved_vocab: Path | None = None) -> Inputs:
             "vocab": [f"{zlib.crc32(vocabulary or b''):08x}"],
         },
         lines=sum(found.lines for found in pairs[::2] + mono) or None,
-        longest_line=max((found.longest for found in (*surveys, *held_out)), default=0),
+        building_bytes=max((found.held_bytes for found in surveys), default=0),
+        reading_bytes=max(
+            [0, *(found.held_bytes for found in held_out)]
+            + [line_bytes(found.longest) for found in surveys]
+        ),
+        examples=_examples(files, pairs, mono),
         longest_reference=max(references, default=0),
         learning=Learning(start, added[0], added[1], after_torch),
     )
@@ -127,13 +141,16 @@ def vector_file(config: TrainConfig) -> VectorFile | None:
     return VectorFile(Path(config.pretrained_emb), config.dim, config.encoding)
 
 
-def _survey_mono(config: TrainConfig, sample_chars: int) -> list[Survey]:
-    surveys = []
-    for file in map(TextFile.named, config.mono):
-        surveys.append(survey(file.path, config.encoding, sample_chars))
-        if not surveys[-1].lines:
-            raise InputError(f"{file.path} is empty. Give files with text in them.")
-    return surveys
+def _examples(
+    files: dict[str, Sequence[TextFile]], pairs: list[Survey], mono: list[Survey]
+) -> list[tuple[str, int, list[str]]]:
+    """The first and the last of each text. If the sides have slipped, the last one shows it."""
+    texts = [*zip(pairs[::2], pairs[1::2], strict=True), *([found] for found in mono)]
+    return [
+        (str(file.path), shown[0][0], [line for _, line in shown])
+        for file, sides in zip([*files["train"][::2], *files["mono"]], texts, strict=True)
+        for shown in dict.fromkeys(zip(*(side.shown for side in sides), strict=True))
+    ][:_MOST_EXAMPLES]
 
 
 def _learn(config: TrainConfig, sample: list[str], start: int) -> tuple[bytes | None, list[int]]:
@@ -182,7 +199,9 @@ def _spelled_out(config: TrainConfig) -> TrainConfig:
 def check_same_data(
     config: TrainConfig, inputs: Inputs, progress: Progress, folder: RunFolder
 ) -> None:
-    files = {name: getattr(config, name) for name in FILE_LISTS}
+    files: dict[str, list[Any]] = {
+        name: [file.path for file in found] for name, found in text_files(config).items()
+    }
     files |= {"vocab": [config.vocab or folder.vocab], "pretrained_emb": [config.pretrained_emb]}
     for name, now in inputs.fingerprints.items():
         before = progress.fingerprints.get(name, [])
@@ -191,7 +210,7 @@ def check_same_data(
         what = f"the number of files in {flag(name)}"
         if len(now) == len(before):
             marks = zip(files[name], now, before, strict=True)
-            what = " and ".join(str(file) for file, new, old in marks if new != old)
+            what = " and ".join(dict.fromkeys(str(file) for file, new, old in marks if new != old))
         raise InputError(
             f"Since the run in {folder.path} began, {what} changed. Restore {flag(name)} to "
             "resume it, or give another --out to start a new one."

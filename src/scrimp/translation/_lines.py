@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import NamedTuple, TypeVar
 
 from scrimp.plan._planner import Limits
-from scrimp.text._parallel import Direction
 from scrimp.text._reading import clean
+from scrimp.text._sources import Direction
 from scrimp.text._vocabulary import Ids, Vocabulary
 from scrimp.translation._engine import Engine
 from scrimp.translation._search_settings import GREEDY, Search

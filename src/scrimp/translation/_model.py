@@ -15,7 +15,7 @@ from scrimp.nn._tables import TaggedTable
 from scrimp.nn._weights import Weights
 from scrimp.plan._plan import Piece
 from scrimp.text._corpus import Batch
-from scrimp.text._parallel import Direction
+from scrimp.text._sources import Direction
 from scrimp.translation._spec import LANGUAGE_TAG, Spec
 
 FILLER = -100  # the label of a row that holds no token

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 from scrimp.errors import InputError
 from scrimp.optim._loss_weight import LossWeight
 from scrimp.text._monolingual import MonolingualText, by_language
-from scrimp.text._parallel import UNNAMED, Direction, ParallelText, unnamed_language
+from scrimp.text._parallel import ParallelText, unnamed_language
+from scrimp.text._sources import UNNAMED, Direction
+from scrimp.translation._naming import flag, parallel_text, reading
 
 if TYPE_CHECKING:
     from scrimp.translation._config import TrainConfig
@@ -28,6 +30,7 @@ _KINDS = {
 WEIGHT_SETTINGS = tuple(weight for _, weight in _KINDS.values())
 _NOISE = {"word_shuffle": 3.0, "word_dropout": 0.1, "word_blank": 0.1}
 _WORD_SWAP = 0.7
+_MOST_LANGUAGES = 256
 # Back-translation waits for a model that has something to say, and then takes over.
 _DENOISING_WEIGHT = "0:1,1000:1,3000:0.1"
 _BACK_TRANSLATION_WEIGHT = "0:0,400:0,500:1"
@@ -69,15 +72,20 @@ class Objectives:
 
     def __init__(self, config: TrainConfig) -> None:
         self._config = config
-        train = ParallelText.named(config.train, "--train", config.encoding)
+        train = parallel_text(config, "train")
         self._pairs = train.by_direction()
         named = train.direction() != UNNAMED
-        self._lines = by_language(config.mono, config.encoding, others_named=named)
+        self._lines = by_language(config.mono, reading(config), others_named=named)
         if config.train and not named and not set(UNNAMED) >= self._lines.keys():
             raise unnamed_language(train.files[0])
         if not config.train and not config.mono:
             self._imagine_text()
         self._languages = list(dict.fromkeys([*self._lines, *sum(self._pairs, ())]))
+        if len(self._languages) > _MOST_LANGUAGES:
+            raise InputError(
+                f"There are {len(self._languages)} languages, and the limit is {_MOST_LANGUAGES}. "
+                "Train on fewer."
+            )
         self.all = [
             Objective(route, LossWeight.parse(str(_or(getattr(config, weight), 1))))
             for length, (_, weight) in _KINDS.items()
@@ -88,7 +96,7 @@ class Objectives:
             idle.append("lambda_xe_otfd")
         if idle and config.train and not config.mono:
             raise InputError(
-                f"--{idle[0].replace('_', '-')} applies to text with no pairs, and there is none. "
+                f"{flag(idle[0])} applies to text with no pairs, and there is none. "
                 "Add --mono FILES, or drop it."
             )
         if all(objective.weight.is_zero for objective in self.all):
@@ -109,6 +117,11 @@ class Objectives:
         denoised = [each.route[0] for each in self.all if each.denoises]
         found = [(a, b) for a, b in self.used if a != b or (a, b) in self._pairs]
         return list(dict.fromkeys([*found, *permutations(denoised, 2)])) or self.used
+
+    @property
+    def one_way(self) -> bool:
+        """Whether pairs are only ever read in the order in which they were given."""
+        return len(self.directions) == 1 and self._config.para_directions is None
 
     @property
     def round_trips(self) -> list[Direction]:
@@ -137,10 +150,9 @@ class Objectives:
             )
         for each in idle:
             if not each.weight.is_zero:
-                flag = _KINDS[len(each.route)][1].replace("_", "-")
                 _log.warning(
                     f"The run ends at update {updates}, before {each.name} begins "
-                    f"(--{flag} {each.weight})."
+                    f"({flag(_KINDS[len(each.route)][1])} {each.weight})."
                 )
 
     def text(self, route: Route) -> ParallelText | MonolingualText:
@@ -151,9 +163,9 @@ class Objectives:
 
     def validation(self) -> dict[Direction, ParallelText]:
         """Held-out pairs also serve the other way round, if the model translates that way."""
-        text = ParallelText.named(self._config.valid, "--valid", self._config.encoding)
+        text = parallel_text(self._config, "valid")
         places = self.directions
-        if len(places) > 1 or self._config.para_directions is not None:
+        if not self.one_way:
             places = list(dict.fromkeys([*places, *((b, a) for a, b in places)]))
         given = text.sorted_into(places)
         swapped = {(b, a): files.swapped() for (a, b), files in given.items()}
@@ -180,7 +192,7 @@ class Objectives:
         name = _KINDS[length][0]
         if (given := getattr(self._config, name)) is not None:
             words = (word.strip() for word in given.split(",") if word.strip())
-            return list(dict.fromkeys(self._checked(word, length, name) for word in words))
+            return list(dict.fromkeys(self._checked(word, length, flag(name)) for word in words))
         if length == 1:
             return [(language,) for language in self._lines]
         if length == 3:
@@ -189,22 +201,21 @@ class Objectives:
         back = [(b, a) for a, b in self._pairs if self._lines]
         return list(dict.fromkeys([*self._pairs, *back]))
 
-    def _checked(self, word: str, length: int, setting: str) -> Route:
-        flag = "--" + setting.replace("_", "-")
+    def _checked(self, word: str, length: int, option: str) -> Route:
         route = next((r for r in _readings(word, self._languages) if len(r) == length), None)
         if route is None or (length == 3 and route[1] in (route[0], route[2])):
             first, second = [*self._languages, "xx"][:2]
             raise InputError(
-                f"{flag} has {word!r}, which is not a direction in this run's languages "
+                f"{option} has {word!r}, which is not a direction in this run's languages "
                 f"({', '.join(self._languages)}). Write it like "
                 f"{'-'.join((first, second, first)[:length])}, with commas between several."
             )
         text = Objective(route, LossWeight(())).text
         if len(text) == 1 and text[0] not in self._lines:
-            raise InputError(f"{flag} has {word}, which needs --mono {text[0]}:FILE. Add one.")
+            raise InputError(f"{option} has {word}, which needs --mono {text[0]}:FILE. Add one.")
         if len(text) == 2 and not {text, text[::-1]} & self._pairs.keys():
             raise InputError(
-                f"{flag} has {word}, which needs pairs of {text[0]} and {text[1]}. "
+                f"{option} has {word}, which needs pairs of {text[0]} and {text[1]}. "
                 "Add them to --train."
             )
         return route
@@ -226,7 +237,7 @@ class Objectives:
             else:
                 languages = list(UNNAMED)
         self._pairs = dict.fromkeys(pairs, ParallelText((), config.encoding))
-        self._lines = dict.fromkeys(languages, MonolingualText((), config.encoding))
+        self._lines = dict.fromkeys(languages, MonolingualText((), reading(config)))
 
 
 def _is_on(config: TrainConfig, name: str) -> bool:

@@ -6,8 +6,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING
 
 from scrimp.errors import InputError, ScrimpError
-from scrimp.text._parallel import TextFile
-from scrimp.translation._config import FILE_LISTS, FILES, TrainConfig, flag
+from scrimp.translation._config import FILE_LISTS, FILES, TrainConfig
 from scrimp.translation._inputs import (
     Inputs,
     Learning,
@@ -15,6 +14,7 @@ from scrimp.translation._inputs import (
     check_same_settings,
     examine,
 )
+from scrimp.translation._naming import flag, text_files
 from scrimp.translation._run_folder import Progress, RunFolder
 
 if TYPE_CHECKING:
@@ -62,11 +62,11 @@ def share_opening(
 
 def _common_settings(config: TrainConfig) -> dict[str, str]:
     """Budgets and paths may differ between machines. Nothing else may."""
-    common = {}
+    common, files = {}, text_files(config)
     for setting in fields(config):
         value = getattr(config, setting.name)
         if setting.name in FILE_LISTS:
-            value = [TextFile.named(file).language for file in value]
+            value = [file.language for file in files[setting.name]]
         elif setting.name in FILES:
             value = setting.name in ("init", "pretrained_emb") and bool(value)
         if setting.metadata["group"] != "Budget":

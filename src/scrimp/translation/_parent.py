@@ -6,7 +6,8 @@ from typing import Any
 
 from scrimp.errors import InputError
 from scrimp.ranks._launch import launch
-from scrimp.translation._config import TrainConfig, flag, resolved
+from scrimp.translation._config import TrainConfig, resolved
+from scrimp.translation._naming import flag
 from scrimp.translation._objectives import Objectives
 from scrimp.translation._run_folder import RunFolder
 from scrimp.translation._shape import PRESET_FIELDS, model_spec, sizes, ties

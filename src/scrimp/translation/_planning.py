@@ -16,7 +16,6 @@ from scrimp.plan._planner import plan_training
 from scrimp.plan._state import State
 from scrimp.ranks._group import Ranks
 from scrimp.ranks._launch import launch
-from scrimp.text._reading import line_bytes
 from scrimp.translation._advice import Advice, advice_lines, as_flags, ideas
 from scrimp.translation._architectures import footprint_of
 from scrimp.translation._config import TrainConfig, batch_size
@@ -27,6 +26,7 @@ from scrimp.translation._metrics import metric_bytes
 from scrimp.translation._objectives import Objectives
 from scrimp.translation._shape import length_limits, model_spec, sparse_tables
 
+_BUILDING = 8 * MIB  # the vocabulary and a block of lines, while they are turned into token ids
 _GROUP_BYTES = {"cpu": 16 * MIB, "cuda": 1024 * MIB}  # what gloo or NCCL may add to the runtime
 
 
@@ -125,11 +125,12 @@ class TrainingPlanner:
                 launch().local_size * state.streamable_bytes, one_save
             )
 
-        text = line_bytes(inputs.longest_line) + metric_bytes(inputs.longest_reference, chrf=False)
+        text = inputs.reading_bytes + metric_bytes(inputs.longest_reference, chrf=False)
         text += len(Objectives(config).all) * size.host_bytes(inputs.lines)
         earlier = inputs.learning.peak_bytes(
             machine.runtime_bytes, halved=vocab_size < inputs.vocab_size
         )
+        earlier = max(earlier, machine.runtime_bytes + text + _BUILDING + inputs.building_bytes)
         if config.word_swap:
             earlier = max(earlier, machine.runtime_bytes + text + lexicon_bytes(vocab_size))
             text += LEXICON_RESIDUE

@@ -94,6 +94,7 @@ def run_session(
                     "total_steps": loop.total,
                     "corpus": next(iter(texts_read.values())),
                     "texts": texts_read,
+                    "examples": inputs.examples,
                     "vocab_size": spec.vocab_size,
                     "parameters": plan.footprint.parameters,
                     "device": str(device.torch),

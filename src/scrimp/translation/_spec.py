@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import product
 from typing import Literal, Self
 
-from scrimp.text._parallel import UNNAMED, Direction
+from scrimp.text._sources import UNNAMED, Direction
 
 Shapes = dict[str, tuple[int, ...]]
 Side = Literal["encoder", "decoder"]

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from scrimp.errors import InputError
 from scrimp.text._corpus import Corpus
-from scrimp.text._parallel import TextFile
 from scrimp.text._vocabulary import Vocabulary
 from scrimp.translation._config import TrainConfig
 from scrimp.translation._inputs import Inputs
 from scrimp.translation._lexicon import match_pieces, piece_counts
+from scrimp.translation._naming import text_files
 from scrimp.translation._objectives import Objectives, Route
 
 # By "from to" in languages: some pieces of the first, and the guessed translation of each.
@@ -29,7 +29,8 @@ class Texts:
     ) -> None:
         self._objectives, self._vocabulary = Objectives(config), vocabulary
         marks, routes = inputs.fingerprints, self._objectives.texts
-        languages = [TextFile.named(file).language for file in (*config.train, *config.mono)]
+        files = text_files(config)
+        languages = [file.language for file in (*files["train"], *files["mono"])]
         origin = [marks["train"], marks["mono"], languages, marks["vocab"], config.tokens]
         self.corpora: dict[Route, Corpus] = {}
         for route in routes:
@@ -55,21 +56,19 @@ class Texts:
                 found[f"{a} {b}"], found[f"{b} {a}"] = matches
         return found
 
-    def foreign_pieces(self, language: str) -> NDArray[np.intp]:
-        """Those that the language hardly uses. Back-translation may not write them.
+    def foreign_pieces(self, languages: list[str]) -> list[list[int]]:
+        """Those that each language hardly uses. Back-translation may not write them.
 
         If it could, copying its input would be the easiest way to make the round trip.
         """
         size = len(self._vocabulary)
-        counts: dict[str, NDArray[np.int64]] = {language: np.zeros(size, np.int64)}
-        for route, corpus in self.corpora.items():
-            counts[route[-1]] = counts.get(route[-1], 0) + piece_counts(
-                corpus, size, _COUNTED_TOKENS
-            )
-        shares = {name: found / max(1, found.sum()) for name, found in counts.items()}
-        foreign = shares[language] < _FOREIGN * np.max(list(shares.values()), axis=0)
-        foreign[self._vocabulary.end] = False
-        return np.flatnonzero(foreign & counts[language].any())
+        counts: dict[str, NDArray[np.int64]] = {}
+        for (*_, target), corpus in self.corpora.items() if languages else ():
+            counts[target] = counts.get(target, 0) + piece_counts(corpus, size, _COUNTED_TOKENS)
+        shares = {name: found / found.sum() for name, found in counts.items()}
+        least = _FOREIGN * np.max([np.zeros(size), *shares.values()], axis=0)
+        least[self._vocabulary.end] = 0
+        return [np.flatnonzero(shares.get(name, least) < least).tolist() for name in languages]
 
     def round_trip_lines(self, language: str) -> list[str]:
         blocks = self.corpora[language,].sample(_ROUND_TRIP_TOKENS)

@@ -12,8 +12,8 @@ from typing import Any
 from scrimp.errors import InputError, ScrimpError
 from scrimp.ranks._launch import launch
 from scrimp.report._tensorboard import TensorBoard
-from scrimp.text._parallel import TextFile
-from scrimp.translation._config import FILE_LISTS, TrainConfig, resolved
+from scrimp.translation._config import TrainConfig, resolved
+from scrimp.translation._naming import text_files
 from scrimp.translation._objectives import Objectives
 from scrimp.translation._opening import Opening, open_run
 from scrimp.translation._parent import with_parents_shape
@@ -76,7 +76,7 @@ def plan(config: TrainConfig, *, sizes_given: bool = False) -> dict[str, Any]:
         TensorBoard(Path())  # for the memory of its imports
 
     def opening() -> Opening:
-        paths = [TextFile.named(file).path for name in FILE_LISTS for file in getattr(config, name)]
+        paths = [file.path for files in text_files(config).values() for file in files]
         paths += [Path(config.pretrained_emb)] if config.pretrained_emb else []
         if not sizes_given or not (missing := [path for path in paths if not path.exists()]):
             return open_run(config, None)

@@ -1,8 +1,7 @@
 """`scrimp.Translator`: a trained run, ready to translate inside a budget."""
 
-import math
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
@@ -15,11 +14,12 @@ from scrimp.plan._plan import Plan
 from scrimp.plan._planner import Limits, plan_search
 from scrimp.ranks._group import ALONE
 from scrimp.ranks._saving import load
-from scrimp.text._parallel import Direction, ParallelText, listed
-from scrimp.text._reading import LONGEST_LINE, line_bytes
+from scrimp.text._parallel import ParallelText, listed
+from scrimp.text._reading import LONGEST_LINE
+from scrimp.text._sources import Direction, FileName
 from scrimp.text._vocabulary import Vocabulary
 from scrimp.translation._architectures import build_model, footprint_of
-from scrimp.translation._config import FileName, check_setting
+from scrimp.translation._config import check_setting
 from scrimp.translation._engine import Engine
 from scrimp.translation._lines import Hypothesis, LineTranslator, windows
 from scrimp.translation._machine import measure_machine
@@ -163,13 +163,21 @@ def pick_direction(
 
 
 def translate_blocks(
-    translator: Translator, blocks: Iterable[Iterable[str]], direction: Direction, search: Search
+    translator: Translator,
+    blocks: Iterable[Iterable[str]],
+    direction: Direction,
+    search: Search,
+    reader_bytes: Callable[[int], int] = lambda chars: 0,
 ) -> Iterator[list[list[Hypothesis]]]:
-    """Translate each block before reading the next, so that output keeps pace with input."""
-    first_line = 1
+    """Translate each block before reading the next, so that output keeps pace with input.
+
+    `reader_bytes` is what the source of the blocks holds once it has given so many characters.
+    """
+    first_line, chars = 1, 0
     for block in blocks:
         for lines in windows(block, lambda line: search.n_best * (len(line) + 16)):
-            yield translator._translate(lines, direction, search, first_line)
+            chars += sum(map(len, lines))
+            yield translator._translate(lines, direction, search, first_line, reader_bytes(chars))
             first_line += len(lines)
 
 
@@ -180,8 +188,9 @@ def score(translator: Translator, test: ParallelText, search: Search) -> dict[st
         raise InputError(
             f"--test has {listed([direction, *others])}. Score one direction at a time."
         )
-    longest = max(found.longest for found in test.survey()[1::2])
-    text_bytes = line_bytes(longest) + metric_bytes(longest, chrf=True)
+    surveys = test.survey()
+    text_bytes = max(found.held_bytes for found in surveys)
+    text_bytes += metric_bytes(max(found.longest for found in surveys[1::2]), chrf=True)
     metrics, first_line = Metrics(direction[1], chrf=True), 1
     for pairs in windows(test, lambda pair: max(map(len, pair))):
         sources = [source for source, _ in pairs]
@@ -203,4 +212,4 @@ def load_weights(folder: RunFolder, model: Model) -> float:
     """Fill the model, and return the length ratio of its training text."""
     ratio = folder.model_notes().get("length_ratio")
     load(folder.model, model.weights.saved(), ALONE, FOREIGN_FILE)
-    return ratio if isinstance(ratio, float) and math.isfinite(ratio) else 1.0
+    return ratio if isinstance(ratio, float) and 0 < ratio < 2**17 else 1.0

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from scrimp.text._corpus import Batch
-from scrimp.text._parallel import Direction
+from scrimp.text._sources import Direction
 from scrimp.text._vocabulary import Ids, Vocabulary
 from scrimp.translation._lines import LineTranslator, windows
 from scrimp.translation._metrics import Metrics

@@ -1,0 +1,126 @@
+"""From a file's bytes to runs of text."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from scrimp.errors import InputError
+from scrimp.memory._sizes import KIB, MIB
+
+BLOCK = 64 * KIB
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_BOMS = (  # UTF-32 comes first, as its little-endian mark begins with UTF-16's
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+    ((codecs.BOM_UTF8,), "utf-8-sig"),
+)
+_BZ2_BYTES = 4 * MIB
+_XZ_WINDOWS = [(1 << power) * MIB + MIB // 8 for power in range(8)]  # `xz -9` uses 64 MiB
+_NUL = (
+    "there is a NUL character, so this is not a text file. If it is compressed, end its name with "
+    ".gz, .bz2 or .xz; if it is UTF-16, pass --encoding utf-16-le; if it is a spreadsheet, save "
+    "it as CSV."
+)
+_CP1252_ONLY = re.compile("[\x80-\x84\x86-\x9f]")  # in Latin-1 these are controls that nobody uses
+
+
+def uncompressed_name(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in _OPENERS else path
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[io.BufferedIOBase]:
+    """The bytes of a file, which may be compressed."""
+    try:
+        decompressor_bytes(path, 0)
+        with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as stream:
+            yield stream
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(
+            f"Cannot read {path}: {reason}. Check the path, and that the file is whole."
+        ) from error
+
+
+def decompressor_bytes(path: Path, chars: int) -> int:
+    """What reading so many characters of a file holds, besides the text."""
+    kind, most = path.suffix.lower(), 4 * chars + BLOCK
+    if kind == ".bz2":
+        return min(_BZ2_BYTES, 5 * most)
+    if kind != ".xz" or not path.is_file():
+        return 0
+    with path.open("rb") as file:
+        head = file.read(KIB)
+    for window in _XZ_WINDOWS:
+        try:
+            lzma.LZMADecompressor(memlimit=window).decompress(head, 1)
+        except lzma.LZMAError as error:
+            if "limit" in str(error):
+                continue
+        return min(window, most)  # any other fault is reported when the file is read
+    raise InputError(f"{path} needs over 128 MiB to decompress. Compress it again with xz -6.")
+
+
+def decode(stream: io.BufferedIOBase, encoding: str) -> Iterator[tuple[str, str | None]]:
+    """Runs of text, each with the fault that ends it, if any. An empty run marks the end."""
+    data = stream.read1(BLOCK)
+    while 0 < len(data) < 4 and data[0] in b"\x00\xef\xfe\xff" and (more := stream.read1(BLOCK)):
+        data += more  # a pipe may hand over a byte order mark in parts
+    encoding = next((name for marks, name in _BOMS if data.startswith(marks)), encoding)
+    decoder, name = codecs.getincrementaldecoder(encoding)(), codecs.lookup(encoding).name
+    doubted = not name.startswith("utf")  # until the first bytes beyond ASCII
+    while True:
+        text, fault = _decode_block(decoder, data, encoding)
+        if doubted and not data.isascii():
+            doubted = False
+            if _is_surely_utf8(data):
+                text = re.split("[^\0-\x7f]", text, maxsplit=1)[0]
+                fault = (
+                    f"this is UTF-8, which --encoding {encoding} would garble. "
+                    "Save the other files as UTF-8 too, and drop the flag."
+                )
+        if name == "iso8859-1" and (control := _CP1252_ONLY.search(text)):
+            text, fault = text[: control.start()], "this is not Latin-1. Try --encoding cp1252."
+        if "\0" in text:
+            text, fault = text[: text.index("\0")], _NUL
+        if text or fault or not data:
+            yield text, fault
+        if not data:
+            return
+        data = stream.read1(BLOCK)
+
+
+def _is_surely_utf8(data: bytes) -> bool:
+    """Another encoding can pass for it by chance, but hardly for three characters."""
+    with suppress(UnicodeError):
+        text = codecs.getincrementaldecoder("utf-8")().decode(data)
+        return len(text) - len(text.encode("ascii", "ignore")) >= 3
+    return False
+
+
+def _decode_block(
+    decoder: codecs.IncrementalDecoder, data: bytes, encoding: str
+) -> tuple[str, str | None]:
+    state = decoder.getstate()
+    try:
+        return decoder.decode(data, final=not data), None
+    except UnicodeError:
+        decoder.setstate(state)
+    good = []  # go again byte by byte, to find the line
+    try:
+        for index in range(len(data)):
+            good.append(decoder.decode(data[index : index + 1]))
+    except UnicodeError:
+        pass
+    return "".join(good), (
+        f"these bytes are not {encoding} text. Save the file as UTF-8, or name its encoding, "
+        "as in --encoding cp1252."
+    )

@@ -1,0 +1,98 @@
+"""Finding where the two sides of a corpus slip against each other, from lengths alone.
+
+A translation is about as long as its source. So each source is compared with its own target and
+with the targets a few lines away. For each such offset a running sum, which never falls below
+zero, gathers how much better it fits (Page's CUSUM). Once a sum is too high for chance, the slip
+began where it last left zero. One more sum watches for lengths that stop agreeing at any offset.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+_REACH = 16  # lines, each way
+_WINDOW = 512
+_FEWEST = 8  # pairs that a window needs
+# Misfits are measured against that of unrelated lines. Translations have about a third of it.
+_MOST_EVIDENCE = 1.5  # from one line
+# Taken off each line's evidence: much to be sure of a slip, and little to find where it began.
+_DRIFTS = np.array([0.3, 0.05])[:, None, None]
+_AGREEING, _UNRELATED = 0.55, 0.7
+_LEAST_SPREAD = 0.1
+
+
+@dataclass(frozen=True)
+class Slip:
+    line: int
+    offset: int | None  # from a source to its target, in lines, if that is within reach
+
+
+class SlipFinder:
+    """Holds one window of lengths, whatever the size of the corpus."""
+
+    def __init__(self) -> None:
+        self._found: Slip | None = None
+        self._pending = np.zeros((3, _REACH))  # line numbers, and the lengths of each side
+        self._sums = np.zeros((len(_DRIFTS), 2 * _REACH + 1, 1))
+        self._starts = np.zeros((2 * _REACH + 1, 1))
+        self._seen = 0
+        self._agreeing_spread = math.inf  # of the lengths, in the last window where they agreed
+
+    def add(self, numbers: list[int], sources: list[str], targets: list[str]) -> None:
+        if not self._found:
+            lengths = (list(map(len, side)) for side in (sources, targets))
+            self._pending = np.concatenate([self._pending, [numbers, *lengths]], axis=1)
+            self._consume(_WINDOW)
+
+    def finish(self) -> Slip | None:
+        self._pending = np.pad(self._pending, ((0, 0), (0, _REACH)))
+        self._consume(_FEWEST)
+        return self._found
+
+    def _consume(self, fewest: int) -> None:
+        while not self._found and self._pending.shape[1] >= fewest + 2 * _REACH:
+            numbers, sources, targets = self._pending[:, : _WINDOW + 2 * _REACH]
+            inner = slice(_REACH, -_REACH)
+            self._gather(numbers[inner], self._evidence(sources[inner], targets))
+            self._pending = self._pending[:, _WINDOW:]
+
+    def _evidence(self, sources: Floats, targets: Floats) -> Floats:
+        """By drift, offset and line. The row of no offset is for lengths that disagree."""
+        shifted = sliding_window_view(targets, len(sources))
+        usable = (sources > 0) & (shifted > 0) & (shifted[_REACH] > 0)
+        if (own := usable[_REACH]).sum() < _FEWEST:
+            return np.zeros((len(_DRIFTS), *shifted.shape))
+        ratios = sliding_window_view(np.log1p(targets), len(sources)) - np.log1p(sources)
+        misfits = np.abs(ratios - np.median(ratios[_REACH, own]))
+        misfits /= misfits[usable].mean() + 1e-9
+        evidence = np.clip(misfits[_REACH] - misfits, -_MOST_EVIDENCE, _MOST_EVIDENCE) - _DRIFTS
+        evidence[:, _REACH] = self._disagreement(ratios, usable)
+        return np.where(usable, evidence, 0)
+
+    def _disagreement(self, ratios: Floats, usable: NDArray[np.bool_]) -> Floats:
+        """By how the ratio jumps from line to line, since a new kind of text changes its level."""
+        jumps = np.abs(np.diff(ratios, prepend=ratios[:, :1]))
+        spread = jumps[usable].mean() + 1e-9
+        if spread > _LEAST_SPREAD and jumps[_REACH, usable[_REACH]].mean() < _AGREEING * spread:
+            self._agreeing_spread = spread
+        if spread < 0.7 * self._agreeing_spread:  # sorted by length, or they have never agreed
+            return np.full(jumps.shape[1], -1.0)
+        evidence: Floats = np.minimum(jumps[_REACH] / spread, 2) - _UNRELATED
+        return evidence
+
+    def _gather(self, numbers: Floats, evidence: Floats) -> None:
+        self._seen += len(numbers)
+        totals = self._sums + evidence.cumsum(2)
+        sums = totals - np.minimum(0, np.minimum.accumulate(totals, axis=2))
+        before = np.concatenate([self._sums[1], sums[1, :, :-1]], axis=1)
+        starts = np.maximum.accumulate(np.where(before <= 0, numbers, self._starts), axis=1)
+        self._sums, self._starts = sums[..., -1:], starts[:, -1:]
+        # Chance has more tries in a longer corpus.
+        if len(over := np.argwhere(sums[0].T > 1.5 * math.log(2 * _REACH * self._seen) + 6)):
+            place, row = over[0]
+            self._found = Slip(int(starts[row, place]), int(row - _REACH) or None)

@@ -1,0 +1,185 @@
+"""What the names on a command line stand for: a file of lines, or a column of a table."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+from scrimp.errors import InputError
+from scrimp.text._decoding import BLOCK, uncompressed_name
+from scrimp.text._reading import LANGUAGE, read_lines
+from scrimp.text.tables._table import Table, has_table_suffix
+
+FileName = str | os.PathLike[str]
+Direction = tuple[str, str]  # the source and target languages
+
+UNNAMED: Direction = ("src", "tgt")
+_NOT_LANGUAGES = {"bpe", "csv", "dat", "in", "out", "raw", "ref", "tab", "tmx", "tok", "tsv", "txt"}
+
+_log = logging.getLogger("scrimp")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The flags that say how files are read."""
+
+    encoding: str = "utf-8"
+    columns: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    language: str | None  # None if nothing tells
+    table: Table | None = None
+    side: int = 0  # among the columns that are read from the table
+
+    @staticmethod
+    def named(name: FileName) -> "TextFile":
+        """Read a language from a prefix (`en:a.txt`) or a suffix (`train.en`, `train.en.gz`)."""
+        name = os.fspath(name)
+        if match := re.fullmatch(f"({LANGUAGE}):(.+)", name):
+            return TextFile(Path(match[2]).expanduser(), match[1])
+        path = Path(name)
+        suffix = uncompressed_name(path).suffix[1:]
+        known = re.fullmatch(LANGUAGE, suffix) and suffix.lower() not in _NOT_LANGUAGES
+        return TextFile(path, suffix if known else None)
+
+    def absolute_name(self) -> str:
+        """A name for the same file and language that holds in any working directory."""
+        name = str(self.path.absolute())
+        return name if self.named(name).language == self.language else f"{self.language}:{name}"
+
+    def as_one_column(self, reading: Reading) -> "TextFile":
+        """For text with no pairs. Lines of prose can pass for CSV, so that needs --columns."""
+        if not has_table_suffix(self.path):
+            return self
+        languages = (self.language,) if self.language else ()
+        table = Table(self.path, reading.encoding, reading.columns, languages, count=1)
+        if not table.is_structured and not reading.columns:
+            if self.path.is_file() and not table.is_plain_text():
+                _log.warning(
+                    f"{self.path} is read as whole lines. To read a column, use --columns."
+                )
+            return self
+        if self.language and len(reading.columns) > 1:  # those were given for the pairs
+            pair = replace(table, count=2).layout()
+            column = reading.columns[pair.languages[1] == self.language]
+            table = replace(table, asked=(column,))
+        return replace(self, table=table)
+
+
+def paired_files(
+    names: Sequence[FileName], flag: str, reading: Reading, languages: Sequence[str] = ()
+) -> list[TextFile]:
+    """Sources and targets in turn. A table gives both, in the first `languages` if it has them."""
+    files: list[TextFile] = []
+    for index, name in enumerate(names):
+        if not languages and len(files) > 1 and files[0].language and files[1].language:
+            languages = files[0].language, files[1].language
+        alone = index == len(names) - 1 and not len(files) % 2
+        sides = _table_sides(os.fspath(name), reading, tuple(languages), alone=alone)
+        if len(files) % 2 and sides and sides[0].path.exists():
+            raise InputError(
+                f"{files[-1].path} in {flag} has no partner, as {name} is a table with both sides. "
+                "Give files in pairs, a source and then its target, or tables."
+            )
+        files += sides if sides and not len(files) % 2 else [TextFile.named(name)]
+    if len(files) % 2:
+        raise InputError(
+            f"{flag} takes files in pairs, a source and then its target, but {files[-1].path} has "
+            "no partner. A file alone must be a table (TSV, CSV, JSON Lines or TMX) with rows of "
+            "two columns or more."
+        )
+    return files
+
+
+def absolute_names(files: Sequence[TextFile]) -> list[str]:
+    """They state a table's languages, so that a run folder opens without its text."""
+    names = []
+    for source, target in zip(files[::2], files[1::2], strict=True):
+        if source.table:
+            languages = source.language or UNNAMED[0], target.language or UNNAMED[1]
+            names.append(f"{','.join(languages)}:{source.path.absolute()}")
+        else:
+            names += [source.absolute_name(), target.absolute_name()]
+    return names
+
+
+def _table_sides(
+    name: str, reading: Reading, hint: tuple[str, ...], *, alone: bool
+) -> list[TextFile]:
+    """Nothing, if the name is not a table's."""
+    languages: Sequence[str | None] = None, None
+    if stated := re.fullmatch(f"({LANGUAGE}),({LANGUAGE}):(.+)", name):
+        languages = [None if each in UNNAMED else each for each in stated.group(1, 2)]
+        path, hint = Path(stated[3]).expanduser(), tuple(filter(None, languages)) or hint
+    else:
+        file = TextFile.named(name)
+        if file.language or not (alone or has_table_suffix(file.path)):
+            return []
+        path = file.path
+    table = Table(path, reading.encoding, reading.columns, hint)
+    if not stated and path.exists():
+        if table.is_plain_text():
+            return []
+        languages = table.layout().languages
+    return [TextFile(path, language, table, side) for side, language in enumerate(languages)]
+
+
+class Block(NamedTuple):
+    """Some lines of each side, as they are in the file."""
+
+    numbers: list[int]  # of their lines
+    sides: list[list[str]]
+    longest: int  # characters in a line or a row
+    chars: int  # in all of them
+
+
+def read_together(files: Sequence[TextFile], encoding: str) -> Iterator[Block]:
+    """Of one file, or of a source and its target."""
+    numbers: list[int] = []
+    examples, longest, chars = [], 0, 0
+    for number, size, example in _examples(files, encoding):
+        numbers.append(number)
+        examples.append(example)
+        longest, chars = max(longest, size), chars + size
+        if chars + 64 * len(numbers) >= BLOCK:  # so that short lines are not free
+            yield Block(numbers, list(map(list, zip(*examples, strict=True))), longest, chars)
+            numbers, examples, longest, chars = [], [], 0, 0
+    if numbers:
+        yield Block(numbers, list(map(list, zip(*examples, strict=True))), longest, chars)
+
+
+def _examples(files: Sequence[TextFile], encoding: str) -> Iterator[tuple[int, int, Sequence[str]]]:
+    if table := files[0].table:
+        keys = [table.layout().keys[file.side] for file in files]
+        for line, chars, cells in table.rows():
+            yield line, chars, [cells.get(key, "") for key in keys]
+        return
+    lines = zip_longest(*(read_lines(file.path, encoding) for file in files))
+    for number, example in enumerate(lines, start=1):
+        if None in example:
+            _require_only_blanks(files, number - 1, chain([example], lines))
+            return
+        yield number, max(map(len, example)), example
+
+
+def _require_only_blanks(
+    files: Sequence[TextFile], paired: int, rest: Iterator[tuple[str | None, ...]]
+) -> None:
+    """Blank lines at the end of the longer side shift nothing."""
+    counts, has_text = [paired, paired], False
+    for example in rest:
+        longer = int(example[0] is None)
+        counts[longer] += 1
+        has_text = has_text or bool((example[longer] or "").strip())
+    if has_text:
+        raise InputError(
+            f"{files[0].path} has {counts[0]} lines but {files[1].path} has {counts[1]}. Each line "
+            "must translate the same line of the other file: find the missing or extra one."
+        )

@@ -1,0 +1,97 @@
+"""One pass over some text, before any training: its size, a sample, and signs of damage."""
+
+import logging
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from scrimp.errors import InputError
+from scrimp.text._decoding import decompressor_bytes
+from scrimp.text._reading import line_bytes, require_regular, shortened
+from scrimp.text._slips import Slip, SlipFinder
+from scrimp.text._sources import Block, TextFile, read_together
+
+_log = logging.getLogger("scrimp")
+_SHOWN_CHARS = 100
+
+
+@dataclass
+class Survey:
+    """Of one side."""
+
+    lines: int = 0
+    longest: int = 0  # characters in its longest line
+    held_bytes: int = 0  # while it is read, beyond a usual block
+    sample: list[str] = field(default_factory=list)  # evenly spaced lines
+    shown: list[tuple[int, str]] = field(
+        default_factory=list
+    )  # the first and the last whole example
+    _crc: int = 0
+    _stride: int = 1
+    _weight: int = 0
+
+    @property
+    def fingerprint(self) -> str:
+        """Of its text, whatever its format, compression, encoding and line ends."""
+        return f"{self.lines}:{self._crc:08x}"
+
+    def add(self, lines: list[str], sample_chars: int) -> None:
+        self._crc = zlib.crc32("\n".join([*lines, ""]).encode(), self._crc)
+        self.longest = max(self.longest, max(map(len, lines)))
+        if sample_chars:
+            picked = lines[-self.lines % self._stride :: self._stride]
+            self.sample += picked
+            self._weight += _weight(picked)
+            while self._weight > sample_chars and len(self.sample) > 1:
+                self.sample, self._stride = self.sample[::2], 2 * self._stride
+                self._weight = _weight(self.sample)
+        self.lines += len(lines)
+
+
+def survey(files: Sequence[TextFile], encoding: str, sample_chars: int = 0) -> list[Survey]:
+    """Of one file, or of a source and its target."""
+    for file in files:
+        require_regular(file.path)
+    found, slips, longest, chars = [Survey() for _ in files], SlipFinder(), 0, 0
+    for block in read_together(files, encoding):
+        for side, lines in zip(found, block.sides, strict=True):
+            side.add(lines, sample_chars)
+        if len(files) == 2:
+            slips.add(block.numbers, *block.sides)
+        _note_ends(block, found)
+        longest, chars = max(longest, block.longest), chars + block.chars
+    paths = list(dict.fromkeys(file.path for file in files))
+    names = " and ".join(map(str, paths))
+    if not found[0].lines:
+        raise InputError(f"There is no text in {names}. Give files that are not empty.")
+    if table := files[0].table:
+        _log.info(f"{names}: reading {table.layout().described}.")
+        chars *= 8  # TMX is mostly markup
+    found[0].held_bytes = line_bytes(longest) + sum(decompressor_bytes(p, chars) for p in paths)
+    if slip := slips.finish():
+        _log.warning(_slipped(names, slip))
+    return found
+
+
+def _note_ends(block: Block, found: list[Survey]) -> None:
+    places = range(len(block.numbers))
+    for order, end in ((places, 0), (reversed(places), 1)):
+        whole = next((p for p in order if all(side[p].strip() for side in block.sides)), None)
+        if whole is not None and (end or not found[0].shown):
+            for side, lines in zip(found, block.sides, strict=True):
+                side.shown[end:] = [(block.numbers[whole], shortened(lines[whole], _SHOWN_CHARS))]
+
+
+def _slipped(names: str, slip: Slip) -> str:
+    sign = "the lengths of sources and targets stop agreeing"
+    if slip.offset:
+        count, where = abs(slip.offset), "below" if slip.offset > 0 else "above"
+        sign = f"each source's length fits the target {count} line{'s' * (count > 1)} {where} it"
+    return (
+        f"The sides of {names} may have slipped against each other at about line {slip.line}: from "
+        f"there, {sign}. Look there for a missing or an extra line."
+    )
+
+
+def _weight(lines: list[str]) -> int:
+    return sum(map(len, lines)) + 8 * len(lines)  # so that blank lines are not free

@@ -1,0 +1,46 @@
+"""What every format of table is read into."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+from scrimp.errors import InputError
+
+DEEPEST = 64  # levels of nesting
+MOST_COLUMNS = 10_000
+SAMPLE_ROWS, SAMPLE_CHARS = 1000, 2**17  # that the form of a table is told from
+
+
+class Row(NamedTuple):
+    line: int  # where it starts
+    chars: int  # that it takes in the file
+    cells: Mapping[str, str]  # by the column's key
+
+
+class Sheet(NamedTuple):
+    labels: dict[str, str]  # what each column is called, by its key; empty if it has no name
+    sample: list[Row]  # the first rows
+    rows: Iterator[Row]  # all of them, the sample included
+
+
+def sampled(rows: Iterable[Row]) -> tuple[list[Row], Iterator[Row]]:
+    rows, sample, chars = iter(rows), [], 0
+    for row in rows:
+        sample.append(row)
+        chars += row.chars
+        if len(sample) == SAMPLE_ROWS or chars >= SAMPLE_CHARS:
+            break
+    return sample, chain(sample, rows)
+
+
+def keys_in_order(sample: list[Row]) -> dict[str, None]:
+    """As most rows have them, so that a gap in the first row cannot turn the direction round."""
+    orders = Counter(tuple(row.cells) for row in sample)
+    ranked = sorted(orders, key=lambda order: (len(order) < 2, -orders[order]))
+    return dict.fromkeys(chain.from_iterable(ranked))
+
+
+def fault(path: Path, line: int, message: str) -> InputError:
+    return InputError(f"{path}, line {line}: {message}")
