@@ -15,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from timing import measured
+from watching import measured
 
 WARM_UP = 1
 FLAGS = (

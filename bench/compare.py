@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 from peers import commands, text
 from peers.environments import installed
 from peers.results import Results, publish, spread
-from peers.watching import Command, Watched, watch
+from watching import Command, Watched, watch
 
 PEERS = Path(__file__).with_name("peers").absolute()
 SCRIMP = [sys.executable, "-m", "scrimp"]

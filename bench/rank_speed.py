@@ -10,7 +10,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from timing import measured
+from watching import measured
 
 WARM_UP = 3
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]

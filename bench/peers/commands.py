@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from peers.watching import Command
+from watching import Command
 
 METERED = Path(__file__).with_name("metered.py").absolute()
 MARIAN_UPDATE = r"Up\. \d+ .* \* ([\d,]+) @"

@@ -1,9 +1,12 @@
+import os
+import sys
 import threading
 
 import pytest
 import torch
 
 import scrimp
+from scrimp.memory import _allocator, _host
 from scrimp.memory._devices import Cpu, get_device
 from tests.support import MIB, run_python, toy_config
 
@@ -48,3 +51,16 @@ def test_a_bare_cuda_is_the_ranks_card(monkeypatch):
 def test_unknown_devices_are_refused(name):
     with pytest.raises(scrimp.InputError, match=name):
         get_device(name)
+
+
+@pytest.mark.parametrize("missing", [(), ("fcntl", "resource")], ids=["posix", "other"])
+def test_a_run_needs_none_of_linuxs_special_calls(tmp_path, monkeypatch, caplog, missing):
+    monkeypatch.setattr(_host, "_read", lambda _: "")  # no /proc and no cgroups
+    monkeypatch.setattr(_allocator, "_glibc", lambda: None)
+    monkeypatch.delattr(os, "posix_fallocate")
+    for name in missing:
+        monkeypatch.setitem(sys.modules, name, None)
+    result = scrimp.train(toy_config(tmp_path, steps=2))
+    assert result.peak_bytes > 0.9 * _host.resident_bytes()
+    assert ("Cannot lock" in caplog.text) == bool(missing)
+    assert len(scrimp.Translator.load(result.folder).translate(["a"])) == 1

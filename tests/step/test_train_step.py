@@ -355,7 +355,7 @@ def test_bad_gradients_and_empty_counts_leave_the_weights_alone(caplog):
         assert math.isnan(step(torch.full((3, 2), math.nan)))
     with pytest.raises(scrimp.ScrimpError, match="5 gradients in a row"):
         step(torch.full((3, 2), math.nan))
-    assert "4 so far" in caplog.text
+    assert "4 skipped so far" in caplog.text
     assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not optimizer.state
 

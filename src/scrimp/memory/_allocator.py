@@ -1,6 +1,7 @@
 """Control of glibc's malloc. With any other C library these functions do nothing."""
 
 import ctypes
+import mmap
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,6 +58,12 @@ def prefer_huge_pages(address: int, nbytes: int) -> None:
     length = (address + nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
     if (libc := _glibc()) and length > 0:
         libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_HUGEPAGE)
+
+
+def untouched_zeros(nbytes: int) -> mmap.mmap:
+    """Pages that take no memory while they are only read. Linux needs them to be private."""
+    private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+    return mmap.mmap(-1, nbytes, **private)
 
 
 def trim_heap() -> None:

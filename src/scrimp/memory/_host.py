@@ -1,6 +1,5 @@
 """What the operating system says about this process and the memory left for it."""
 
-import resource
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,6 +28,10 @@ def peak_resident_bytes() -> int:
     # Linux's ru_maxrss starts at the parent's size after a fork, so prefer VmHWM.
     if (peak := _field(Path("/proc/self/status"), "VmHWM:")) is not None:
         return peak * KIB
+    try:
+        import resource
+    except ImportError:  # Windows
+        return int(getattr(psutil.Process().memory_info(), "peak_wset", resident_bytes()))
     unit = 1 if sys.platform == "darwin" else KIB
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 

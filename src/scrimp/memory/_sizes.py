@@ -1,7 +1,7 @@
 """Memory sizes as people write them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from numbers import Integral
 
@@ -73,6 +73,13 @@ def require_bytes(budget: int, minimum: int, subject: str) -> None:
 
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
+
+
+def where_it_goes(parts: Mapping[str, int]) -> str:
+    largest_first = sorted(parts, key=parts.__getitem__, reverse=True)
+    return "It goes to: " + ", ".join(
+        f"{n} {format_size(parts[n])}" for n in largest_first if parts[n]
+    )
 
 
 def format_size(count: int) -> str:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from scrimp.memory._sizes import ALIGNMENT, MIB
 from scrimp.nn._geometry import DROPOUT_POOL, cell_tape
+from scrimp.recompute._schedule import fewest_states
 
 _BEST_ROWS = {"cpu": 1024, "cuda": 65536}  # in a segment; on a CPU more only leave the cache
 _FEWEST_FUSED_ROWS = 256  # below this, a library's set-up for each segment eats its gain
@@ -134,7 +135,7 @@ class _Cost:
     def least(self, steps: int) -> int:
         """With fewer than log₂ of the segments stored, time would grow far faster than length."""
         segments = self._segments(steps)
-        states = 2 * segments if self._both_ways else (segments - 1).bit_length()
+        states = 2 * segments if self._both_ways else fewest_states(segments)
         return self._without_states(steps) + states * self._state
 
     def slots(self, steps: int, budget: int) -> int:

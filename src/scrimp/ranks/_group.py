@@ -34,6 +34,16 @@ def talking() -> Iterator[None]:
         raise ScrimpError(f"{LOST_A_RANK}\n({str(error).strip().splitlines()[0]})") from error
 
 
+def reduced(
+    numbers: Sequence[float], how: str, wire: torch.device, group: Any = None
+) -> list[float]:
+    """The "SUM" or the "MAX" of each number, over a process group."""
+    tensor = torch.tensor(numbers, dtype=torch.float64, device=wire)
+    with talking():
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, how), group)
+    return tensor.tolist()
+
+
 @dataclass(frozen=True)
 class Ranks:
     """Every rank must make the same calls in the same order. Rank 0 leads."""
@@ -146,10 +156,7 @@ class Ranks:
     def _reduce(self, numbers: Sequence[float], how: str) -> list[float]:
         if self.size == 1:
             return list(map(float, numbers))
-        tensor = torch.tensor(numbers, dtype=torch.float64, device=self.wire)
-        with talking():
-            dist.all_reduce(tensor, getattr(dist.ReduceOp, how))
-        return tensor.tolist()
+        return reduced(numbers, how, self.wire)
 
     def _ready(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.wire) if tensor.is_cpu else tensor

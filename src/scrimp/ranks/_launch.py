@@ -1,9 +1,11 @@
 """What torchrun says about this process. It can be read before torch is imported."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from scrimp.errors import InputError
+from scrimp.memory._sizes import Size, budget_bytes
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,11 @@ def launch() -> Launch:
         f"RANK, WORLD_SIZE and LOCAL_WORLD_SIZE are {', '.join(words)}, which describes no rank. "
         "Start scrimp with torchrun, or unset them."
     )
+
+
+def rank_budget(memory: Size | None, available: Callable[[], int], *, on_host: bool) -> int:
+    """The ranks of one machine share its memory, but each has a card of its own."""
+    return budget_bytes(memory, lambda: available() // (launch().local_size if on_host else 1))
 
 
 def even_sections(count: int, owners: int, multiple: int = 1) -> list[int]:

@@ -12,7 +12,7 @@ from scrimp.memory._devices import get_device
 from scrimp.memory._sizes import Size, budget_bytes, require_bytes
 from scrimp.recompute._loop import Loop
 from scrimp.recompute._rows import Rows
-from scrimp.recompute._schedule import Schedule
+from scrimp.recompute._schedule import Schedule, fewest_states
 from scrimp.recompute._step import Step
 from scrimp.recompute._tracking import Tally
 from scrimp.recompute._tree import flatten, unflatten
@@ -72,7 +72,7 @@ def scan(
     else:
         cost = _measure(loop)
         # With fewer than log₂ of the steps stored, time would grow far faster than length.
-        least = cost.fixed + cost.tape + (rows.steps - 1).bit_length() * cost.state
+        least = cost.fixed + cost.tape + fewest_states(rows.steps) * cost.state
         require_bytes(budget, least, "This scan")
         schedule = Schedule(rows.steps, budget - cost.fixed - cost.tape, cost.state, cost.tape)
         with torch.no_grad():

@@ -26,6 +26,11 @@ class Leg(NamedTuple):
     taped: range
 
 
+def fewest_states(steps: int) -> int:
+    """With so many, no step is run more than about log₂(steps) times."""
+    return (steps - 1).bit_length()
+
+
 class Schedule:
     def __init__(self, steps: int, spare_bytes: int, state_bytes: int, tape_bytes: int) -> None:
         """`spare_bytes` is the memory left once the first state and one tape have their room."""

@@ -4,17 +4,20 @@ A hollow tensor is a real one on the real device, so any code accepts it. But it
 are never written, and that a CPU does not even make resident.
 """
 
-import mmap
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from scrimp.loading._nested import map_tensors
+from scrimp.memory._allocator import untouched_zeros
 from scrimp.memory._sizes import KIB
 from scrimp.recompute._tracking import storages
 
+Predicted = tuple[Any, int] | None
+
 _LARGEST_REAL = 256 * KIB  # below this a result is made for real, as it may steer the code
+_MOST_KNOWN = 1024  # operations; layers repeat theirs, and each new shape of batch brings more
 _LSTM_TAPE = 16  # oneDNN keeps up to this many times its output; its meta kernel says nothing
 
 
@@ -22,14 +25,16 @@ class Shapes:
     """What an operation would allocate, from torch's meta kernels."""
 
     def __init__(self) -> None:
-        self._known: dict[object, tuple[Any, int] | None] = {}
+        self._known: dict[object, Predicted] = {}
 
-    def of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int] | None:
+    def of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Predicted:
         """Its result on the meta device and the new bytes in that, or None if they are unknown."""
         if func._schema.is_mutable:
             return None
         key = func, repr(map_tensors([args, kwargs], _described))
         if key not in self._known:
+            if len(self._known) == _MOST_KNOWN:
+                del self._known[next(iter(self._known))]
             try:
                 self._known[key] = _predicted(func, args, kwargs)
             except Exception:  # no meta kernel, or a size that depends on the values
@@ -52,14 +57,16 @@ class Hollows:
             storage = self._at_least(nbytes).untyped_storage()[:nbytes]
         return tensor.set_(storage, model.storage_offset(), model.shape, model.stride())
 
-    def run(self, func: Any, args: Any, kwargs: dict[str, Any], shapes: Shapes) -> Any:
+    def twin(self, real: Tensor) -> Tensor:
+        return self.like(torch.empty_like(real, device="meta"))
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any], predicted: Predicted) -> Any:
         arguments = func._schema.arguments
         given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
         written = [given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write]
         if self._holds(written) and torch.Tag.inplace_view not in func.tags:
             results = written[: len(func._schema.returns)]
             return tuple(results) if len(results) > 1 else next(iter(results), None)
-        predicted = None if func.is_view else shapes.of(func, args, kwargs)
         if predicted is not None:
             result, nbytes = predicted
             if nbytes > _LARGEST_REAL or (nbytes and self._holds([args, [*kwargs.values()]])):
@@ -72,8 +79,7 @@ class Hollows:
     def _at_least(self, nbytes: int) -> Tensor:
         if nbytes > len(self._zeros):
             if self._device.type == "cpu":
-                pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-                self._zeros = torch.frombuffer(pages, dtype=torch.uint8)
+                self._zeros = torch.frombuffer(untouched_zeros(nbytes), dtype=torch.uint8)
             else:
                 self._zeros = self._zeros.new_zeros(nbytes)
             self._addresses.add(self._zeros.data_ptr())

@@ -60,9 +60,11 @@ class HuggingFaceLoss:
 
     def _adds_up(self, batch: RowBatch) -> bool:
         """Whether the loss of two rows with different numbers of labels is the sum of theirs."""
-        both, modes = batch.rows(slice(0, 2)), {m: m.training for m in self._model.modules()}
+        both, modes = dict(batch.rows(slice(0, 2))), {m: m.training for m in self._model.modules()}
         if _is_tokens(labels := both["labels"]):
-            labels[1, 2:] = _IGNORED
+            both["labels"] = labels.clone()
+            both["labels"][1, 2:] = _IGNORED
+        batch = RowBatch(both)
         try:
             with torch.no_grad():
                 self._model.eval()

@@ -6,7 +6,6 @@ from collections import OrderedDict, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
@@ -57,7 +56,7 @@ def _twin(optimizer: Optimizer, probe: Probe) -> Optimizer:
     def hollow(tensor: Tensor) -> Tensor:
         if not tensor.dim():  # a count of steps, which stays on its own device
             return tensor.detach().clone()
-        return probe.hollows.like(torch.empty_like(tensor, device="meta"))
+        return probe.hollows.twin(tensor)
 
     twin: Any = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():

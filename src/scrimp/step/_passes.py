@@ -141,10 +141,7 @@ class Passes:
         """With the gradients there already, as they are for every micro-batch but the first."""
         weights: list[Tensor] = [w for w in self._module.parameters() if w.requires_grad]
         for weight in weights:
-            shaped = torch.empty_like(weight, device="meta")
-            weight.grad = (
-                probe.hollows.like(shaped) if probe.is_hollow else torch.zeros_like(weight)
-            )
+            weight.grad = (probe.hollows.twin if probe.is_hollow else torch.zeros_like)(weight)
         try:
             yield weights
         finally:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from scrimp.errors import BudgetTooSmall, ScrimpError
 from scrimp.memory._devices import Device
-from scrimp.memory._sizes import MIB, format_size, round_up
+from scrimp.memory._sizes import MIB, format_size, round_up, where_it_goes
 from scrimp.memory._workspace import workspace
 from scrimp.plan._steady import steady
 from scrimp.ranks._launch import even_sections
@@ -72,9 +72,7 @@ class StepPlanner:
         `reason` is why the batch must stay whole, if it must.
         """
         if not self._passes.has_run:
-            self._choose(
-                batch, room=2**62, splittable=not reason
-            )  # one small pass, which loads the kernels
+            self._choose(batch, 2**62, splittable=not reason)  # a small pass loads the kernels
         parts = self._fixed_parts()
         while True:  # measuring may load more, and so change the room
             room = int((self._budget - sum(parts.values())) / _GAPS / self.caution)
@@ -165,11 +163,10 @@ class StepPlanner:
     def _refusal(self, parts: dict[str, int], unsplittable: str | None) -> BudgetTooSmall:
         # Another process, or this one after more work, may round the other way.
         minimum = round_up(sum(parts.values()) + 2 * _STEP, MIB)
-        ranked = sorted(parts.items(), key=lambda part: -part[1])
         lines = [
             f"This update needs at least {format_size(minimum)}, but memory is "
             f"{format_size(self._budget)}. Pass memory={format_size(minimum)!r} or more.",
-            "It goes to: " + ", ".join(f"{name} {format_size(size)}" for name, size in ranked),
+            where_it_goes(parts),
         ]
         if unsplittable:
             lines.append(f"The batch is not split, because {unsplittable}.")

@@ -73,7 +73,7 @@ class Probe(Tally):
                 raise OutOfRoom
             self.is_hollow = True
         if self.is_hollow:
-            result = self.hollows.run(func, args, kwargs, self._shapes)
+            result = self.hollows.run(func, args, kwargs, predicted)
         else:
             if needed > _NEGLIGIBLE:
                 make_room(self._device, needed, self._ceiling)

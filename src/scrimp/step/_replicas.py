@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from scrimp.errors import InputError
-from scrimp.ranks._group import talking
+from scrimp.ranks._group import reduced, talking
+from scrimp.step._in_place import gradient_of
 
 
 class Replicas:
@@ -48,10 +48,7 @@ class Replicas:
     def reduce(self, numbers: Sequence[float], how: str = "SUM") -> list[float]:
         if self._wrapper is None:
             return list(numbers)
-        values = torch.tensor(numbers, dtype=torch.float64, device=self._wrapper.device)
-        with talking():
-            dist.all_reduce(values, getattr(dist.ReduceOp, how), self._wrapper.process_group)
-        return values.tolist()
+        return reduced(numbers, how, self._wrapper.device, self._wrapper.process_group)
 
     def sum_gradients(self, weights: list[Tensor]) -> None:
         if self._wrapper is None:
@@ -66,9 +63,7 @@ class Replicas:
                         .to_sparse(1)
                         .sparse_resize_(weight.shape, 1, weight.dim() - 1)
                     )
-                elif kind and weight.grad is None:
-                    weight.grad = torch.zeros_like(weight)
                 if kind:
-                    pending.append(dist.all_reduce(weight.grad, group=group, async_op=True))
+                    pending.append(dist.all_reduce(gradient_of(weight), group=group, async_op=True))
             for work in pending:
                 work.wait()

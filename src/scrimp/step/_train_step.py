@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 from scrimp.errors import BudgetTooSmall, InputError, ScrimpError
 from scrimp.memory._allocator import keeping_freed_memory
 from scrimp.memory._devices import get_device, is_out_of_memory
-from scrimp.memory._sizes import Size, budget_bytes, format_size
+from scrimp.memory._sizes import Size, format_size
 from scrimp.memory._workspace import workspace
-from scrimp.ranks._launch import launch
+from scrimp.optim._skipping import report_skipped
+from scrimp.ranks._launch import rank_budget
 from scrimp.sparse._clipping import clip_grad_norm_
 from scrimp.step._calls import CannotSplit
 from scrimp.step._hugging_face import HuggingFaceLoss, without_cache
@@ -27,7 +28,6 @@ from scrimp.step._replicas import Replicas
 from scrimp.step._rows import RowBatch
 
 _log = logging.getLogger("scrimp")
-_MOST_SKIPPED_IN_A_ROW = 5
 
 
 class TrainStep:
@@ -65,8 +65,7 @@ class TrainStep:
         if any(map(nn.parameter.is_lazy, module.parameters())):
             raise InputError("This model has lazy layers. Call it on one small batch first.")
         self._device = device = get_device(places.pop())
-        sharers = launch().local_size if device.is_host else 1
-        budget = budget_bytes(memory, lambda: device.available_bytes() // sharers)
+        budget = rank_budget(memory, device.available_bytes, on_host=device.is_host)
         if memory is None:
             _log.info(f"Budget {format_size(budget)}, 80% of what is available.")
         self._optimizer, self._clip_norm = optimizer, clip_norm or math.inf
@@ -100,10 +99,11 @@ class TrainStep:
         replicas, failure, sums = self._replicas, None, (0.0, 0.0)
         replicas.share_buffers()
         self._passes.begin()
+        self._drop_gradients()
         try:
             threads = torch.get_num_threads()
             with replicas.apart(), without_cache(self._module), keeping_freed_memory(threads):
-                sums = self._accumulate(rows) if rows.count else self._drop_gradients()
+                sums = self._accumulate(rows) if rows.count else sums
         except ScrimpError as error:
             failure = error
         own = getattr(failure, "minimum_bytes", 0)
@@ -129,7 +129,6 @@ class TrainStep:
     def _accumulate(self, rows: RowBatch) -> tuple[float, float]:
         """The summed loss and its count. If the plan proves wrong, start again with another."""
         passes, planner = self._passes, self._planner
-        self._drop_gradients()
         if planner.follow_changes():
             self._found_reason = None
         measured, chunked, stated = self._prepared(rows)
@@ -174,24 +173,17 @@ class TrainStep:
             return norm is not None
         self._passes.snapshot.buffers.restore_values()
         self.skipped, self._skipped_in_a_row = self.skipped + 1, self._skipped_in_a_row + 1
-        if self._skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
-            raise ScrimpError(
-                f"{self._skipped_in_a_row} gradients in a row were not finite, so training has "
-                "diverged. Lower the learning rate, or check the batches."
-            )
-        _log.warning(
-            f"A gradient is not finite, so the weights stay as they were ({self.skipped} so far)."
-        )
+        way_out = "Lower the learning rate, or check the batches."
+        report_skipped("A gradient", self.skipped, self._skipped_in_a_row, way_out)
         return False
 
     def _weights(self) -> list[torch.Tensor]:
         own = (weight for weight in self._module.parameters() if weight.requires_grad)
         return list(dict.fromkeys([*own, *trained_by(self._optimizer)]))
 
-    def _drop_gradients(self) -> tuple[float, float]:
+    def _drop_gradients(self) -> None:
         self._module.zero_grad()
         self._optimizer.zero_grad()
-        return 0.0, 0.0
 
 
 def _from_another_rank(minimum: int) -> ScrimpError:

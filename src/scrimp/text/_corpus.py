@@ -1,7 +1,6 @@
 """Token ids on disk. They are read, never mapped, since mapped pages count as resident."""
 
 import json
-import os
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -112,16 +111,17 @@ class Corpus:
         """The `start`, `source` length and `target` length of each of these pairs."""
         raw = bytearray()
         with self._index.open("rb", buffering=0) as index:
-            for number in numbers:
-                raw += os.pread(index.fileno(), _RECORD.size, number * _RECORD.size)
+            for number in numbers.tolist():
+                index.seek(number * _RECORD.size)
+                raw += index.read(_RECORD.size)
         return np.frombuffer(raw, _RECORD_DTYPE)
 
     def batch(self, numbers: NDArray[np.int64]) -> Batch:
         batch = Batch(numbers, [], [])
         with self._ids.open("rb", buffering=0) as file:
             for start, source, target in self.records(numbers).tolist():
-                raw = os.pread(file.fileno(), 4 * (source + target), 4 * start)
-                ids = np.frombuffer(raw, np.int32)
+                file.seek(4 * start)
+                ids = np.frombuffer(file.read(4 * (source + target)), np.int32)
                 batch.sources.append(ids[: source or target])
                 batch.targets.append(ids[source:])
         return batch

@@ -93,6 +93,8 @@ class SlipFinder:
         starts = np.maximum.accumulate(np.where(before <= 0, numbers, self._starts), axis=1)
         self._sums, self._starts = sums[..., -1:], starts[:, -1:]
         # Chance has more tries in a longer corpus.
-        if len(over := np.argwhere(sums[0].T > 1.5 * math.log(2 * _REACH * self._seen) + 6)):
-            place, row = over[0]
-            self._found = Slip(int(starts[row, place]), int(row - _REACH) or None)
+        enough = 1.5 * math.log(2 * _REACH * self._seen) + 6
+        if len(over := np.flatnonzero(sums[0].max(0) > enough)):
+            offsets = np.where(np.arange(2 * _REACH + 1) == _REACH, enough / 2, sums[0, :, over[0]])
+            row = int(offsets.argmax())  # an offset that is half way there says more than none
+            self._found = Slip(int(starts[row, over[0]]), row - _REACH or None)

@@ -17,7 +17,7 @@ from scrimp.translation._architectures import build_model
 from scrimp.translation._objectives import Objectives
 from scrimp.translation._run_folder import RunFolder
 from scrimp.translation._shape import model_spec
-from scrimp.translation._spec import LANGUAGE_TAG, Side
+from scrimp.translation._spec import LANGUAGE_TAG, Half
 from scrimp.translation._translator import load_weights, pick_direction
 from scrimp.translation.transformer._model import Transformer
 
@@ -91,7 +91,7 @@ def _fill(theirs: Any, model: Transformer, vocabulary: Vocabulary) -> None:
     def fill_norm(norm: Any, owner: str) -> None:
         norm.gamma, norm.beta = weight(f"{owner}.norm.scale"), weight(f"{owner}.norm.shift")
 
-    sides: tuple[Side, ...] = "encoder", "decoder"
+    sides: tuple[Half, ...] = "encoder", "decoder"
     for side in sides:
         tower = getattr(theirs, side)
         tower.position_encodings.encodings = model.sinusoids.numpy()

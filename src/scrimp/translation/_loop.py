@@ -1,6 +1,5 @@
 """The training loop: update, validate, save, stop. It knows no memory technique."""
 
-import logging
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -9,9 +8,9 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from scrimp.errors import ScrimpError
 from scrimp.optim._optimizer import Optimizer
 from scrimp.optim._schedule import Schedule
+from scrimp.optim._skipping import report_skipped
 from scrimp.ranks._saving import Saved, load, save
 from scrimp.translation._config import TrainConfig, total_updates
 from scrimp.translation._engine import Engine, Task
@@ -21,9 +20,6 @@ from scrimp.translation._signals import StopRequest
 from scrimp.translation._validation import Validation
 
 Event = dict[str, Any]
-
-_log = logging.getLogger("scrimp")
-_MOST_SKIPPED_IN_A_ROW = 5
 
 
 class Loop:
@@ -118,14 +114,11 @@ class Loop:
             losses=dict(zip(named, losses, strict=True)),
         )
         if skipped:
-            _log.warning(
-                f"The gradient of update {step} is not finite, so the weights stay as they were "
-                f"({step - progress.optimizer_steps} skipped so far)."
-            )
-        if progress.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
-            raise ScrimpError(
-                f"{progress.skipped_in_a_row} gradients in a row were not finite, so training has "
-                "diverged. Start again in a new --out with a lower --lr or a longer --warmup."
+            report_skipped(
+                f"The gradient of update {step}",
+                step - progress.optimizer_steps,
+                progress.skipped_in_a_row,
+                "Start again in a new --out with a lower --lr or a longer --warmup.",
             )
 
     def _validate(self, stop: StopRequest, *, counts_for_patience: bool) -> None:

@@ -9,13 +9,13 @@ import torch
 
 from scrimp.errors import BudgetTooSmall, InputError
 from scrimp.memory._devices import Device
-from scrimp.memory._sizes import MIB, budget_bytes, format_size
+from scrimp.memory._sizes import MIB, format_size, where_it_goes
 from scrimp.memory._streaming import Overflow
 from scrimp.plan._plan import Plan
 from scrimp.plan._planner import plan_training
 from scrimp.plan._state import State
 from scrimp.ranks._group import Ranks
-from scrimp.ranks._launch import launch
+from scrimp.ranks._launch import launch, rank_budget
 from scrimp.translation._advice import Advice, advice_lines, as_flags, ideas
 from scrimp.translation._architectures import footprint_of
 from scrimp.translation._config import TrainConfig, batch_size
@@ -47,9 +47,8 @@ class TrainingPlanner:
         self._machine = measure_machine(
             config, device, self.dtype, training=True, ranks=ranks, earlier_runtime=earlier_runtime
         )
-        sharers = launch().local_size if device.is_host else 1
         self._resuming = earlier_runtime is not None
-        self._budget = budget_bytes(config.memory, lambda: device.available_bytes() // sharers)
+        self._budget = rank_budget(config.memory, device.available_bytes, on_host=device.is_host)
         self.plan, self._obstacle = self._plan(config, inputs.vocab_size, ranks.size)
 
     @property
@@ -81,11 +80,10 @@ class TrainingPlanner:
         if plan.fits:
             return plan
         minimum = format_size(plan.minimum_bytes)
-        parts = sorted(plan.parts.items(), key=lambda part: -part[1])
         lines = [
             f"This run needs at least {minimum}, but the budget is "
             f"{format_size(plan.budget_bytes)}. Pass --memory {minimum} or more.",
-            "It goes to: " + ", ".join(f"{n} {format_size(size)}" for n, size in parts if size),
+            where_it_goes(plan.parts),
             *advice_lines(self.summary()),
         ]
         raise BudgetTooSmall("\n".join(lines), plan.minimum_bytes)

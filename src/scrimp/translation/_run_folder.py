@@ -1,6 +1,5 @@
 """The files of a run, and the rules that keep them whole. docs/run-folder.md has the format."""
 
-import fcntl
 import json
 import logging
 import math
@@ -15,6 +14,7 @@ from typing import Any
 from scrimp._files import PARTIAL_SUFFIX, write_whole, writing_to
 from scrimp._tensor_file import DamagedFile, read_notes
 from scrimp.errors import InputError
+from scrimp.memory._locking import locked
 from scrimp.translation._config import TrainConfig
 from scrimp.translation._config_file import config_from, to_toml
 
@@ -60,17 +60,20 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder for one run. The system drops the lock however the process ends."""
+        """Hold the folder for one run."""
         created = not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            handle = os.open(self.path, os.O_RDONLY)
+            os.scandir(self.path).close()
         except OSError as error:
             raise InputError(
                 f"Cannot use {self.path} as a run folder: {error.strerror}. Give another --out."
             ) from error
-        try:
-            self._lock(handle)
+        with locked(self.path) as is_ours:
+            if not is_ours:
+                raise InputError(
+                    f"Another run is using {self.path}. Wait for it to end, or give another --out."
+                )
             self._refuse_other_files()
             try:
                 yield
@@ -78,8 +81,6 @@ class RunFolder:
                 if created:
                     with suppress(OSError):  # only an empty one goes: the run was refused
                         self.path.rmdir()
-        finally:
-            os.close(handle)
 
     def read_config(self) -> TrainConfig:
         if not self.config.is_file():
@@ -161,16 +162,6 @@ class RunFolder:
         found = ((_CHECKPOINT.fullmatch(path.name), path) for path in self.checkpoints.glob("*"))
         steps = {path: int(match[1]) for match, path in found if match}
         return sorted(steps, key=steps.__getitem__, reverse=True)
-
-    def _lock(self, handle: int) -> None:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(
-                f"Another run is using {self.path}. Wait for it to end, or give another --out."
-            ) from None
-        except OSError as error:  # some network file systems have no locks
-            _log.warning(f"Cannot lock {self.path} ({error.strerror}). Start no other run in it.")
 
     def _refuse_other_files(self) -> None:
         if self.config.is_file() and _OURS.search(self.config.read_bytes()):

@@ -13,7 +13,7 @@ from typing import Literal, Self
 from scrimp.text._sources import UNNAMED, Direction
 
 Shapes = dict[str, tuple[int, ...]]
-Side = Literal["encoder", "decoder"]
+Half = Literal["encoder", "decoder"]
 
 LANGUAGE_TAG = "tables.language"  # added to each input of a decoder that writes several languages
 
@@ -42,7 +42,7 @@ class Spec(ABC):
         """The weights of one direction, apart from the tables."""
 
     @abstractmethod
-    def layer_of(self, role: str) -> tuple[Side, int]:
+    def layer_of(self, role: str) -> tuple[Half, int]:
         """The layer that a weight is shared, or not shared, along with."""
 
     @cached_property

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from scrimp.translation._spec import Shapes, Side, Spec
+from scrimp.translation._spec import Half, Shapes, Spec
 
 DIRECTIONS = ("forward", "backward")
 
@@ -17,7 +17,7 @@ class RecurrentSpec(Spec):
     def gates(self) -> int:
         return self.dim * (4 if self.cell == "lstm" else 3)
 
-    def layer_of(self, role: str) -> tuple[Side, int]:
+    def layer_of(self, role: str) -> tuple[Half, int]:
         """The readout goes with the decoder's last layer, and attention with its first."""
         side, part, *_ = role.split(".")
         if part.isdigit():

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from scrimp.translation._spec import Shapes, Side, Spec
+from scrimp.translation._spec import Half, Shapes, Spec
 
 BlockKind = Literal["self_attention", "cross_attention", "feed_forward"]
 
@@ -15,7 +15,7 @@ class TransformerSpec(Spec):
     heads: int
     positions: int
 
-    def blocks(self, side: Side) -> list[tuple[str, BlockKind]]:
+    def blocks(self, side: Half) -> list[tuple[str, BlockKind]]:
         """The name and kind of each residual block, in order."""
         kinds: tuple[BlockKind, ...] = ("self_attention", "feed_forward")
         layers = self.encoder_layers
@@ -29,7 +29,7 @@ class TransformerSpec(Spec):
         matrices = (name for name, shape in self.shapes.items() if len(shape) == 2)
         return super().narrowed + [name for name in matrices if not name.startswith("tables")]
 
-    def layer_of(self, role: str) -> tuple[Side, int]:
+    def layer_of(self, role: str) -> tuple[Half, int]:
         """Each side's last norm goes with its last layer."""
         side, layer, _ = role.split(".", 2)
         if side == "encoder":

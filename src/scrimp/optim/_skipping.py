@@ -1,0 +1,19 @@
+"""What follows from a gradient that is not finite."""
+
+import logging
+
+from scrimp.errors import ScrimpError
+
+_MOST_IN_A_ROW = 5
+_log = logging.getLogger("scrimp")
+
+
+def report_skipped(gradient: str, so_far: int, in_a_row: int, way_out: str) -> None:
+    """Warn of an update that was left out, and end a run that has diverged."""
+    _log.warning(
+        f"{gradient} is not finite, so the weights stay as they were ({so_far} skipped so far)."
+    )
+    if in_a_row >= _MOST_IN_A_ROW:
+        raise ScrimpError(
+            f"{in_a_row} gradients in a row were not finite, so training has diverged. {way_out}"
+        )
