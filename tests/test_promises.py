@@ -106,6 +106,19 @@ def test_back_translation_fits_its_minimum(data, tmp_path):
     assert done.peak_bytes <= least
 
 
+def test_a_corpus_larger_than_the_budget_whose_longest_pair_comes_last(tmp_path):
+    sources = write_pairs(tmp_path, "text", [3] * 900 + [256])[0].read_text().splitlines()
+    with (table := tmp_path / "a.tsv").open("w") as file:
+        file.writelines(f"{line}\t{line.upper()}\t{'x' * 400_000}\n" for line in sources)
+    flags = ["--train", table, "--columns", "1,2", *SMALL_MODEL.split(), "--tokens", "word"]
+    flags += ["--batch-tokens", 1000, "--epochs", 1, "--device", "cpu", "--out", tmp_path / "run"]
+    least = minimum(*flags)
+    done = run_scrimp("train", *flags, "--memory", f"{least}B")
+    assert done.peak_bytes <= least < table.stat().st_size
+    assert sum(update["target_tokens"] for update in events(tmp_path / "run")) == 900 * 4 + 257
+    table.unlink()
+
+
 def test_a_line_of_20000_tokens_is_translated_at_the_minimum(trained):
     flags = ["translate", trained, "--device", "cpu", "--memory"]
     least = run_scrimp(*flags, "1MiB", code=3).err.split("--memory ")[1].split()[0]
@@ -130,7 +143,8 @@ def test_memory_stays_flat_over_changing_shapes(data, tmp_path):
 @pytest.mark.parametrize("arch", ["transformer", "lstm"])
 def test_the_budget_does_not_change_the_update(data, tmp_path, arch):
     flags = [*data, "--arch", arch, "--preset", "tiny", "--precision", "fp32", "--steps", 3]
-    flags += ["--vocab-size", 1000]
+    flags += ["--vocab-size", 1000, "--max-len", 20]
+    flags += ["--valid", *write_pairs(tmp_path, "valid", [2, 3, 30], words=9000, seed=1)]
     flags += ["--dropout", 0.3, "--batch-tokens", 1200, "--warmup", 40]
     tight, roomy = tmp_path / "tight", tmp_path / "roomy"
     done = [
@@ -146,16 +160,19 @@ def test_the_budget_does_not_change_the_update(data, tmp_path, arch):
         assert (weight - theirs[name]).norm() <= 1e-4 * weight.norm() + 1e-5
 
 
-def test_kill_9_then_the_same_command_gives_the_same_bits(data, tmp_path):
+def test_stopped_three_times_at_the_minimum_it_goes_on_to_the_same_bits(data, tmp_path):
     flags = [*data, *SMALL_MODEL.split(), "--vocab-size", 300, "--batch-tokens", 500]
-    flags += ["--steps", 30, "--save-every", 2, "--valid-every", 15]
-    flags += ["--memory", f"{minimum(*flags)}B"]  # tight, so that the plan shapes the sums
+    flags += ["--steps", 30, "--save-every", 2, "--valid-every", 15, "--average", 5]
+    flags += [
+        "--memory",
+        f"{(least := minimum(*flags))}B",
+    ]  # tight, so that the plan shapes the sums
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     run_scrimp("train", *flags, "--out", whole)
 
     command = [sys.executable, "-m", "scrimp", "train", *map(str, flags), "--out", broken]
     log = broken / "log.jsonl"
-    for lines, number, code in ((5, "KILL", -9), (15, "TERM", 130)):
+    for lines, number, code in ((5, "KILL", -9), (15, "TERM", 130), (23, "KILL", -9)):
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as child:
             while child.poll() is None and not (
                 log.exists() and log.read_text().count("\n") >= lines
@@ -163,7 +180,10 @@ def test_kill_9_then_the_same_command_gives_the_same_bits(data, tmp_path):
                 time.sleep(0.001)
             child.send_signal(signal.Signals[f"SIG{number}"])
         assert child.returncode == code
-    run_scrimp("train", *flags, "--out", broken)
+    (broken / "checkpoints/.step-00000024.safetensors.scrimp-partial").write_bytes(b"cut short")
+    assert run_scrimp("train", *flags, "--out", broken).peak_bytes <= least
+    assert max(update["peak_bytes"] for update in events(broken)) <= least
+    assert not list(broken.rglob(".*"))
     assert losses(broken) == losses(whole)
     assert (broken / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
 

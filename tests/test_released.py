@@ -1,5 +1,6 @@
-"""Run folders that earlier releases wrote. Never write them again with a later one."""
+"""What releases have promised. Never write their folders again, or take a line out of the list."""
 
+import inspect
 import json
 import shutil
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import scrimp
+from docs.write_flags import COMMANDS, arguments
 from scrimp.cli import main
 from tests.support import ROOT, losses
 
@@ -17,6 +19,7 @@ from tests.support import ROOT, losses
         ("v1", "transformer", "valid.en", "fr"),
         ("v1", "lstm", "valid.en", "fr"),
         ("v2", "mono", "v.en", "xx"),
+        ("v3", "child", "valid.en", "fr"),
     ],
 )
 def test_it_opens_translates_and_resumes(tmp_path, monkeypatch, version, name, text, target):
@@ -30,3 +33,35 @@ def test_it_opens_translates_and_resumes(tmp_path, monkeypatch, version, name, t
     assert [loss for _, loss in losses(name)[60:]] == pytest.approx(expected["next_losses"], 1e-4)
     assert scrimp.Translator.load(name, device="cpu").target_language == target
     assert "Validation BLEU" in Path(name, "report.html").read_text()
+
+
+def described(name, thing):
+    """Its parameters in order, each with its default."""
+    parameters = inspect.signature(thing).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in parameters]
+    yield name
+    for place, each in enumerate(bare):
+        yield f"{name}({'*' if each.kind is each.KEYWORD_ONLY else place}: {each})"
+
+
+def public_surface():
+    for module in (scrimp, scrimp.nn, scrimp.sparse):
+        for name in module.__all__:
+            thing, name = getattr(module, name), f"{module.__name__}.{name}"
+            if inspect.ismodule(thing) or name.endswith("Error"):
+                yield name
+                continue
+            yield from described(name, thing)
+            owners = [c for c in getattr(thing, "__mro__", ()) if "scrimp" in c.__module__]
+            members = {m for c in owners for m in [*vars(c), *inspect.get_annotations(c)]}
+            for member in sorted(m for m in members if not m.startswith("_")):
+                if callable(method := getattr(thing, member, None)):
+                    yield from described(f"{name}.{member}", method)
+                elif thing is not scrimp.TrainConfig:
+                    yield f"{name}.{member}"
+    for command in COMMANDS:
+        yield from (f"scrimp {command} {' '.join(each.names)}" for each in arguments(command))
+
+
+def test_the_public_names_and_flags_are_those_listed():
+    assert list(public_surface()) == (ROOT / "tests/saved/public.txt").read_text().splitlines()

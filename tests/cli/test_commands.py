@@ -99,9 +99,10 @@ def test_a_runs_config_trains_the_same_run_again(capsys, tmp_path):
 def test_translate_in_place_and_score(capsys, trained, tmp_path):
     source, reference = trained.parent / "valid.en", trained.parent / "valid.fr"
     text = tmp_path / "text"
-    text.write_text("\n" + source.read_text())
+    text.write_text("\n" + source.read_text() + " \n\n")
     call(capsys, "translate", trained, "--input", text, "--output", text, "--to", "fr")
     assert text.read_text().split("\n")[:2] == ["", reference.read_text().split("\n")[0]]
+    assert [bool(line) for line in text.read_text().splitlines()] == [0, *[1] * 12, 0, 0]
     scores = json.loads(call(capsys, "score", trained, "--test", source, reference, "--json").out)
     assert list(scores) == ["bleu", "chrf", "signature"]
     assert scores["bleu"] > 90

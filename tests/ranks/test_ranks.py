@@ -37,7 +37,7 @@ SPARSE = {"share_encdec_emb": False, "share_decpro_emb": False, "sparse_emb": Tr
 # have no row for the last owner.
 CASES = {
     "dense": {"batch_sentences": 2},
-    "sparse": {"batch_sentences": 2, **SPARSE},
+    "sparse": {"batch_sentences": 2, "average": 3, **SPARSE},
     "sparse lstm": {"batch_sentences": 7, "arch": "lstm", **SPARSE},
     "adafactor": {"batch_sentences": 4, "optimizer": "adafactor"},
 }
@@ -140,7 +140,7 @@ def test_one_ranks_end_ends_all_and_the_run_resumes(tmp_path, victim, number, co
 @pytest.mark.parametrize(
     ("flags", "code", "message"),
     [
-        ([["--train", "no.en", "no.fr"]] * 2, 2, "no.en"),
+        ([["--init", "nowhere"]] * 2, 2, "nowhere is not a run folder"),
         ([[], ["--seed", "9"]], 2, "differs from rank 0 in --seed"),
         ([[], ["--memory", "9MiB"]], 3, "needs at least"),
     ],
@@ -150,6 +150,15 @@ def test_a_refusal_on_one_rank_is_every_ranks(tmp_path, flags, code, message):
     printed = run_ranks(2, *command, each=flags.__getitem__, code=code)
     assert all(message in error for _, error in printed)
     assert not (tmp_path / "run").exists()
+
+
+def test_only_the_leader_needs_the_table_and_the_parent(tmp_path, trained):
+    (tmp_path / "a.csv").write_text("fr,en\nUN DEUX,one two\n")
+    paths = [tmp_path / "a.csv", trained], ["elsewhere.csv", "elsewhere"]
+    flags = [["--train", table, "--init", parent] for table, parent in paths]
+    command = ["-m", "scrimp", "train", "--steps", 1, "--device", "cpu", "--out", tmp_path / "run"]
+    run_ranks(2, *command, each=flags.__getitem__)
+    assert scrimp.Translator.load(tmp_path / "run").directions == [("fr", "en")]
 
 
 def test_sparse_tables_get_sparse_adam_and_the_rest_is_unchanged(tmp_path):

@@ -69,15 +69,22 @@ UNNAMED = {
     "comma.csv": as_csv(PAIRS),
     "semicolon.CSV": as_csv(PAIRS, delimiter=";"),
     "title.csv": as_csv([["My corpus", ""], [], *PAIRS, [], ["", ""]], delimiter=";"),
+    "bare-title.csv": as_csv([["My corpus"], *PAIRS]),
     "roles.csv": as_csv([["Target", "Source text"], *BACKWARDS]),
     "numbered.csv": as_csv(NUMBERED),
     "flat.jsonl": as_jsonl({"id": n, "tgt": b, "src": a} for n, a, b in NUMBERED),
+    "nonnumeric.tsv": as_csv([(int(n), *rest) for n, *rest in NUMBERED], delimiter="\t", quoting=2),
+    "unnamed.csv": as_csv([["", "0", "1"], *NUMBERED]),
+    "r.csv": as_csv([["source", "target"], *NUMBERED]),
     "lists.jsonl": as_jsonl(PAIRS),
 }
 NAMED = {
     "header.csv": as_csv([["en", "fr"], *PAIRS]),
     "dataframe.csv": as_csv([["", "English", "French"], *NUMBERED]),
     "titled.csv": as_csv([["Export", " 2024"], [], ["id", "text_en", "text_fr"], *NUMBERED]),
+    "codes.tsv": as_tsv([["eng_Latn", "fra_Latn"], *PAIRS]),
+    "regions.csv": as_csv([["Mine", "2024"], ["English (US)", "French (France)"], *PAIRS]),
+    "origin.csv": as_csv([["source", "En", "Fr"], *(("news", *pair) for pair in PAIRS)]),
     "joined.tsv": as_tsv([["EN", "FR"], *PAIRS[:2], ["EN", "FR"], *PAIRS[2:]]),
     "excel.csv": ("sep=;\r\n" + as_csv([["en", "fr"], *PAIRS], delimiter=";")).encode("utf-8-sig"),
     "unicode.txt": as_csv([["en", "fr"], *PAIRS], delimiter="\t").encode("utf-16"),
@@ -123,11 +130,41 @@ def test_three_languages_need_columns_or_another_files_languages(tmp_path, name)
         read(tmp_path / name, data, columns="en,es")
 
 
-def test_files_of_single_sentences_are_a_pair_whatever_their_suffix(tmp_path):
-    paths = tmp_path / "a.tsv", tmp_path / "b.tsv"
-    for path, side in zip(paths, zip(*PAIRS, strict=True), strict=True):
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("yes", "oui"), ("cat", "chat"), ("the", "le")],
+        [("1 2 3", "3 2 1"), ("4 5", "5 4")],
+        [("Alone.", ""), ("Also alone.", ""), *PAIRS],
+        [*[("a b", "c d")] * 1500, ("a\tb", 'c\n"d"'), ("e", "f")],
+    ],
+    ids=["words", "digits", "gaps", "late-quotes"],
+)
+@pytest.mark.parametrize("delimiter", ",\t", ids=["csv", "tsv"])
+def test_no_row_of_a_table_with_no_header_is_lost(tmp_path, rows, delimiter):
+    path = tmp_path / ("a.csv" if delimiter == "," else "a.tsv")
+    found = read(path, as_csv(rows, delimiter=delimiter))[1]
+    assert found == [(clean(a), clean(b)) for a, b in rows]
+
+
+@pytest.mark.parametrize("header", ["text,sentence,translation", "en,ceb,de", "a,b,c"])
+def test_a_third_column_that_could_be_a_side_is_never_passed_over(tmp_path, header):
+    with pytest.raises(InputError, match="--columns"):
+        read(tmp_path / "a.csv", f"{header}\n" + as_csv((a, b, f"Satz {a}") for a, b in PAIRS))
+
+
+def test_two_regions_of_one_language_are_two_columns(tmp_path):
+    pairs = [("Sozinho.", ""), *PAIRS]
+    data = as_tmx(pairs, languages=("pt-BR", "pt-PT"), source="pt-BR")
+    assert read(tmp_path / "a.tmx", data) == (("pt-br", "pt-pt"), pairs)
+
+
+@pytest.mark.parametrize("suffix", ["tsv", "csv", "json"])
+def test_files_of_single_sentences_are_a_pair_whatever_their_suffix(tmp_path, suffix):
+    paths, pairs = [tmp_path / f"{name}.{suffix}" for name in "ab"], PAIRS[3:]
+    for path, side in zip(paths, zip(*pairs, strict=True), strict=True):
         path.write_text("\n".join(side))
-    assert list(parallel_text(TrainConfig(train=paths), "train")) == PAIRS
+    assert list(parallel_text(TrainConfig(train=paths), "train")) == pairs
 
 
 ENTITIES = '<!DOCTYPE tmx [<!ENTITY a "aaaa"><!ENTITY b SYSTEM "secret.txt">]>'
@@ -135,7 +172,7 @@ BROKEN = {
     "stray.tsv": (as_tsv([*PAIRS, ["a", "b", "c"]]), "line 6: .*3 cells"),
     "unquoted.csv": (as_csv(PAIRS) + "Yes, no,Oui\n", "line 6: .*3 cells"),
     "open.csv": (as_csv(PAIRS) + '"a,b\nc,d\n', "line 6: .*Close each quote"),
-    "endless.csv": (as_csv(PAIRS) + '"a\n",' * 2**19, "line 6: .*longer than"),
+    "endless.csv": (as_csv(PAIRS) + '"a\n",' * 2**19, "line 6: .*longer than the limit"),
     "wide.tsv": (as_tsv(PAIRS) + "\t" * 20_000, "line 6: .*10,000 columns"),
     "latin.csv": (as_csv(PAIRS).encode("cp1252"), "line 2: .*--encoding"),
     "cut.jsonl": (as_jsonl(PAIRS) + '{"en": "a', "line 6: this is not JSON"),

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from scrimp import InputError, TrainConfig
 from scrimp.translation._config import resolved
 from scrimp.translation._config_file import config_from, to_toml
+from scrimp.translation._naming import parallel_text
 from scrimp.translation._shape import model_spec
 
 
@@ -72,6 +73,17 @@ def test_flags_beat_the_file_and_what_it_implied(tmp_path):
 def test_settings_as_windows_saves_them(tmp_path, encoding):
     (tmp_path / "c.toml").write_bytes("train = 'D:\\é.tsv'\r\nvocab-size = 9".encode(encoding))
     assert config_from(tmp_path / "c.toml", {}) == TrainConfig(train="D:\\é.tsv", vocab_size=9)
+
+
+def test_files_of_a_run_from_before_tables_stay_plain_text(tmp_path):
+    paths = [tmp_path / name for name in ("a.tsv", "b.tsv")]
+    for path in paths:
+        path.write_text("1\tOne line.\n")
+    (tmp_path / "c.toml").write_text(f"format_version = 2\ntrain = {list(map(str, paths))}")
+    for _ in range(2):
+        config = config_from(tmp_path / "c.toml", {})
+        assert list(parallel_text(config, "train")) == [("1 One line.",) * 2]
+        (tmp_path / "c.toml").write_text(to_toml(config))
 
 
 VALUES = st.recursive(

@@ -146,7 +146,7 @@ def test_a_killed_run_goes_on_to_the_same_bits(mono, optimizer):
 def test_with_no_pairs_at_all_the_round_trip_scores_and_copying_counts_nothing(mono, monkeypatch):
     fakes = iter([lambda line: line, str.swapcase, lambda line: "x"])
 
-    def translate(translator, lines, direction, beam):
+    def translate(translator, lines, direction):
         return list(map(fake[0], lines))
 
     def on_event(event):
@@ -154,7 +154,7 @@ def test_with_no_pairs_at_all_the_round_trip_scores_and_copying_counts_nothing(m
             fake[:] = [next(fakes)]
 
     fake = []
-    monkeypatch.setattr(LineTranslator, "translate", translate)
+    monkeypatch.setattr(LineTranslator, "greedy", translate)
     config = replace(mono, valid=(), valid_every=1, patience=1, steps=9)
     result = scrimp.train(config, on_event=on_event)
     scores = events(config.out, "validation")
@@ -209,3 +209,11 @@ def test_text_and_objectives_that_will_never_be_used_are_named(mono, caplog):
     scrimp.train(replace(config, mono_directions="en", pivo_directions="en-xx-en"))
     assert "No objective reads the xx text" in caplog.text
     assert "before en-xx-en begins" in caplog.text
+
+
+def test_empty_back_translations_and_total_word_dropout_give_a_finite_loss(tmp_path, monkeypatch):
+    monkeypatch.setattr(Engine, "search", lambda _, sources, *rest: [[(0.0, [])] for _ in sources])
+    settings = write_halves(tmp_path, 30) | {"lambda_xe_otfd": 1, "word_dropout": 1.0}
+    (update,) = events(scrimp.train(toy_config(tmp_path, steps=1, word_swap=0, **settings)).folder)
+    assert len(update["losses"]) == 4
+    assert all(0 < loss < 10 for loss in update["losses"].values())

@@ -13,6 +13,8 @@ from torch.testing import assert_close
 
 import scrimp
 from scrimp.memory._workspace import Workspace
+from scrimp.text._batches import Batches
+from scrimp.text._vocabulary import Vocabulary
 from scrimp.translation import _loop
 from scrimp.translation._engine import Engine
 from scrimp.translation._run_folder import RunFolder
@@ -229,6 +231,33 @@ def test_a_failed_allocation_retries_the_update_in_smaller_pieces(tmp_path, monk
 def test_a_given_vocabulary_is_used(tmp_path, trained):
     result = scrimp.train(toy_config(tmp_path, steps=1, vocab=trained / "vocab.model"))
     assert (result.folder / "vocab.model").read_bytes() == (trained / "vocab.model").read_bytes()
+
+
+def test_fifty_lines_get_the_largest_vocabulary_that_they_allow_and_a_note(tmp_path, caplog):
+    files = write_pairs(tmp_path, "few", [4] * 50)
+    with caplog.at_level("INFO", "scrimp"):
+        run = scrimp.train(
+            toy_config(tmp_path, steps=1, tokens="bpe", train=files, valid=())
+        ).folder
+    vocabulary = Vocabulary((run / "vocab.model").read_bytes(), "bpe")
+    assert f"allows {len(vocabulary)} pieces of the 8,000" in caplog.text
+    assert {len(vocabulary.encode(word)) for word in files[0].read_text().split()} == {1}
+
+
+def test_a_resume_reads_no_batch_that_it_has_had(tmp_path, monkeypatch):
+    scrimp.train(toy_config(tmp_path, steps=7))
+    real, read = Batches.for_update, []
+    monkeypatch.setattr(Batches, "for_update", lambda self, n: read.append(n) or real(self, n))
+    scrimp.train(toy_config(tmp_path, steps=9))
+    assert read[:2] == [8, 9]
+
+
+def test_unequal_sides_are_refused_before_anything_is_written(tmp_path):
+    config = toy_config(tmp_path)
+    config.train[1].write_text(config.train[1].read_text() + "ONE MORE\n")
+    with pytest.raises(scrimp.InputError, match=r"train\.en has 120 lines but .*train\.fr has 121"):
+        scrimp.train(config)
+    assert not config.out.exists()
 
 
 def test_a_refused_run_leaves_no_folder(tmp_path):

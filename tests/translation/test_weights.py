@@ -47,6 +47,16 @@ def test_a_run_starts_from_anothers_weights_and_resumes_without_it(tmp_path, tra
     assert scrimp.train(replace(config, steps=2)).steps == 2
 
 
+def test_one_sharing_flag_leaves_the_others_to_the_parent(tmp_path, caplog):
+    config = toy_config(tmp_path, steps=1, lr=0)
+    parent = scrimp.train(replace(config, share_encdec_emb=False, share_decpro_emb=False)).folder
+    child = replace(config, init=parent, out=tmp_path / "child", sparse_emb=True)
+    scrimp.train(replace(child, share_lang_emb=True))
+    assert_close(*(load_file(run / "model.safetensors") for run in (child.out, parent)))
+    scrimp.train(replace(child, out=tmp_path / "tied", share_decpro_emb=True))
+    assert "keeps apart" in caplog.text
+
+
 def test_a_child_with_more_languages_and_tables_starts_as_its_parent(tmp_path, trained):
     en, fr = write_pairs(tmp_path, "more", [3, 4, 5])
     sharing = {"share_encdec_emb": False, "sparse_emb": True, "share_dec": 0}
@@ -63,7 +73,7 @@ def test_a_child_with_more_languages_and_tables_starts_as_its_parent(tmp_path, t
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"dim": 64}, "--dim is 64, but the weights in .* have 32"),
+        ({"dim": 64}, "--dim is 64, but the run in .* has 32"),
         ({"preset": "tiny", **NO_SHAPE}, "--n-enc-layers is 4"),
         ({"init": "nowhere"}, "nowhere is not a run folder"),
         ({"vocab": "other.model"}, "Drop --vocab"),

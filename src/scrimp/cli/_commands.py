@@ -4,7 +4,6 @@ import json as json_format
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, Literal
@@ -19,16 +18,13 @@ from scrimp.cli._progress import TrainingDisplay, counting_lines
 from scrimp.errors import InputError
 from scrimp.memory._sizes import format_size
 from scrimp.ranks._launch import launch
-from scrimp.text._decoding import decompressor_bytes
-from scrimp.text._parallel import ParallelText
-from scrimp.text._reading import read_blocks, stream_blocks
-from scrimp.text._sources import Reading, TextFile, read_together
-from scrimp.text.tables._table import has_table_suffix
+from scrimp.text._decoding import reader_bytes
+from scrimp.text._reading import stream_blocks
+from scrimp.text._sources import Reading, input_blocks
 from scrimp.translation import _demo, _train
 from scrimp.translation._config import TrainConfig, check_setting
 from scrimp.translation._config_file import config_from, given_settings
 from scrimp.translation._naming import column_names
-from scrimp.translation._objectives import Objectives
 from scrimp.translation._reporting import write_report
 from scrimp.translation._run_folder import RunFolder
 from scrimp.translation._search_settings import Search
@@ -46,7 +42,7 @@ app = App(
 _Run = Annotated[Path, Parameter(help="The run folder.")]
 _Beam = Annotated[int, Parameter(help="Hypotheses kept for each sentence; 1 is greedy.")]
 _LengthPenalty = Annotated[
-    float, Parameter(help="Scores are divided by the length to this power. More favours longer.")
+    float, Parameter(help="Scores are divided by the length to this power; 0 favours short.")
 ]
 _NBest = Annotated[
     int | None, Parameter(help="Write each line as a JSON list of so many texts with scores.")
@@ -126,16 +122,21 @@ def translate(
     """Translate text, one line out for each line in."""
     check_setting("encoding", encoding)
     search = Search(beam, length_penalty, 1 if n_best is None else n_best)
-    if (asked := column_names(columns, (0, 1, 2))) and not (input and has_table_suffix(input)):
-        raise InputError("--columns needs a .tsv, .csv, .jsonl or .tmx file as --input. Give one.")
-    from scrimp.translation._translator import pick_direction, translate_blocks
+    reading = Reading(encoding, column_names(columns, (0, 1, 2))[:1])
+    if columns and not input:
+        raise InputError("--columns is for a table, so it needs --input FILE.")
+    held = reader_bytes(input) if input else 0
+    from scrimp.translation._trained import pick_direction
+    from scrimp.translation._translator import translate_blocks
 
-    translator = _load(run, memory, device, threads, beam)
+    translator = _load(run, memory, device, threads, beam, held)
     direction = pick_direction(translator.directions, source, target, ("--from", "--to"))
-    blocks = _input_blocks(input, direction[0], Reading(encoding, asked[:1]))
-    held = partial(decompressor_bytes, input or Path())
+    if input is None:
+        blocks = stream_blocks(sys.stdin.buffer, "standard input", encoding)  # type: ignore[arg-type]
+    else:
+        blocks = input_blocks(input, direction[0], reading)
     with _opened(output) as file:
-        for block in counting_lines(translate_blocks(translator, blocks, direction, search, held)):
+        for block in counting_lines(translate_blocks(translator, blocks, direction, search)):
             lines = (_as_json(found) if n_best else found[0].text for found in block)
             file.write("".join(f"{line}\n" for line in lines).encode())
             file.flush()
@@ -159,11 +160,10 @@ def score(
     """Translate a test set and print its BLEU and chrF."""
     check_setting("encoding", encoding)
     search, reading = Search(beam, length_penalty), Reading(encoding, column_names(columns))
-    trained = Objectives(RunFolder(run).read_config()).directions[0]
-    text = ParallelText.named(test, "--test", reading, trained)
-    from scrimp.translation import _translator
+    from scrimp.translation._scoring import TestSet
 
-    scores = _translator.score(_load(run, memory, device, threads, beam), text, search)
+    text = TestSet(test, reading, RunFolder(run))
+    scores = text.score(_load(run, memory, device, threads, beam, text.held_bytes), search)
     plain = "BLEU {bleu:.2f}  chrF {chrf:.2f}  {signature}"
     print(json_format.dumps(scores) if json else plain.format_map(scores))
 
@@ -202,22 +202,14 @@ def _train_showing_progress(config: TrainConfig) -> _train.TrainResult:
 
 
 def _load(
-    run: Path, memory: str | None, device: str, threads: int | None, beam: int
+    run: Path, memory: str | None, device: str, threads: int | None, beam: int, held: int
 ) -> "Translator":
     from scrimp.translation._translator import Translator
 
-    translator = Translator.load(run, memory, device=device, threads=threads, beam=beam)
+    translator = Translator(RunFolder(run), memory, device, threads, beam, held)
     if memory is None:
         say(f"Budget {format_size(translator.budget_bytes)}, 80% of what is available.")
     return translator
-
-
-def _input_blocks(path: Path | None, language: str, reading: Reading) -> Iterator[list[str]]:
-    if path is None:
-        return stream_blocks(sys.stdin.buffer, "standard input", reading.encoding)  # type: ignore[arg-type]
-    if (file := TextFile(path, language).as_one_column(reading)).table:
-        return (block.sides[0] for block in read_together([file], reading.encoding))
-    return read_blocks(path, reading.encoding)  # which does not wait for more, if it is a pipe
 
 
 def _as_json(hypotheses: "list[Hypothesis]") -> str:

@@ -21,12 +21,13 @@ def largest(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
     if not x.is_cpu or folds < _FEWEST_FOLDS:
         return x.topk(count)
     width = x.shape[1] // folds
-    rest = torch.arange(folds * width, x.shape[1])
+    rest = torch.arange(folds * width, x.shape[1], device=x.device)
+    strides = torch.arange(0, folds * width, width, device=x.device)
     values, places = x.new_empty(len(x), count), rest.new_empty(len(x), count)
     for span in spans(len(x), max(1, _CHUNK_ELEMENTS // width)):
         rows = x[span]
         columns = rows[:, : folds * width].view(-1, folds, width).amax(1).topk(count).indices
-        candidates = (columns[:, :, None] + torch.arange(0, folds * width, width)).flatten(1)
+        candidates = (columns[:, :, None] + strides).flatten(1)
         candidates = torch.cat([candidates, rest.expand(len(rows), -1)], 1)
         values[span], chosen = rows.gather(1, candidates).topk(count)
         places[span] = candidates.gather(1, chosen)

@@ -53,7 +53,7 @@ class ChunkedLoss:
                 if self.bias is not None:
                     product += self.bias.operand
                 logits = stack.cast(product, exact)
-                losses[rows] = self._softmax_and_loss(logits, classes).where(counted, 0)
+                losses[rows] = self._log_softmax_and_loss(logits, classes).where(counted, 0)
                 if scale is None:
                     continue
                 self._to_gradient(logits.exp_(), classes, scale[rows].where(counted, 0).to(exact))
@@ -65,7 +65,7 @@ class ChunkedLoss:
                     hidden_grad[rows] = compute.input_grad(grad, self.weight)
         return losses
 
-    def _softmax_and_loss(self, logits: Tensor, classes: Tensor) -> Tensor:
+    def _log_softmax_and_loss(self, logits: Tensor, classes: Tensor) -> Tensor:
         """Turn the logits into log-probabilities in place, and return each row's loss."""
         torch.log_softmax(logits, 1, out=logits)
         expected = logits.gather(1, classes)[:, 0]

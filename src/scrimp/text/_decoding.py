@@ -69,6 +69,16 @@ def decompressor_bytes(path: Path, chars: int) -> int:
     raise InputError(f"{path} needs over 128 MiB to decompress. Compress it again with xz -6.")
 
 
+def reader_bytes(path: Path) -> int:
+    """What reading all of a file will hold. It looks as far as that can grow."""
+    count, most = 0, decompressor_bytes(path, 2**40)
+    if most and path.is_file():
+        with opened(path) as stream:
+            while count < most and (data := stream.read1(BLOCK)):
+                count += len(data)
+    return min(most, decompressor_bytes(path, count))
+
+
 def decode(stream: io.BufferedIOBase, encoding: str) -> Iterator[tuple[str, str | None]]:
     """Runs of text, each with the fault that ends it, if any. An empty run marks the end."""
     data = stream.read1(BLOCK)
@@ -121,6 +131,6 @@ def _decode_block(
     except UnicodeError:
         pass
     return "".join(good), (
-        f"these bytes are not {encoding} text. Save the file as UTF-8, or name its encoding, "
-        "as in --encoding cp1252."
+        f"these bytes are not {encoding} text. Save the file as UTF-8 or, if it holds "
+        "sentences, name its encoding, as in --encoding cp1252."
     )

@@ -13,15 +13,19 @@ from scrimp.text._decoding import BLOCK, decode, opened
 
 LONGEST_LINE = MIB
 LANGUAGE = r"[A-Za-z]{2,3}(?:[-_][A-Za-z0-9]{2,8})?"  # in the name of a file or a column
+_USUAL_LINE = 1000
+_RUN = re.compile(rf"(?s).{{1,{_USUAL_LINE}}}(?:\s|$)|.{{1,{_USUAL_LINE}}}")
 _ODD_SPACE = re.compile(r"\s{2,}|[^\S ]")
 
 
 def clean(line: str) -> str:
     """The form that models see: composed accents, and single spaces between words."""
-    line = unicodedata.normalize("NFC", line.removeprefix("\ufeff"))  # left by joining files
-    if len(line) > BLOCK:  # a list of its words would be many times its size
-        return _ODD_SPACE.sub(" ", line).strip()
-    return " ".join(line.split())
+    line = line.removeprefix("\ufeff")  # left by joining files
+    if len(line) <= _USUAL_LINE:
+        return " ".join(unicodedata.normalize("NFC", line).split())
+    # Composing is quadratic in a run of accents, and a list of words is many times the line's size.
+    composed = "".join(unicodedata.normalize("NFC", run) for run in _RUN.findall(line))
+    return _ODD_SPACE.sub(" ", composed).strip()
 
 
 def shortened(text: str, chars: int = 60) -> str:

@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 from scrimp.errors import InputError
 from scrimp.text._decoding import BLOCK, uncompressed_name
-from scrimp.text._reading import LANGUAGE, read_lines
+from scrimp.text._reading import LANGUAGE, read_blocks, read_lines
 from scrimp.text.tables._table import Table, has_table_suffix
 
 FileName = str | os.PathLike[str]
 Direction = tuple[str, str]  # the source and target languages
 
 UNNAMED: Direction = ("src", "tgt")
+_LINES = "text:"  # a prefix for a file that is no table, whatever its suffix
 _NOT_LANGUAGES = {"bpe", "csv", "dat", "in", "out", "raw", "ref", "tab", "tmx", "tok", "tsv", "txt"}
 
 _log = logging.getLogger("scrimp")
@@ -42,6 +43,8 @@ class TextFile:
     def named(name: FileName) -> "TextFile":
         """Read a language from a prefix (`en:a.txt`) or a suffix (`train.en`, `train.en.gz`)."""
         name = os.fspath(name)
+        if name.startswith(_LINES):
+            return TextFile(Path(name.removeprefix(_LINES)).expanduser(), None)
         if match := re.fullmatch(f"({LANGUAGE}):(.+)", name):
             return TextFile(Path(match[2]).expanduser(), match[1])
         path = Path(name)
@@ -52,25 +55,30 @@ class TextFile:
     def absolute_name(self) -> str:
         """A name for the same file and language that holds in any working directory."""
         name = str(self.path.absolute())
-        return name if self.named(name).language == self.language else f"{self.language}:{name}"
+        if self.named(name).language != self.language:
+            return f"{self.language}:{name}" if self.language else _LINES + name
+        return as_lines(name)
 
     def as_one_column(self, reading: Reading) -> "TextFile":
         """For text with no pairs. Lines of prose can pass for CSV, so that needs --columns."""
-        if not has_table_suffix(self.path):
+        if not has_table_suffix(self.path) or not self.path.is_file():
             return self
+        # Two columns were named for the run's pairs. This file's language says which is its own.
+        asked = reading.columns if len(reading.columns) == 1 else ()
         languages = (self.language,) if self.language else ()
-        table = Table(self.path, reading.encoding, reading.columns, languages, count=1)
-        if not table.is_structured and not reading.columns:
-            if self.path.is_file() and not table.is_plain_text():
-                _log.warning(
-                    f"{self.path} is read as whole lines. To read a column, use --columns."
-                )
+        table = Table(self.path, reading.encoding, asked, languages, count=1)
+        if not asked and table.is_plain_text(if_it_can_be=True):
             return self
-        if self.language and len(reading.columns) > 1:  # those were given for the pairs
-            pair = replace(table, count=2).layout()
-            column = reading.columns[pair.languages[1] == self.language]
-            table = replace(table, asked=(column,))
+        if not table.is_structured and not reading.columns:
+            _log.warning(f"{self.path} is read as whole lines. To read a column, use --columns.")
+            return self
         return replace(self, table=table)
+
+
+def as_lines(name: str) -> str:
+    """A name for the same file that is not taken for a table's."""
+    file = TextFile.named(name)
+    return _LINES + str(file.path) if has_table_suffix(file.path) and not file.language else name
 
 
 def paired_files(
@@ -120,15 +128,26 @@ def _table_sides(
         path, hint = Path(stated[3]).expanduser(), tuple(filter(None, languages)) or hint
     else:
         file = TextFile.named(name)
-        if file.language or not (alone or has_table_suffix(file.path)):
+        if file.language or name.startswith(_LINES) or not (alone or has_table_suffix(file.path)):
             return []
         path = file.path
     table = Table(path, reading.encoding, reading.columns, hint)
     if not stated and path.exists():
-        if table.is_plain_text():
+        if table.is_plain_text(if_it_can_be=not alone):
             return []
         languages = table.layout().languages
     return [TextFile(path, language, table, side) for side, language in enumerate(languages)]
+
+
+def input_blocks(path: Path, language: str, reading: Reading) -> Iterator[list[str]]:
+    """Lines to translate. Those of a pipe come as they arrive."""
+    if reading.columns and not has_table_suffix(path):
+        raise InputError(
+            f"--columns is for a .tsv, .csv, .jsonl or .tmx file, which {path} is not."
+        )
+    if (file := TextFile(path, language).as_one_column(reading)).table:
+        return (block.sides[0] for block in read_together([file], reading.encoding))
+    return read_blocks(path, reading.encoding)
 
 
 class Block(NamedTuple):
@@ -142,24 +161,27 @@ class Block(NamedTuple):
 
 def read_together(files: Sequence[TextFile], encoding: str) -> Iterator[Block]:
     """Of one file, or of a source and its target."""
-    numbers: list[int] = []
-    examples, longest, chars = [], 0, 0
-    for number, size, example in _examples(files, encoding):
-        numbers.append(number)
-        examples.append(example)
-        longest, chars = max(longest, size), chars + size
-        if chars + 64 * len(numbers) >= BLOCK:  # so that short lines are not free
-            yield Block(numbers, list(map(list, zip(*examples, strict=True))), longest, chars)
-            numbers, examples, longest, chars = [], [], 0, 0
-    if numbers:
-        yield Block(numbers, list(map(list, zip(*examples, strict=True))), longest, chars)
+    examples = _examples(files, encoding)
+    while True:
+        block, chars = [], 0
+        for example in examples:
+            block.append(example)
+            if (chars := chars + example[1] + 64) >= BLOCK:  # so that short lines are not free
+                break
+        if not block:
+            return
+        numbers, sizes, lines = zip(*block, strict=True)
+        yield Block(
+            list(numbers), list(map(list, zip(*lines, strict=True))), max(sizes), sum(sizes)
+        )
 
 
 def _examples(files: Sequence[TextFile], encoding: str) -> Iterator[tuple[int, int, Sequence[str]]]:
     if table := files[0].table:
         keys = [table.layout().keys[file.side] for file in files]
         for line, chars, cells in table.rows():
-            yield line, chars, [cells.get(key, "") for key in keys]
+            if cells or len(keys) == 1:  # a blank row is no pair, but it is a line to translate
+                yield line, chars, [cells.get(key, "") for key in keys]
         return
     lines = zip_longest(*(read_lines(file.path, encoding) for file in files))
     for number, example in enumerate(lines, start=1):

@@ -52,6 +52,7 @@ def survey(files: Sequence[TextFile], encoding: str, sample_chars: int = 0) -> l
     """Of one file, or of a source and its target."""
     for file in files:
         require_regular(file.path)
+        _refuse_contradiction(file)
     found, slips, longest, chars = [Survey() for _ in files], SlipFinder(), 0, 0
     for block in read_together(files, encoding):
         for side, lines in zip(found, block.sides, strict=True):
@@ -71,6 +72,16 @@ def survey(files: Sequence[TextFile], encoding: str, sample_chars: int = 0) -> l
     if slip := slips.finish():
         _log.warning(_slipped(names, slip))
     return found
+
+
+def _refuse_contradiction(file: TextFile) -> None:
+    if file.table and file.language and not file.table.asked:
+        layout = file.table.layout()
+        if layout.languages[file.side] != file.language and file.language in layout.languages:
+            raise InputError(
+                f"The languages given for {file.path} do not match its columns, which are "
+                f"{layout.described}. Mend them, or name the columns with --columns."
+            )
 
 
 def _note_ends(block: Block, found: list[Survey]) -> None:

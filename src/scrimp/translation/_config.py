@@ -142,7 +142,8 @@ class TrainConfig:
         if self.batch_tokens is not None and self.batch_sentences is not None:
             raise InputError("--batch-tokens and --batch-sentences both set the batch. Give one.")
         spec = model_spec(self, self.vocab_size)
-        if self.sparse_emb and not sparse_tables(self, spec, batch_size(self)):
+        ties_known = not self.init or self.share_encdec_emb is not None
+        if self.sparse_emb and ties_known and not sparse_tables(self, spec, batch_size(self)):
             raise InputError(
                 "--sparse-emb needs a table that is not the output projection, whose gradient is "
                 "dense. Add --no-share-encdec-emb or --no-share-decpro-emb, or drop --sparse-emb."

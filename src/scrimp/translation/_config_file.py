@@ -4,7 +4,6 @@ import difflib
 import json
 import re
 import tomllib
-from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 from scrimp.errors import InputError
 from scrimp.memory._sizes import MIB
 from scrimp.text._reading import read_lines
-from scrimp.text._sources import absolute_names
+from scrimp.text._sources import absolute_names, as_lines
 from scrimp.translation._config import FILE_LISTS, FILES, TrainConfig, check_setting
 from scrimp.translation._naming import text_files
 from scrimp.translation._shape import PRESET_FIELDS
@@ -74,7 +73,8 @@ def _read_settings(path: Path) -> dict[str, Any]:
             found = re.search(rf"^[ \t]*[\"'\[]*{re.escape(key)}\b", text, re.MULTILINE)
             line = text.count("\n", 0, found.start() if found else 0) + 1
             raise InputError(f"{path}, line {line}: {error}") from None
-        settings[name] = value
+        is_before_tables = version < 3 and name in ("train", "valid") and isinstance(value, list)
+        settings[name] = list(map(as_lines, value)) if is_before_tables else value
     return settings
 
 
@@ -97,16 +97,9 @@ def to_toml(config: TrainConfig) -> str:
     return "\n".join([*lines, ""])
 
 
-def _lines(path: Path) -> Iterator[str]:
-    try:
-        yield from read_lines(path, "utf-8")
-    except InputError as error:  # --encoding is for text; TOML is always Unicode
-        raise InputError(str(error).partition(", or name its")[0].rstrip(".") + ".") from error
-
-
 def _parse(path: Path) -> tuple[str, dict[str, Any]]:
     lines, chars = [], 0
-    for number, line in enumerate(_lines(path), start=1):
+    for number, line in enumerate(read_lines(path, "utf-8"), start=1):
         if (chars := chars + len(line) + 1) > MIB or _DEEP_KEY.search(line):
             raise InputError(
                 f"{path}, line {number}: settings may have {MIB:,} characters, and keys 64 parts. "

@@ -18,7 +18,7 @@ from scrimp.translation._objectives import Objectives
 from scrimp.translation._run_folder import RunFolder
 from scrimp.translation._shape import model_spec
 from scrimp.translation._spec import LANGUAGE_TAG, Half
-from scrimp.translation._translator import load_weights, pick_direction
+from scrimp.translation._trained import load_weights, pick_direction
 from scrimp.translation.transformer._model import Transformer
 
 _FILES = ("vocab.model", "shared_vocabulary.json", "model.bin", "config.json")

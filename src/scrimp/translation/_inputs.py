@@ -8,11 +8,9 @@ import logging
 import sys
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from scrimp.errors import InputError
 from scrimp.memory import _host
 from scrimp.memory._allocator import trim_heap, tune_allocator
 from scrimp.memory._sizes import MIB, budget_bytes
@@ -29,18 +27,15 @@ from scrimp.text._sources import TextFile
 from scrimp.text._survey import Survey, survey
 from scrimp.text._vectors import VectorFile
 from scrimp.text._vocabulary import Vocabulary
-from scrimp.translation._config import FILE_LISTS, FILES, TrainConfig, resolved
-from scrimp.translation._naming import flag, parallel_text, reading, text_files
+from scrimp.translation._config import TrainConfig
+from scrimp.translation._naming import parallel_text, reading, text_files
 from scrimp.translation._objectives import Objectives
-from scrimp.translation._run_folder import Progress, RunFolder
+from scrimp.translation._run_folder import RunFolder
 
 _log = logging.getLogger("scrimp")
 _MOST_EXAMPLES = 8
 _LONGEST_PIECE = 32  # characters, on average over a line
 _SMALLEST_RUNTIME = 220 * MIB  # no run is smaller than Python with torch
-# Files are compared by their contents, and a preset by the sizes that it stands for.
-_MAY_CHANGE = {*FILE_LISTS, *FILES, "encoding", "columns", "preset", "tensorboard"}
-_MAY_CHANGE |= {s.name for s in fields(TrainConfig) if s.metadata["group"] in ("Budget", "Length")}
 # The last vocabulary, so that a program that was refused once need not find room to learn it again.
 _learned: dict[tuple[object, ...], bytes] = {}
 
@@ -171,47 +166,3 @@ def _has_room(config: TrainConfig, host_bytes: int) -> bool:
     from scrimp.memory._devices import get_device
 
     return not get_device(config.device).is_host  # a card's budget does not cover the host
-
-
-def check_same_settings(config: TrainConfig, folder: RunFolder) -> None:
-    saved, config = _spelled_out(resolved(folder.read_config())), _spelled_out(config)
-    changed = [
-        f"{flag(name)} was {getattr(saved, name)} and is now {getattr(config, name)}"
-        for name in (setting.name for setting in fields(config))
-        if name not in _MAY_CHANGE and getattr(saved, name) != getattr(config, name)
-    ]
-    if config.init and not saved.init:
-        changed.append("--init was not given")
-    if changed:
-        raise InputError(
-            f"{folder.path} holds a run with other settings: {'; '.join(changed)}. Put them back "
-            "to resume it, or give another --out to start a new one."
-        )
-
-
-def _spelled_out(config: TrainConfig) -> TrainConfig:
-    """A default that is given is no change."""
-    defaults: dict[str, Any] = {"share_enc": config.n_enc_layers, "share_dec": config.n_dec_layers}
-    defaults["lambda_xe_para"] = "1"
-    return replace(config, **{n: v for n, v in defaults.items() if getattr(config, n) is None})
-
-
-def check_same_data(
-    config: TrainConfig, inputs: Inputs, progress: Progress, folder: RunFolder
-) -> None:
-    files: dict[str, list[Any]] = {
-        name: [file.path for file in found] for name, found in text_files(config).items()
-    }
-    files |= {"vocab": [config.vocab or folder.vocab], "pretrained_emb": [config.pretrained_emb]}
-    for name, now in inputs.fingerprints.items():
-        before = progress.fingerprints.get(name, [])
-        if now == before:
-            continue
-        what = f"the number of files in {flag(name)}"
-        if len(now) == len(before):
-            marks = zip(files[name], now, before, strict=True)
-            what = " and ".join(dict.fromkeys(str(file) for file, new, old in marks if new != old))
-        raise InputError(
-            f"Since the run in {folder.path} began, {what} changed. Restore {flag(name)} to "
-            "resume it, or give another --out to start a new one."
-        )

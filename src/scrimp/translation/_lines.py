@@ -48,8 +48,7 @@ class LineTranslator:
         self.length_ratio = length_ratio
         self._banned = vocabulary.unwritable()
 
-    def translate(self, lines: list[str], direction: Direction) -> list[str]:
-        """Greedily."""
+    def greedy(self, lines: list[str], direction: Direction) -> list[str]:
         return [found[0].text for found in self.search(lines, direction, GREEDY)]
 
     def search(

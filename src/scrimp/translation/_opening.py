@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, fields, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from scrimp.errors import InputError, ScrimpError
-from scrimp.translation._config import FILE_LISTS, FILES, TrainConfig
+from scrimp.text._sources import absolute_names
+from scrimp.translation._config import FILE_LISTS, FILES, TrainConfig, resolved
 from scrimp.translation._inputs import (
     Inputs,
     Learning,
-    check_same_data,
-    check_same_settings,
     examine,
 )
 from scrimp.translation._naming import flag, text_files
+from scrimp.translation._parent import parents_settings
+from scrimp.translation._resuming import check_same_data, check_same_settings
 from scrimp.translation._run_folder import Progress, RunFolder
 
 if TYPE_CHECKING:
@@ -25,39 +26,49 @@ if TYPE_CHECKING:
 class Opening:
     inputs: Inputs
     progress: Progress
+    decided: dict[str, Any]  # settings that follow from files, which other machines may not have
 
 
 def open_run(config: TrainConfig, folder: RunFolder | None) -> Opening:
     """Check the text, and the run in `folder` if there is one. This imports no torch."""
+    decided = parents_settings(config)
+    for name, files in text_files(config).items():
+        if any(file.table for file in files):
+            decided[name] = absolute_names(files)
+    config = resolved(replace(config, **{n: v for n, v in decided.items() if n not in FILE_LISTS}))
     if folder is None or (progress := folder.find_progress()) is None:
         inputs = examine(config)
-        return Opening(inputs, Progress(fingerprints=inputs.fingerprints))
+        return Opening(inputs, Progress(fingerprints=inputs.fingerprints), decided)
     check_same_settings(config, folder)
     inputs = examine(config, folder.vocab)
     check_same_data(config, inputs, progress, folder)
-    return Opening(inputs, progress)
+    return Opening(inputs, progress, decided)
 
 
 def share_opening(
     config: TrainConfig, found: Opening | ScrimpError | None, ranks: Ranks
-) -> Opening:
-    """What the leader `found`, on every rank. Its failure is raised on every rank."""
-    ours = _common_settings(config)
-    leaders = ranks.share(ours)
+) -> tuple[TrainConfig, Opening]:
+    """The resolved settings and what the leader `found`, or its failure, on every rank."""
     with ranks.together():
         if isinstance(found, ScrimpError):
             raise found
+    vocabulary = ranks.share_bytes((found and found.inputs.vocabulary) or b"")
+    inputs, progress, decided = ranks.share(
+        found
+        and [asdict(replace(found.inputs, vocabulary=None)), asdict(found.progress), found.decided]
+    )
+    with ranks.together():
+        config = resolved(replace(config, **decided))
+    ours = _common_settings(config)
+    leaders = ranks.share(ours)
+    with ranks.together():
         if other := [flag(name) for name in ours if ours[name] != leaders.get(name)]:
             raise InputError(
                 f"Rank {ranks.rank} differs from rank 0 in {', '.join(other)}. "
                 "Run the same command on every machine."
             )
-    vocabulary = ranks.share_bytes((found and found.inputs.vocabulary) or b"")
-    inputs, progress = ranks.share(
-        found and [asdict(replace(found.inputs, vocabulary=None)), asdict(found.progress)]
-    )
     inputs |= {"vocabulary": vocabulary or None, "learning": Learning(**inputs["learning"])}
-    return found or Opening(Inputs(**inputs), Progress(**progress))
+    return config, found or Opening(Inputs(**inputs), Progress(**progress), decided)
 
 
 def _common_settings(config: TrainConfig) -> dict[str, str]:

@@ -45,15 +45,15 @@ _log = logging.getLogger("scrimp")
 
 def plan_session(config: TrainConfig, found: Found) -> dict[str, Any]:
     with _working(config) as (device, ranks):
-        inputs = share_opening(config, found, ranks).inputs
-        return TrainingPlanner(config, inputs, device, ranks).summary()
+        config, opening = share_opening(config, found, ranks)
+        return TrainingPlanner(config, opening.inputs, device, ranks).summary()
 
 
 def run_session(
     config: TrainConfig, found: Found, folder: RunFolder, on_event: Callable[[Event], None]
 ) -> TrainResult:
     with _working(config) as (device, ranks):
-        opening = share_opening(config, found, ranks)
+        config, opening = share_opening(config, found, ranks)
         inputs, progress = opening.inputs, opening.progress
         planner = TrainingPlanner(config, inputs, device, ranks, progress.runtime_bytes)
         with ranks.together():

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from scrimp._keys import keyed_uniform
+from scrimp.errors import InputError
 from scrimp.memory._windows import WINDOW
 from scrimp.nn._geometry import spans
 from scrimp.ranks._group import Ranks
@@ -50,6 +51,7 @@ def _inherit(model: Model, config: TrainConfig, ranks: Ranks) -> None:
     path, weights = RunFolder(Path(config.init or "")).model, model.weights
     with ranks.together():
         names = inherited_names(config, model.spec) if ranks.leads else {}
+        version = path.stat().st_mtime_ns if ranks.leads else None
     names = ranks.share(names)
     for name, shape in weights.shapes.items():
         if name in names:
@@ -59,6 +61,9 @@ def _inherit(model: Model, config: TrainConfig, ranks: Ranks) -> None:
             load(path, [array], ranks, FOREIGN_FILE, whole=False)
         elif name.startswith(LANGUAGE_TAG):  # so that the model starts out as its parent
             weights[name].value.zero_()
+    with ranks.together():
+        if ranks.leads and path.stat().st_mtime_ns != version:
+            raise InputError(f"{path} was saved again while it was read. Run the command again.")
 
 
 def _load_vectors(

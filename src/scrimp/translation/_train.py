@@ -5,18 +5,18 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from scrimp.errors import InputError, ScrimpError
 from scrimp.ranks._launch import launch
 from scrimp.report._tensorboard import TensorBoard
-from scrimp.translation._config import TrainConfig, resolved
+from scrimp.translation._config import TrainConfig
 from scrimp.translation._naming import text_files
 from scrimp.translation._objectives import Objectives
 from scrimp.translation._opening import Opening, open_run
-from scrimp.translation._parent import with_parents_shape
+from scrimp.translation._parent import parents_settings
 from scrimp.translation._run_folder import RunFolder
 
 _log = logging.getLogger("scrimp")
@@ -45,7 +45,7 @@ def train(
         raise InputError("Training needs --train SOURCE TARGET or --mono FILES, and --out FOLDER.")
     if config.patience is not None and not (config.valid or Objectives(config).round_trips):
         raise InputError("--patience counts validations, so it needs --valid SOURCE TARGET.")
-    folder, config = RunFolder(Path(config.out)), resolved(with_parents_shape(config))
+    folder = RunFolder(Path(config.out))
     board = TensorBoard(folder.tensorboard) if config.tensorboard else None
     with ExitStack() as stack:
 
@@ -71,7 +71,6 @@ def plan(config: TrainConfig, *, sizes_given: bool = False) -> dict[str, Any]:
 
     With the vocabulary's size and the longest sentence given, the files need not exist yet.
     """
-    config = resolved(with_parents_shape(config))
     if config.tensorboard:
         TensorBoard(Path())  # for the memory of its imports
 
@@ -82,7 +81,8 @@ def plan(config: TrainConfig, *, sizes_given: bool = False) -> dict[str, Any]:
             return open_run(config, None)
         _log.warning(f"There is no {missing[0]}, so this plan is made without reading any file.")
         kept = "init", "vocab", "vocab_size", "tokens", "memory"
-        return open_run(TrainConfig(**{name: getattr(config, name) for name in kept}), None)
+        sized = open_run(TrainConfig(**{name: getattr(config, name) for name in kept}), None)
+        return replace(sized, decided=parents_settings(config))
 
     found = _on_the_leader(opening)
 

@@ -1,7 +1,7 @@
 """`scrimp.Translator`: a trained run, ready to translate inside a budget."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
@@ -9,12 +9,9 @@ import torch
 
 from scrimp.errors import BudgetTooSmall, InputError
 from scrimp.memory._devices import get_device, working_on
-from scrimp.memory._sizes import Size, budget_bytes, format_size
+from scrimp.memory._sizes import MIB, Size, budget_bytes, format_size
 from scrimp.plan._plan import Plan
 from scrimp.plan._planner import Limits, plan_search
-from scrimp.ranks._group import ALONE
-from scrimp.ranks._saving import load
-from scrimp.text._parallel import ParallelText, listed
 from scrimp.text._reading import LONGEST_LINE
 from scrimp.text._sources import Direction, FileName
 from scrimp.text._vocabulary import Vocabulary
@@ -23,12 +20,11 @@ from scrimp.translation._config import check_setting
 from scrimp.translation._engine import Engine
 from scrimp.translation._lines import Hypothesis, LineTranslator, windows
 from scrimp.translation._machine import measure_machine
-from scrimp.translation._metrics import Metrics, metric_bytes
-from scrimp.translation._model import Model
 from scrimp.translation._objectives import Objectives
-from scrimp.translation._run_folder import FOREIGN_FILE, RunFolder
+from scrimp.translation._run_folder import RunFolder
 from scrimp.translation._search_settings import Search
 from scrimp.translation._shape import model_spec
+from scrimp.translation._trained import load_weights, pick_direction
 
 _HYPOTHESIS_BYTES = 16  # for each character of the input
 
@@ -42,10 +38,17 @@ class Translator:
     budget_bytes: int
 
     def __init__(
-        self, folder: RunFolder, memory: Size | None, device: str, threads: int | None, beam: int
+        self,
+        folder: RunFolder,
+        memory: Size | None,
+        device: str,
+        threads: int | None,
+        beam: int,
+        held: int = 0,
     ) -> None:
+        """`held` is what the caller needs for its text."""
         check_setting("threads", threads)
-        search = Search(beam)
+        self._held = held
         config = folder.read_config()
         folder.require_model()
         vocabulary_model = Vocabulary.read_model(folder.vocab)
@@ -60,7 +63,7 @@ class Translator:
             vocabulary = Vocabulary(vocabulary_model, config.tokens)
             spec = model_spec(config, len(vocabulary))
             self._footprint = footprint_of(spec, torch.float32)
-            plan = self._plan(search.beam)
+            plan = self._plan(Search(beam))
             model = build_model(spec, self._device.torch, torch.float32, trainable=False)
             ratio = load_weights(folder, model)
         engine = Engine(model, plan, self._device)
@@ -116,7 +119,10 @@ class Translator:
         direction = pick_direction(self.directions, source, target, ("source=", "target="))
         return chain.from_iterable(translate_blocks(self, [_checked(lines)], direction, search))
 
-    def _plan(self, beam: int, text_bytes: int = 0) -> Plan:
+    def _plan(self, search: Search, longest_line: int = 0) -> Plan:
+        lists = max(0, _HYPOTHESIS_BYTES * (search.n_best - 1) * longest_line - MIB)
+        beam, text_bytes = search.beam, self._held + lists
+        smaller = ", or a smaller --n-best" if lists else ", or a smaller --beam" * (beam > 1)
         plan = plan_search(
             self._footprint, self._machine, self.budget_bytes, self._limits, beam, text_bytes
         )
@@ -124,81 +130,29 @@ class Translator:
             minimum = format_size(plan.minimum_bytes)
             raise BudgetTooSmall(
                 f"Translating with a beam of {beam} needs at least {minimum}, but the budget is "
-                f"{format_size(self.budget_bytes)}. Pass --memory {minimum} or more"
-                + (", or a smaller --beam." if beam > 1 else "."),
+                f"{format_size(self.budget_bytes)}. Pass --memory {minimum} or more{smaller}.",
                 plan.minimum_bytes,
             )
         return plan
 
     def _translate(
-        self, lines: list[str], direction: Direction, search: Search, first: int, held: int = 0
+        self, lines: list[str], direction: Direction, search: Search, first: int
     ) -> list[list[Hypothesis]]:
-        """`first` is the number of the first line, and `held` what the caller needs for text."""
-        if search.n_best > 1 and (longest := max(map(len, lines))) > self._limits.searched:
-            held += _HYPOTHESIS_BYTES * (search.n_best - 1) * longest
+        """`first` is the number of the first line."""
         with self._busy, working_on(self._device, self._threads):
-            self._lines.engine.replan(self._plan(search.beam, held))
+            self._lines.engine.replan(self._plan(search, max(map(len, lines))))
             return self._lines.search(lines, direction, search, first)
 
 
-def pick_direction(
-    known: list[Direction], source: str | None, target: str | None, names: tuple[str, str]
-) -> Direction:
-    """`names` are how the caller spells the two arguments."""
-    fitting = [(a, b) for a, b in known if source in (None, a) and target in (None, b)]
-    if len(fitting) == 1:
-        return fitting[0]
-    if fitting:
-        raise InputError(
-            f"This model translates {listed(known)}. Choose with {' and '.join(names)}."
-        )
-    asked = zip(names, (source, target), strict=True)
-    words = " ".join(
-        f"{name} {value}".replace("= ", "=") for name, value in asked if value is not None
-    )
-    raise InputError(
-        f"This model translates {listed(known)}, so it cannot do {words}. "
-        "Ask for one of those, or train a model for that direction."
-    )
-
-
 def translate_blocks(
-    translator: Translator,
-    blocks: Iterable[Iterable[str]],
-    direction: Direction,
-    search: Search,
-    reader_bytes: Callable[[int], int] = lambda chars: 0,
+    translator: Translator, blocks: Iterable[Iterable[str]], direction: Direction, search: Search
 ) -> Iterator[list[list[Hypothesis]]]:
-    """Translate each block before reading the next, so that output keeps pace with input.
-
-    `reader_bytes` is what the source of the blocks holds once it has given so many characters.
-    """
-    first_line, chars = 1, 0
+    """Translate each block before reading the next, so that output keeps pace with input."""
+    first_line = 1
     for block in blocks:
         for lines in windows(block, lambda line: search.n_best * (len(line) + 16)):
-            chars += sum(map(len, lines))
-            yield translator._translate(lines, direction, search, first_line, reader_bytes(chars))
+            yield translator._translate(lines, direction, search, first_line)
             first_line += len(lines)
-
-
-def score(translator: Translator, test: ParallelText, search: Search) -> dict[str, float | str]:
-    """BLEU, chrF and sacreBLEU's signature for the BLEU."""
-    direction, *others = test.sorted_into(translator.directions)
-    if others:
-        raise InputError(
-            f"--test has {listed([direction, *others])}. Score one direction at a time."
-        )
-    surveys = test.survey()
-    text_bytes = max(found.held_bytes for found in surveys)
-    text_bytes += metric_bytes(max(found.longest for found in surveys[1::2]), chrf=True)
-    metrics, first_line = Metrics(direction[1], chrf=True), 1
-    for pairs in windows(test, lambda pair: max(map(len, pair))):
-        sources = [source for source, _ in pairs]
-        found = translator._translate(sources, direction, search, first_line, text_bytes)
-        for hypotheses, (_, reference) in zip(found, pairs, strict=True):
-            metrics.add(hypotheses[0].text, reference)
-        first_line += len(pairs)
-    return {**metrics.scores(), "signature": metrics.signature()}
 
 
 def _checked(lines: Iterable[str]) -> Iterator[str]:
@@ -206,10 +160,3 @@ def _checked(lines: Iterable[str]) -> Iterator[str]:
         if not isinstance(line, str) or len(line) > LONGEST_LINE:
             raise InputError(f"Line {number} is not a string of up to {LONGEST_LINE:,} characters.")
         yield line.encode(errors="replace").decode()  # SentencePiece rejects lone surrogates
-
-
-def load_weights(folder: RunFolder, model: Model) -> float:
-    """Fill the model, and return the length ratio of its training text."""
-    ratio = folder.model_notes().get("length_ratio")
-    load(folder.model, model.weights.saved(), ALONE, FOREIGN_FILE)
-    return ratio if isinstance(ratio, float) and 0 < ratio < 2**17 else 1.0

@@ -56,7 +56,7 @@ class Validation:
         for direction in directions:
             examples = self._first_examples(direction) if self._ranks.leads else ()
             pairs = self._ranks.share(list(islice(examples, _SAMPLES // len(directions))))
-            lines = self._translator.translate([source for source, _ in pairs], direction)
+            lines = self._translator.greedy([source for source, _ in pairs], direction)
             for (source, reference), line in zip(pairs, lines, strict=True):
                 found.append(["→".join(direction), source, line, reference])
         return found
@@ -84,7 +84,7 @@ class Validation:
             batch = _scorable(pairs, translator.vocabulary, translator.limits.scored - 1)
             loss += translator.engine.summed_loss(batch, direction)
             tokens += batch.target_tokens
-            hypotheses = translator.translate([source for source, _ in pairs], direction)
+            hypotheses = translator.greedy([source for source, _ in pairs], direction)
             for hypothesis, (_, reference) in zip(hypotheses, pairs, strict=True):
                 metrics.add(hypothesis, reference)
         return {"loss": loss / max(1, tokens), **metrics.scores()}
@@ -92,7 +92,7 @@ class Validation:
     def _on_round_trip(self, out: Direction, stop: Stop) -> Scores | None:
         """Training lines, translated and brought back. Copying would be perfect, so it counts 0."""
         lines = self._ranks.share(self._texts and self._texts.round_trip_lines(out[0]))
-        pairs = list(zip(self._translator.translate(lines, out), lines, strict=True))
+        pairs = list(zip(self._translator.greedy(lines, out), lines, strict=True))
         if (scores := self._on_pairs(pairs, (out[1], out[0]), stop)) is None:
             return None
         likeness = Metrics(out[0], chrf=False)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from scrimp.errors import InputError
 from scrimp.text._reading import shortened
-from scrimp.text.tables._labels import is_about_the_text, language_of, side_of
+from scrimp.text.tables._labels import is_about_the_text, language_of, may_be_text, side_of
 from scrimp.text.tables._rows import Sheet
 
 _CREDIT = re.compile(r"\bCC[- ]?(BY|0)|attribution:|tatoeba\.org|^https?://|©", re.IGNORECASE)
@@ -26,36 +26,42 @@ def choose(
         return keys
     if len(keys := find_all(sheet, languages)) == count:
         return keys
-    texts = text_columns(sheet)
-    sides = [[key for key in texts if side_of(sheet.labels[key]) == side] for side in (0, 1)]
-    if all(len(keys) == 1 for keys in sides[:count]):
-        return [keys[0] for keys in sides[:count]]
-    named = [key for key in texts if language_of(sheet.labels[key])]
-    for keys in (named, texts):
-        if len(keys) == count:
-            backwards = keys[0] in sides[1] or keys[-1] in sides[0]
-            return keys[::-1] if backwards else keys
+    texts, labels = text_columns(sheet), sheet.labels
+    sides = [[key for key in texts if side_of(labels[key]) == side] for side in (0, 1)]
+    by_role = [keys[0] for keys in sides if len(keys) == 1]
+    for keys in (texts, by_role, [key for key in texts if language_of(labels[key])]):
+        if len(keys) == 2 == count and not any(may_be_text(labels[k]) for k in {*texts} - {*keys}):
+            return keys[::-1] if keys[0] in sides[1] or keys[1] in sides[0] else keys
+    if count == 1 and len(keys := sides[0] or texts) == 1 and not language_of(labels[keys[0]]):
+        return keys
     wanted = "source and the target" if count == 2 else "text"
     raise _unclear(path, sheet, f"It is not clear which columns of {path} are the {wanted}", count)
 
 
 def text_columns(sheet: Sheet) -> list[str]:
-    """Those that are not empty, and hold neither numbers, credits nor one value throughout."""
-    cells: dict[str, list[str]] = {key: [] for key in sheet.labels}
+    """Those that could be a side: not numbers, credits or categories, unless a name says so."""
+    labels = sheet.labels
+    cells: dict[str, list[str]] = {key: [] for key in labels}
     for row in sheet.sample:
         for key, cell in row.cells.items():
             if cell and key in cells:
                 cells[key].append(cell)
-    filled = [key for key, found in cells.items() if found]
 
     def is_text(key: str) -> bool:
-        found = cells[key]
-        others = sum(bool(_IDENTIFIER.fullmatch(c) or _CREDIT.search(c)) for c in found)
-        constant = len(found) > 2 and len(set(found)) == 1 and varied
-        return others < _MOSTLY * len(found) and not constant
+        label, found = labels[key], cells[key]
+        if side_of(label) is not None or (language_of(label) and label.lower() != "id"):
+            return True
+        others = sum(bool(_IDENTIFIER.fullmatch(cell) or _CREDIT.search(cell)) for cell in found)
+        return others < _MOSTLY * len(found) and not is_about_the_text(label)
 
-    varied = sum(len(set(cells[key])) > 1 for key in filled) > 1
-    texts = [key for key in filled if is_text(key) and not is_about_the_text(sheet.labels[key])]
+    def is_category(key: str) -> bool:
+        found = cells[key]
+        few = len(set(found)) <= len(found) / 3 and not any(" " in cell for cell in found)
+        return labels[key].lower() == "id" or (bool(found) and few)
+
+    texts, filled = list(filter(is_text, labels)), [key for key in labels if cells[key]]
+    if len(varied := [key for key in texts if not is_category(key)]) >= 2:
+        return varied
     return filled if len(filled) == 2 and not texts else texts
 
 
@@ -73,7 +79,13 @@ def _find(sheet: Sheet, name: str) -> str | None:
         [key for key in keys if labels[key] == folded],
         [key for key in keys if labels[key].rpartition(".")[2] == folded],
         [key for number, key in enumerate(keys, start=1) if str(number) == folded],
-        [key for key in keys if language and language_of(sheet.labels[key]) == language],
+        [
+            key
+            for key in keys
+            if language
+            and language_of(sheet.labels[key]) == language
+            and not ("-" in folded and labels[key].startswith(f"{language}-"))  # another region
+        ],
     ):
         if len(found) == 1:
             return found[0]

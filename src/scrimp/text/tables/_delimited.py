@@ -1,203 +1,132 @@
 """TSV and CSV, as spreadsheets, dataframes and corpora write them."""
 
-import csv
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import dropwhile, pairwise
 from pathlib import Path
-from typing import NamedTuple
 
-from scrimp.errors import InputError
-from scrimp.text._reading import LONGEST_LINE, read_lines
-from scrimp.text.tables._labels import is_label
-from scrimp.text.tables._rows import (
-    MOST_COLUMNS,
-    SAMPLE_CHARS,
-    SAMPLE_ROWS,
-    Row,
-    Sheet,
-    fault,
-    sampled,
+from scrimp.text._reading import read_lines
+from scrimp.text.tables._dialects import (
+    DELIMITERS,
+    Dialect,
+    Record,
+    quotes_its_cells,
+    share_in_prose,
+    sniffed,
+    usual_width,
 )
+from scrimp.text.tables._labels import is_label
+from scrimp.text.tables._rows import SAMPLE_CHARS, SAMPLE_ROWS, Row, Sheet, fault, sampled
 
-_DELIMITERS = "\t;|,"  # the least likely to be in a sentence comes first, and wins a tie
-_TITLE_ROWS = 10
-_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
-
-
-class _Record(NamedTuple):
-    line: int
-    chars: int
-    cells: list[str]  # without the empty ones at the end
-
-    @property
-    def filled(self) -> int:
-        return sum(map(bool, self.cells))
+_TITLE_ROWS = 8
+_EXCELS_HINT = re.compile(r'"?sep=([\t;|,:])\W*')
 
 
 @dataclass(frozen=True)
-class _Dialect:
-    delimiter: str
-    # Most TSV takes quotes literally. A quote that opened a cell there would swallow later rows.
-    literal: bool = False
-    always_quoted: bool = False
-
-    def records(self, path: Path, lines: Iterable[str]) -> Iterator[_Record]:
-        for line, chars, cells in self._split(path, lines):
-            if len(cells) > MOST_COLUMNS:
-                raise fault(path, line, f"there are over {MOST_COLUMNS:,} columns. Remove some.")
-            cells = [cell.strip() for cell in cells]
-            while cells and not cells[-1]:
-                cells.pop()
-            yield _Record(line, chars, cells)
-
-    def _split(self, path: Path, lines: Iterable[str]) -> Iterator[tuple[int, int, list[str]]]:
-        if self.literal:
-            for number, line in enumerate(lines, start=1):
-                yield number, len(line), list(map(self._unquoted, line.split(self.delimiter)))
-            return
-        start, chars = 1, 0
-
-        def bounded() -> Iterator[str]:
-            nonlocal chars
-            for line in lines:
-                if (chars := chars + len(line) + 1) > LONGEST_LINE + 1:
-                    raise csv.Error(f"the row is longer than {LONGEST_LINE:,} characters")
-                yield line.replace("\r", " ").rstrip(" ") + "\n"
-
-        reader = csv.reader(bounded(), delimiter=self.delimiter, skipinitialspace=True, strict=True)
-        try:
-            for cells in reader:
-                yield start, chars, cells
-                start, chars = reader.line_num + 1, 0
-        except csv.Error as error:
-            way_out = 'Close each quote, and write "" for a quote inside a quoted cell.'
-            raise fault(path, start, f"this row is not CSV ({error}). {way_out}") from None
-
-    def _unquoted(self, cell: str) -> str:
-        quoted = cell.startswith('"') and _QUOTED.fullmatch(cell)
-        if quoted and (self.always_quoted or '""' in quoted[1] or not quoted[1]):
-            return quoted[1].replace('""', '"')
-        return cell
+class Form:
+    dialect: Dialect
+    start: int  # the first line after any title and header
+    header: tuple[str, ...]
+    width: int
+    may_be_prose: bool  # whether whole lines would do as sentences
 
 
-def read_delimited(path: Path, encoding: str, names: Sequence[str], *, tabs: bool) -> Sheet:
-    """A row that has all the `names` is the header. With `tabs`, those are the likely delimiter."""
-    lines = read_lines(path, encoding)
-    head, dialect = _opening(path, lines, tabs=tabs)
-    first = _readable(dialect, path, head)
-    start, header = _header(first, names)
-    width = max(len(header), _usual_width([each for each in first if each.line >= start]))
-    keys = [str(number) for number in range(1, width + 1)]
-
-    def rows() -> Iterator[Row]:
-        for line, chars, cells in dialect.records(path, chain(head, lines)):
-            if line < start or not cells or cells == header:  # joined files repeat their header
-                continue
-            if len(cells) > width:
-                raise fault(path, line, _too_many(len(cells), width, dialect, path))
-            if dialect.literal and len(cells) < width and _opens_a_quote(cells[-1]):
-                raise fault(path, line, "a quoted cell seems to go on in the next line. Join them.")
-            yield Row(line, chars, dict(zip(keys, cells, strict=False)))
-
-    return Sheet(dict.fromkeys(keys, "") | dict(zip(keys, header, strict=False)), *sampled(rows()))
-
-
-def table_width(path: Path, encoding: str, *, tabs: bool) -> int:
-    head, dialect = _opening(path, read_lines(path, encoding), tabs=tabs)
-    return _usual_width(_readable(dialect, path, head))
-
-
-def _opening(path: Path, lines: Iterator[str], *, tabs: bool) -> tuple[list[str], _Dialect]:
-    head, chars, delimiters = [], 0, _DELIMITERS
-    for line in lines:
+def form_of(path: Path, encoding: str, usual: str, names: Sequence[str]) -> Form:
+    """`usual` is the delimiter that its name suggests. A row with all the `names` is the header."""
+    head, chars, delimiters, start = [], 0, DELIMITERS, 1
+    for line in read_lines(path, encoding):
         head.append(line)
         if (chars := chars + len(line)) >= SAMPLE_CHARS or len(head) == SAMPLE_ROWS:
             break
-    if head and (stated := re.fullmatch(r'"?sep=([\t;|,:])\W*', head[0])):  # Excel's hint
-        delimiters, head[0] = stated[1], ""
-    return head, _sniffed(path, head, delimiters, tabs=tabs)
+    if head and (stated := _EXCELS_HINT.fullmatch(head[0])):
+        delimiters, head[0], start = stated[1], "", 2
+    dialect = sniffed(path, head, delimiters, usual)
+    if dialect.delimiter == "\t":
+        width = usual_width(dialect.readable(path, head))
+        dialect = Dialect("\t", quotes_its_cells(read_lines(path, encoding), width))
+
+    records = dialect.readable(path, head)
+    if (place := _header_place(records, names)) is None:
+        body = _below_title(records, dialect)
+        width, start = usual_width(body), body[0].line if body is not records else start
+        prose = dialect.delimiter != "\t" and share_in_prose(dialect.delimiter, head) > 0.9
+        return Form(dialect, start, (), width, prose or width < 2)
+    header, body = records[place].cells, records[place + 1 :]
+    width = max(usual_width(body), min(2, len(header)))
+    if len(header) == width - 1 and body[0].cells[-1]:  # R gives the rows' own names no heading
+        header = ["", *header]
+    return Form(dialect, records[place].line + 1, tuple(header), width, width < 2)
 
 
-def _sniffed(path: Path, head: list[str], delimiters: str, *, tabs: bool) -> _Dialect:
-    """The way to cut these lines that gives the most of them one number of cells, above one.
+def read_delimited(path: Path, encoding: str, form: Form) -> Sheet:
+    keys, dialect = [str(number) for number in range(1, form.width + 1)], form.dialect
+    # With two columns or with tabs, empty cells at the end of a row cannot be a shifted last one.
+    may_trail = form.width == 2 or dialect.delimiter == "\t"
 
-    `csv.Sniffer` goes by how often a character occurs, and takes the commas of prose for columns.
-    """
-    cells = [cell for line in head for cell in line.split("\t") if cell]
-    quoted = sum(bool(_QUOTED.fullmatch(cell)) for cell in cells) > 0.9 * len(cells)
-    dialects = [_Dialect(each) for each in delimiters]
-    if "\t" in delimiters:
-        dialects.insert(0, _Dialect("\t", literal=True, always_quoted=quoted))
-    text = "\n".join(head)
+    def rows() -> Iterator[Row]:
+        records = dialect.records(path, read_lines(path, encoding))
+        for line, chars, cells in dropwhile(lambda record: record.line < form.start, records):
+            if form.header and tuple(cells) == form.header:  # joined files repeat it
+                continue
+            if any(cells[form.width :]) or (
+                len(cells) > form.width and not may_trail and any(cells)
+            ):
+                raise fault(path, line, _too_many(len(cells), form, path))
+            yield Row(line, chars, dict(zip(keys, cells, strict=False)) if any(cells) else {})
 
-    def fitness(dialect: _Dialect) -> float:
-        records = [each for each in _readable(dialect, path, head) if each.cells]
-        width = _usual_width(records)
-        if width < 2:
-            return 0
-        share = sum(1 < len(each.cells) <= width for each in records) / max(1, len(records))
-        reached = (records[-1].line + 1) / len(head)  # less than all, if a row cannot be read
-        in_prose = text.count(f"{dialect.delimiter} ") / text.count(dialect.delimiter)
-        if dialect.delimiter == "\t":
-            return share * min(1, 0.5 + reached) + 0.3
-        return share * min(1, 0.5 + reached) - (1 if tabs else 0.4) * in_prose
-
-    best = max(dialects, key=fitness)
-    return best if fitness(best) > 0 else _Dialect(",") if not tabs else dialects[0]
+    labels = dict.fromkeys(keys, "") | dict(zip(keys, form.header, strict=False))
+    return Sheet(labels, *sampled(rows()))
 
 
-def _readable(dialect: _Dialect, path: Path, head: list[str]) -> list[_Record]:
-    """The records up to any that is broken, or cut short by the end of the sample."""
-    records: list[_Record] = []
-    with suppress(InputError):
-        records.extend(dialect.records(path, head))
+def _header_place(records: list[Record], names: Sequence[str]) -> int | None:
+    wanted = {name.casefold() for name in names if not name.isdecimal()}
+    for place, record in enumerate(records[:_TITLE_ROWS]):
+        if wanted and wanted <= {cell.casefold() for cell in record.cells}:
+            return place
+    for place, record in enumerate(records[:_TITLE_ROWS]):
+        below = records[place + 1 : place + 21]
+        if _is_header(record, below):
+            return place
+        is_title = len(record.filled) < 2 or _is_followed_by_a_gap(record, below) or not place
+        if not is_title:
+            break
+    return None
+
+
+def _is_header(record: Record, below: list[Record]) -> bool:
+    """Two labels make one. So does one, if the rows below are sentences and this is not."""
+    cells, following = record.filled, set(below[0].cells if below else ())
+    if len(cells) < 2:
+        return False
+    labels = len({cell for cell in cells if is_label(cell) and cell not in following})
+    numbered = cells == [str(number) for number in range(len(cells))]  # a dataframe's default
+    wordy = sum(max(cell.count(" ") for cell in each.cells) > 1 for each in below)
+    stands_out = wordy > len(below) / 2 and max(map(len, cells)) < 25
+    strong = any(is_label(cell) and (len(cell) > 3 or not cell.istitle()) for cell in cells)
+    return labels > 1 or ((strong or numbered) and stands_out and len(below) > 1)
+
+
+def _below_title(records: list[Record], dialect: Dialect) -> list[Record]:
+    """With no header, a blank row after it or a lack of commas tells a title from half a pair."""
+    for place, (record, after) in enumerate(pairwise(records[:_TITLE_ROWS]), start=1):
+        if len(record.filled) > 1:
+            break
+        bare = len(record.cells) == 1 and dialect.delimiter != "\t"  # editors trim tabs
+        if (bare or _is_followed_by_a_gap(record, [after])) and len(after.filled) > 1:
+            return records[place:]
     return records
 
 
-def _usual_width(records: list[_Record]) -> int:
-    counts = Counter(len(each.cells) for each in records if each.cells)
-    if not counts:
-        return 0
-    if sum(count for width, count in counts.items() if width > 1) < counts[1]:
-        return 1
-    return min((w for w in counts if w > 1), key=lambda width: (-counts[width], width))
+def _is_followed_by_a_gap(record: Record, below: list[Record]) -> bool:
+    last_line = record.line + sum(cell.count("\n") for cell in record.cells)
+    return bool(below) and below[0].line > last_line + 1
 
 
-def _header(records: list[_Record], names: Sequence[str]) -> tuple[int, list[str]]:
-    """The line at which the data start, and the names of the columns, if a row has them."""
-    top = [each for each in records[:_TITLE_ROWS] if each.filled > 1]
-    wanted = {name.casefold() for name in names if not name.isdecimal()}
-    for index, record in enumerate(top[:3]):
-        cells = [cell for cell in record.cells if cell]
-        below = next(islice(top, index + 1, None), record)
-        labels = sum(map(is_label, cells))
-        numbered = any(
-            b.isdecimal() and not a.isdecimal()
-            for a, b in zip(record.cells, below.cells, strict=False)
-        )
-        named = bool(wanted) and wanted <= {cell.casefold() for cell in cells}
-        if named or labels >= 2 or (numbered and labels):
-            return record.line + 1, record.cells
-        if record.filled >= below.filled and below.line == record.line + 1:
-            break  # a title is narrower than what follows it, or stands apart
-    return (top[0].line if top else 1), []
-
-
-def _opens_a_quote(cell: str) -> bool:
-    return cell.startswith('"') and cell.count('"') % 2 == 1
-
-
-def _too_many(found: int, width: int, dialect: _Dialect, path: Path) -> str:
-    mend = (
-        "Remove the stray tab"
-        if dialect.literal
-        else f"Quote cells that have a {dialect.delimiter!r}"
-    )
+def _too_many(found: int, form: Form, path: Path) -> str:
+    delimiter = form.dialect.delimiter
+    mend = "Remove the stray tab" if delimiter == "\t" else f"Quote cells that have a {delimiter!r}"
     return (
-        f"this row has {found} cells where the others have {width}, so its sides cannot be told. "
-        f"{mend}. If each line is one sentence, name its language, as in en:{path}."
+        f"this row has {found} cells where the others have {form.width}, so its sides cannot be "
+        f"told. {mend}. If each line is one sentence, give it as text:{path}."
     )

@@ -16,23 +16,23 @@ SAMPLE_ROWS, SAMPLE_CHARS = 1000, 2**17  # that the form of a table is told from
 class Row(NamedTuple):
     line: int  # where it starts
     chars: int  # that it takes in the file
-    cells: Mapping[str, str]  # by the column's key
+    cells: Mapping[str, str]  # by the column's key; none in a blank row
 
 
 class Sheet(NamedTuple):
     labels: dict[str, str]  # what each column is called, by its key; empty if it has no name
-    sample: list[Row]  # the first rows
+    sample: list[Row]  # the first rows that are not blank
     rows: Iterator[Row]  # all of them, the sample included
 
 
 def sampled(rows: Iterable[Row]) -> tuple[list[Row], Iterator[Row]]:
-    rows, sample, chars = iter(rows), [], 0
+    rows, first, chars = iter(rows), [], 0
     for row in rows:
-        sample.append(row)
+        first.append(row)
         chars += row.chars
-        if len(sample) == SAMPLE_ROWS or chars >= SAMPLE_CHARS:
+        if len(first) == SAMPLE_ROWS or chars >= SAMPLE_CHARS:
             break
-    return sample, chain(sample, rows)
+    return [row for row in first if row.cells], chain(first, rows)
 
 
 def keys_in_order(sample: list[Row]) -> dict[str, None]:

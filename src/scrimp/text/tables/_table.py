@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from scrimp.text._decoding import uncompressed_name
-from scrimp.text._reading import LANGUAGE, require_regular, shortened
+from scrimp.text._reading import LANGUAGE, read_lines, require_regular, shortened
 from scrimp.text.tables._columns import choose, find_all, text_columns
-from scrimp.text.tables._delimited import read_delimited, table_width
+from scrimp.text.tables._delimited import Form, form_of, read_delimited
 from scrimp.text.tables._json_lines import read_json_lines
 from scrimp.text.tables._labels import language_of
+from scrimp.text.tables._languages import CODES
 from scrimp.text.tables._rows import Row, Sheet
 from scrimp.text.tables._tmx import read_tmx
 
@@ -47,9 +48,14 @@ class Table:
         """Whether its lines could not be sentences as they stand."""
         return _suffix(self.path) in _STRUCTURED
 
-    def is_plain_text(self) -> bool:
+    def is_plain_text(self, *, if_it_can_be: bool) -> bool:
         """Whether it has one sentence a line, whatever its name says."""
-        return not self.is_structured and _facts(self, _width) < 2
+        if self.is_structured:
+            return (
+                if_it_can_be and _suffix(self.path) == ".json" and not _facts(self, _opens_as_json)
+            )
+        form = _facts(self, _form)
+        return form.width < 2 or (if_it_can_be and form.may_be_prose and not self.asked)
 
     def layout(self) -> Layout:
         return _facts(self, _layout)
@@ -58,11 +64,12 @@ class Table:
         return self.sheet().rows
 
     def sheet(self) -> Sheet:
-        if reader := _STRUCTURED.get(suffix := _suffix(self.path)):
+        if reader := _STRUCTURED.get(_suffix(self.path)):
             return reader(self.path, self.encoding)
-        sheet = read_delimited(self.path, self.encoding, self.asked, tabs=suffix != ".csv")
+        sheet = read_delimited(self.path, self.encoding, _facts(self, _form))
         pair = _PAIR_IN_NAME.search(self.path.name)
-        if pair and not any(sheet.labels.values()) and len(texts := text_columns(sheet)) == 2:
+        named = pair and CODES.keys() >= set(pair.groups()) and not any(sheet.labels.values())
+        if pair and named and len(texts := text_columns(sheet)) == 2:
             sheet.labels.update(zip(texts, pair.groups(), strict=True))
         return sheet
 
@@ -86,15 +93,27 @@ def _remembered(table: Table, finding: Callable[[Table], object], _version: obje
     return finding(table)
 
 
-def _width(table: Table) -> int:
-    return table_width(table.path, table.encoding, tabs=_suffix(table.path) != ".csv")
+def _form(table: Table) -> Form:
+    usual = "," if _suffix(table.path) == ".csv" else "\t"
+    return form_of(table.path, table.encoding, usual, table.asked)
+
+
+def _code_in(label: str) -> str | None:
+    """One that is not among the known ones."""
+    last = label.rpartition(".")[2]
+    return last if re.fullmatch("[a-z]{2}", last) else None
+
+
+def _opens_as_json(table: Table) -> bool:
+    lines = map(str.strip, read_lines(table.path, table.encoding))
+    return next(filter(None, lines), "{")[0] in "{["
 
 
 def _layout(table: Table) -> Layout:
     sheet = table.sheet()
     keys = choose(table.path, sheet, table.asked, table.languages, table.count)
     labels, numbers = [sheet.labels[key] for key in keys], list(sheet.labels)
-    languages = [language_of(label) for label in labels]
+    languages = [language_of(label) or _code_in(label) for label in labels]
     if keys == find_all(sheet, table.languages):
         languages = list(table.languages)
     elif len(keys) == 2 and languages[0] and languages[0] == languages[1]:  # as pt-BR and pt-PT

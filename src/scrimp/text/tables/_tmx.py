@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
@@ -28,10 +28,16 @@ def read_tmx(path: Path, encoding: str) -> Sheet:
     """Each language is a column, without its region unless a unit has it in two."""
     units = _Units(path)
     sample, rows = sampled(units.read(_declared_encoding(path) or encoding))
-    tags = keys_in_order(sample)
-    keys = [tag for tag in tags if "-" not in tag or tag.partition("-")[0] not in tags]
-    keys.sort(key=lambda key: key not in (units.source, units.source.partition("-")[0]))
-    return Sheet({key: key for key in keys}, sample, rows)
+    tags, labels = keys_in_order(sample), dict[str, str]()
+    by_language = defaultdict[str, list[str]](list)
+    for tag in sorted(tags, key=lambda tag: _language(tag) != _language(units.source)):
+        by_language[_language(tag)] += [tag] * ("-" in tag)
+    for language, regions in by_language.items():
+        if language in units.told_apart and len(regions) > 1:
+            labels |= {tag: tag for tag in regions}
+        else:
+            labels[language] = regions[0] if len(regions) == 1 else language
+    return Sheet(labels, sample, rows)
 
 
 def _declared_encoding(path: Path) -> str | None:
@@ -41,7 +47,7 @@ def _declared_encoding(path: Path) -> str | None:
     try:
         name = codecs.lookup(declared[1].decode()).name if declared else "utf"
         "".encode(name)
-    except LookupError:
+    except (LookupError, UnicodeError):
         raise fault(path, 1, "its encoding is not known. Save it as UTF-8, and say so.") from None
     return None if name.startswith("utf") else name
 
@@ -49,6 +55,7 @@ def _declared_encoding(path: Path) -> str | None:
 class _Units:
     def __init__(self, path: Path) -> None:
         self.source = ""  # the language, by the header
+        self.told_apart: set[str] = set()  # languages that a unit has in several regions
         self._path, self._parser = path, expat.ParserCreate()
         self._open: list[str] = []
         self._names: set[str] = set()  # expat keeps each that it has seen
@@ -101,20 +108,26 @@ class _Units:
                 self._refuse('this <tuv> has no language. Add one, as in xml:lang="en".')
             if self._language in self._segments:
                 self._language = ""  # an alternative translation
+            else:
+                self._segments[self._language] = []
 
     def _text(self, text: str) -> None:
-        if self._language and "seg" in self._open and _CODES.isdisjoint(self._open):
-            self._segments.setdefault(self._language, []).append(text)
+        if (
+            self._language in self._segments
+            and "seg" in self._open
+            and _CODES.isdisjoint(self._open)
+        ):
+            self._segments[self._language].append(text)
             self._chars += len(text)
 
     def _end(self, _: str) -> None:
         if self._open.pop() != "tu":
             return
         cells = {tag: "".join(parts) for tag, parts in self._segments.items()}
-        languages = Counter(tag.partition("-")[0] for tag in cells)
         for tag in self._segments:
-            if languages[language := tag.partition("-")[0]] == 1:
-                cells[language] = cells[tag]
+            if (language := _language(tag)) in cells and language != tag:
+                self.told_apart |= {language} if len(self.told_apart) < MOST_COLUMNS else set()
+            cells.setdefault(language, cells[tag])
         self._done.append(Row(self._line, self._chars, cells))
         self._segments, self._language = {}, ""
 
@@ -127,6 +140,10 @@ class _Units:
 
     def _refuse(self, message: str) -> NoReturn:
         raise fault(self._path, self._parser.CurrentLineNumber, message)
+
+
+def _language(tag: str) -> str:
+    return tag.partition("-")[0]
 
 
 def _tag(language: str) -> str:
