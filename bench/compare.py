@@ -31,7 +31,7 @@ STARTING = "Seconds from raw text to the first update"
 RESTARTING = "The same, given a vocabulary"
 SEARCHING = "Beam 5, sentences/s"
 PLAIN, BUDGETED, UNLIMITED = "`nn.Transformer`", "scrimp, 512MiB", "scrimp, no limit"
-BF16 = "scrimp, 512MiB, bf16"
+BF16, TRIMMED = "scrimp, 512MiB, bf16", "`nn.Transformer`, trimmed"
 
 
 class Bench:
@@ -90,7 +90,8 @@ class Bench:
         marian = commands.marian(self.tools["Marian"], self.updates, self.threads)
         timed("Marian", self.run(marian), commands.MARIAN_UPDATE)
         plain = [sys.executable, "-m", "peers.plain_transformer", self.model, self.updates]
-        timed(PLAIN, watch(plain, PEERS.parent, self.threads))
+        for name, kind in ((PLAIN, "stock"), (TRIMMED, "trimmed")):
+            timed(name, watch([*plain, kind], PEERS.parent, self.threads))
         for name in self.toolkits:
             timed(name, self.run(partial(TOOLKITS[name], self.tools[name], self.updates)))
 
@@ -126,11 +127,15 @@ class Bench:
         flops = text.useful_flops(self.model, range(WARM_UP + 1, self.updates + 1))
         useful = [flops * rate for rate in results.figures(TRAINING, UNLIMITED)]
         best = f"{median(self.product_rates) / 1e9:.0f} GFLOP/s"
-        facts = {"512MiB against `nn.Transformer`": results.against(TRAINING, BUDGETED, PLAIN)}
-        if self.has_bf16:
-            facts["The same in bf16"] = results.against(TRAINING, BF16, PLAIN)
+        facts = {
+            f"{ours} against {theirs}": results.against(TRAINING, ours, theirs)
+            for ours in [BUDGETED, *[BF16] * self.has_bf16]
+            for theirs in (PLAIN, TRIMMED)
+        }
         facts |= {
-            "512MiB against no limit": results.against(TRAINING, BUDGETED, UNLIMITED, "{:.0%}"),
+            f"{BUDGETED} against no limit": results.against(
+                TRAINING, BUDGETED, UNLIMITED, "{:.0%}"
+            ),
             f"Useful arithmetic with no limit, against the machine's best of {best}": spread(
                 useful, self.product_rates, "{:.0%}"
             ),

@@ -22,7 +22,7 @@ def marian(tools: Path, updates: int, threads: int, *, vocabulary: str = "../voc
         --enc-depth 3 --dec-depth 3 --dim-emb 256 --transformer-dim-ffn 1024 --transformer-heads 4
         --transformer-ffn-activation relu --tied-embeddings-all --transformer-dropout 0.1
         --label-smoothing 0.1 --learn-rate 0.0005 --lr-warmup 100 --max-length 100 --seed 1
-        --mini-batch-words 1900 --maxi-batch 1000 --cpu-threads {threads} --sync-sgd --disp-freq 1
+        --mini-batch-words 1800 --maxi-batch 1000 --cpu-threads {threads} --sync-sgd --disp-freq 1
     """
     return [tools / "pymarian", "train", *flags.split(), "--after", f"{updates}u"]
 

@@ -1,9 +1,9 @@
 """The baseline: `nn.Transformer` as people use it, on the batches of a scrimp run.
 
-    python -m peers.plain_transformer RUN_FOLDER UPDATES
+    python -m peers.plain_transformer RUN_FOLDER UPDATES stock|trimmed
 
-It is given every fair advantage: batches sorted by length, fused AdamW, logits only for real
-tokens, and neither the biases nor the inner dropouts that scrimp's model lacks.
+It has batches sorted by length, fused AdamW, and logits only for real tokens. Trimmed, it also
+loses the biases and the inner dropouts that scrimp's model lacks.
 """
 
 import math
@@ -24,7 +24,7 @@ PAD = 1  # the begin token, which scrimp never uses
 
 
 class Plain(nn.Module):
-    def __init__(self, config: TrainConfig) -> None:
+    def __init__(self, config: TrainConfig, *, trimmed: bool) -> None:
         super().__init__()
         spec = model_spec(config, config.vocab_size)
         self.table = nn.Embedding(spec.vocab_size, spec.dim)
@@ -40,9 +40,9 @@ class Plain(nn.Module):
             config.dropout,
             batch_first=True,
             norm_first=True,
-            bias=False,
+            bias=not trimmed,
         )
-        for module in self.body.modules():
+        for module in self.body.modules() if trimmed else ():
             if isinstance(module, nn.MultiheadAttention):
                 module.dropout = 0.0
             elif isinstance(module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
@@ -71,9 +71,9 @@ def padded(sentences: list[Ids]) -> Tensor:
     return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PAD)
 
 
-def main(run: str, updates: str) -> None:
+def main(run: str, updates: str, kind: str) -> None:
     config, batches = RunFolder(Path(run)).read_config(), batches_of(Path(run))
-    model = Plain(config)
+    model = Plain(config, trimmed=kind == "trimmed")
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, betas=(0.9, 0.98), fused=True)
     for step in range(1, int(updates) + 1):
         batch = batches.for_update(step)

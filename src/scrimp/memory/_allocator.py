@@ -1,6 +1,7 @@
-"""Control of glibc's malloc. With any other C library these functions do nothing."""
+"""Control of the host's allocators. What is meant for glibc does nothing with another C library."""
 
 import ctypes
+import gc
 import mmap
 import platform
 from collections.abc import Iterator
@@ -50,6 +51,21 @@ def keeping_freed_memory(threads: int) -> Iterator[None]:
             libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
         tune_allocator(threads)
         trim_heap()
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """For importing torch, a quarter of which is Python searching its new objects for garbage."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on and not gc.get_freeze_count():
+            gc.freeze()  # these two count all objects as old, which spares the young searches too
+            gc.unfreeze()
+        if was_on:
+            gc.enable()
 
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:

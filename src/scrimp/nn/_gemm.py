@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -68,12 +68,9 @@ def choose_tiling(fast: Tiling, like: Tensor, spare: int) -> tuple[Tiling, int]:
 
 def gemm(out: Tensor, a: Tensor, b: Tensor, *, add: bool, tiled: bool) -> None:
     """Write or add `a @ b` to `out`. Only `tiled` shapes may take a path that keeps kernels."""
-    with _route(out, tiled):
+    if out.dtype != torch.float32 or not out.is_cpu or not _onednn_is_better_for_fp32():
         out.addmm_(a, b, beta=int(add))
-
-
-def _route(out: Tensor, tiled: bool) -> AbstractContextManager[object]:
-    if out.dtype != torch.float32 or not compiles_kernels(out.device, out.dtype):
-        return nullcontext()
+        return
     # The switch is global, so another thread must not throw it under an untiled product.
-    return _onednn_fp32() if tiled else _switch_lock
+    with _onednn_fp32() if tiled else _switch_lock:
+        out.addmm_(a, b, beta=int(add))

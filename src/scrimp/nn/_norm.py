@@ -12,7 +12,7 @@ from scrimp.nn._geometry import spans
 from scrimp.nn._weights import Weight
 
 _EPS = 1e-5
-_THREAD_ELEMENTS = 2**16  # with their gradients, these stay in a core's own cache
+_THREAD_ELEMENTS = 160 * 2**10  # half of a core's own cache
 _CUDA_ELEMENTS = 2**22
 
 
@@ -20,23 +20,32 @@ _CUDA_ELEMENTS = 2**22
 class LayerNorm:
     """Equals `F.layer_norm`. Keeps: `x`, and two numbers for each row.
 
-    Transient: one chunk outside the stack, since torch's kernels allocate their own results.
+    Transient: two chunks outside the stack, since torch's kernels allocate their own results.
     """
 
     scale: Weight
     shift: Weight
 
-    def forward(self, x: Tensor, compute: Compute) -> Tensor:
-        """The normalised rows of `x`, ready for a matrix product."""
-        return self.train(x, compute)[0]
+    def forward(self, x: Tensor, compute: Compute, *, briefly: bool = False) -> Tensor:
+        """The normalised rows of `x`, ready for a matrix product.
 
-    def train(self, x: Tensor, compute: Compute) -> tuple[Tensor, Callable[[Tensor, Tensor], None]]:
+        If they are needed only `briefly` and are one chunk, they are not copied to the stack.
+        """
+        return self.train(x, compute, briefly=briefly)[0]
+
+    def train(
+        self, x: Tensor, compute: Compute, *, briefly: bool = False
+    ) -> tuple[Tensor, Callable[[Tensor, Tensor], None]]:
         """The same, and what turns their gradient into that of `x`, adding to the one it gets."""
         out = compute.take(*x.shape)
         scale, shift, chunks = self.scale.value, self.shift.value, []
         for rows in _chunks(x):
-            out[rows], moments = layer_norm(part := x[rows], scale, shift, _EPS)
+            normed, moments = layer_norm(part := x[rows], scale, shift, _EPS)
             chunks.append((rows, part, moments))
+            if briefly and normed.shape == out.shape and normed.dtype == out.dtype:
+                out = normed
+            else:
+                out[rows] = normed
 
         def backward(grad: Tensor, x_grad: Tensor) -> None:
             for rows, part, moments in chunks:

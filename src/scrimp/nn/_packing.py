@@ -30,10 +30,9 @@ class Packing:
 
         filled = np.arange(self.width) < sizes[:, None]
         self.sentence_of_token, self.position_of_token = np.nonzero(filled)
-        self._token_places = self._on_device(np.stack(np.nonzero(filled)))
-        self._empty_places = self._on_device(np.stack(np.nonzero(~filled)))
-        rows = np.where(filled, starts[:, None] + np.arange(self.width), 0)
-        self._row_of_slot = self._on_device(rows[:, None, :])
+        self._places = {"tokens": np.nonzero(filled), "empty": np.nonzero(~filled)}
+        self._indices: dict[tuple[str, int, int], tuple[Tensor, Tensor, tuple[int, ...]]] = {}
+        self._row_of_slot = np.where(filled, starts[:, None] + np.arange(self.width), 0)
         bias = np.where(filled, 0, -np.inf).astype(np.float32)
         self.key_bias = self._on_device(bias[:, None, None, :])  # hides empty slots as keys
 
@@ -54,19 +53,17 @@ class Packing:
         stack, size = self._compute.stack, packed.shape[1] // (parts * heads)
         grids = stack.take(parts, self.sentences * heads, self.width, size)
         with stack.frame():
-            index = stack.take(parts, self.sentences, heads, self.width, dtype=torch.int64)
-            places = _multiples(1, parts * heads, stack.device).view(parts, 1, heads, 1)
-            torch.add(places, self._row_of_slot, alpha=parts * heads, out=index)
+            index = self._index("slots", parts, heads)
             moved = grids if packed.dtype == grids.dtype else self._compute.take(*grids.shape)
-            torch.index_select(packed.view(-1, size), 0, index.view(-1), out=moved.view(-1, size))
+            torch.index_select(packed.view(-1, size), 0, index, out=moved.view(-1, size))
             return grids.copy_(moved)
 
     def gradient_grid(self, packed: Tensor, heads: int) -> Tensor:
         """One grid, with zeros in its empty slots."""
         grid = self.to_grid(packed, 1, heads)[0]
-        if self._empty_places.shape[1]:
+        if self.tokens < self.sentences * self.width:
             with self._compute.stack.frame():
-                empty = self._grid_rows(self._empty_places, 1, heads)
+                empty = self._index("empty", 1, heads)
                 grid.view(-1, grid.shape[2]).index_fill_(0, empty, 0)
         return grid
 
@@ -74,27 +71,33 @@ class Packing:
         """The inverse of `to_grid`."""
         stack, (parts, count, _, size) = self._compute.stack, grids.shape
         with stack.frame():
-            index = self._grid_rows(self._token_places, parts, count // self.sentences)
+            index = self._index("tokens", parts, count // self.sentences)
             slots = stack.cast(grids, out.dtype).view(-1, size)
             torch.index_select(slots, 0, index, out=out[: self.tokens].view(-1, size))
         if self.tokens < self.rows:
             out[self.tokens :].zero_()
         return out
 
-    def _grid_rows(self, places: Tensor, parts: int, heads: int) -> Tensor:
-        """For each (sentence, position), its row in every part and head of the flattened grids."""
-        stack, sentence_rows = self._compute.stack, heads * self.width
-        first = torch.add(places[1], places[0], alpha=sentence_rows)
-        offsets = torch.add(
-            _multiples(self.width, heads, stack.device),
-            _multiples(self.sentences * sentence_rows, parts, stack.device)[:, None],
+    def _index(self, of: str, parts: int, heads: int) -> Tensor:
+        """Where each head's values lie: packed for "slots", and in the grids for the others.
+
+        It is a sum of two short terms. Those are kept, as every layer needs them again.
+        """
+        if (key := (of, parts, heads)) not in self._indices:
+            part, head = np.ogrid[:parts, :heads]
+            if of == "slots":
+                first = self._row_of_slot[:, None] * parts * heads
+                offsets = (part * heads + head)[:, None, :, None]
+            else:
+                sentences, positions = self._places[of]
+                first = (sentences * heads * self.width + positions)[:, None, None]
+                offsets = (part * self.sentences * heads + head) * self.width
+            shape = np.broadcast_shapes(first.shape, offsets.shape)
+            self._indices[key] = self._on_device(first), self._on_device(offsets), shape
+        left, right, shape = self._indices[key]
+        return torch.add(left, right, out=self._compute.stack.take(*shape, dtype=torch.int64)).view(
+            -1
         )
-        index = stack.take(places.shape[1], parts, heads, dtype=torch.int64)
-        return torch.add(first.view(-1, 1, 1), offsets, out=index).view(-1)
 
     def _on_device(self, array: NDArray[np.generic]) -> Tensor:
         return torch.from_numpy(array).to(self._compute.stack.device)
-
-
-def _multiples(step: int, count: int, device: torch.device) -> Tensor:
-    return torch.arange(0, step * count, step, device=device)

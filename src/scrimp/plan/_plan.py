@@ -3,13 +3,15 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from scrimp.nn._geometry import Tiling
 from scrimp.plan._footprint import Footprint, Shape
 
 FEWEST_LOSS_ROWS = 64
+_CHUNK_COST = 0.1  # of one more chunk of the loss, against one more piece
 _RECOMPUTE_COST = 0.25  # of a block's forward and backward; its output projection is not redone
 
 
@@ -74,16 +76,25 @@ class Plan:
 
     def training_pieces(self, lengths: Lengths) -> list[Piece]:
         """The fastest way to run a batch: few pieces with recomputation, or more without."""
-        best = self._training_pieces(lengths, 0)
         blocks = self.footprint.blocks
-        if len(best) == 1 or not blocks:
-            return best
-        options = [best, *(self._training_pieces(lengths, n) for n in (blocks // 2, blocks))]
+
+        def longest_runs(recomputed: int) -> list[slice]:
+            return self._cut(lengths, partial(self._trains, recomputed=recomputed))
+
+        plain = longest_runs(0)
+        if len(plain) <= 1:
+            return self._training_pieces(lengths, plain)
+        cuts = [plain, *(longest_runs(n) for n in {blocks // 2, blocks} - {0})]
+        # Filling each piece in turn leaves a short last one, and the others recomputing for it.
+        evened = [_even_runs(lengths, count) for count in sorted({*map(len, cuts)})]
+        cuts += [c for c in evened if all(self._trains(_shape(lengths, s), blocks) for s in c)]
+        options = [self._training_pieces(lengths, spans) for spans in cuts]
 
         def cost(piece: Piece) -> float:
             tokens = sum(self.tiling.pad(sum(side[piece.span])) for side in lengths) / 2
-            redone = _RECOMPUTE_COST * piece.recomputed / blocks
-            return tokens * (1 + redone) + self.appetite.piece_cost
+            redone = _RECOMPUTE_COST * piece.recomputed / max(1, blocks)
+            chunks = -(-sum(lengths[1][piece.span]) // piece.loss_rows)
+            return tokens * (1 + redone) + self.appetite.piece_cost * (1 + _CHUNK_COST * chunks)
 
         return min(options, key=lambda pieces: sum(map(cost, pieces)))
 
@@ -93,8 +104,8 @@ class Plan:
             return need <= self.workspace_bytes
 
         return [
-            Piece(span, 0, next(rows for rows in self._loss_row_choices() if fits(shape, rows)))
-            for span, shape in self._cut(lengths, fits)
+            Piece(span, 0, next(filter(partial(fits, _shape(lengths, span)), self._loss_rows())))
+            for span in self._cut(lengths, fits)
         ]
 
     def search_spans(self, lengths: Lengths, beam: int) -> list[slice]:
@@ -106,49 +117,50 @@ class Plan:
                 and self.footprint.search_bytes(shape, self.tiling, beam) <= self.workspace_bytes
             )
 
-        return [span for span, _ in self._cut(lengths, fits)]
+        return self._cut(lengths, fits)
 
-    def _training_pieces(self, lengths: Lengths, at_least: int) -> list[Piece]:
-        def fits(shape: Shape, recomputed: int, loss_rows: int = FEWEST_LOSS_ROWS) -> bool:
-            need = self.footprint.training_bytes(shape, self.tiling, recomputed, loss_rows)
-            return need <= self.workspace_bytes
+    def _trains(self, shape: Shape, recomputed: int, loss_rows: int = FEWEST_LOSS_ROWS) -> bool:
+        need = self.footprint.training_bytes(shape, self.tiling, recomputed, loss_rows)
+        return need <= self.workspace_bytes
 
+    def _training_pieces(self, lengths: Lengths, spans: list[slice]) -> list[Piece]:
+        """Each with as little recomputation, and then as large chunks of the loss, as fit."""
         pieces = []
-        for span, shape in self._cut(lengths, lambda shape: fits(shape, at_least)):
-            # A short last piece may need less than was asked, and a very long sentence more.
-            recomputed = next(n for n in range(self.footprint.blocks + 1) if fits(shape, n))
-            rows = next(rows for rows in self._loss_row_choices() if fits(shape, recomputed, rows))
+        for span in spans:
+            fits = partial(self._trains, _shape(lengths, span))
+            recomputed = next(filter(fits, range(self.footprint.blocks + 1)))
+            rows = next(filter(partial(fits, recomputed), self._loss_rows()))
             pieces.append(Piece(span, recomputed, rows))
         return pieces
 
-    def _loss_row_choices(self) -> Iterator[int]:
+    def _loss_rows(self) -> Iterator[int]:
         rows = self.appetite.loss_rows
         while rows >= FEWEST_LOSS_ROWS:
             yield rows
             rows //= 2
 
-    def _cut(
-        self, lengths: Lengths, fits: Callable[[Shape], bool]
-    ) -> Iterator[tuple[slice, Shape]]:
+    def _cut(self, lengths: Lengths, fits: Callable[[Shape], bool]) -> list[slice]:
         """The longest runs of sentences that fit, one after another, and never an empty one."""
-        sources, targets = lengths
-        source_sums, target_sums = ([0, *accumulate(side)] for side in lengths)
-        start = 0
-
-        def shape_to(end: int) -> Shape:
-            return Shape(
-                end - start,
-                source_sums[end] - source_sums[start],
-                target_sums[end] - target_sums[start],
-                max(sources[start:end]),
-                max(targets[start:end]),
-            )
+        count, spans, start = len(lengths[0]), [], 0
 
         def too_far(end: int) -> bool:
-            shape = shape_to(end)
+            shape = _shape(lengths, slice(start, end))
             return shape.source_tokens > self.appetite.piece_tokens or not fits(shape)
 
-        while start < len(sources):
-            end = start + 1 + bisect_left(range(start + 2, len(sources) + 1), True, key=too_far)
-            yield slice(start, end), shape_to(end)
-            start = end
+        while start < count:
+            ends = range(start + 2, min(count, start + self.appetite.piece_tokens) + 1)
+            spans.append(slice(start, start + 1 + bisect_left(ends, True, key=too_far)))
+            start = spans[-1].stop
+        return spans
+
+
+def _shape(lengths: Lengths, span: slice) -> Shape:
+    sources, targets = (side[span] for side in lengths)
+    return Shape(len(sources), sum(sources), sum(targets), max(sources), max(targets))
+
+
+def _even_runs(lengths: Lengths, count: int) -> list[slice]:
+    """About so many, with about as many tokens each."""
+    ends = list(accumulate(map(sum, zip(*lengths, strict=True))))
+    cuts = {bisect_left(ends, ends[-1] * part / count) + 1 for part in range(1, count + 1)}
+    return [slice(*pair) for pair in pairwise(sorted({0, *cuts}))]

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scrimp._files import file_crc32, replacing, write_whole
+from scrimp.text._reading import windows
 from scrimp.text._vocabulary import Ids, Vocabulary
 
 # For each pair: where its ids start, and the lengths of its sides with their end tokens.
@@ -19,6 +20,7 @@ _RECORD = struct.Struct("<qii")
 _RECORD_DTYPE = np.dtype([("start", "<i8"), ("source", "<i4"), ("target", "<i4")])
 _IDS, _INDEX, _MANIFEST = ".ids", ".index", ".json"
 _BLOCK_TOKENS = 2**14
+_BLOCK_CHARS = 2**16
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,15 @@ class Counts:
     source_tokens: int = 0
     target_tokens: int = 0
 
+    def add(self, lengths: list[int]) -> bytes:
+        """Count a pair that is kept, and return its record."""
+        source, target = [0, *lengths][-2:]
+        record = _RECORD.pack(self.source_tokens + self.target_tokens, source, target)
+        self.pairs += 1
+        self.source_tokens += source
+        self.target_tokens += target
+        return record
+
 
 class Corpus:
     """Three files, whose names are `stem` with a suffix."""
@@ -90,20 +101,22 @@ class Corpus:
         """Each example is a source and a target, or a target alone."""
         corpus = Corpus(stem, counts := Counts())
         with replacing(corpus._ids) as ids, replacing(corpus._index) as index:
-            for example in examples:
-                sides = [vocabulary.encode(line, max_len + 1) for line in example]
-                if not all(sides):
-                    counts.blank += 1
-                elif max(map(len, sides)) > max_len:
-                    counts.too_long += 1
-                else:
-                    source, target = [0, *(len(side) + 1 for side in sides)][-2:]
-                    start = counts.source_tokens + counts.target_tokens
-                    index.write(_RECORD.pack(start, source, target))
-                    ids.writelines(vocabulary.closed(side).tobytes() for side in sides)
-                    counts.pairs += 1
-                    counts.source_tokens += source
-                    counts.target_tokens += target
+            for block in windows(examples, lambda example: sum(map(len, example)), _BLOCK_CHARS):
+                sides = (
+                    vocabulary.encode_all(side, max_len + 1) for side in zip(*block, strict=True)
+                )
+                tokens: list[int] = []
+                for example in zip(*sides, strict=True):
+                    if not all(example):
+                        counts.blank += 1
+                    elif max(map(len, example)) > max_len:
+                        counts.too_long += 1
+                    else:
+                        index.write(counts.add([len(side) + 1 for side in example]))
+                        for side in example:
+                            tokens += side
+                            tokens.append(vocabulary.end)
+                ids.write(np.array(tokens, np.int32).data)
         write_whole(stem.with_suffix(_MANIFEST), json.dumps(corpus._manifest(origin)).encode())
         return corpus
 

@@ -3,9 +3,10 @@
 import io
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 from scrimp.errors import InputError
 from scrimp.memory._sizes import MIB
@@ -13,6 +14,7 @@ from scrimp.text._decoding import BLOCK, decode, opened
 
 LONGEST_LINE = MIB
 LANGUAGE = r"[A-Za-z]{2,3}(?:[-_][A-Za-z0-9]{2,8})?"  # in the name of a file or a column
+_Item = TypeVar("_Item")
 _USUAL_LINE = 1000
 _RUN = re.compile(rf"(?s).{{1,{_USUAL_LINE}}}(?:\s|$)|.{{1,{_USUAL_LINE}}}")
 _ODD_SPACE = re.compile(r"\s{2,}|[^\S ]")
@@ -36,6 +38,22 @@ def shortened(text: str, chars: int = 60) -> str:
 def line_bytes(longest_line: int) -> int:
     """The most that one line holds beyond a usual block: its copies, its words and its tokens."""
     return 64 * max(0, longest_line - BLOCK // 4)
+
+
+def windows(
+    items: Iterable[_Item], chars: Callable[[_Item], int], most: int = 2 * BLOCK
+) -> Iterator[list[_Item]]:
+    """Runs of items that are long enough to sort by length, and short enough to hold."""
+    window: list[_Item] = []
+    held = 0
+    for item in items:
+        window.append(item)
+        held += chars(item) + 64  # so that short lines are not free
+        if held >= most:
+            yield window
+            window, held = [], 0
+    if window:
+        yield window
 
 
 def require_regular(path: Path) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from scrimp.errors import InputError
 from scrimp.text._decoding import BLOCK, uncompressed_name
-from scrimp.text._reading import LANGUAGE, read_blocks, read_lines
+from scrimp.text._reading import LANGUAGE, read_blocks, read_lines, windows
 from scrimp.text.tables._table import Table, has_table_suffix
 
 FileName = str | os.PathLike[str]
@@ -161,15 +161,7 @@ class Block(NamedTuple):
 
 def read_together(files: Sequence[TextFile], encoding: str) -> Iterator[Block]:
     """Of one file, or of a source and its target."""
-    examples = _examples(files, encoding)
-    while True:
-        block, chars = [], 0
-        for example in examples:
-            block.append(example)
-            if (chars := chars + example[1] + 64) >= BLOCK:  # so that short lines are not free
-                break
-        if not block:
-            return
+    for block in windows(_examples(files, encoding), lambda example: example[1], BLOCK):
         numbers, sizes, lines = zip(*block, strict=True)
         yield Block(
             list(numbers), list(map(list, zip(*lines, strict=True))), max(sizes), sum(sizes)

@@ -78,9 +78,13 @@ class Vocabulary:
 
     def encode(self, line: str, limit: int | None = None) -> list[int]:
         """The ids of a cleaned line, without the end token; no more than `limit` of them."""
-        if len(line) <= _ENCODE_CHARS and not self._whole_words:  # nearly always, and quicker
-            return list(self._pieces.encode(line)[:limit])
         return list(islice(self._ids(line), limit))
+
+    def encode_all(self, lines: Sequence[str], limit: int) -> list[list[int]]:
+        """The same for each line. In one call, SentencePiece is several times as quick."""
+        if self._whole_words or max(map(len, lines)) > _ENCODE_CHARS:
+            return [self.encode(line, limit) for line in lines]
+        return [ids[:limit] for ids in self._pieces.encode(list(lines), num_threads=2)]
 
     def encode_parts(self, line: str, limit: int) -> Iterator[Ids]:
         """The line as sentences of at most `limit` tokens and an end token each.

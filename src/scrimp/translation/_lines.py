@@ -2,39 +2,23 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from statistics import fmean
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from scrimp.plan._planner import Limits
-from scrimp.text._reading import clean
+from scrimp.text._reading import clean, windows
 from scrimp.text._sources import Direction
 from scrimp.text._vocabulary import Ids, Vocabulary
 from scrimp.translation._engine import Engine
 from scrimp.translation._search_settings import GREEDY, Search
 
 _log = logging.getLogger("scrimp")
-_WINDOW_CHARS = 2**17
-_Item = TypeVar("_Item")
 
 
 class Hypothesis(NamedTuple):
     text: str
     score: float
-
-
-def windows(items: Iterable[_Item], chars: Callable[[_Item], int]) -> Iterator[list[_Item]]:
-    """Runs of items that are long enough to sort by length, and short enough to hold."""
-    window: list[_Item] = []
-    held = 0
-    for item in items:
-        window.append(item)
-        held += chars(item) + 64  # so that short lines are not free
-        if held >= _WINDOW_CHARS:
-            yield window
-            window, held = [], 0
-    if window:
-        yield window
 
 
 class LineTranslator:

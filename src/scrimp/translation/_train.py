@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from scrimp.errors import InputError, ScrimpError
+from scrimp.memory._allocator import without_collecting
 from scrimp.ranks._launch import launch
 from scrimp.report._tensorboard import TensorBoard
 from scrimp.translation._config import TrainConfig
@@ -55,7 +56,8 @@ def train(
 
         found = _on_the_leader(claim_and_open)
 
-        from scrimp.translation._session import run_session  # torch comes after the vocabulary
+        with without_collecting():  # torch comes after the vocabulary
+            from scrimp.translation._session import run_session
 
         def tell(event: dict[str, Any]) -> None:
             if board and launch().leads:
@@ -86,7 +88,8 @@ def plan(config: TrainConfig, *, sizes_given: bool = False) -> dict[str, Any]:
 
     found = _on_the_leader(opening)
 
-    from scrimp.translation._session import plan_session
+    with without_collecting():
+        from scrimp.translation._session import plan_session
 
     return plan_session(config, found)
 

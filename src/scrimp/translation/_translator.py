@@ -12,13 +12,13 @@ from scrimp.memory._devices import get_device, working_on
 from scrimp.memory._sizes import MIB, Size, budget_bytes, format_size
 from scrimp.plan._plan import Plan
 from scrimp.plan._planner import Limits, plan_search
-from scrimp.text._reading import LONGEST_LINE
+from scrimp.text._reading import LONGEST_LINE, windows
 from scrimp.text._sources import Direction, FileName
 from scrimp.text._vocabulary import Vocabulary
 from scrimp.translation._architectures import build_model, footprint_of
 from scrimp.translation._config import check_setting
 from scrimp.translation._engine import Engine
-from scrimp.translation._lines import Hypothesis, LineTranslator, windows
+from scrimp.translation._lines import Hypothesis, LineTranslator
 from scrimp.translation._machine import measure_machine
 from scrimp.translation._objectives import Objectives
 from scrimp.translation._run_folder import RunFolder

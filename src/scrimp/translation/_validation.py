@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from scrimp.text._corpus import Batch
+from scrimp.text._reading import windows
 from scrimp.text._sources import Direction
 from scrimp.text._vocabulary import Ids, Vocabulary
-from scrimp.translation._lines import LineTranslator, windows
+from scrimp.translation._lines import LineTranslator
 from scrimp.translation._metrics import Metrics
 from scrimp.translation._objectives import Objectives
 from scrimp.translation._texts import Texts

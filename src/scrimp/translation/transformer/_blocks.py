@@ -81,7 +81,7 @@ class Block(ABC):
     def project(self, x: Tensor, compute: Compute) -> Tensor:
         out = compute.take(len(x), len(self.input.value))
         with compute.stack.frame():
-            return compute.linear(self.norm.forward(x, compute), self.input, out)
+            return compute.linear(self.norm.forward(x, compute, briefly=True), self.input, out)
 
     def branch(self, features: Tensor, compute: Compute) -> Tensor:
         return compute.stack.cast(compute.linear(features, self.output), torch.float32)
@@ -113,7 +113,7 @@ class Block(ABC):
                 branch_grad = stack.cast(grad if mask is None else mask.mul_(grad), compute.dtype)
                 features_grad = compute.linear_backward(branch_grad, features, self.output)
                 projected_grad = features_backward(features_grad)
-                normed, norm_backward = self.norm.train(x, compute)
+                normed, norm_backward = self.norm.train(x, compute, briefly=True)
                 norm_backward(compute.linear_backward(projected_grad, normed, self.input), grad)
 
         return y, backward
