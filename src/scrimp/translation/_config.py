@@ -26,11 +26,23 @@ _DEFAULT_BATCH_TOKENS = 2048
 _MONO_BATCH_TOKENS = 512  # for each of four objectives or more
 _MANY = 2**40
 _MOST_FILES = 10_000
+# A tiny model is for a small corpus, which it goes through many times and would learn by heart.
+_USUAL = {"dropout": 0.1, "weight_decay": 0.01, "cooldown": 0.3}
+_TINY = {"dropout": 0.15, "weight_decay": 0.45, "cooldown": 0.6}
+
+
+class _Default(float):
+    """A number that was not given, so that the preset may choose another."""
 
 
 def _setting(group: str, default: Any, text: str, low: float = 1, high: float = _MANY) -> Any:
     """A field with its help. If it holds a number, that lies from `low` to `high`."""
     return field(default=default, metadata={"group": group, "help": text, "range": (low, high)})
+
+
+def _regulariser(group: str, name: str, text: str, high: float) -> Any:
+    text += f" {_TINY[name]} for a tiny Transformer with no --mono."
+    return _setting(group, _Default(_USUAL[name]), text, 0, high)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +74,7 @@ class TrainConfig:
     dim: int | None = _setting("Model", None, "Width of embeddings and layers.", high=2**16)
     ffn: int | None = _setting("Model", None, "Width of the feed-forward blocks.", high=2**18)
     heads: int | None = _setting("Model", None, "Attention heads; divides --dim.", high=2**10)
-    dropout: float = _setting("Model", 0.1, "On embeddings and on each layer's output.", 0, 0.99)
+    dropout: float = _regulariser("Model", "dropout", "On embeddings and layers' outputs.", 0.99)
 
     tokens: Literal["bpe", "unigram", "word", "char"] = _setting("Text", "bpe", "Kind of pieces.")
     vocab_size: int = _setting("Text", 8000, "Most pieces, for all languages together.", 5, 2**22)
@@ -75,11 +87,11 @@ class TrainConfig:
     batch_sentences: int | None = _setting("Update", None, "Sentences in each batch, instead.")
     lr: float | None = _setting("Update", None, "Peak learning rate. By default 0.5 / dim.", 0)
     warmup: int = _setting("Update", 500, "Updates to the peak rate; 0 keeps it constant.", 0)
-    cooldown: float = _setting(
-        "Update", 0.3, "Last share of --steps or --epochs, in which the rate falls to 0.", 0, 1)
+    cooldown: float = _regulariser(
+        "Update", "cooldown", "Last share of --steps or --epochs, in which the rate falls to 0.", 1)
     label_smoothing: float = _setting("Update", 0.1, "Share spread over all pieces.", 0, 1)
     clip_norm: float = _setting("Update", 1.0, "Largest gradient norm; 0 turns clipping off.", 0)
-    weight_decay: float = _setting("Update", 0.01, "AdamW's decay, on all weights.", 0)
+    weight_decay: float = _regulariser("Update", "weight_decay", "AdamW's, on all weights.", _MANY)
     average: int = _setting(
         "Update", 0, "The model is a moving average over about so many updates; 0 is none.", 0)
     optimizer: Kind = _setting(
@@ -218,6 +230,8 @@ def resolved(config: TrainConfig) -> TrainConfig:
     for name in WEIGHT_SETTINGS:
         if (weight := getattr(config, name)) is not None:
             filled[name] = str(LossWeight.parse(str(weight)))
+    if config.preset == "tiny" and config.arch == "transformer" and not config.mono:
+        filled |= {name: _TINY[name] for name in _left_to_the_preset(config)}
     if config.lr is None:
         filled["lr"] = 0.5 / filled["dim"]
     if config.batch_sentences is None:
@@ -225,6 +239,16 @@ def resolved(config: TrainConfig) -> TrainConfig:
     if (config.steps, config.epochs, config.minutes, config.patience) == (None,) * 4:
         filled["epochs"] = _DEFAULT_EPOCHS
     return replace(config, **filled)
+
+
+def usual_defaults_in(saved: TrainConfig, config: TrainConfig) -> dict[str, float]:
+    """Runs from before `tiny` had its own defaults go on with those that they began with."""
+    names = _left_to_the_preset(config)
+    return {name: _USUAL[name] for name in names if getattr(saved, name) == _USUAL[name]}
+
+
+def _left_to_the_preset(config: TrainConfig) -> list[str]:
+    return [name for name in _TINY if isinstance(getattr(config, name), _Default)]
 
 
 def batch_size(config: TrainConfig) -> BatchSize:

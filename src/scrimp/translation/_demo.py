@@ -50,6 +50,7 @@ def prepare(out: Path, steps: int) -> TrainConfig:
         n_enc_layers=3,
         n_dec_layers=2,
         dropout=0.0,
+        weight_decay=0.01,
         tokens="word",
         max_len=40,
         batch_tokens=1536,
@@ -83,7 +84,7 @@ def _dictionary() -> Iterator[tuple[str, str]]:
     if package is None or package.origin is None:
         raise InputError(
             "The demo reads the CMU dictionary from the pocketsphinx package. "
-            "Install scrimp's demo extra: pip install '.[demo]'"
+            "Install it, or scrimp's demo extra: pip install pocketsphinx"
         )
     path = Path(package.origin).parent / "model" / "en-us" / "cmudict-en-us.dict"
     entries = (line.partition(" ") for line in read_lines(path, "utf-8"))

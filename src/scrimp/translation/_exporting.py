@@ -46,7 +46,7 @@ def export_ctranslate2(
     except ImportError:
         raise InputError(
             "Exporting needs the ctranslate2 package. "
-            "Install scrimp's extra for it: pip install '.[export]'"
+            "Install it, or scrimp's export extra: pip install ctranslate2"
         ) from None
     folder.require_model()
     vocabulary = Vocabulary(pieces := Vocabulary.read_model(folder.vocab), config.tokens)

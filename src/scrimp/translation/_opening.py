@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from scrimp.errors import InputError, ScrimpError
 from scrimp.text._sources import absolute_names
-from scrimp.translation._config import FILE_LISTS, FILES, TrainConfig, resolved
+from scrimp.translation._config import FILE_LISTS, FILES, TrainConfig, resolved, usual_defaults_in
 from scrimp.translation._inputs import (
     Inputs,
     Learning,
@@ -35,8 +35,11 @@ def open_run(config: TrainConfig, folder: RunFolder | None) -> Opening:
     for name, files in text_files(config).items():
         if any(file.table for file in files):
             decided[name] = absolute_names(files)
+    progress = folder.find_progress() if folder else None
+    if folder and progress:
+        decided |= usual_defaults_in(folder.read_config(), config)
     config = resolved(replace(config, **{n: v for n, v in decided.items() if n not in FILE_LISTS}))
-    if folder is None or (progress := folder.find_progress()) is None:
+    if folder is None or progress is None:
         inputs = examine(config)
         return Opening(inputs, Progress(fingerprints=inputs.fingerprints), decided)
     check_same_settings(config, folder)
