@@ -20,7 +20,7 @@ class TensorBoard:
         except ImportError:
             raise InputError(
                 "--tensorboard needs the tensorboard package. "
-                "Install scrimp's extra for it: pip install '.[tensorboard]'"
+                "Install it, or scrimp's tensorboard extra: pip install tensorboard"
             ) from None
         self._event, self._writer = Event, RecordWriter
         self._path = folder / f"events.out.tfevents.{int(time.time())}.{os.getpid()}"

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import chain, permutations
 from typing import TYPE_CHECKING, Any
 
 from scrimp.errors import InputError
@@ -30,7 +31,7 @@ _KINDS = {
 WEIGHT_SETTINGS = tuple(weight for _, weight in _KINDS.values())
 _NOISE = {"word_shuffle": 3.0, "word_dropout": 0.1, "word_blank": 0.1}
 _WORD_SWAP = 0.7
-_MOST_LANGUAGES = 256
+_MOST_LANGUAGES, _LONGEST_NAME = 256, 64
 # Back-translation waits for a model that has something to say, and then takes over.
 _DENOISING_WEIGHT = "0:1,1000:1,3000:0.1"
 _BACK_TRANSLATION_WEIGHT = "0:0,400:0,500:1"
@@ -80,17 +81,16 @@ class Objectives:
             raise unnamed_language(train.files[0])
         if not config.train and not config.mono:
             self._imagine_text()
-        self._languages = list(dict.fromkeys([*self._lines, *sum(self._pairs, ())]))
+        self._languages = dict.fromkeys([*self._lines, *chain.from_iterable(self._pairs)])
         if len(self._languages) > _MOST_LANGUAGES:
             raise InputError(
                 f"There are {len(self._languages)} languages, and the limit is {_MOST_LANGUAGES}. "
                 "Train on fewer."
             )
-        self.all = [
-            Objective(route, LossWeight.parse(str(_or(getattr(config, weight), 1))))
-            for length, (_, weight) in _KINDS.items()
-            for route in self._routes(length)
-        ]
+        self.all: list[Objective] = []
+        for length, (_, setting) in _KINDS.items():
+            weight = LossWeight.parse(str(_or(getattr(config, setting), 1)))
+            self.all += [Objective(route, weight) for route in self._routes(length)]
         idle = [name for name in (*_NOISE, "word_swap", "lambda_xe_mono") if _is_on(config, name)]
         if _is_on(config, "lambda_xe_otfd") and not any(each.generated for each in self.all):
             idle.append("lambda_xe_otfd")
@@ -248,11 +248,11 @@ def _or(value: object, default: object) -> object:
     return default if value is None else value
 
 
-def _readings(word: str, languages: Sequence[str], most: int = 3) -> Iterator[Route]:
+def _readings(word: str, languages: Container[str], most: int = 3) -> Iterator[Route]:
     """The ways to cut a word into languages, whose own names may have a hyphen, as pt-BR has."""
-    for language in languages:
-        if word == language:
-            yield (language,)
-        elif most > 1 and word.startswith(f"{language}-"):
-            rests = _readings(word[len(language) + 1 :], languages, most - 1)
-            yield from ((language, *rest) for rest in rests)
+    if word in languages:
+        yield (word,)
+    for cut in (match.start() for match in re.finditer("-", word[:_LONGEST_NAME]) if most > 1):
+        if word[:cut] in languages:
+            rests = _readings(word[cut + 1 :], languages, most - 1)
+            yield from ((word[:cut], *rest) for rest in rests)

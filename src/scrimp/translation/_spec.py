@@ -77,8 +77,12 @@ class Spec(ABC):
 
     def stored_as(self, role: str) -> list[str]:
         """The weights that have this role in some direction."""
-        names = (self._stored(role, *each) for each in product(self.sources, self.targets))
-        return list(dict.fromkeys(names))
+        # Each depends on the source or on the target, never on both.
+        directions = (
+            *product(self.sources[:1], self.targets),
+            *product(self.sources, self.targets[:1]),
+        )
+        return list(dict.fromkeys(self._stored(role, *each) for each in directions))
 
     def _stored(self, role: str, source: str, target: str) -> str:
         if role == "tables.source":
