@@ -28,7 +28,7 @@ _MANY = 2**40
 _MOST_FILES = 10_000
 # A tiny model is for a small corpus, which it goes through many times and would learn by heart.
 _USUAL = {"dropout": 0.1, "weight_decay": 0.01, "cooldown": 0.3}
-_TINY = {"dropout": 0.15, "weight_decay": 0.45, "cooldown": 0.6}
+_TINY = {"dropout": 0.15, "weight_decay": 0.2, "cooldown": 0.5}
 
 
 class _Default(float):
