@@ -298,3 +298,10 @@ def test_text_with_no_pairs_can_be_a_column(tmp_path):
     (path := tmp_path / "a.jsonl").write_text(NAMED["nested.jsonl"])
     objectives = Objectives(TrainConfig(mono=[f"fr:{path}", f"en:{path}"]))
     assert list(objectives.text(("fr",))) == [pair[1:] for pair in PAIRS]
+
+
+def test_a_table_that_is_read_as_whole_lines_is_warned_of_once(tmp_path, caplog):
+    rows = "".join(f"{n},word {n} and more\n" for n in range(40))
+    (path := tmp_path / "a.csv").write_text(f"id,text\n{rows}")
+    scrimp.train(toy_config(tmp_path, mono=[f"fr:{path}"], steps=1))
+    assert caplog.text.count("is read as whole lines") == 1

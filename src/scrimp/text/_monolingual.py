@@ -16,7 +16,8 @@ class MonolingualText:
     def __iter__(self) -> Iterator[tuple[str]]:
         """Cleaned lines, each as the only side of an example."""
         for file in self.files:
-            for block in read_together([file.as_one_column(self.reading)], self.reading.encoding):
+            column = file.as_one_column(self.reading, warn=False)  # its survey has warned
+            for block in read_together([column], self.reading.encoding):
                 yield from ((clean(line),) for line in block.sides[0])
 
 

@@ -59,7 +59,7 @@ class TextFile:
             return f"{self.language}:{name}" if self.language else _LINES + name
         return as_lines(name)
 
-    def as_one_column(self, reading: Reading) -> "TextFile":
+    def as_one_column(self, reading: Reading, *, warn: bool = True) -> "TextFile":
         """For text with no pairs. Lines of prose can pass for CSV, so that needs --columns."""
         if not has_table_suffix(self.path) or not self.path.is_file():
             return self
@@ -70,7 +70,8 @@ class TextFile:
         if not asked and table.is_plain_text(if_it_can_be=True):
             return self
         if not table.is_structured and not reading.columns:
-            _log.warning(f"{self.path} is read as whole lines. To read a column, use --columns.")
+            if warn:
+                _log.warning(f"{self.path} is read as whole lines. For a column, use --columns.")
             return self
         return replace(self, table=table)
 
