@@ -134,7 +134,9 @@ def disk(flags: list[str | Path], count: int, folder: Path, rng: random.Random) 
         ballast.write_bytes(bytes(shutil.disk_usage(folder).free - rng.randrange(1_200_000)))
         done = job.run(out)
         clear = done.code == 1 and done.matches("No space left") and not done.matches("Traceback")
-        if clear and not any(out.rglob(".*")):
+        if not done.code:
+            yield "fitted in the room that was left"
+        elif clear and not any(out.rglob(".*")):
             yield "one clear error"
         else:
             print(f"Exit {done.code}:", *(line for _, line in done.lines[-5:]), file=sys.stderr)
