@@ -27,6 +27,12 @@ def data(tmp_path_factory):
     return ["--train", *train, "--valid", *valid, "--device", "cpu", "--out", folder / "run"]
 
 
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path_factory, monkeypatch):
+    """The runtime's size drifts with the page cache, so no test starts from another's figure."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+
+
 def minimum(*flags):
     return json.loads(run_scrimp("plan", "--json", *flags).out)["minimum_bytes"]
 
@@ -163,10 +169,8 @@ def test_the_budget_does_not_change_the_update(data, tmp_path, arch):
 def test_stopped_three_times_at_the_minimum_it_goes_on_to_the_same_bits(data, tmp_path):
     flags = [*data, *SMALL_MODEL.split(), "--vocab-size", 300, "--batch-tokens", 500]
     flags += ["--steps", 30, "--save-every", 2, "--valid-every", 15, "--average", 5]
-    flags += [
-        "--memory",
-        f"{(least := minimum(*flags))}B",
-    ]  # tight, so that the plan shapes the sums
+    least = minimum(*flags)
+    flags += ["--memory", f"{least}B"]  # tight, so that the plan shapes the sums
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     run_scrimp("train", *flags, "--out", whole)
 

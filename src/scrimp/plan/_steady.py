@@ -13,10 +13,13 @@ from pathlib import Path
 from scrimp.memory._sizes import round_up
 
 
-def steady(name: str, measured: int, step: int, earlier: int | None = None) -> int:
+def steady(
+    name: str, measured: int, step: int, earlier: int | None = None, *, for_later: bool = False
+) -> int:
     """A multiple of `step` that is at least `measured`, and the same for measurements nearby.
 
-    `earlier` is a figure that the caller has used before. It wins if it still holds.
+    `earlier` is a figure that the caller has used before. It wins if it still holds. A figure that is
+    `for_later` must also hold in the next process, so one that only just holds is forgotten.
     """
     wobble = step // 2
     fresh = round_up(measured + wobble, step)
@@ -27,6 +30,8 @@ def steady(name: str, measured: int, step: int, earlier: int | None = None) -> i
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "scrimp"
         # Each figure is an empty file, which no crash or concurrent run can damage.
         marks = {size: folder / f"{name}-{size}" for size in holding}
+        if for_later and holding[0] < measured + wobble // 2:
+            marks.pop(holding[0]).unlink(missing_ok=True)
         known = {size: mark.stat().st_mtime_ns for size, mark in marks.items() if mark.exists()}
         if known:
             return min(known, key=known.__getitem__)  # the oldest, so that the answer stays put

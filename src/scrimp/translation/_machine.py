@@ -53,6 +53,7 @@ def measure_machine(
     training: bool,
     ranks: Ranks = ALONE,
     earlier_runtime: int | None = None,
+    for_later: bool = False,
 ) -> Machine:
     """Rehearse the work on a miniature model, and see what the process then holds.
 
@@ -74,8 +75,8 @@ def measure_machine(
     name += "-ranks" if ranks.size > 1 else ""
     step = (8 if device.is_host else 16) * MIB
     held = int(ranks.max(device.held_bytes())[0])
-    runtime = ranks.share(ranks.leads and steady(name, held, step, earlier_runtime))
-    return Machine(runtime, kernel, threads, device.is_host, held)
+    runtime = ranks.leads and steady(name, held, step, earlier_runtime, for_later=for_later)
+    return Machine(ranks.share(runtime), kernel, threads, device.is_host, held)
 
 
 def _rehearse(

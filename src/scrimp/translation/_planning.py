@@ -40,12 +40,20 @@ class TrainingPlanner:
         device: Device,
         ranks: Ranks,
         earlier_runtime: int | None = None,
+        *,
+        for_later: bool = False,
     ) -> None:
         self.dtype = operand_dtype(config.precision, device, ranks)
         self.overflow = Overflow(device, Path(config.out or "."))
         self._config, self._inputs, self._device, self._ranks = config, inputs, device, ranks.size
         self._machine = measure_machine(
-            config, device, self.dtype, training=True, ranks=ranks, earlier_runtime=earlier_runtime
+            config,
+            device,
+            self.dtype,
+            training=True,
+            ranks=ranks,
+            earlier_runtime=earlier_runtime,
+            for_later=for_later,
         )
         self._resuming = earlier_runtime is not None
         self._budget = rank_budget(config.memory, device.available_bytes, on_host=device.is_host)

@@ -46,7 +46,7 @@ _log = logging.getLogger("scrimp")
 def plan_session(config: TrainConfig, found: Found) -> dict[str, Any]:
     with _working(config) as (device, ranks):
         config, opening = share_opening(config, found, ranks)
-        return TrainingPlanner(config, opening.inputs, device, ranks).summary()
+        return TrainingPlanner(config, opening.inputs, device, ranks, for_later=True).summary()
 
 
 def run_session(
