@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from itertools import cycle
 from pathlib import Path
 from statistics import median
 
@@ -45,10 +46,10 @@ class Results:
 
         plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "scrimp"}
         figure, axes = plt.subplots(figsize=(6.4, 3.6), layout="constrained")
-        for name in self.jobs[job]:
-            point = self.point(job, name)
-            axes.plot(*point, "o", color="C1" if name.startswith("scrimp") else "C0")
-            axes.annotate(name.replace("`", ""), point, (6, -3), textcoords="offset points")
+        for name, marker in zip(self.jobs[job], cycle("os*D^vPX<"), strict=False):
+            colour = "C1" if name.startswith("scrimp") else "C0"
+            axes.plot(*self.point(job, name), marker, color=colour, label=name.replace("`", ""))
+        axes.legend(loc="upper right", fontsize="small")
         axes.set(xlabel="Peak memory, MiB", ylabel=job)
         axes.set(xlim=(0, 1.2 * axes.get_xlim()[1]), ylim=(0, 1.1 * axes.get_ylim()[1]))
         axes.grid(alpha=0.3)

@@ -116,7 +116,8 @@ def test_a_wobbling_measurement_gives_one_figure(tmp_path, monkeypatch):
 def test_a_figure_for_later_holds_for_a_slightly_larger_process(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     for planning in range(740, 820, 3):
-        assert steady(name := f"at{planning}", 750, 80) == 800
+        name = f"at{planning}"
+        assert steady(name, 750, 80) == 800
         figure = steady(name, planning, 80, for_later=True)
         assert {steady(name, planning + d, 80) for d in (20, -19, 0)} == {figure}
 

@@ -18,8 +18,8 @@ def steady(
 ) -> int:
     """A multiple of `step` that is at least `measured`, and the same for measurements nearby.
 
-    `earlier` is a figure that the caller has used before. It wins if it still holds. A figure that is
-    `for_later` must also hold in the next process, so one that only just holds is forgotten.
+    `earlier` is a figure that the caller has used before. It wins if it still holds.
+    One `for_later` must hold in the next process too, so any that only just holds is forgotten.
     """
     wobble = step // 2
     fresh = round_up(measured + wobble, step)
