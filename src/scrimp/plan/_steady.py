@@ -19,7 +19,8 @@ def steady(
     """A multiple of `step` that is at least `measured`, and the same for measurements nearby.
 
     `earlier` is a figure that the caller has used before. It wins if it still holds.
-    One `for_later` must hold in the next process too, so any that only just holds is forgotten.
+    One `for_later` must be the next process's too, so any that only just holds or only just fails
+    is forgotten.
     """
     wobble = step // 2
     fresh = round_up(measured + wobble, step)
@@ -28,10 +29,11 @@ def steady(
         return earlier
     with suppress(OSError, RuntimeError):  # with no home or cache, rounding alone has to do
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "scrimp"
+        marginal = round_up(measured - wobble // 2, step)
+        if for_later and marginal < measured + wobble // 2:
+            (folder / f"{name}-{marginal}").unlink(missing_ok=True)
         # Each figure is an empty file, which no crash or concurrent run can damage.
         marks = {size: folder / f"{name}-{size}" for size in holding}
-        if for_later and holding[0] < measured + wobble // 2:
-            marks.pop(holding[0]).unlink(missing_ok=True)
         known = {size: mark.stat().st_mtime_ns for size, mark in marks.items() if mark.exists()}
         if known:
             return min(known, key=known.__getitem__)  # the oldest, so that the answer stays put
