@@ -3,7 +3,7 @@ import sentencepiece
 
 import scrimp
 from scrimp.cli import main
-from tests.support import toy_config, write_halves
+from tests.support import run_python, toy_config, write_halves
 
 ctranslate2 = pytest.importorskip("ctranslate2")
 
@@ -28,6 +28,26 @@ def test_the_export_translates_as_we_do_and_int8_is_smaller(trained, tmp_path):
         sizes.append((tmp_path / "model.bin").stat().st_size)
     assert sizes[1] < sizes[0] - 50_000
     assert len(list(tmp_path.iterdir())) == 4
+
+
+def test_int8_does_not_saturate_on_a_cpu_without_vnni(trained, tmp_path, monkeypatch):
+    script = """
+import sys, ctranslate2, numpy as np
+sources = [["▁" + word for word in line.split()] for line in sys.stdin]
+targets = [[word.upper() for word in source] for source in sources]
+exact, rounded = (
+    np.concatenate([r.log_probs for r in ctranslate2.Translator(f).score_batch(sources, targets)])
+    for f in sys.argv[1:]
+)
+print(np.abs(exact - rounded).mean())
+"""
+    monkeypatch.setenv("CT2_USE_MKL", "0")
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")  # oneDNN reads it once, so use a child
+    folders = [tmp_path / kind for kind in ("float32", "int8")]
+    for folder in folders:
+        assert export(trained, folder, "--quantization", folder.name) == 0
+    lines = (trained.parent / "valid.en").read_bytes()
+    assert float(run_python("-c", script, *folders, stdin=lines).out) < 0.02
 
 
 def test_one_direction_of_an_untrained_model_with_its_own_layers_and_tables(tmp_path, capsys):

@@ -24,6 +24,9 @@ from scrimp.translation.transformer._model import Transformer
 _FILES = ("vocab.model", "shared_vocabulary.json", "model.bin", "config.json")
 _MARK = "scrimp_direction"  # in config.json
 _NEVER = -1e4  # a logit's bias; within the range of fp16
+# Without VNNI, x86 adds two products of a weight and an activation (0 to 255) in 16 signed bits.
+# 2 × 255 × 64 is the most that fits, and larger weights make the sum saturate.
+_LARGEST_INT8 = 64
 
 
 def export_ctranslate2(
@@ -57,10 +60,10 @@ def export_ctranslate2(
 
     layers = spec.encoder_layers, spec.decoder_layers
     theirs = TransformerSpec.from_config(layers, model.spec.heads)
-    _fill(theirs, model, vocabulary)
+    _fill(theirs, model, vocabulary, int8=quantization == "int8")
     theirs.config.add_attribute(_MARK, list(direction))
     theirs.validate()
-    theirs.optimize(quantization=quantization)
+    theirs.optimize()  # stores tied weights once
     with writing_to(out):
         out.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(PARTIAL_SUFFIX, ".", out) as staging:
@@ -82,11 +85,17 @@ def _check_destination(out: Path) -> None:
             )
 
 
-def _fill(theirs: Any, model: Transformer, vocabulary: Vocabulary) -> None:
+def _fill(theirs: Any, model: Transformer, vocabulary: Vocabulary, *, int8: bool) -> None:
     spec = model.spec
 
     def weight(role: str) -> NDArray[np.float32]:
         return model.weights[spec.stored(role)].value.numpy()
+
+    def fill_matrix(layer: Any, matrix: NDArray[np.float32]) -> None:
+        layer.weight = matrix
+        if int8:
+            layer.weight_scale = _LARGEST_INT8 / np.abs(matrix).max(1).clip(min=1e-20)
+            layer.weight = np.rint(matrix * layer.weight_scale[:, None]).astype(np.int8)
 
     def fill_norm(norm: Any, owner: str) -> None:
         norm.gamma, norm.beta = weight(f"{owner}.norm.scale"), weight(f"{owner}.norm.shift")
@@ -106,12 +115,12 @@ def _fill(theirs: Any, model: Transformer, vocabulary: Vocabulary) -> None:
             fill_norm(block.layer_norm, name)
             roles = (f"{name}.{part}" for part in ("input", "memory", "output"))
             for linear, role in zip(linears, filter(spec.roles.get, roles), strict=True):
-                linear.weight = weight(role)
+                fill_matrix(linear, weight(role))
 
     tag = weight(LANGUAGE_TAG) if LANGUAGE_TAG in spec.roles else np.float32(0)
-    theirs.encoder.embeddings[0].weight = weight("tables.source")
-    theirs.decoder.embeddings.weight = weight("tables.target") + tag
-    theirs.decoder.projection.weight = weight("tables.output")
+    fill_matrix(theirs.encoder.embeddings[0], weight("tables.source"))
+    fill_matrix(theirs.decoder.embeddings, weight("tables.target") + tag)
+    fill_matrix(theirs.decoder.projection, weight("tables.output"))
     theirs.decoder.projection.bias = bias = np.zeros(len(vocabulary), np.float32)
     bias[vocabulary.unwritable()] = _NEVER
 
