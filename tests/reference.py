@@ -6,13 +6,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from scrimp.memory._stack import Stack
-from scrimp.nn._compute import Compute
-from scrimp.nn._geometry import Tiling
-from scrimp.text._corpus import Batch
-from scrimp.translation._architectures import build_model
-from scrimp.translation.recurrent._spec import RecurrentSpec
-from scrimp.translation.transformer._spec import TransformerSpec
+from scrimp.data._corpus import Batch
+from scrimp.memory._arena import Stack
+from scrimp.models._architectures import build_model
+from scrimp.models.recurrent._spec import RecurrentSpec
+from scrimp.models.transformer._spec import TransformerSpec
+from scrimp.ops._compute import Compute
+from scrimp.ops._geometry import Tiling
 
 END = 2
 ARCHS = ["transformer", "lstm", "gru"]

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from scrimp.text._vocabulary import Ids
-from scrimp.translation._config import TrainConfig, model_spec
-from scrimp.translation._run_folder import RunFolder
+from scrimp.translation.config._config import TrainConfig, model_spec
+from scrimp.translation.run._folder import RunFolder
 
 from peers.text import batches_of
 

@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from scrimp.nn._gemm import gemm
+from scrimp.ops._gemm import gemm
 
 
 def rate(size: int, *, tiled: bool) -> float:

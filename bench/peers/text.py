@@ -5,11 +5,11 @@ from pathlib import Path
 
 import sentencepiece
 
-from scrimp.text._batches import Batches
-from scrimp.text._corpus import Corpus
+from scrimp.data._batches import Batches
+from scrimp.data._corpus import Corpus
 from scrimp.text._reading import clean, read_lines
-from scrimp.translation._config import batch_size
-from scrimp.translation._run_folder import RunFolder
+from scrimp.translation.config._config import batch_size
+from scrimp.translation.run._folder import RunFolder
 
 
 def copy_raw(data: Path, folder: Path) -> None:

@@ -11,14 +11,14 @@ from scrimp.errors import BudgetTooSmall, InputError, ScrimpError
 
 if TYPE_CHECKING:
     from scrimp import nn, sparse
-    from scrimp.loading._prefetcher import Prefetcher
+    from scrimp.data._prefetcher import Prefetcher
     from scrimp.memory._meter import measure
     from scrimp.memory._workspace import workspace
     from scrimp.recompute._scan import scan
-    from scrimp.step._train_step import TrainStep
-    from scrimp.translation._config import TrainConfig
-    from scrimp.translation._train import train
-    from scrimp.translation._translator import Translator
+    from scrimp.train_step._train_step import TrainStep
+    from scrimp.translation.config._config import TrainConfig
+    from scrimp.translation.inference._translator import Translator
+    from scrimp.translation.training._train import train
 
 __all__ = [
     "BudgetTooSmall",
@@ -37,13 +37,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Prefetcher": "loading._prefetcher",
-    "TrainConfig": "translation._config",
-    "TrainStep": "step._train_step",
-    "Translator": "translation._translator",
+    "Prefetcher": "data._prefetcher",
+    "TrainConfig": "translation.config._config",
+    "TrainStep": "train_step._train_step",
+    "Translator": "translation.inference._translator",
     "measure": "memory._meter",
     "scan": "recompute._scan",
-    "train": "translation._train",
+    "train": "translation.training._train",
     "workspace": "memory._workspace",
 }
 

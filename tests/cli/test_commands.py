@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from scrimp.cli import main
-from scrimp.memory import _streaming
-from scrimp.translation._config_file import to_toml
+from scrimp.memory import _offload
+from scrimp.translation.config._config_file import to_toml
 from tests.support import MIB, losses, run_python, run_scrimp, toy_config
 
 
@@ -47,7 +47,7 @@ def test_each_piece_of_advice_is_true(capsys, tmp_path, monkeypatch, in_ram):
 
     flags = ["--no-share-decpro-emb", "--max-len", 2000, "--share-enc", 3, "--share-dec", 1]
     flags += ["--word-swap", 0, "--out", tmp_path]
-    monkeypatch.setattr(_streaming, "is_in_ram", lambda _: in_ram)
+    monkeypatch.setattr(_offload, "is_in_ram", lambda _: in_ram)
     first = plan(capsys, *flags)
     words = {word for advice in first["advice"] for word in advice["flags"]}
     assert {"--share-decpro-emb", "--share-dec", "--n-enc-layers", "--max-len"} < words
@@ -66,7 +66,7 @@ def test_each_piece_of_advice_is_true(capsys, tmp_path, monkeypatch, in_ram):
 
 
 def test_state_is_not_streamed_to_a_disk_that_has_no_room(capsys, tmp_path, monkeypatch):
-    monkeypatch.setattr(_streaming, "is_in_ram", lambda _: False)
+    monkeypatch.setattr(_offload, "is_in_ram", lambda _: False)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=MIB))
     found = plan(capsys, "--out", tmp_path / "run")
     assert found["minimum_bytes"] == found["in_memory_bytes"]

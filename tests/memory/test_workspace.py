@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import scrimp
-from scrimp.memory._stack import Stack
+from scrimp.memory._arena import Stack
 
 
 @pytest.fixture

@@ -8,14 +8,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from scrimp.memory import _streaming
+from scrimp.distributed._group import ALONE
+from scrimp.memory import _offload
 from scrimp.memory._devices import get_device
 from scrimp.memory._windows import windows
 from scrimp.optim import _adamw
 from scrimp.optim._kinds import Kind, state_bytes
 from scrimp.optim._optimizer import Optimizer
 from scrimp.optim._rule import Dense
-from scrimp.ranks._group import ALONE
 
 SHAPES = {"tall": (3001, 97), "vector": (50,), "row": (1, 33)}  # more than one window
 SIZES = [math.prod(shape) for shape in SHAPES.values()]
@@ -91,7 +91,7 @@ def test_in_eight_bits_a_small_momentum_dies_out_beside_a_large_one():
 
 @pytest.mark.parametrize("kind", ["adamw", "adamw8bit"])
 def test_streamed_state_gives_the_same_bits_and_leaves_no_file(device, tmp_path, kind):
-    overflow = _streaming.Overflow(get_device(device), tmp_path / "not" / "yet")
+    overflow = _offload.Overflow(get_device(device), tmp_path / "not" / "yet")
     runs = make(kind, device), make(kind, device, streamed=overflow.zeros)
     for _ in range(3):
         runs[1][2].copy_(runs[0][2].normal_())
@@ -103,7 +103,7 @@ def test_streamed_state_gives_the_same_bits_and_leaves_no_file(device, tmp_path,
 
 def test_the_host_holds_a_cards_state_in_the_same_way():
     def zeros(count, dtype):
-        return _streaming._OnHost(count, dtype, torch.device("cpu"))
+        return _offload._OnHost(count, dtype, torch.device("cpu"))
 
     assert_equals_torchs(*make(streamed=zeros), torch_adamw)
 
@@ -122,7 +122,7 @@ def test_a_folder_in_ram_is_known_by_its_mount(monkeypatch, mounts, in_ram):
     rows = map(str.split, mounts.split(","))
     table = [SimpleNamespace(mountpoint=at, fstype=kind, device=name) for at, kind, name in rows]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: table)
-    assert _streaming.is_in_ram(Path("/x/y")) == in_ram
+    assert _offload.is_in_ram(Path("/x/y")) == in_ram
 
 
 @pytest.mark.parametrize("kind", get_args(Kind))

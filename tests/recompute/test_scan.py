@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import scrimp
-from scrimp.recompute import _tracking
+from scrimp.memory import _tracking
 from tests.recompute.test_schedule import revolve
 from tests.support import MIB, minimum_of, run_python
 from tests.tensor_meter import tensor_peak

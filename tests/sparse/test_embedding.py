@@ -12,8 +12,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import scrimp
+from scrimp.distributed._group import Ranks
 from scrimp.memory._host import peak_resident_bytes, resident_bytes
-from scrimp.ranks._group import Ranks
 from scrimp.sparse import RowOptimizer, ShardedEmbedding, _shard, clip_grad_norm_
 from tests.support import MIB, ROOT, on_ranks, run_ranks, write_pairs
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scrimp import InputError
-from scrimp.text._decoding import decompressor_bytes
+from scrimp.text._encoding import decompressor_bytes
 from scrimp.text._parallel import ParallelText
 from scrimp.text._reading import clean, read_lines, stream_blocks
 from scrimp.text._sources import Reading, TextFile

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scrimp import InputError, TrainConfig
-from scrimp.translation._config import resolved
-from scrimp.translation._config_file import config_from, to_toml
-from scrimp.translation._naming import parallel_text
-from scrimp.translation._shape import model_spec
+from scrimp.translation.config._config import resolved
+from scrimp.translation.config._config_file import config_from, to_toml
+from scrimp.translation.config._naming import parallel_text
+from scrimp.translation.config._shape import model_spec
 
 
 @pytest.mark.parametrize(

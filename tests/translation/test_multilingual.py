@@ -13,8 +13,8 @@ import scrimp
 from scrimp.cli import main
 from scrimp.memory._workspace import Workspace
 from scrimp.text._vocabulary import Vocabulary
-from scrimp.translation._engine import Engine
-from scrimp.translation._lines import LineTranslator
+from scrimp.translation.backends.native._engine import Engine
+from scrimp.translation.inference._lines import LineTranslator
 from tests.reference import reference_of
 from tests.support import events, last_checkpoint, toy_config, write_halves, write_pairs
 from tests.translation.test_training import outcome, train_until

@@ -5,10 +5,10 @@ import math
 import pytest
 
 from scrimp import InputError, TrainConfig
-from scrimp.translation._config import resolved
-from scrimp.translation._config_file import config_from, to_toml
-from scrimp.translation._objectives import Objectives
-from scrimp.translation._shape import model_spec
+from scrimp.translation.config._config import resolved
+from scrimp.translation.config._config_file import config_from, to_toml
+from scrimp.translation.config._objectives import Objectives
+from scrimp.translation.config._shape import model_spec
 
 MONO = {"mono": ["a.en", "a.fr"]}
 THREE = {"train": ["a.en", "a.fr", "b.en", "b.de"]}

@@ -12,13 +12,13 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import scrimp
+from scrimp.data._batches import Batches
 from scrimp.memory._workspace import Workspace
-from scrimp.text._batches import Batches
 from scrimp.text._vocabulary import Vocabulary
-from scrimp.translation import _loop
-from scrimp.translation._engine import Engine
-from scrimp.translation._run_folder import RunFolder
-from scrimp.translation._validation import Validation
+from scrimp.translation.backends.native._engine import Engine
+from scrimp.translation.run._folder import RunFolder
+from scrimp.translation.training import _loop
+from scrimp.translation.training._validation import Validation
 from tests.support import events, last_checkpoint, losses, toy_config, write_pairs
 
 

@@ -5,7 +5,7 @@ import sacrebleu
 from safetensors.torch import load_file, save_file
 
 import scrimp
-from scrimp.translation._metrics import Metrics
+from scrimp.text._metrics import Metrics
 
 
 @pytest.fixture(scope="module")

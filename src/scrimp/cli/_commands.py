@@ -10,28 +10,28 @@ from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, Literal
 
 from cyclopts import App, Parameter
 
-from scrimp._files import replacing
-from scrimp.cli import _tables
+from scrimp.cli import _demo, _tables
 from scrimp.cli._console import say
 from scrimp.cli._flags import Columns, ConfigFile, FileList, with_training_flags
 from scrimp.cli._progress import TrainingDisplay, counting_lines
+from scrimp.distributed._launch import launch
 from scrimp.errors import InputError
 from scrimp.memory._sizes import format_size
-from scrimp.ranks._launch import launch
-from scrimp.text._decoding import reader_bytes
+from scrimp.search._settings import Search
+from scrimp.text._encoding import reader_bytes
 from scrimp.text._reading import stream_blocks
 from scrimp.text._sources import Reading, input_blocks
-from scrimp.translation import _demo, _train
-from scrimp.translation._config import TrainConfig, check_setting
-from scrimp.translation._config_file import config_from, given_settings
-from scrimp.translation._naming import column_names
-from scrimp.translation._reporting import write_report
-from scrimp.translation._run_folder import RunFolder
-from scrimp.translation._search_settings import Search
+from scrimp.translation.config._config import TrainConfig, check_setting
+from scrimp.translation.config._config_file import config_from, given_settings
+from scrimp.translation.config._naming import column_names
+from scrimp.translation.run._folder import RunFolder
+from scrimp.translation.run._reporting import write_report
+from scrimp.translation.training import _train
+from scrimp.utils._files import replacing
 
 if TYPE_CHECKING:
-    from scrimp.translation._lines import Hypothesis
-    from scrimp.translation._translator import Translator
+    from scrimp.translation.inference._lines import Hypothesis
+    from scrimp.translation.inference._translator import Translator
 
 app = App(
     name="scrimp",
@@ -126,8 +126,8 @@ def translate(
     if columns and not input:
         raise InputError("--columns is for a table, so it needs --input FILE.")
     held = reader_bytes(input) if input else 0
-    from scrimp.translation._trained import pick_direction
-    from scrimp.translation._translator import translate_blocks
+    from scrimp.translation.backends.native._trained import pick_direction
+    from scrimp.translation.inference._translator import translate_blocks
 
     translator = _load(run, memory, device, threads, beam, held)
     direction = pick_direction(translator.directions, source, target, ("--from", "--to"))
@@ -160,7 +160,7 @@ def score(
     """Translate a test set and print its BLEU and chrF."""
     check_setting("encoding", encoding)
     search, reading = Search(beam, length_penalty), Reading(encoding, column_names(columns))
-    from scrimp.translation._scoring import TestSet
+    from scrimp.translation.inference._scoring import TestSet
 
     text = TestSet(test, reading, RunFolder(run))
     scores = text.score(_load(run, memory, device, threads, beam, text.held_bytes), search)
@@ -188,7 +188,7 @@ def export(
     target: _To = None,
 ) -> None:
     """Write one direction of a trained Transformer for another engine to serve."""
-    from scrimp.translation._exporting import export_ctranslate2
+    from scrimp.translation.inference._exporting import export_ctranslate2
 
     export_ctranslate2(RunFolder(run), out, source, target, quantization)
     say(f"Wrote the model to {out}. Cut text into pieces with {out / 'vocab.model'}.")
@@ -204,7 +204,7 @@ def _train_showing_progress(config: TrainConfig) -> _train.TrainResult:
 def _load(
     run: Path, memory: str | None, device: str, threads: int | None, beam: int, held: int
 ) -> "Translator":
-    from scrimp.translation._translator import Translator
+    from scrimp.translation.inference._translator import Translator
 
     translator = Translator(RunFolder(run), memory, device, threads, beam, held)
     if memory is None:

@@ -11,8 +11,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from scrimp.cli._console import console, say
 from scrimp.memory._sizes import format_size
-from scrimp.translation._config import TrainConfig
-from scrimp.translation._train import TrainResult
+from scrimp.translation.config._config import TrainConfig
+from scrimp.translation.training._train import TrainResult
 
 _Line = TypeVar("_Line")
 _BAR_SECONDS = 0.2

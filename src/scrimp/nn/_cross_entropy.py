@@ -8,15 +8,15 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from scrimp.errors import InputError
+from scrimp.memory._arena import Stack
 from scrimp.memory._devices import get_device
 from scrimp.memory._sizes import ALIGNMENT, Size, parse_size, require_bytes
-from scrimp.memory._stack import Stack
 from scrimp.memory._workspace import workspace
-from scrimp.nn._compute import Compute
-from scrimp.nn._gemm import choose_tiling
-from scrimp.nn._geometry import WIDEN_ELEMENTS, Tiling, weight_block
-from scrimp.nn._loss import ChunkedLoss
-from scrimp.nn._weights import Weight
+from scrimp.ops._compute import Compute
+from scrimp.ops._gemm import choose_tiling
+from scrimp.ops._geometry import WIDEN_ELEMENTS, Tiling, weight_block
+from scrimp.ops._loss import ChunkedLoss
+from scrimp.ops._weights import Weight
 
 _TILING = Tiling((256, 64))
 _Grads = list[Tensor | None]  # of hidden, weight and bias

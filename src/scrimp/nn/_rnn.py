@@ -9,12 +9,12 @@ from torch.nn.utils.rnn import PackedSequence
 from scrimp.errors import InputError
 from scrimp.memory._devices import get_device
 from scrimp.memory._sizes import Size, check_size, parse_size, require_bytes
-from scrimp.nn._dropout import KeyedDropout
-from scrimp.nn._gemm import choose_tiling
-from scrimp.nn._geometry import Tiling
 from scrimp.nn._rnn_function import Recurrence, RnnJob
 from scrimp.nn._rnn_network import Timeline
 from scrimp.nn._rnn_plan import RnnShape, least_rnn_bytes, plan_rnn
+from scrimp.ops._dropout import KeyedDropout
+from scrimp.ops._gemm import choose_tiling
+from scrimp.ops._geometry import Tiling
 
 _TILING = Tiling((512, 256, 64, 16))
 

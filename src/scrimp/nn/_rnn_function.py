@@ -10,18 +10,18 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from scrimp.memory._allocator import trim_heap
-from scrimp.memory._stack import Stack
+from scrimp.memory._arena import Stack
 from scrimp.memory._workspace import workspace
-from scrimp.nn._cells import CellWeights
-from scrimp.nn._compute import Compute
-from scrimp.nn._dropout import KeyedDropout
-from scrimp.nn._fused_sweep import FusedSweep
-from scrimp.nn._geometry import Tiling, spans
 from scrimp.nn._rnn_network import Key, Network, States, Timeline
 from scrimp.nn._rnn_passes import BothWays, OneWay, Part, Pass
 from scrimp.nn._rnn_plan import RnnPlan, RnnShape
-from scrimp.nn._sweep import StackSweep
-from scrimp.nn._weights import Weight
+from scrimp.ops._compute import Compute
+from scrimp.ops._dropout import KeyedDropout
+from scrimp.ops._geometry import Tiling, spans
+from scrimp.ops._weights import Weight
+from scrimp.ops.recurrent._cells import CellWeights
+from scrimp.ops.recurrent._fused_sweep import FusedSweep
+from scrimp.ops.recurrent._sweep import StackSweep
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
-from scrimp.nn._cells import CellWeights, State
-from scrimp.nn._compute import Compute
-from scrimp.nn._dropout import KeyedDropout
-from scrimp.nn._sweep import Sweep, step_rows
+from scrimp.ops._compute import Compute
+from scrimp.ops._dropout import KeyedDropout
+from scrimp.ops.recurrent._cells import CellWeights, State
+from scrimp.ops.recurrent._sweep import Sweep, step_rows
 
 Key = tuple[int, int]  # a layer, and 0 for forward in time or 1 for backward
 States = dict[Key, State]

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from scrimp.nn._compute import Compute
 from scrimp.nn._rnn_network import Key, Network, States
+from scrimp.ops._compute import Compute
 from scrimp.recompute._schedule import Leg, Schedule
 
 

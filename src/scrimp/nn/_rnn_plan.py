@@ -5,7 +5,7 @@ from itertools import product
 from typing import NamedTuple
 
 from scrimp.memory._sizes import ALIGNMENT, MIB
-from scrimp.nn._geometry import DROPOUT_POOL, cell_tape
+from scrimp.ops._geometry import DROPOUT_POOL, cell_tape
 from scrimp.recompute._schedule import fewest_states
 
 _BEST_ROWS = {"cpu": 1024, "cuda": 65536}  # in a segment; on a CPU more only leave the cache

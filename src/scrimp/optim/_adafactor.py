@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from scrimp.checkpoint._saving import Saved
 from scrimp.memory._windows import WINDOW, sum_of_squares
 from scrimp.optim._kinds import factors
 from scrimp.optim._rule import Dense, Zeros
-from scrimp.ranks._saving import Saved
 
 _DECAY = -0.8
 _TINY = 1e-30

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from scrimp.checkpoint._saving import Saved
 from scrimp.memory._windows import windows
 from scrimp.optim._rule import Dense, Zeros
-from scrimp.ranks._saving import Saved
 
 BETAS = (0.9, 0.98)
 EPS = 1e-8

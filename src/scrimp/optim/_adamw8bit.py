@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from scrimp.checkpoint._saving import Saved
 from scrimp.memory._windows import WINDOW, windows
 from scrimp.optim._adamw import adamw_
 from scrimp.optim._kinds import BLOCK
 from scrimp.optim._rule import Dense, Zeros
-from scrimp.ranks._saving import Saved
 
 _GOLDEN = 0.6180339887498949
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Literal
 
-from scrimp.ranks._launch import even_sections
+from scrimp.distributed._launch import even_sections
 
 Kind = Literal["adamw", "adamw8bit", "adafactor"]
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
+from scrimp.checkpoint._saving import Saved
 from scrimp.memory._windows import sum_of_squares
 from scrimp.optim._adafactor import Adafactor
 from scrimp.optim._adamw import BETAS, EPS, AdamW
 from scrimp.optim._adamw8bit import AdamW8bit
-from scrimp.optim._average import Average
+from scrimp.optim._ema import Average
 from scrimp.optim._kinds import Kind
 from scrimp.optim._rule import Dense, Rule, Zeros
-from scrimp.ranks._saving import Saved
 from scrimp.sparse._rules import RowRule
 from scrimp.sparse._shard import Shard
 

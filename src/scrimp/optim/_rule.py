@@ -7,10 +7,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from scrimp.checkpoint._saving import Saved
+from scrimp.distributed._group import Ranks
 from scrimp.memory._windows import Array
 from scrimp.optim._kinds import sections
-from scrimp.ranks._group import Ranks
-from scrimp.ranks._saving import Saved
 
 Zeros = Callable[[int, torch.dtype], Array]  # makes room for state, in memory or streamed
 

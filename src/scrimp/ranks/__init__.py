@@ -1,1 +1,1 @@
-"""Several processes as one: joining, collectives, and saving what they split. Private."""
+"""Module paths that users' pickles name. The code is in `scrimp.distributed`."""

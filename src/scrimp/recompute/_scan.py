@@ -10,12 +10,12 @@ from torch.autograd.function import once_differentiable
 from scrimp.errors import InputError
 from scrimp.memory._devices import get_device
 from scrimp.memory._sizes import Size, budget_bytes, require_bytes
+from scrimp.memory._tracking import Tally
 from scrimp.recompute._loop import Loop
 from scrimp.recompute._rows import Rows
 from scrimp.recompute._schedule import Schedule, fewest_states
 from scrimp.recompute._step import Step
-from scrimp.recompute._tracking import Tally
-from scrimp.recompute._tree import flatten, unflatten
+from scrimp.utils._tree import flatten, unflatten
 
 _Carry = TypeVar("_Carry")
 _NODE_BYTES = 768  # of autograd's record of one operation, which dwarfs very small tensors

@@ -10,7 +10,7 @@ from torch import Tensor
 from scrimp.errors import InputError
 from scrimp.recompute._capture import Captures
 from scrimp.recompute._seeded import gradients
-from scrimp.recompute._tree import Nesting, flatten, unflatten
+from scrimp.utils._tree import Nesting, flatten, unflatten
 
 Grads = list[Tensor | None]
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from scrimp._files import writing_to
 from scrimp.errors import InputError
+from scrimp.utils._files import writing_to
 
 
 class TensorBoard:

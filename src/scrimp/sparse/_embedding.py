@@ -9,18 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from scrimp._keys import keyed_bits
-from scrimp._tensor_file import read_notes
+from scrimp.checkpoint._saving import Saved, load, save
+from scrimp.checkpoint._tensor_file import read_notes
+from scrimp.distributed._group import Ranks
+from scrimp.distributed._launch import even_sections
 from scrimp.errors import InputError
 from scrimp.memory._devices import DeviceName, get_device
 from scrimp.memory._windows import WINDOW
-from scrimp.ranks._group import Ranks
-from scrimp.ranks._launch import even_sections
-from scrimp.ranks._saving import Saved, load, save
 from scrimp.sparse._rows import Rows, add_rows_, check_sections, checked_ids, merge
 from scrimp.sparse._rules import STATE_NAMES, Kind, RowRule
 from scrimp.sparse._shard import Shard
 from scrimp.sparse._sums import RowSums
+from scrimp.utils._keys import keyed_bits
 
 
 class ShardedEmbedding(nn.Module):

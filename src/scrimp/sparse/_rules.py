@@ -6,8 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from scrimp.checkpoint._saving import Saved
 from scrimp.memory._windows import WINDOW
-from scrimp.ranks._saving import Saved
 from scrimp.sparse._shard import Shard
 from scrimp.sparse._sums import scattered
 

@@ -13,9 +13,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from scrimp.checkpoint._saving import Saved
+from scrimp.distributed._group import Ranks
 from scrimp.errors import InputError
-from scrimp.ranks._group import Ranks
-from scrimp.ranks._saving import Saved
 from scrimp.sparse._sums import RowSums, scattered
 
 ROUND_ELEMENTS = {"cpu": 2**19, "cuda": 2**22}  # the most that a rank sends or receives in one

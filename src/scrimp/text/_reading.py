@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from scrimp.errors import InputError
 from scrimp.memory._sizes import MIB
-from scrimp.text._decoding import BLOCK, decode, opened
+from scrimp.text._encoding import BLOCK, decode, opened
 
 LONGEST_LINE = MIB
 LANGUAGE = r"[A-Za-z]{2,3}(?:[-_][A-Za-z0-9]{2,8})?"  # in the name of a file or a column

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from scrimp.errors import InputError
-from scrimp.text._decoding import BLOCK, uncompressed_name
+from scrimp.text._encoding import BLOCK, uncompressed_name
 from scrimp.text._reading import LANGUAGE, read_blocks, read_lines, windows
-from scrimp.text.tables._table import Table, has_table_suffix
+from scrimp.text.tabular._file import Table, has_table_suffix
 
 FileName = str | os.PathLike[str]
 Direction = tuple[str, str]  # the source and target languages

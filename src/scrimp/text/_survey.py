@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from scrimp.errors import InputError
-from scrimp.text._decoding import decompressor_bytes
+from scrimp.text._encoding import decompressor_bytes
 from scrimp.text._reading import line_bytes, require_regular, shortened
 from scrimp.text._slips import Slip, SlipFinder
 from scrimp.text._sources import Block, TextFile, read_together

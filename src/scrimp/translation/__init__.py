@@ -1,1 +1,1 @@
-"""Translation models, their training, search and run folders. Private."""
+"""Translation: settings, run folders, backends, training and inference."""

@@ -1,0 +1,120 @@
+"""safetensors files, written and read as streams of bytes.
+
+The library checks the header. It does not move the data, because it would map or copy whole
+tensors, and both count against the budget.
+"""
+
+import json
+import math
+import zlib
+from collections import deque
+from collections.abc import Iterable, Mapping
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from scrimp.errors import InputError
+from scrimp.utils._files import replacing
+
+Layout = Mapping[str, tuple[str, tuple[int, ...]]]  # each tensor's element type and shape
+
+_ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "U8": 1, "I8": 1}
+_BLOCK = 2**18
+_LARGEST_HEADER = 2**24  # room for over 100,000 tensors
+# The header opens with the file's CRC-32, taken while these eight digits are zeros.
+_CRC_PREFIX = b'{"__metadata__":{"crc32":"'
+_CRC_AT = 8 + len(_CRC_PREFIX)
+_NO_CRC = b"0" * 8
+
+
+class DamagedFile(InputError):
+    def __init__(self, path: Path, reason: object) -> None:
+        super().__init__(f"{path} is damaged ({reason})")
+
+
+def write_tensors(
+    path: Path, layout: Layout, data: Iterable[NDArray[np.uint8]], notes: Mapping[str, Any]
+) -> None:
+    """`data` is the tensors' bytes, in order. `notes` go under the metadata key `scrimp`."""
+    metadata = {"crc32": _NO_CRC.decode(), "format": "pt", "scrimp": json.dumps(notes)}
+    entries: dict[str, object] = {"__metadata__": metadata}
+    for name, span in _spans(layout).items():
+        entries[name] = {"dtype": layout[name][0], "shape": layout[name][1], "data_offsets": span}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    if len(header) > _LARGEST_HEADER:
+        raise InputError(f"{path} would list too many tensors. Use fewer layers, or share more.")
+    header = len(header).to_bytes(8, "little") + header
+    with replacing(path) as file:
+        file.write(header)
+        crc = zlib.crc32(header)
+        for part in data:
+            file.write(part.data)
+            crc = zlib.crc32(part.data, crc)
+        file.seek(_CRC_AT)
+        file.write(b"%08x" % crc)
+
+
+def read_notes(path: Path) -> dict[str, Any]:
+    """Check the whole file and return its notes. One saved by another tool may have none."""
+    try:
+        with path.open("rb") as raw:
+            if int.from_bytes(raw.read(8), "little") > _LARGEST_HEADER:
+                raise ValueError(f"its header is above the limit of {_LARGEST_HEADER >> 20} MiB")
+        with safe_open(path, "np") as file:
+            notes = json.loads((file.metadata() or {}).get("scrimp", "{}"))
+        with path.open("rb") as raw:
+            start, stated = raw.read(_CRC_AT), raw.read(len(_NO_CRC))
+            crc = zlib.crc32(start + _NO_CRC)
+            while block := raw.read(_BLOCK):
+                crc = zlib.crc32(block, crc)
+    except (OSError, SafetensorError, ValueError, RecursionError) as error:
+        raise DamagedFile(path, error) from error
+    if start.endswith(_CRC_PREFIX) and stated != b"%08x" % crc:
+        raise DamagedFile(path, "its checksum does not match")
+    return dict(notes) if isinstance(notes, dict) else {}
+
+
+class TensorReader:
+    """The bytes of some tensors of a checked file, as if they lay end to end."""
+
+    def __init__(self, path: Path, wanted: Layout, way_out: str, *, whole: bool) -> None:
+        """With `whole`, the file must hold nothing else."""
+        with safe_open(path, "np") as file:
+            stored = {name: file.get_slice(name) for name in file.offset_keys()}
+            found = {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in stored.items()}
+        foreign = [name for name, (dtype, _) in found.items() if dtype not in _ITEM_BYTES]
+        for name in (*wanted, *(found if whole else foreign)):
+            if found.get(name) != wanted.get(name):
+                raise InputError(
+                    f"{path} does not match: for {name!r} it has {found.get(name, 'nothing')}, "
+                    f"not {wanted.get(name, 'nothing')}. {way_out}"
+                )
+        # The format has no gaps: the data are the file's last bytes, in the order of the offsets.
+        spans = _spans(found)
+        base = path.stat().st_size - max(end for _, end in spans.values())
+        self._path = path
+        self._unread = deque((base + spans[name][0], base + spans[name][1]) for name in wanted)
+
+    def fill(self, buffer: NDArray[np.uint8]) -> None:
+        """Read the next bytes."""
+        with self._path.open("rb") as file:
+            while len(buffer):
+                start, end = self._unread.popleft()
+                count = min(len(buffer), end - start)
+                file.seek(start)
+                if file.readinto(buffer[:count].data) != count:
+                    raise DamagedFile(self._path, "it was cut short while in use")
+                if start + count < end:
+                    self._unread.appendleft((start + count, end))
+                buffer = buffer[count:]
+
+
+def _spans(layout: Layout) -> dict[str, tuple[int, int]]:
+    sizes = [_ITEM_BYTES[dtype] * math.prod(shape) for dtype, shape in layout.values()]
+    bounds = list(accumulate(sizes, initial=0))
+    return dict(zip(layout, pairwise(bounds), strict=True))

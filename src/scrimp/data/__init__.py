@@ -1,0 +1,1 @@
+"""From token ids on disk to batches on a device."""

@@ -1,0 +1,89 @@
+"""Which pairs each update trains on: a function of the seed and the update's number."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scrimp.data._corpus import Batch, Corpus
+from scrimp.utils._keys import keyed_bits, keyed_order
+
+_POOLS, _TIES, _BATCHES = range(10, 13)  # keys, distinct from dropout's
+
+
+@dataclass(frozen=True)
+class BatchSize:
+    count: int
+    unit: Literal["tokens", "sentences"]  # tokens are the targets', with their end tokens
+
+    @property
+    def pool_pairs(self) -> int:
+        """Pairs that are sorted together: enough for dozens of batches."""
+        return max(2**15, self.count * (2 if self.unit == "tokens" else 32))
+
+    @property
+    def most_sentences(self) -> int:
+        return max(1, self.count // 2) if self.unit == "tokens" else self.count
+
+    def most_targets(self, longest: int) -> int:
+        """Target tokens in a batch, if no sentence has more than `longest`."""
+        return max(self.count, longest) if self.unit == "tokens" else self.count * longest
+
+    def host_bytes(self, pairs: int | None) -> int:
+        """For one sorted pool and one batch, neither larger than a corpus of that many `pairs`."""
+        most = pairs or self.pool_pairs
+        return 64 * min(self.pool_pairs, most) + 1024 * min(self.most_sentences, most)
+
+    def cuts(self, lengths: NDArray[np.integer]) -> list[int]:
+        """Where batches begin and end along these target lengths."""
+        if self.unit == "sentences":
+            return [*range(0, len(lengths), self.count), len(lengths)]
+        before = np.concatenate([[0], np.cumsum(lengths)])
+        cuts = [0]
+        while (start := cuts[-1]) < len(lengths):
+            end = int(np.searchsorted(before, before[start] + self.count, side="right")) - 1
+            cuts.append(max(end, start + 1))
+        return cuts
+
+
+class Batches:
+    """Batches of similar length, from a corpus of any size, in constant memory.
+
+    Pair i belongs to pool i mod P, so every pool spans the whole corpus. A pool is sorted by
+    length and cut into batches. Each epoch shuffles the pools, the pairs of equal length, and the
+    batches within a pool. None of that changes how many batches a pool has, so any update's
+    batch is found without going through the earlier ones.
+    """
+
+    def __init__(self, corpus: Corpus, size: BatchSize, seed: int) -> None:
+        self._corpus = corpus
+        self._size = size
+        self._seed = seed
+        self._pools = -(-corpus.counts.pairs // size.pool_pairs)
+        self._batches_in_pool = np.array([len(self._cut(0, pool)) for pool in range(self._pools)])
+        self.per_epoch = int(self._batches_in_pool.sum())
+        self._open: tuple[int, int] | None = None
+        self._open_batches: list[NDArray[np.int64]] = []
+
+    def for_update(self, step: int) -> Batch:
+        """The batch of update `step`, counted from 1."""
+        epoch, place = divmod(step - 1, self.per_epoch)
+        pools = keyed_order(self._pools, self._seed, epoch, _POOLS)
+        ends = np.cumsum(self._batches_in_pool[pools])
+        turn = int(np.searchsorted(ends, place, side="right"))
+        pool = int(pools[turn])
+        if self._open != (epoch, pool):
+            self._open, self._open_batches = (epoch, pool), self._cut(epoch, pool)
+        return self._corpus.batch(self._open_batches[place - ends[turn]])  # counts from the end
+
+    def _cut(self, epoch: int, pool: int) -> list[NDArray[np.int64]]:
+        numbers = np.arange(pool, self._corpus.counts.pairs, self._pools)
+        records = self._corpus.records(numbers)
+        ties = keyed_bits(self._seed, epoch, _TIES, numbers)
+        order = np.lexsort((ties, records["source"], records["target"]))
+        numbers = numbers[order]
+        spans = list(pairwise(self._size.cuts(records["target"][order])))
+        shuffled = keyed_order(len(spans), self._seed, epoch, _BATCHES, pool)
+        return [numbers[slice(*spans[index])] for index in shuffled]

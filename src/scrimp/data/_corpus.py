@@ -1,0 +1,152 @@
+"""Token ids on disk. They are read, never mapped, since mapped pages count as resident."""
+
+import json
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scrimp.text._reading import windows
+from scrimp.text._vocabulary import Ids, Vocabulary
+from scrimp.utils._files import file_crc32, replacing, write_whole
+
+# For each pair: where its ids start, and the lengths of its sides with their end tokens.
+# A line with no translation has a source of length 0, and is read back as its own source.
+_RECORD = struct.Struct("<qii")
+_RECORD_DTYPE = np.dtype([("start", "<i8"), ("source", "<i4"), ("target", "<i4")])
+_IDS, _INDEX, _MANIFEST = ".ids", ".index", ".json"
+_BLOCK_TOKENS = 2**14
+_BLOCK_CHARS = 2**16
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Sentence pairs, each side with its end token."""
+
+    numbers: NDArray[np.int64]  # each pair's place in the corpus, which keys its dropout
+    sources: list[Ids]
+    targets: list[Ids]
+
+    def __getitem__(self, span: slice) -> "Batch":
+        return Batch(self.numbers[span], self.sources[span], self.targets[span])
+
+    def lengths(self) -> tuple[list[int], list[int]]:
+        return list(map(len, self.sources)), list(map(len, self.targets))
+
+    @property
+    def target_tokens(self) -> int:
+        return sum(map(len, self.targets))
+
+    def to_bytes(self) -> bytes:
+        head = np.concatenate([[len(self.numbers)], self.numbers, *self.lengths()], dtype=np.int64)
+        return head.tobytes() + b"".join(ids.tobytes() for ids in self.sources + self.targets)
+
+    @staticmethod
+    def from_bytes(data: bytes) -> "Batch":
+        count = int(np.frombuffer(data, np.int64, 1)[0])
+        head = np.frombuffer(data, np.int64, 1 + 3 * count)
+        ids = np.frombuffer(data, np.int32, offset=head.nbytes)
+        bounds = pairwise([0, *head[1 + count :].cumsum().tolist()])
+        sentences = [ids[start:end] for start, end in bounds]
+        return Batch(head[1 : 1 + count], sentences[:count], sentences[count:])
+
+
+@dataclass
+class Counts:
+    pairs: int = 0
+    blank: int = 0  # pairs left out for a blank side
+    too_long: int = 0  # pairs left out for a side above the limit
+    source_tokens: int = 0
+    target_tokens: int = 0
+
+    def add(self, lengths: list[int]) -> bytes:
+        """Count a pair that is kept, and return its record."""
+        source, target = [0, *lengths][-2:]
+        record = _RECORD.pack(self.source_tokens + self.target_tokens, source, target)
+        self.pairs += 1
+        self.source_tokens += source
+        self.target_tokens += target
+        return record
+
+
+class Corpus:
+    """Three files, whose names are `stem` with a suffix."""
+
+    def __init__(self, stem: Path, counts: Counts) -> None:
+        self._ids, self._index = stem.with_suffix(_IDS), stem.with_suffix(_INDEX)
+        self.counts = counts
+
+    @staticmethod
+    def load(stem: Path, origin: str) -> "Corpus | None":
+        """The corpus that is there, if it is whole and was built from `origin`."""
+        try:
+            manifest = json.loads(stem.with_suffix(_MANIFEST).read_bytes())
+            corpus = Corpus(stem, Counts(**manifest["counts"]))
+            return corpus if manifest == corpus._manifest(origin) else None
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    @staticmethod
+    def build(
+        stem: Path,
+        origin: str,
+        examples: Iterable[Sequence[str]],
+        vocabulary: Vocabulary,
+        max_len: int,
+    ) -> "Corpus":
+        """Each example is a source and a target, or a target alone."""
+        corpus = Corpus(stem, counts := Counts())
+        with replacing(corpus._ids) as ids, replacing(corpus._index) as index:
+            for block in windows(examples, lambda example: sum(map(len, example)), _BLOCK_CHARS):
+                sides = (
+                    vocabulary.encode_all(side, max_len + 1) for side in zip(*block, strict=True)
+                )
+                tokens: list[int] = []
+                for example in zip(*sides, strict=True):
+                    if not all(example):
+                        counts.blank += 1
+                    elif max(map(len, example)) > max_len:
+                        counts.too_long += 1
+                    else:
+                        index.write(counts.add([len(side) + 1 for side in example]))
+                        for side in example:
+                            tokens += side
+                            tokens.append(vocabulary.end)
+                ids.write(np.array(tokens, np.int32).data)
+        write_whole(stem.with_suffix(_MANIFEST), json.dumps(corpus._manifest(origin)).encode())
+        return corpus
+
+    def records(self, numbers: NDArray[np.int64]) -> NDArray[np.void]:
+        """The `start`, `source` length and `target` length of each of these pairs."""
+        raw = bytearray()
+        with self._index.open("rb", buffering=0) as index:
+            for number in numbers.tolist():
+                index.seek(number * _RECORD.size)
+                raw += index.read(_RECORD.size)
+        return np.frombuffer(raw, _RECORD_DTYPE)
+
+    def batch(self, numbers: NDArray[np.int64]) -> Batch:
+        batch = Batch(numbers, [], [])
+        with self._ids.open("rb", buffering=0) as file:
+            for start, source, target in self.records(numbers).tolist():
+                file.seek(4 * start)
+                ids = np.frombuffer(file.read(4 * (source + target)), np.int32)
+                batch.sources.append(ids[: source or target])
+                batch.targets.append(ids[source:])
+        return batch
+
+    def sample(self, tokens: int) -> Iterator[list[Ids]]:
+        """Evenly spaced targets with about so many tokens in all, a block at a time."""
+        counts = self.counts
+        numbers = range(0, counts.pairs, -(-counts.target_tokens // tokens))
+        step = max(1, _BLOCK_TOKENS * counts.pairs // counts.target_tokens)
+        for start in range(0, len(numbers), step):
+            yield self.batch(np.array(numbers[start : start + step])).targets
+
+    def _manifest(self, origin: str) -> dict[str, object]:
+        checksums = [file_crc32(path) for path in (self._ids, self._index)]
+        return {"origin": origin, "counts": asdict(self.counts), "crc32": checksums}

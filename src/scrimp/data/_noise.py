@@ -1,0 +1,47 @@
+"""The damage that a denoising model learns to undo (Lample et al., 2018)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scrimp.data._corpus import Batch
+from scrimp.text._vocabulary import Ids
+from scrimp.utils._keys import keyed_uniform
+
+_SHUFFLE, _DROP, _BLANK = range(20, 23)  # keys, distinct from those of dropout and batches
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Shuffles, drops and blanks whole words, in that order."""
+
+    shuffle: float  # a word's position gets up to this much added before they are sorted
+    dropout: float
+    blank: float
+    blank_id: int
+    word_starts: NDArray[np.bool_]  # for each piece
+
+    def applied(self, batch: Batch, key: tuple[int, ...]) -> Batch:
+        """The batch with damaged sources. Each depends on the key and its own number alone."""
+        ids = np.concatenate([source[:-1] for source in batch.sources])
+        lengths = np.array([len(source) - 1 for source in batch.sources])
+        firsts = np.cumsum(lengths) - lengths
+        starts = self.word_starts[ids]
+        starts[firsts] = True
+        sentence = np.repeat(np.arange(len(lengths)), lengths)
+        word = np.cumsum(starts)
+        word -= word[firsts][sentence]
+
+        def draws(site: int) -> NDArray[np.float64]:
+            """One for each piece, and the same for all pieces of a word."""
+            return keyed_uniform(*key, site, batch.numbers[sentence], word)
+
+        order = np.lexsort((word + self.shuffle * draws(_SHUFFLE), sentence))
+        luck = draws(_DROP)
+        kept = luck >= np.minimum(self.dropout, np.maximum.reduceat(luck, firsts))[sentence]
+        ids = np.where(draws(_BLANK) < self.blank, np.int32(self.blank_id), ids)
+        bounds = np.add.reduceat(kept, firsts, dtype=np.int64).cumsum()
+        parts = np.split(ids[order[kept[order]]], bounds[:-1])
+        sources: list[Ids] = [np.append(part, batch.sources[0][-1]) for part in parts]
+        return Batch(batch.numbers, sources, batch.targets)

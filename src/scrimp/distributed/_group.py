@@ -1,0 +1,165 @@
+"""The collectives that scrimp uses. A lone process runs the same code, with nothing to send.
+
+Messages are JSON or raw bytes, because torch's object collectives unpickle what they receive.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from scrimp.errors import BudgetTooSmall, InputError, ScrimpError
+from scrimp.memory._devices import get_device, is_out_of_memory
+
+LOST_A_RANK = (
+    "Another rank has ended or cannot be reached. Its own output has the cause. What was saved "
+    "is intact: start the same command again on every machine."
+)
+_HOST = torch.device("cpu")
+
+
+@contextmanager
+def talking() -> Iterator[None]:
+    """gloo reports a lost peer as a plain RuntimeError."""
+    try:
+        yield
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        raise ScrimpError(f"{LOST_A_RANK}\n({str(error).strip().splitlines()[0]})") from error
+
+
+def reduced(
+    numbers: Sequence[float], how: str, wire: torch.device, group: Any = None
+) -> list[float]:
+    """The "SUM" or the "MAX" of each number, over a process group."""
+    tensor = torch.tensor(numbers, dtype=torch.float64, device=wire)
+    with talking():
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, how), group)
+    return tensor.tolist()
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Every rank must make the same calls in the same order. Rank 0 leads."""
+
+    rank: int = 0
+    size: int = 1
+    wire: torch.device = _HOST  # where host data must be to travel: NCCL alone takes no CPU tensor
+
+    @staticmethod
+    def current() -> "Ranks":
+        """torch's default process group, or this process alone if there is none."""
+        if not dist.is_available() or not dist.is_initialized():
+            return ALONE
+        wire = _HOST if "cpu" in dist.get_backend_config() else get_device("cuda").torch
+        return Ranks(dist.get_rank(), dist.get_world_size(), wire)
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, *numbers: float) -> list[float]:
+        return self._reduce(numbers, "SUM")
+
+    def max(self, *numbers: float) -> list[float]:
+        return self._reduce(numbers, "MAX")
+
+    def share(self, value: Any) -> Any:
+        """The leader's value, which must be JSON."""
+        return json.loads(self.share_bytes(json.dumps(value).encode()))
+
+    def share_bytes(self, data: bytes, sender: int = 0) -> bytes:
+        if self.size == 1:
+            return data
+        length = torch.tensor([len(data)], device=_HOST)
+        self.broadcast_(length, sender)
+        buffer = bytearray(data if self.rank == sender else int(length))
+        if buffer:
+            self.broadcast_(torch.frombuffer(buffer, dtype=torch.uint8), sender)
+        return bytes(buffer)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, which must be JSON."""
+        data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        ones, sent = [1] * self.size, [len(data)] * self.size
+        received = self.exchange(torch.tensor(sent, device=_HOST), ones, ones).tolist()
+        parts = torch.split(self.exchange(data.repeat(self.size), sent, received), received)
+        return [json.loads(part.numpy().tobytes()) for part in parts]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails on any rank it fails on all, so that none is left waiting."""
+        failure = None
+        try:
+            yield
+        except ScrimpError as error:
+            failure = error
+        (first,) = self.max(self.size - self.rank if failure else 0)
+        if not first:
+            return
+        report = [isinstance(failure, InputError), getattr(failure, "minimum_bytes", None)]
+        data = json.dumps([str(failure), *report]).encode()
+        sender = self.size - int(first)
+        message, is_input, minimum = json.loads(self.share_bytes(data, sender))
+        if failure:
+            raise failure
+        message = f"On rank {sender}: {message}"
+        if minimum is not None:
+            raise BudgetTooSmall(message, minimum)
+        raise InputError(message) if is_input else ScrimpError(message)
+
+    def exchange(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Send so many of `rows` to each rank in turn. Return those that came, by sender."""
+        if self.size == 1:
+            return rows
+        outgoing = self._ready(rows)
+        incoming = outgoing.new_empty(sum(received), *rows.shape[1:])
+        with talking():
+            dist.all_to_all_single(incoming, outgoing, list(received), list(sent))
+        return incoming.to(rows.device)
+
+    def broadcast_(self, tensor: Tensor, sender: int = 0) -> None:
+        if self.size > 1:
+            with talking():
+                dist.broadcast(moved := self._ready(tensor), sender)
+            tensor.copy_(moved)
+
+    def move_(self, tensor: Tensor, sender: int, receiver: int) -> None:
+        """Copy one rank's tensor to another's. Only those two call it."""
+        if sender != receiver:
+            moved = self._ready(tensor)
+            with talking():
+                dist.send(moved, receiver) if self.rank == sender else dist.recv(moved, sender)
+            tensor.copy_(moved)
+
+    # gloo's reduce-scatter and all-gather copy their whole input. These two work in place.
+    def sum_to_owners_(self, flat: Tensor, sections: Sequence[int]) -> None:
+        """Leave the sum over all ranks in each one's own section. The others are undefined."""
+        self._for_each_owner(dist.reduce, flat, sections)
+
+    def spread_from_owners_(self, flat: Tensor, sections: Sequence[int]) -> None:
+        self._for_each_owner(dist.broadcast, flat, sections)
+
+    def _for_each_owner(self, collective: Any, flat: Tensor, sections: Sequence[int]) -> None:
+        if self.size > 1:
+            parts = enumerate(torch.split(flat, list(sections)))
+            with talking():
+                for work in [collective(p, owner, async_op=True) for owner, p in parts if len(p)]:
+                    work.wait()
+
+    def _reduce(self, numbers: Sequence[float], how: str) -> list[float]:
+        if self.size == 1:
+            return list(map(float, numbers))
+        return reduced(numbers, how, self.wire)
+
+    def _ready(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.wire) if tensor.is_cpu else tensor
+
+
+ALONE = Ranks()

@@ -1,0 +1,89 @@
+"""Forming the process group that torchrun describes, and noticing when a rank is gone."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from itertools import count
+
+import torch
+import torch.distributed as dist
+
+from scrimp.distributed._group import ALONE, LOST_A_RANK, Ranks, talking
+from scrimp.distributed._launch import launch
+from scrimp.memory._devices import Device
+
+_log = logging.getLogger("scrimp")
+# Ranks may wait hours for the leader to read a corpus. A death is found by the pulse instead.
+_PATIENCE = timedelta(days=1)
+_PULSE_SECONDS = 2
+_SILENCE_SECONDS = 40
+_GRACE_SECONDS = 5
+_WORKING, _DONE, _FAILED = range(3)
+_groups_formed = count()
+
+
+@contextmanager
+def joined(device: Device) -> Iterator[Ranks]:
+    """The ranks of this launch. A group that the program has formed itself is used as it is."""
+    if launch().size == 1:
+        yield ALONE
+        return
+    device.bind()  # NCCL would otherwise open a context on card 0
+    with ExitStack() as stack:
+        with talking():
+            if not dist.is_initialized():
+                _form_group(device)
+                stack.callback(dist.destroy_process_group)
+            stack.enter_context(_pulse(device))
+        yield Ranks.current()
+
+
+def _form_group(device: Device) -> None:
+    store, rank, size = next(dist.rendezvous("env://", timeout=_PATIENCE))  # type: ignore[attr-defined]
+    # torchrun's store outlives a group, and still holds its addresses.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    dist.init_process_group(
+        "gloo" if device.is_host else "cpu:gloo,cuda:nccl",
+        store=dist.PrefixStore(f"scrimp/{attempt}/{next(_groups_formed)}", store),  # type: ignore[attr-defined]
+        rank=rank,
+        world_size=size,
+        timeout=_PATIENCE,
+    )
+
+
+@contextmanager
+def _pulse(device: Device) -> Iterator[None]:
+    """End this process if a rank falls silent.
+
+    A killed process closes its sockets, and gloo then fails at once. But NCCL waits on, and so
+    does gloo when a whole machine is gone, and Python cannot interrupt either of them.
+    """
+    group = dist.new_group(backend="gloo", timeout=timedelta(seconds=_SILENCE_SECONDS))
+    left, state = threading.Event(), _WORKING
+
+    def beat() -> None:
+        device.bind()
+        worst = torch.tensor([_WORKING], device="cpu")
+        with suppress(RuntimeError):
+            while worst.item() == _WORKING:
+                left.wait(_PULSE_SECONDS)
+                dist.all_reduce(worst.fill_(state), dist.ReduceOp.MAX, group)
+            if worst.item() == _DONE:
+                return
+        if not left.wait(_GRACE_SECONDS):
+            _log.error(LOST_A_RANK)
+            os._exit(1)
+
+    thread = threading.Thread(target=beat, name="scrimp-pulse", daemon=True)
+    thread.start()
+    try:
+        yield
+        state = _DONE
+    finally:
+        state = state or _FAILED
+        left.set()
+        thread.join()
+        dist.destroy_process_group(group)

@@ -1,1 +1,0 @@
-"""Batches made ahead of time, on the right device. Private."""

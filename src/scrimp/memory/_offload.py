@@ -1,0 +1,99 @@
+"""Where arrays wait when the budget has no room for them: on disk, or for a card, on the host."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from scrimp.memory import _host
+from scrimp.memory._devices import Device
+from scrimp.memory._sizes import format_size
+from scrimp.memory._windows import Streamed
+from scrimp.utils._files import writing_to
+
+_IN_RAM = ("tmpfs", "ramfs", "devtmpfs", "rootfs", "hugetlbfs")
+
+
+class Overflow:
+    """The place for one device's streamed arrays."""
+
+    def __init__(self, device: Device, folder: Path) -> None:
+        """`folder` need not exist yet: only its file system matters."""
+        self._device = device
+        folder = folder.resolve()
+        self._folder = next(path for path in (folder, *folder.parents) if path.is_dir())
+
+    def obstacle(self, nbytes: int, saved_bytes: int) -> str | None:
+        """Why so many bytes cannot go here, with room left for a save, if they cannot."""
+        if not self._device.is_host:
+            place, free = "host memory", _host.available_bytes() - _host.resident_bytes()
+        elif is_in_ram(self._folder):
+            return f"{self._folder} is kept in RAM; put --out on a disk"
+        elif not os.access(self._folder, os.W_OK):
+            return f"{self._folder} cannot be written; give another --out"
+        else:
+            place, free = str(self._folder), shutil.disk_usage(self._folder).free
+            nbytes += saved_bytes
+        if free < nbytes:
+            return (
+                f"{place} has {format_size(free)} free of the {format_size(nbytes)} that it needs"
+            )
+        return None
+
+    def zeros(self, count: int, dtype: torch.dtype) -> Streamed:
+        if self._device.is_host:
+            return _OnDisk(count, dtype, self._folder)
+        return _OnHost(count, dtype, self._device.torch)
+
+
+def is_in_ram(folder: Path) -> bool:
+    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
+    # Of two mounts at one place, the later one hides the other.
+    mount = max(reversed(mounts), key=lambda m: len(m.mountpoint), default=None)
+    return mount is not None and (
+        mount.fstype in _IN_RAM or mount.device.startswith(("/dev/zram", "/dev/ram"))
+    )
+
+
+class _OnDisk(Streamed):
+    """A file with no name, which the system removes however the process ends.
+
+    It is read and written, never mapped, since mapped pages count as resident.
+    """
+
+    def __init__(self, count: int, dtype: torch.dtype, folder: Path) -> None:
+        super().__init__(count, dtype, torch.device("cpu"))
+        self._folder = folder
+        with writing_to(folder):
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+            self._file.truncate(count * dtype.itemsize)
+            if count and hasattr(os, "posix_fallocate"):  # so that it cannot run out later
+                os.posix_fallocate(self._file.fileno(), 0, count * dtype.itemsize)
+
+    def read(self, start: int, window: Tensor) -> None:
+        self._file.seek(start * self.dtype.itemsize)
+        self._file.readinto(window.numpy().data)
+
+    def write(self, start: int, window: Tensor) -> None:
+        with writing_to(self._folder):
+            self._file.seek(start * self.dtype.itemsize)
+            self._file.write(window.numpy().data)
+            self._file.flush()
+
+
+class _OnHost(Streamed):
+    def __init__(self, count: int, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(count, dtype, device)
+        self._values = torch.zeros(count, dtype=dtype, device="cpu")
+
+    def read(self, start: int, window: Tensor) -> None:
+        window.copy_(self._values[start : start + len(window)])
+
+    def write(self, start: int, window: Tensor) -> None:
+        self._values[start : start + len(window)].copy_(window)

@@ -1,0 +1,1 @@
+"""scrimp's own architectures, with hand-written backward passes."""

@@ -1,0 +1,54 @@
+"""From a spec to its architecture's model, footprint and decoder."""
+
+import torch
+
+from scrimp.models._model import Model
+from scrimp.models._spec import Spec
+from scrimp.models.recurrent._decoding import RecurrentDecoding
+from scrimp.models.recurrent._footprint import RecurrentFootprint
+from scrimp.models.recurrent._model import Recurrent
+from scrimp.models.recurrent._spec import RecurrentSpec
+from scrimp.models.transformer._decoding import Decoding
+from scrimp.models.transformer._footprint import TransformerFootprint
+from scrimp.models.transformer._model import Transformer
+from scrimp.models.transformer._spec import TransformerSpec
+from scrimp.ops._compute import Compute
+from scrimp.ops._weights import Weights
+from scrimp.planner._footprint import Footprint
+from scrimp.search._beam_search import Decoder
+from scrimp.sparse._shard import Shard
+from scrimp.text._vocabulary import Ids
+
+
+def build_model(
+    spec: Spec,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    trainable: bool,
+    shards: dict[str, Shard] | None = None,
+) -> Model:
+    """Its weights are allocated but not yet filled."""
+    weights = Weights(
+        spec.shapes, device, dtype, trainable=trainable, narrowed=spec.narrowed, shards=shards or {}
+    )
+    if isinstance(spec, RecurrentSpec):
+        return Recurrent(spec, weights)
+    assert isinstance(spec, TransformerSpec)
+    return Transformer(spec, weights)
+
+
+def footprint_of(spec: Spec, dtype: torch.dtype) -> Footprint:
+    if isinstance(spec, RecurrentSpec):
+        return RecurrentFootprint(spec, dtype.itemsize)
+    assert isinstance(spec, TransformerSpec)
+    return TransformerFootprint(spec, dtype.itemsize)
+
+
+def start_decoding(
+    model: Model, sources: list[Ids], beam: int, steps: int, compute: Compute
+) -> Decoder:
+    if isinstance(model, Recurrent):
+        return RecurrentDecoding(model, sources, beam, compute)
+    assert isinstance(model, Transformer)
+    return Decoding(model, sources, beam, steps, compute)

@@ -1,0 +1,55 @@
+"""The memory arithmetic that all architectures share."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from scrimp.models._spec import Spec
+from scrimp.ops._geometry import WIDEN_ELEMENTS, weight_block
+
+
+@dataclass(frozen=True)
+class ModelFootprint:
+    spec: Spec
+    operand_size: int  # bytes in an operand of a matrix product: 4, or 2 in bf16
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.spec.shapes.values()))
+
+    @property
+    def vocab_size(self) -> int:
+        return self.spec.vocab_size
+
+    @property
+    def dim(self) -> int:
+        return self.spec.dim
+
+    @cached_property
+    def largest_block(self) -> int:
+        return _largest_block(shape for shape in self.spec.shapes.values() if len(shape) == 2)
+
+    def weight_bytes(self) -> int:
+        narrowed = sum(math.prod(self.spec.shapes[name]) for name in self.spec.narrowed)
+        return 4 * self.parameters + self.narrow_bytes(narrowed)
+
+    def narrow_bytes(self, elements: int) -> int:
+        """For the bf16 copy of fp32 values, if products need one."""
+        return 0 if self.operand_size == 4 else self.operand_size * elements
+
+    def logits_bytes(self, rows: int, filler_rows: int = 0) -> int:
+        """As operands and in fp32, though filler rows are never widened."""
+        real = rows * self.vocab_size
+        filler = self.operand_size * filler_rows * self.vocab_size
+        return 4 * real + self.narrow_bytes(real) + filler
+
+    def staging_bytes(self, matrices: Iterable[tuple[int, ...]]) -> int:
+        """A block of a weight's gradient in bf16, and a slice of it in fp32."""
+        block = _largest_block(matrices)
+        narrow = self.narrow_bytes(block)
+        return narrow and narrow + 4 * min(block, WIDEN_ELEMENTS)
+
+
+def _largest_block(matrices: Iterable[tuple[int, ...]]) -> int:
+    return max(weight_block(height) * width for height, width in matrices)

@@ -1,0 +1,87 @@
+"""What the engine asks of a model, and the parts that all architectures share."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from scrimp.data._corpus import Batch
+from scrimp.models._spec import LANGUAGE_TAG, Spec
+from scrimp.ops._compute import Compute
+from scrimp.ops._dropout import KeyedDropout
+from scrimp.ops._embeddings import TaggedTable
+from scrimp.ops._geometry import spans
+from scrimp.ops._weights import Weights
+from scrimp.planner._plan import Piece
+from scrimp.text._sources import Direction
+
+FILLER = -100  # the label of a row that holds no token
+_INIT_ELEMENTS = 2**18
+
+
+class Model(ABC):
+    """Holds the weights of all directions, and runs in one."""
+
+    def __init__(self, spec: Spec, weights: Weights) -> None:
+        self.spec = spec
+        self.weights = weights
+        self._bind()
+        self.dtype = self.projection.operand.dtype
+
+    def toward(self, direction: Direction) -> Self:
+        """The same weights, running in another direction."""
+        other = copy.copy(self)
+        other.spec = self.spec.toward(direction)
+        other._bind()
+        return other
+
+    def _bind(self) -> None:
+        """Look up the weight that has each role in this direction."""
+        spec, weights = self.spec, self.weights
+        self.layers = {role: weights[spec.stored(role)] for role in spec.layer_roles}
+        self.projection = weights[spec.stored("tables.output")]
+        self.source_table = weights.table(spec.source_table)
+        self.target_table = weights.table(spec.target_table)
+        if LANGUAGE_TAG in spec.roles:
+            tag = weights[spec.stored(LANGUAGE_TAG)]
+            self.target_table = TaggedTable(self.target_table, tag.value, tag.grad)
+
+    @abstractmethod
+    def score(self, batch: Batch, compute: Compute, piece: Piece) -> Tensor:
+        """The summed cross-entropy of the targets."""
+
+    @abstractmethod
+    def add_gradients(
+        self,
+        batch: Batch,
+        compute: Compute,
+        piece: Piece,
+        dropout: KeyedDropout | None,
+        smoothing: float,
+        scale: float,
+    ) -> Tensor:
+        """Return the summed loss, and add the gradient of `scale` times it to the weights'."""
+
+    def initialise(self, seed: int) -> None:
+        """Draw the weights on the host, so that a seed means the same on every device."""
+        generator = torch.Generator().manual_seed(seed)
+        for name, shape in self.weights.shapes.items():
+            if len(shape) == 1 and not name.startswith("tables"):
+                self.weights[name].value.fill_(1 if ".scale" in name else 0)
+                continue
+            # All but the tables follow Glorot and Bengio (2010).
+            variance = 1 / self.spec.dim if name.startswith("tables") else 2 / sum(shape)
+            bound = math.sqrt(3 * variance)
+            for span in spans(math.prod(shape), _INIT_ELEMENTS):
+                drawn = torch.empty(span.stop - span.start, dtype=torch.float32, device="cpu")
+                drawn.uniform_(-bound, bound, generator=generator)
+                self.weights.write(name, span.start, drawn)
+        self.weights.refresh_operands()
+
+    def log_probabilities(self, hidden: Tensor, live: int, compute: Compute) -> Tensor:
+        """Of each piece, for the first `live` rows."""
+        logits = compute.stack.cast(compute.linear(hidden, self.projection)[:live], torch.float32)
+        return torch.log_softmax(logits, 1, out=logits)

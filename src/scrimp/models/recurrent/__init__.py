@@ -1,0 +1,1 @@
+"""The LSTM and GRU encoder-decoder with attention."""

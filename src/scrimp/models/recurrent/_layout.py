@@ -1,0 +1,51 @@
+"""Sentences packed by time step, so that a batch shrinks as they end and padding costs nothing."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from scrimp.memory._arena import Stack
+from scrimp.ops._dropout import KeyedDropout
+from scrimp.ops.recurrent._sweep import step_rows
+from scrimp.text._vocabulary import Ids
+
+
+class TimeMajor:
+    """Row order: every sentence's first token, longest sentence first, then the second tokens."""
+
+    def __init__(self, sentences: list[Ids], stack: Stack) -> None:
+        self._stack = stack
+        self.lengths = np.array([len(sentence) for sentence in sentences])
+        self.order = np.argsort(-self.lengths, kind="stable")
+        filled = np.arange(self.lengths.max())[:, None] < self.lengths[self.order]
+        self._position, place = np.nonzero(filled)
+        self._sentence = self.order[place]
+        self.steps = step_rows(filled.sum(1).tolist())
+        self.rows = len(place)
+        self._token = (np.cumsum(self.lengths) - self.lengths)[self._sentence] + self._position
+        self._dropout: tuple[KeyedDropout, Tensor] | None = None
+
+    def column(self, tokens: Ids) -> Tensor:
+        """One id for each row, from the sentences' ids laid end to end."""
+        return self.on_device(tokens[self._token].astype(np.int64))
+
+    def grid_rows(self, order: NDArray[np.intp], width: int) -> NDArray[np.int64]:
+        """For the sentences in `order`, the row at each position, or −1 past the end."""
+        rows = np.full((len(self.lengths), width), -1, np.int64)
+        rows[self._sentence, self._position] = np.arange(self.rows)
+        return rows[order]
+
+    def use_dropout(self, dropout: KeyedDropout | None, numbers: NDArray[np.int64]) -> None:
+        if dropout is not None:
+            self._dropout = dropout, dropout.token_keys(numbers[self._sentence], self._position)
+
+    def drop_(self, x: Tensor, site: int) -> Tensor:
+        """Apply the site's mask. The same call on a gradient is its backward pass."""
+        if self._dropout is None:
+            return x
+        dropout, keys = self._dropout
+        return dropout.drop_(x, keys, site, self._stack)
+
+    def on_device(self, array: NDArray[np.generic]) -> Tensor:
+        return torch.from_numpy(array).to(self._stack.device)

@@ -1,0 +1,246 @@
+"""A bidirectional encoder, and a decoder whose first layer is fed by attention at every step.
+
+Like the Transformer, it has its backward pass beside its forward pass and takes every tensor from
+one stack. Recurrences always run in fp32; bf16 applies to the output projection.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from scrimp.data._corpus import Batch
+from scrimp.models._model import FILLER, Model
+from scrimp.models.recurrent._attention import Attention
+from scrimp.models.recurrent._layout import TimeMajor
+from scrimp.models.recurrent._spec import DIRECTIONS, RecurrentSpec
+from scrimp.ops._compute import Compute
+from scrimp.ops._dropout import KeyedDropout
+from scrimp.ops._geometry import grid_width
+from scrimp.ops._loss import ChunkedLoss
+from scrimp.ops.recurrent._cells import CELLS, CellWeights, State
+from scrimp.ops.recurrent._sweep import StackSweep, running
+from scrimp.planner._plan import Piece
+from scrimp.text._vocabulary import Ids
+
+# From the gradient of a result to the gradient of its input.
+Backward = Callable[[Tensor], Tensor]
+
+
+class Recurrent(Model):
+    spec: RecurrentSpec
+
+    def _bind(self) -> None:
+        super()._bind()
+        spec = self.spec
+        self._encoder = [
+            [self._cell(f"encoder.{layer}.{direction}") for direction in DIRECTIONS]
+            for layer in range(spec.encoder_layers)
+        ]
+        self.decoder = [self._cell(f"decoder.{layer}") for layer in range(spec.decoder_layers)]
+
+    def score(self, batch: Batch, compute: Compute, piece: Piece) -> Tensor:
+        with compute.stack.frame():
+            hidden, labels, _ = self._forward(batch, compute, None, training=False)
+            loss = ChunkedLoss(self.projection, None, 0.0, FILLER, piece.loss_rows)
+            return loss(hidden, labels, compute).double().sum()
+
+    def add_gradients(
+        self,
+        batch: Batch,
+        compute: Compute,
+        piece: Piece,
+        dropout: KeyedDropout | None,
+        smoothing: float,
+        scale: float,
+    ) -> Tensor:
+        with compute.stack.frame():
+            hidden, labels, backward = self._forward(batch, compute, dropout, training=True)
+            loss = ChunkedLoss(self.projection, None, smoothing, FILLER, piece.loss_rows)
+            scales = hidden.new_full((len(hidden),), scale)
+            losses = loss(hidden, labels, compute, scales, hidden_grad=hidden)
+            backward(hidden)
+        return losses.double().sum()
+
+    def encode(
+        self,
+        sources: list[Ids],
+        layout: TimeMajor,
+        order: NDArray[np.intp],
+        compute: Compute,
+        *,
+        training: bool,
+    ) -> tuple[Attention, Tensor, Callable[[Tensor, Tensor, Tensor], None]]:
+        """For the sentences in `order`: what the decoder attends to, and its first h."""
+        stack, dim, weights = compute.stack, self.spec.dim, self.layers
+        rows = layout.grid_rows(order, grid_width(int(layout.lengths.max())))
+        row_of_slot = layout.on_device(rows.clip(min=0).ravel())
+        values, keys = stack.take(rows.size, 2 * dim), stack.take(rows.size, dim)
+        with stack.frame(keep=training):
+            ids = layout.column(np.concatenate(sources))
+            x, steps = self.source_table.embed(ids, stack), []
+            for layer, cells in enumerate(self._encoder):
+                x, step = self._layer(cells, layout.drop_(x, 2 * layer), layout, compute, training)
+                steps.append(step)
+            torch.index_select(x, 0, row_of_slot, out=values)
+        compute.linear(values, weights["attention.keys"], keys)
+        bias = layout.on_device(np.where(rows < 0, -np.inf, 0).astype(np.float32)[:, None])
+        grids = keys.view(*rows.shape, dim), values.view(*rows.shape, 2 * dim)
+        # The backward direction has read the whole sentence when it reaches the first token.
+        summary = stack.take(len(rows), dim).copy_(grids[1][:, 0, dim:])
+        start = compute.linear(summary, weights["decoder.start"]).tanh_()
+
+        def backward(keys_grad: Tensor, values_grad: Tensor, start_grad: Tensor) -> None:
+            start_grad *= start.square_().neg_().add_(1)
+            values_grad[:, 0, dim:] += compute.linear_backward(
+                start_grad, summary, weights["decoder.start"]
+            )
+            keys_grad, values_grad = keys_grad.flatten(0, 1), values_grad.flatten(0, 1)
+            compute.add_weight_grad(keys_grad, values, weights["attention.keys"])
+            compute.input_grad(keys_grad, weights["attention.keys"], add_to=values_grad)
+            filled = np.flatnonzero(rows >= 0)
+            slot_of_row = layout.on_device(filled[np.argsort(rows.ravel()[filled])])
+            grad = torch.index_select(values_grad, 0, slot_of_row, out=x)
+            for layer, step in reversed(list(enumerate(steps))):
+                grad = layout.drop_(step(grad), 2 * layer)
+            self.source_table.backward(ids, grad)
+
+        return Attention(*grids, bias, weights["attention.score"], stack), start, backward
+
+    def zero_state(self, count: int, compute: Compute) -> State:
+        parts = 2 if self.spec.cell == "lstm" else 1
+        return list(compute.take(parts, count, self.spec.dim).zero_())
+
+    def _forward(
+        self, batch: Batch, compute: Compute, dropout: KeyedDropout | None, *, training: bool
+    ) -> tuple[Tensor, Tensor, Callable[[Tensor], None]]:
+        """The rows that go to the output projection, their labels, and their backward pass."""
+        compute = replace(compute, dtype=torch.float32)
+        stack, dim, readout = compute.stack, self.spec.dim, self.layers["decoder.readout"]
+        source, target = TimeMajor(batch.sources, stack), TimeMajor(batch.targets, stack)
+        for layout in (source, target):
+            layout.use_dropout(dropout, batch.numbers)
+        attention, start, encoder_backward = self.encode(
+            batch.sources, source, target.order, compute, training=training
+        )
+
+        # Dropout sites are even in the encoder and odd in the decoder.
+        tokens, table = np.concatenate(batch.targets), self.target_table
+        ids = target.column(np.roll(tokens, 1))  # each sentence starts from an end token
+        features = stack.take(target.rows, 3 * dim)  # the top layer's output, and the context
+        x = target.drop_(table.embed(ids, stack), 1)
+        x, attending_backward = self._attending(
+            x, target, attention, start, features[:, dim:], compute, training
+        )
+        steps = []
+        for layer, cell in enumerate(self.decoder[1:], start=1):
+            x, step = self._layer([cell], target.drop_(x, 2 * layer + 1), target, compute, training)
+            steps.append((layer, step))
+        features[:, :dim] = x
+        output = compute.linear(features, readout).tanh_()
+        hidden = stack.take(compute.tiling.pad(target.rows), dim).zero_()
+        target.drop_(hidden[: target.rows].copy_(output), 2 * len(self.decoder) + 1)
+        labels = torch.full((len(hidden),), FILLER, device=stack.device)
+        labels[: target.rows] = target.column(tokens)
+
+        def backward(hidden_grad: Tensor) -> None:
+            grids = stack.take(*attention.keys.shape), stack.take(*attention.values.shape)
+            start_grad = stack.take(*start.shape)
+            with stack.frame():
+                grad = target.drop_(hidden_grad[: target.rows], 2 * len(self.decoder) + 1)
+                grad *= output.square_().neg_().add_(1)
+                features_grad = compute.linear_backward(grad, features, readout)
+                grad = features_grad[:, :dim]
+                for layer, step in reversed(steps):
+                    grad = target.drop_(step(grad), 2 * layer + 1)
+                grad = attending_backward(grad, features_grad[:, dim:], grids, start_grad)
+                table.backward(ids, target.drop_(grad, 1))
+            encoder_backward(*grids, start_grad)
+
+        return hidden, labels, backward
+
+    def _layer(
+        self, cells: list[CellWeights], x: Tensor, layout: TimeMajor, compute: Compute, keep: bool
+    ) -> tuple[Tensor, Backward]:
+        """A plain layer of one or two directions, with a residual path if its widths agree."""
+        count, dim = len(layout.order), self.spec.dim
+        out, sweeps = compute.take(len(x), len(cells) * dim), []
+        for cell, steps, columns in zip(
+            cells, (layout.steps, layout.steps[::-1]), out.chunk(len(cells), 1), strict=False
+        ):
+            with compute.stack.frame(keep):
+                sweeps.append(StackSweep(self.spec.cell, cell, steps, compute))
+                sweeps[-1].forward(x, self.zero_state(count, compute), columns, keep)
+        if residual := out.shape == x.shape:
+            out += x
+
+        def backward(grad: Tensor) -> Tensor:
+            x_grad = compute.take(*x.shape)
+            x_grad[:] = grad if residual else 0
+            for sweep, columns in zip(sweeps, grad.chunk(len(cells), 1), strict=True):
+                with compute.stack.frame():
+                    sweep.backward(columns, self.zero_state(count, compute), x_grad, learn=True)
+            return x_grad
+
+        return out, backward
+
+    def _attending(
+        self,
+        x: Tensor,
+        layout: TimeMajor,
+        attention: Attention,
+        start: Tensor,
+        context_out: Tensor,
+        compute: Compute,
+        keep: bool,
+    ) -> tuple[Tensor, Callable[[Tensor, Tensor, tuple[Tensor, Tensor], Tensor], Tensor]]:
+        """The first decoder layer. Its last h picks a context, which joins its next input."""
+        stack, dim, slots = compute.stack, self.spec.dim, attention.keys.shape[1]
+        to_query, from_context = self.layers["attention.query"], self.layers["decoder.context"]
+        out = stack.take(len(x), dim)
+        with stack.frame(keep):
+            queries, contexts = stack.take(len(x), 1, dim), stack.take(len(x), 1, 2 * dim)
+            # Without a backward pass, every step can use the same weights' rows.
+            weights = stack.take(len(x) if keep else len(start), 1, slots)
+            cell = CELLS[self.spec.cell](self.decoder[0], x, compute)
+            state = self.zero_state(len(start), compute)
+            state[0].copy_(start)
+            for rows, part in running(layout.steps, state):
+                compute.linear(part[0], to_query, queries[rows, 0])
+                kept = rows if keep else slice(len(part[0]))
+                attention.forward(queries[rows], weights[kept], contexts[rows])
+                compute.linear(contexts[rows, 0], from_context, cell.gates[rows], add=True)
+                cell.step(rows, part, out[rows])
+            context_out.copy_(contexts[:, 0])
+
+        def backward(
+            grad: Tensor, context_grad: Tensor, grids: tuple[Tensor, Tensor], start_grad: Tensor
+        ) -> Tensor:
+            context_grad = stack.take(*context_grad.shape).copy_(context_grad)
+            state_grad = self.zero_state(len(start), compute)
+            for grid in grids:
+                grid.zero_()
+            with stack.frame():
+                cell.begin_backward()
+                for rows, part in running(layout.steps[::-1], state_grad):
+                    part[0].add_(grad[rows])
+                    cell.step_backward(rows, part)
+                    compute.input_grad(cell.gates[rows], from_context, add_to=context_grad[rows])
+                    attention.backward_(
+                        queries[rows], weights[rows], context_grad[rows, None], grids
+                    )
+                    compute.input_grad(queries[rows, 0], to_query, add_to=part[0])
+            start_grad.copy_(state_grad[0])
+            compute.add_weight_grad(queries[:, 0], cell.previous, to_query)
+            compute.add_weight_grad(cell.gates, contexts[:, 0], from_context)
+            cell.add_weight_grads()
+            cell.add_input_grad(x.zero_())
+            return x
+
+        return out, backward
+
+    def _cell(self, name: str) -> CellWeights:
+        return CellWeights(*(self.layers[f"{name}.{part}"] for part in ("input", "hidden", "bias")))

@@ -1,0 +1,188 @@
+"""Residual blocks, each with its backward pass beside its forward pass.
+
+They do not use autograd. With every tensor taken from one stack, the peak is known before the
+run, nothing fragments, and no page is faulted in twice. `_footprint` mirrors what they take.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from scrimp.ops._aten import relu_backward_
+from scrimp.ops._attention import Attention
+from scrimp.ops._compute import Compute
+from scrimp.ops._dropout import KeyedDropout
+from scrimp.ops._norm import LayerNorm
+from scrimp.ops._packing import Packing
+from scrimp.ops._weights import Weight
+
+# A block's features, and the map from their gradient to that of its input projection.
+Features = tuple[Tensor, Callable[[Tensor], Tensor]]
+# Turns the gradient of a result into the gradient of its input, in place.
+Backward = Callable[[Tensor], None]
+Layers = Mapping[str, Weight]  # by role
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The encoder's output, as the decoder sees it."""
+
+    states: Tensor
+    packing: Packing
+    grad: Tensor | None
+
+
+@dataclass(frozen=True)
+class Side:
+    """The source or the target tokens of one micro-batch, on their way through the blocks."""
+
+    compute: Compute
+    packing: Packing
+    dropout: tuple[KeyedDropout, Tensor] | None = None  # with each row's key
+    memory: Memory | None = None  # on the target side only
+
+    def drop_(self, x: Tensor, site: int) -> Tensor:
+        """Apply the site's mask. The same call on a gradient is its backward pass."""
+        if self.dropout is None:
+            return x
+        dropout, keys = self.dropout
+        return dropout.drop_(x, keys, site, self.compute.stack)
+
+    def mask(self, like: Tensor, site: int) -> Tensor | None:
+        if self.dropout is None:
+            return None
+        dropout, keys = self.dropout
+        return dropout.mask(keys, site, self.compute.stack.take(*like.shape))
+
+
+def layer_norm(weights: Layers, owner: str) -> LayerNorm:
+    return LayerNorm(weights[f"{owner}.norm.scale"], weights[f"{owner}.norm.shift"])
+
+
+class Block(ABC):
+    """x + dropout(output(features(input(norm(x))))).
+
+    Keeps: x, and unless recomputed, the input projection and the features.
+    """
+
+    def __init__(self, weights: Layers, name: str, heads: int, site: int) -> None:
+        self.norm = layer_norm(weights, name)
+        self.input = weights[f"{name}.input"]
+        self.output = weights[f"{name}.output"]
+        self.heads = heads
+        self.site = site
+
+    @abstractmethod
+    def features(self, projected: Tensor, side: Side) -> Features: ...
+
+    def project(self, x: Tensor, compute: Compute) -> Tensor:
+        out = compute.take(len(x), len(self.input.value))
+        with compute.stack.frame():
+            return compute.linear(self.norm.forward(x, compute, briefly=True), self.input, out)
+
+    def branch(self, features: Tensor, compute: Compute) -> Tensor:
+        return compute.stack.cast(compute.linear(features, self.output), torch.float32)
+
+    def infer_(self, x: Tensor, side: Side) -> None:
+        """Update `x` in place, keeping nothing."""
+        with side.compute.stack.frame():
+            features, _ = self.features(self.project(x, side.compute), side)
+            x += self.branch(features, side.compute)
+
+    def train(self, x: Tensor, side: Side, *, recompute: bool) -> tuple[Tensor, Backward]:
+        compute, stack = side.compute, side.compute.stack
+        y = stack.take(*x.shape)
+        with stack.frame(keep=not recompute):
+            kept = self.features(self.project(x, compute), side)
+            with stack.frame():
+                branch, mask = self.branch(kept[0], compute), side.mask(x, self.site)
+                if mask is None:
+                    torch.add(x, branch, out=y)
+                else:
+                    torch.addcmul(x, branch, mask, out=y)
+
+        def backward(grad: Tensor) -> None:
+            with stack.frame():
+                features, features_backward = (
+                    self.features(self.project(x, compute), side) if recompute else kept
+                )
+                mask = side.mask(grad, self.site)
+                branch_grad = stack.cast(grad if mask is None else mask.mul_(grad), compute.dtype)
+                features_grad = compute.linear_backward(branch_grad, features, self.output)
+                projected_grad = features_backward(features_grad)
+                normed, norm_backward = self.norm.train(x, compute, briefly=True)
+                norm_backward(compute.linear_backward(projected_grad, normed, self.input), grad)
+
+        return y, backward
+
+
+class FeedForward(Block):
+    def features(self, projected: Tensor, side: Side) -> Features:
+        hidden = projected.relu_()
+        return hidden, lambda grad: relu_backward_(grad, hidden)
+
+
+class SelfAttention(Block):
+    def features(self, projected: Tensor, side: Side) -> Features:
+        compute, stack, packing = side.compute, side.compute.stack, side.packing
+        # The decoder's causal mask hides empty slots too, since they follow every real token.
+        bias = packing.key_bias if side.memory is None else None
+        out = compute.take(len(projected), projected.shape[1] // 3)
+        shape = packing.sentences * self.heads, packing.width, packing.width
+        attention = Attention(shape, bias, stack)
+        with stack.frame():
+            q, k, v = packing.to_grid(projected, 3, self.heads).unbind()
+            packing.from_grid(attention.forward(q, k, v)[None], out)
+
+        def backward(grad: Tensor) -> Tensor:
+            projected_grad = compute.take(*projected.shape)
+            with stack.frame():
+                qkv = packing.to_grid(projected, 3, self.heads)
+                grid_grad = packing.gradient_grid(grad, self.heads)
+                qkv_grad = stack.take(*qkv.shape)
+                attention.backward(grid_grad, qkv.unbind(), qkv_grad.unbind())
+                return packing.from_grid(qkv_grad, projected_grad)
+
+        return out, backward
+
+
+class CrossAttention(Block):
+    def __init__(self, weights: Layers, name: str, heads: int, site: int) -> None:
+        super().__init__(weights, name, heads, site)
+        self.memory = weights[f"{name}.memory"]
+
+    def features(self, projected: Tensor, side: Side) -> Features:
+        compute, stack, memory = side.compute, side.compute.stack, side.memory
+        assert memory is not None
+        target, source = side.packing, memory.packing
+        keys_values = compute.linear(memory.states, self.memory)
+        out = compute.take(*projected.shape)
+        shape = target.sentences * self.heads, target.width, source.width
+        attention = Attention(shape, source.key_bias, stack)
+        with stack.frame():
+            q = target.to_grid(projected, 1, self.heads)[0]
+            k, v = source.to_grid(keys_values, 2, self.heads).unbind()
+            target.from_grid(attention.forward(q, k, v)[None], out)
+
+        def backward(grad: Tensor) -> Tensor:
+            assert memory.grad is not None
+            projected_grad = compute.take(*projected.shape)
+            with stack.frame():
+                keys_values_grad = compute.take(*keys_values.shape)
+                with stack.frame():
+                    q = target.to_grid(projected, 1, self.heads)
+                    kv = source.to_grid(keys_values, 2, self.heads)
+                    grid_grad = target.gradient_grid(grad, self.heads)
+                    q_grad, kv_grad = stack.take(*q.shape), stack.take(*kv.shape)
+                    out = q_grad[0], *kv_grad.unbind()
+                    attention.backward(grid_grad, (q[0], *kv.unbind()), out)
+                    target.from_grid(q_grad, projected_grad)
+                    source.from_grid(kv_grad, keys_values_grad)
+                states_grad = compute.linear_backward(keys_values_grad, memory.states, self.memory)
+                compute.add_widened(memory.grad, states_grad)
+            return projected_grad
+
+        return out, backward

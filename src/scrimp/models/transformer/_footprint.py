@@ -1,0 +1,167 @@
+"""What the Transformer takes from its stack, in bytes. Tests hold each sum to the real peak.
+
+Symbols: e bytes in an operand (4, or 2 in bf16); `cells` is rows × dim for the packed rows of a
+side, and `grid` is slots × dim for its attention grid.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from scrimp.memory._sizes import ALIGNMENT
+from scrimp.models._footprint import ModelFootprint
+from scrimp.models.transformer._spec import TransformerSpec
+from scrimp.ops._geometry import QUERY_CHUNK, Tiling, grid_width, keeps_probabilities
+from scrimp.planner._footprint import Shape
+
+
+class _Side(NamedTuple):
+    sentences: int
+    rows: int
+    width: int
+    cells: int
+    grid: int
+
+
+class _Block(NamedTuple):
+    kept: int  # from forward to backward, unless recomputed
+    forward: int  # on top of what it keeps
+    backward: int
+
+
+@dataclass(frozen=True)
+class TransformerFootprint(ModelFootprint):
+    spec: TransformerSpec
+
+    @property
+    def blocks(self) -> int:
+        return 2 * self.spec.encoder_layers + 3 * self.spec.decoder_layers
+
+    def weight_bytes(self) -> int:
+        return super().weight_bytes() + 4 * self.spec.positions * self.spec.dim
+
+    def kernels(self, tiling: Tiling) -> int:
+        return sum(tiling.kernels(height) for height, _ in self._matrices)
+
+    def training_bytes(self, shape: Shape, tiling: Tiling, recomputed: int, loss_rows: int) -> int:
+        e, spec = self.operand_size, self.spec
+        source, target = self._sides(shape, tiling)
+        encoder, decoder = self._layers(source, target)
+        held = peak = 0
+        for side, layer, layers in (
+            (source, encoder, spec.encoder_layers),
+            (target, decoder, spec.decoder_layers),
+        ):
+            blocks = len(layer) * layers
+            held += (4 * (blocks + 1) + e) * side.cells  # each block's input, and the output
+            transient = 0
+            for index, block in enumerate(layer):
+                redone = min(layers, max(0, -(-(recomputed - index) // len(layer))))
+                held += (layers - redone) * block.kept
+                transient = max(transient, block.backward + (block.kept if redone else 0))
+            if side is source:
+                held += 4 * source.cells  # the gradient of the encoder's output
+            peak = max(peak, held + 4 * side.cells + transient)
+            recomputed -= blocks
+        rows = min(loss_rows, target.rows)
+        loss = self.logits_bytes(rows) + max(e * rows * spec.dim, self._weight_staging)
+        return max(peak, held + loss) + self._alignment
+
+    def scoring_bytes(self, shape: Shape, tiling: Tiling, loss_rows: int) -> int:
+        e = self.operand_size
+        source, target = self._sides(shape, tiling)
+        encoder, decoder = self._layers(source, target)
+        loss = e * target.cells + self.logits_bytes(min(loss_rows, target.rows))
+        decoding = 4 * target.cells + max(loss, self._inference(decoder))
+        peak = 4 * source.cells + max(self._inference(encoder), e * source.cells + decoding)
+        return peak + self._alignment
+
+    def search_bytes(self, shape: Shape, tiling: Tiling, beam: int) -> int:
+        e, spec = self.operand_size, self.spec
+        source, _ = self._sides(shape, tiling)
+        encoder, _ = self._layers(source, source)
+        filling = 3 * e * source.cells + 8 * source.grid + self._moving(2 * source.grid)
+        encoding = 4 * source.cells + max(self._inference(encoder), filling)
+
+        hypotheses, entries = shape.sentences * beam, shape.longest_target * beam
+        cache = 8 * spec.decoder_layers * shape.sentences * entries * spec.dim
+        ancestry = 4 * hypotheses * entries
+        rows = tiling.pad(hypotheses)
+        scores = 4 * hypotheses * spec.heads * max(entries, source.width)
+        attention = (5 * e + 12) * rows * spec.dim + scores
+        feed_forward = e * rows * spec.ffn + (e + 4) * rows * spec.dim
+        output = e * rows * spec.dim + self.logits_bytes(hypotheses, rows - hypotheses)
+        step = 4 * rows * spec.dim + max(attention, feed_forward, output)
+        searching = cache + ancestry + 4 * beam * beam + step
+        return 8 * spec.decoder_layers * source.grid + max(encoding, searching) + self._alignment
+
+    @cached_property
+    def _matrices(self) -> set[tuple[int, ...]]:
+        return {shape for shape in self.spec.shapes.values() if len(shape) == 2}
+
+    @cached_property
+    def _weight_staging(self) -> int:
+        return self.staging_bytes(self._matrices)
+
+    @property
+    def _alignment(self) -> int:
+        return ALIGNMENT * (5 * self.blocks + 32)
+
+    def _both(self, elements: int) -> int:
+        """Bytes for values that are needed as operands and in fp32."""
+        return 4 * elements + self.narrow_bytes(elements)
+
+    def _moving(self, elements: int) -> int:
+        """To or from a grid: an index for each head's row, and any copy as operands."""
+        return 8 * elements * self.spec.heads // self.spec.dim + self.narrow_bytes(elements)
+
+    @staticmethod
+    def _inference(layer: tuple[_Block, ...]) -> int:
+        return max(block.kept + block.forward for block in layer)
+
+    def _sides(self, shape: Shape, tiling: Tiling) -> tuple[_Side, _Side]:
+        def side(tokens: int, longest: int) -> _Side:
+            rows, width, dim = tiling.pad(tokens), grid_width(longest), self.spec.dim
+            return _Side(shape.sentences, rows, width, rows * dim, shape.sentences * width * dim)
+
+        return (
+            side(shape.source_tokens, shape.longest_source),
+            side(shape.target_tokens, shape.longest_target),
+        )
+
+    def _layers(self, source: _Side, target: _Side) -> tuple[tuple[_Block, ...], ...]:
+        """The blocks of an encoder layer and of a decoder layer."""
+        return (
+            (self._attention(source), self._feed_forward(source)),
+            (self._attention(target), self._attention(target, source), self._feed_forward(target)),
+        )
+
+    def _attention(self, queries: _Side, memory: _Side | None = None) -> _Block:
+        e, keys = self.operand_size, memory or queries
+        projections = e * (queries.cells + 2 * keys.cells)
+        grids = queries.grid + 2 * keys.grid
+        score_rows = queries.sentences * self.spec.heads * min(queries.width, QUERY_CHUNK)
+        scores = 4 * score_rows * keys.width
+        kept = scores if keeps_probabilities(queries.width, keys.width) else 0
+        # A transposed grid and a chunk of scores: of the keys, and in backward of the values too.
+        scoring, moving = 4 * keys.grid + scores, self._moving(grids)
+        forward = 4 * (grids + queries.grid) + max(scoring - kept, moving)
+        scoring = (1 if kept else 2) * scoring + 4 * score_rows
+        backward = 4 * (2 * grids + queries.grid) + max(scoring, moving)
+        after = self._input_backward(queries) + (e * memory.cells if memory else 0)
+        return _Block(
+            kept=projections + e * queries.cells + kept,
+            forward=max(forward, self._both(queries.cells)),
+            backward=self._both(queries.cells)
+            + e * queries.cells
+            + projections
+            + max(backward, after),
+        )
+
+    def _feed_forward(self, side: _Side) -> _Block:
+        hidden, branch = self.operand_size * side.rows * self.spec.ffn, self._both(side.cells)
+        return _Block(hidden, branch, branch + hidden + self._input_backward(side))
+
+    def _input_backward(self, side: _Side) -> int:
+        """The normalised input and its gradient; this also covers a dropout mask."""
+        return 2 * self.operand_size * side.cells + self._weight_staging

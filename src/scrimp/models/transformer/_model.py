@@ -1,0 +1,182 @@
+"""The encoder-decoder: its weights, its loss and its gradients."""
+
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scrimp.data._corpus import Batch
+from scrimp.models._model import FILLER, Model
+from scrimp.models.transformer._blocks import (
+    Backward,
+    Block,
+    CrossAttention,
+    FeedForward,
+    Layers,
+    Memory,
+    SelfAttention,
+    Side,
+    layer_norm,
+)
+from scrimp.models.transformer._spec import TransformerSpec
+from scrimp.ops._compute import Compute
+from scrimp.ops._dropout import KeyedDropout
+from scrimp.ops._embeddings import Table
+from scrimp.ops._loss import ChunkedLoss
+from scrimp.ops._packing import Packing
+from scrimp.ops._weights import Weights
+from scrimp.planner._plan import Piece
+from scrimp.text._vocabulary import Ids
+
+_BLOCKS: dict[str, type[Block]] = {
+    "self_attention": SelfAttention,
+    "cross_attention": CrossAttention,
+    "feed_forward": FeedForward,
+}
+
+
+class Tower:
+    """The encoder or the decoder: an embedding, residual blocks and a last norm."""
+
+    def __init__(
+        self,
+        spec: TransformerSpec,
+        weights: Layers,
+        table: Table,
+        sinusoids: Tensor,
+        name: Literal["encoder", "decoder"],
+    ) -> None:
+        is_decoder = name == "decoder"
+        self._table = table
+        self._sinusoids = sinusoids
+        self._site = int(is_decoder)  # dropout sites are even in the encoder, odd in the decoder
+        self.blocks = [
+            _BLOCKS[kind](weights, block, spec.heads, self._site + 2 * (1 + index))
+            for index, (block, kind) in enumerate(spec.blocks(name))
+        ]
+        self.norm = layer_norm(weights, name)
+
+    def embed(self, ids: Tensor, positions: Tensor, compute: Compute) -> Tensor:
+        stack = compute.stack
+        x = self._table.embed(ids, stack)
+        with stack.frame():
+            return x.add_(
+                torch.index_select(self._sinusoids, 0, positions, out=stack.take(*x.shape))
+            )
+
+    def infer(self, tokens: Ids, side: Side) -> Tensor:
+        """The normalised output for each row."""
+        x = self.embed(*self._columns(tokens, side.packing), side.compute)
+        for block in self.blocks:
+            block.infer_(x, side)
+        return self.norm.forward(x, side.compute)
+
+    def train(self, tokens: Ids, side: Side, recomputed: int) -> tuple[Tensor, Backward]:
+        """The same, with its backward pass. The first `recomputed` blocks keep only their input."""
+        ids, positions = self._columns(tokens, side.packing)
+        x = side.drop_(self.embed(ids, positions, side.compute), self._site)
+        steps = []
+        for index, block in enumerate(self.blocks):
+            x, step = block.train(x, side, recompute=index < recomputed)
+            steps.append(step)
+        output, norm_backward = self.norm.train(x, side.compute)
+
+        def backward(output_grad: Tensor) -> None:
+            grad = side.compute.stack.take(*x.shape).zero_()
+            norm_backward(output_grad, grad)
+            for step in reversed(steps):
+                step(grad)
+            real = slice(side.packing.tokens)  # a lazy optimizer would update the fillers' row
+            self._table.backward(ids[real], side.drop_(grad, self._site)[real])
+
+        return output, backward
+
+    @staticmethod
+    def _columns(tokens: Ids, packing: Packing) -> tuple[Tensor, Tensor]:
+        return packing.column(tokens), packing.column(packing.position_of_token)
+
+
+class Transformer(Model):
+    spec: TransformerSpec
+
+    def __init__(self, spec: TransformerSpec, weights: Weights) -> None:
+        self.sinusoids = _sinusoids(spec.positions, spec.dim).to(weights.values.device)
+        super().__init__(spec, weights)
+
+    def _bind(self) -> None:
+        super()._bind()
+        self.encoder = Tower(self.spec, self.layers, self.source_table, self.sinusoids, "encoder")
+        self.decoder = Tower(self.spec, self.layers, self.target_table, self.sinusoids, "decoder")
+
+    def encode(self, sources: list[Ids], compute: Compute) -> Memory:
+        side = _side(sources, compute)
+        return Memory(self.encoder.infer(np.concatenate(sources), side), side.packing, None)
+
+    def score(self, batch: Batch, compute: Compute, piece: Piece) -> Tensor:
+        with compute.stack.frame():
+            memory = self.encode(batch.sources, compute)
+            side = replace(_side(batch.targets, compute), memory=memory)
+            inputs, labels = _shifted(batch.targets, side.packing)
+            loss = ChunkedLoss(self.projection, None, 0.0, FILLER, piece.loss_rows)
+            return loss(self.decoder.infer(inputs, side), labels, compute).double().sum()
+
+    def add_gradients(
+        self,
+        batch: Batch,
+        compute: Compute,
+        piece: Piece,
+        dropout: KeyedDropout | None,
+        smoothing: float,
+        scale: float,
+    ) -> Tensor:
+        stack = compute.stack
+        with stack.frame():
+            source = _with_dropout(_side(batch.sources, compute), batch, dropout)
+            states, encoder_backward = self.encoder.train(
+                np.concatenate(batch.sources), source, piece.recomputed
+            )
+            states_grad = stack.take(*states.shape).zero_()
+            with stack.frame():
+                target = _with_dropout(_side(batch.targets, compute), batch, dropout)
+                target = replace(target, memory=Memory(states, source.packing, states_grad))
+                inputs, labels = _shifted(batch.targets, target.packing)
+                hidden, decoder_backward = self.decoder.train(
+                    inputs, target, piece.recomputed - len(self.encoder.blocks)
+                )
+                loss = ChunkedLoss(self.projection, None, smoothing, FILLER, piece.loss_rows)
+                scales = states_grad.new_full((len(hidden),), scale)
+                losses = loss(hidden, labels, compute, scales, hidden_grad=hidden)
+                decoder_backward(hidden)
+            encoder_backward(states_grad)
+        return losses.double().sum()
+
+
+def _side(sentences: list[Ids], compute: Compute) -> Side:
+    return Side(compute, Packing([len(sentence) for sentence in sentences], compute))
+
+
+def _with_dropout(side: Side, batch: Batch, dropout: KeyedDropout | None) -> Side:
+    if dropout is None:
+        return side
+    packing = side.packing
+    sentences = packing.fill(batch.numbers[packing.sentence_of_token])
+    keys = dropout.token_keys(sentences, packing.fill(packing.position_of_token))
+    return replace(side, dropout=(dropout, keys))
+
+
+def _shifted(targets: list[Ids], packing: Packing) -> tuple[Ids, Tensor]:
+    """The decoder's inputs and labels. Each sentence starts from the end token before it."""
+    labels = np.concatenate(targets)
+    return np.roll(labels, 1), packing.column(labels, FILLER)
+
+
+def _sinusoids(positions: int, dim: int) -> Tensor:
+    """Sines in the first half of each row and cosines in the second."""
+    half = dim // 2
+    rates = 10000.0 ** (-np.arange(half) / max(half, 1))
+    table = np.zeros((positions, dim), np.float32)
+    for position, row in enumerate(table):
+        row[:half], row[half : 2 * half] = np.sin(position * rates), np.cos(position * rates)
+    return torch.from_numpy(table)

@@ -1,0 +1,1 @@
+"""Hand-written kernels that take their tensors from an arena."""

@@ -1,0 +1,77 @@
+"""Scaled dot-product attention on grids, a chunk of queries at a time.
+
+Shapes: B sentences, H heads, T queries, S keys, d head size. Queries are (B × H, T, d), keys and
+values (B × H, S, d).
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from scrimp.memory._arena import Stack
+from scrimp.ops._geometry import QUERY_CHUNK, keeps_probabilities, spans
+
+
+class Attention:
+    """Equals `F.scaled_dot_product_attention`.
+
+    Keeps: the probabilities if the sentences are short, and otherwise nothing.
+    Transient: one transposed grid of keys or values, two in a backward pass that kept nothing,
+    and a chunk of scores for each.
+    """
+
+    def __init__(self, shape: tuple[int, int, int], bias: Tensor | None, stack: Stack) -> None:
+        """`shape` is (B × H, T, S). `bias` broadcasts to (B, H, T, S); None is the causal mask."""
+        self._bias, self._stack = bias, stack
+        self._kept = stack.take(*shape) if keeps_probabilities(*shape[1:]) else None
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out = self._stack.take(*q.shape)
+        with self._stack.frame():
+            keys = self._transposed(k)
+            if self._kept is not None:
+                return out.baddbmm_(probabilities(q, keys, self._bias, self._kept), v, beta=0)
+            for queries in spans(q.shape[1], QUERY_CHUNK):
+                with self._stack.frame():
+                    out[:, queries].baddbmm_(self._chunk(q, keys, queries), v, beta=0)
+        return out
+
+    def backward(self, grad: Tensor, qkv: tuple[Tensor, ...], out: tuple[Tensor, ...]) -> None:
+        """Write the gradients of q, k and v to `out`."""
+        (q, k, v), (q_grad, k_grad, v_grad), stack = qkv, out, self._stack
+        scale = q.shape[2] ** -0.5
+        with stack.frame():
+            values, keys = self._transposed(v), self._transposed(k) if self._kept is None else k
+            for queries in spans(q.shape[1], QUERY_CHUNK):
+                earlier, part = int(queries.start > 0), grad[:, queries]
+                with stack.frame():
+                    p = self._chunk(q, keys, queries) if self._kept is None else self._kept
+                    v_grad.baddbmm_(p.mT, part, beta=earlier)
+                    # Through the softmax: p * (g − sum(p * g)), where g is the gradient of p.
+                    scores = stack.take(*p.shape).baddbmm_(part, values, beta=0).mul_(p)
+                    sums = torch.sum(scores, 2, keepdim=True, out=stack.take(*p.shape[:2], 1))
+                    scores.addcmul_(p, sums, value=-1)
+                    q_grad[:, queries].baddbmm_(scores, k, beta=0, alpha=scale)
+                    k_grad.baddbmm_(scores.mT, q[:, queries], beta=earlier, alpha=scale)
+
+    def _chunk(self, q: Tensor, keys: Tensor, queries: slice) -> Tensor:
+        scores = self._stack.take(len(q), queries.stop - queries.start, keys.shape[2])
+        return probabilities(q[:, queries], keys, self._bias, scores, queries.start)
+
+    def _transposed(self, grid: Tensor) -> Tensor:
+        """MKL's small products take three times as long if they must transpose this operand."""
+        flipped = grid.mT
+        return self._stack.take(*flipped.shape).copy_(flipped)
+
+
+def probabilities(
+    q: Tensor, keys: Tensor, bias: Tensor | None, out: Tensor, first_query: int = 0
+) -> Tensor:
+    """Each query's weights over the `keys`, which are (B × H, d, S)."""
+    if bias is None:
+        out[1:] = out[0].fill_(-math.inf).triu_(first_query + 1)
+    else:
+        out.view(bias.shape[0], -1, *out.shape[1:]).copy_(bias)
+    out.baddbmm_(q, keys, alpha=q.shape[2] ** -0.5)
+    return torch.softmax(out, 2, out=out)

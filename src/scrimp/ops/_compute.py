@@ -1,0 +1,94 @@
+"""Linear layers, forward and backward, that allocate nothing outside a stack."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from scrimp.memory._arena import Stack
+from scrimp.ops._gemm import gemm
+from scrimp.ops._geometry import WIDEN_ELEMENTS, Tiling, spans, weight_block
+from scrimp.ops._weights import Weight
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Where one pass keeps its tensors, and how it multiplies them."""
+
+    stack: Stack
+    dtype: torch.dtype  # of the operands of matrix products
+    tiling: Tiling
+
+    def take(self, *shape: int) -> Tensor:
+        return self.stack.take(*shape, dtype=self.dtype)
+
+    def linear(
+        self, x: Tensor, weight: Weight, out: Tensor | None = None, *, add: bool = False
+    ) -> Tensor:
+        """`x @ weight.T`, written or added to `out`."""
+        count, height = x.shape[0], weight.operand.shape[0]
+        out = self.take(count, height) if out is None else out
+        for block in spans(height, weight_block(height)):
+            transposed, columns = _rows(weight.operand, block).T, _columns(out, block)
+            for rows, tiled in self._tiles(count):
+                gemm(_rows(columns, rows), _rows(x, rows), transposed, add=add, tiled=tiled)
+        return out
+
+    def linear_backward(self, grad: Tensor, x: Tensor, weight: Weight) -> Tensor:
+        """Add the weight's gradient to `weight.grad`, and return the gradient of `x`."""
+        self.add_weight_grad(grad, x, weight)
+        return self.input_grad(grad, weight)
+
+    def input_grad(self, grad: Tensor, weight: Weight, add_to: Tensor | None = None) -> Tensor:
+        """`grad @ weight`."""
+        height, width = weight.operand.shape
+        out = self.take(len(grad), width) if add_to is None else add_to
+        # Every block adds, the first too, so that they all share one kernel.
+        add = add_to is not None or weight_block(height) < height
+        if add and add_to is None:
+            out.zero_()
+        for block in spans(height, weight_block(height)):
+            operand, columns = _rows(weight.operand, block), _columns(grad, block)
+            for rows, tiled in self._tiles(len(grad)):
+                gemm(_rows(out, rows), _rows(columns, rows), operand, add=add, tiled=tiled)
+        return out
+
+    def add_weight_grad(self, grad: Tensor, x: Tensor, weight: Weight) -> None:
+        """`weight.grad += grad.T @ x`, if the weight wants a gradient.
+
+        Transient: with bf16 operands, one block of the weight in bf16 and a slice of it in fp32.
+        """
+        if not weight.grad.numel():
+            return
+        height = weight.operand.shape[0]
+        for block in spans(height, weight_block(height)):
+            total, columns = _rows(weight.grad, block), _columns(grad, block)
+            with self.stack.frame():
+                part = total if total.dtype == self.dtype else self.take(*total.shape).zero_()
+                for rows, tiled in self._tiles(x.shape[0]):
+                    gemm(part, _rows(columns, rows).T, _rows(x, rows), add=True, tiled=tiled)
+                if part is not total:
+                    self.add_widened(total, part)
+
+    def add_widened(self, total: Tensor, part: Tensor) -> None:
+        """`total += part`. With mixed types, torch would allocate a whole converted copy."""
+        if total.dtype == part.dtype:
+            total += part
+            return
+        total, part = total.view(-1), part.view(-1)
+        for span in spans(len(total), WIDEN_ELEMENTS):
+            with self.stack.frame():
+                total[span].add_(self.stack.cast(part[span], total.dtype))
+
+    def _tiles(self, count: int) -> Iterator[tuple[slice, bool]]:
+        return ((s, s.stop - s.start in self.tiling.tiles) for s in self.tiling.cut(count))
+
+
+# Most spans cover everything, and inside a recurrence even a view costs time.
+def _rows(matrix: Tensor, span: slice) -> Tensor:
+    return matrix if span.stop - span.start == matrix.shape[0] else matrix[span]
+
+
+def _columns(matrix: Tensor, span: slice) -> Tensor:
+    return matrix if span.stop - span.start == matrix.shape[1] else matrix[:, span]

@@ -1,0 +1,54 @@
+"""Dropout whose masks are a function of a key, and so are never stored."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from scrimp.memory._arena import Stack
+from scrimp.ops._geometry import DROPOUT_POOL
+from scrimp.utils._keys import keyed_bits
+
+_OFFSET_BITS = DROPOUT_POOL.bit_length() - 1
+_POOL, _TOKEN, _SITE = range(3)
+
+
+class KeyedDropout:
+    """The masks of one update.
+
+    The update draws one pool of independent keep-or-drop values. A token's mask at a site is the
+    window of that pool at an offset hashed from (sentence, position, site), so it does not depend
+    on which other tokens share its micro-batch. Making a mask is then a plain copy, where drawing
+    one takes a fifth of an update on a CPU. One pair of masks in 65,536 is equal by chance.
+    """
+
+    def __init__(self, rate: float, width: int, key: tuple[int, ...], device: torch.device) -> None:
+        """`width` is that of the widest mask."""
+        self._key = key
+        self._device = device
+        draws = keyed_bits(*key, _POOL, np.arange(DROPOUT_POOL + width))
+        kept = (draws >> np.uint64(1)) >= np.uint64(int(rate * 2**63))
+        gain = np.float32(1 / (1 - rate) if rate < 1 else 0)
+        self._pool = torch.from_numpy(kept * gain).to(device)
+
+    def token_keys(self, sentences: NDArray[np.int64], positions: NDArray[np.int64]) -> Tensor:
+        bits = keyed_bits(*self._key, _TOKEN, sentences, positions)
+        return torch.from_numpy(bits.view(np.int64)).to(self._device)
+
+    def mask(self, token_keys: Tensor, site: int, out: Tensor) -> Tensor:
+        """Fill `out` with each token's mask: 0 where dropped and 1 / (1 − rate) where kept."""
+        # Multiply-shift hashing: the top bits of the key times the site's own odd number.
+        offsets = ((token_keys * _multiplier(site)) >> (64 - _OFFSET_BITS)) & (DROPOUT_POOL - 1)
+        return torch.index_select(self._pool.unfold(0, out.shape[1], 1), 0, offsets, out=out)
+
+    def drop_(self, x: Tensor, token_keys: Tensor, site: int, stack: Stack) -> Tensor:
+        """Apply the masks in place. The same call on a gradient is the backward pass."""
+        with stack.frame():
+            return x.mul_(stack.cast(self.mask(token_keys, site, stack.take(*x.shape)), x.dtype))
+
+
+@cache
+def _multiplier(site: int) -> int:
+    return int(keyed_bits(_SITE, site).view(np.int64)[0]) | 1

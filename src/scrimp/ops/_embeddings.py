@@ -1,0 +1,73 @@
+"""Embedding tables, whole or split between ranks. Rows are scaled by √dim, for unit variance."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from scrimp.memory._arena import Stack
+from scrimp.ops._geometry import spans
+from scrimp.sparse._rows import add_rows_
+from scrimp.sparse._shard import ROUND_ELEMENTS, Shard
+
+
+class Table(Protocol):
+    def embed(self, ids: Tensor, stack: Stack) -> Tensor: ...
+
+    def backward(self, ids: Tensor, grad: Tensor) -> None:
+        """Add to the touched rows only. May overwrite `grad`."""
+
+
+@dataclass(frozen=True)
+class WholeTable:
+    value: Tensor
+    grad: Tensor
+
+    def embed(self, ids: Tensor, stack: Stack) -> Tensor:
+        dim = self.value.shape[1]
+        return torch.index_select(self.value, 0, ids, out=stack.take(len(ids), dim)).mul_(dim**0.5)
+
+    def backward(self, ids: Tensor, grad: Tensor) -> None:
+        add_rows_(self.grad, ids, grad, gain=grad.shape[1] ** 0.5)
+
+
+@dataclass(frozen=True)
+class TaggedTable:
+    """Adds one learned vector to every row that is looked up."""
+
+    table: Table
+    tag: Tensor
+    tag_grad: Tensor
+
+    def embed(self, ids: Tensor, stack: Stack) -> Tensor:
+        return self.table.embed(ids, stack).add_(self.tag, alpha=len(self.tag) ** 0.5)
+
+    def backward(self, ids: Tensor, grad: Tensor) -> None:
+        self.tag_grad.add_(grad.sum(0), alpha=len(self.tag) ** 0.5)
+        self.table.backward(ids, grad)
+
+
+@dataclass(frozen=True)
+class ShardedTable:
+    """Transient: a few rounds' worth of rows, outside the stack."""
+
+    shard: Shard
+
+    def embed(self, ids: Tensor, stack: Stack) -> Tensor:
+        out = stack.take(len(ids), self.shard.weight.shape[1])
+        for span in self._spans(out):
+            rows, places = torch.unique(ids[span], return_inverse=True)
+            torch.index_select(self.shard.fetch(rows), 0, places, out=out[span])
+        return out.mul_(out.shape[1] ** 0.5)
+
+    def backward(self, ids: Tensor, grad: Tensor) -> None:
+        dim = grad.shape[1]
+        for span in self._spans(grad):
+            rows, places = torch.unique(ids[span], return_inverse=True)
+            sums = add_rows_(grad.new_zeros(len(rows), dim), places, grad[span], gain=dim**0.5)
+            self.shard.send(rows, sums)
+
+    @staticmethod
+    def _spans(rows: Tensor) -> list[slice]:
+        return list(spans(len(rows), max(1, ROUND_ELEMENTS[rows.device.type] // rows.shape[1])))

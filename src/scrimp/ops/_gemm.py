@@ -1,0 +1,76 @@
+"""The fastest exact matrix product on this machine. Chosen by what it is, never by a timing."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from scrimp.memory._sizes import KIB
+from scrimp.ops._geometry import Tiling
+
+_SCRATCH_PER_THREAD = 640 * KIB  # the most that oneDNN was seen to take for one product
+_switch_lock = threading.Lock()
+
+
+@contextmanager
+def _onednn_fp32() -> Iterator[None]:
+    """Send fp32 products to oneDNN instead of MKL.
+
+    torch does that when it is allowed to lower their precision to bf16. oneDNN only makes use of
+    the permission on AMX hardware, and computes in full fp32 elsewhere.
+    """
+    switch = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    with _switch_lock:
+        before = switch.fp32_precision
+        switch.fp32_precision = "bf16"
+        try:
+            yield
+        finally:
+            switch.fp32_precision = before
+
+
+@cache
+def _onednn_is_better_for_fp32() -> bool:
+    """On AMD's AVX-512 cores MKL runs at half of oneDNN's rate."""
+    cpu = torch.cpu.get_capabilities()
+    if "AMD" not in cpu.get("cpu_name", "") or not cpu.get("avx512_bf16") or cpu.get("amx_bf16"):
+        return False
+    # Rounding these entries to anything below fp32 would lose their last bit.
+    probe = torch.full((64, 64), 1 + 2**-23, dtype=torch.float32, device="cpu")
+    identity = torch.eye(64, dtype=torch.float32, device="cpu")
+    with _onednn_fp32():
+        return torch.equal(torch.mm(probe, identity, out=torch.empty_like(probe)), probe)
+
+
+def compiles_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the fast product compiles and keeps a kernel for every shape."""
+    if device.type != "cpu" or dtype == torch.float64:
+        return False
+    return dtype != torch.float32 or _onednn_is_better_for_fp32()
+
+
+def choose_tiling(fast: Tiling, like: Tensor, spare: int) -> tuple[Tiling, int]:
+    """For an operation with `spare` bytes: its tiling, and what its products then allocate.
+
+    In fp32 there is a choice, so the fast path is left out where its scratch would crowd the rest.
+    """
+    scratch = _SCRATCH_PER_THREAD * torch.get_num_threads()
+    crowded = like.dtype == torch.float32 and 4 * scratch > spare
+    return (
+        (fast, scratch)
+        if compiles_kernels(like.device, like.dtype) and not crowded
+        else (Tiling(), 0)
+    )
+
+
+def gemm(out: Tensor, a: Tensor, b: Tensor, *, add: bool, tiled: bool) -> None:
+    """Write or add `a @ b` to `out`. Only `tiled` shapes may take a path that keeps kernels."""
+    if out.dtype != torch.float32 or not out.is_cpu or not _onednn_is_better_for_fp32():
+        out.addmm_(a, b, beta=int(add))
+        return
+    # The switch is global, so another thread must not throw it under an untiled product.
+    with _onednn_fp32() if tiled else _switch_lock:
+        out.addmm_(a, b, beta=int(add))

@@ -1,0 +1,78 @@
+"""An output projection and its cross-entropy, a chunk of rows at a time.
+
+Shapes: N rows, C rows in a chunk, D width, V classes. The logits (C, V) dominate; (N, V) is
+never built.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from scrimp.ops._compute import Compute
+from scrimp.ops._geometry import spans
+from scrimp.ops._weights import Weight
+
+
+@dataclass(frozen=True)
+class ChunkedLoss:
+    """Equals `F.cross_entropy(F.linear(hidden, weight, bias), target, reduction="none")`.
+
+    Keeps: nothing, as each chunk's gradients are taken while its logits exist.
+    Transient: the chunk's logits, twice with bf16 operands, and a few copies of its rows.
+    """
+
+    weight: Weight
+    bias: Weight | None
+    smoothing: float
+    ignore_index: int
+    chunk_rows: int
+
+    def __call__(
+        self,
+        hidden: Tensor,
+        target: Tensor,
+        compute: Compute,
+        scale: Tensor | None = None,
+        hidden_grad: Tensor | None = None,
+    ) -> Tensor:
+        """Each row's loss.
+
+        With `scale` (N), also take the gradients of `(scale * loss).sum()`: add the weight's and
+        the bias's to their own, and write the rows' to `hidden_grad`, which may be `hidden`.
+        """
+        stack = compute.stack
+        exact = torch.promote_types(compute.dtype, torch.float32)
+        losses = torch.empty(len(hidden), dtype=exact, device=hidden.device)
+        for rows in spans(len(hidden), self.chunk_rows):
+            with stack.frame():
+                counted = target[rows] != self.ignore_index
+                classes = (target[rows] * counted)[:, None]
+                x = stack.cast(hidden[rows], compute.dtype)
+                product = compute.linear(x, self.weight)
+                if self.bias is not None:
+                    product += self.bias.operand
+                logits = stack.cast(product, exact)
+                losses[rows] = self._log_softmax_and_loss(logits, classes).where(counted, 0)
+                if scale is None:
+                    continue
+                self._to_gradient(logits.exp_(), classes, scale[rows].where(counted, 0).to(exact))
+                if self.bias is not None and self.bias.grad.numel():
+                    self.bias.grad.add_(logits.sum(0))
+                grad = product.copy_(logits)
+                compute.add_weight_grad(grad, x, self.weight)
+                if hidden_grad is not None:
+                    hidden_grad[rows] = compute.input_grad(grad, self.weight)
+        return losses
+
+    def _log_softmax_and_loss(self, logits: Tensor, classes: Tensor) -> Tensor:
+        """Turn the logits into log-probabilities in place, and return each row's loss."""
+        torch.log_softmax(logits, 1, out=logits)
+        expected = logits.gather(1, classes)[:, 0]
+        return -(expected.lerp(logits.mean(1), self.smoothing) if self.smoothing else expected)
+
+    def _to_gradient(self, probabilities: Tensor, classes: Tensor, scale: Tensor) -> None:
+        if self.smoothing:
+            probabilities -= self.smoothing / probabilities.shape[1]
+        chosen = probabilities.gather(1, classes) - (1 - self.smoothing)
+        probabilities.scatter_(1, classes, chosen).mul_(scale[:, None])

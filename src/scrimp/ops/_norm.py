@@ -1,0 +1,64 @@
+"""Layer normalisation with a bounded footprint."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from scrimp.ops._aten import layer_norm, layer_norm_backward
+from scrimp.ops._compute import Compute
+from scrimp.ops._geometry import spans
+from scrimp.ops._weights import Weight
+
+_EPS = 1e-5
+_THREAD_ELEMENTS = 160 * 2**10  # half of a core's own cache
+_CUDA_ELEMENTS = 2**22
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    """Equals `F.layer_norm`. Keeps: `x`, and two numbers for each row.
+
+    Transient: two chunks outside the stack, since torch's kernels allocate their own results.
+    """
+
+    scale: Weight
+    shift: Weight
+
+    def forward(self, x: Tensor, compute: Compute, *, briefly: bool = False) -> Tensor:
+        """The normalised rows of `x`, ready for a matrix product.
+
+        If they are needed only `briefly` and are one chunk, they are not copied to the stack.
+        """
+        return self.train(x, compute, briefly=briefly)[0]
+
+    def train(
+        self, x: Tensor, compute: Compute, *, briefly: bool = False
+    ) -> tuple[Tensor, Callable[[Tensor, Tensor], None]]:
+        """The same, and what turns their gradient into that of `x`, adding to the one it gets."""
+        out = compute.take(*x.shape)
+        scale, shift, chunks = self.scale.value, self.shift.value, []
+        for rows in _chunks(x):
+            normed, moments = layer_norm(part := x[rows], scale, shift, _EPS)
+            chunks.append((rows, part, moments))
+            if briefly and normed.shape == out.shape and normed.dtype == out.dtype:
+                out = normed
+            else:
+                out[rows] = normed
+
+        def backward(grad: Tensor, x_grad: Tensor) -> None:
+            for rows, part, moments in chunks:
+                of_x, of_scale, of_shift = layer_norm_backward(
+                    grad[rows].float(), part, scale, shift, moments
+                )
+                x_grad[rows].add_(of_x)
+                self.scale.grad.add_(of_scale)
+                self.shift.grad.add_(of_shift)
+
+        return out, backward
+
+
+def _chunks(x: Tensor) -> Iterator[slice]:
+    elements = _THREAD_ELEMENTS * torch.get_num_threads() if x.is_cpu else _CUDA_ELEMENTS
+    return spans(x.shape[0], max(1, elements // x.shape[1]))

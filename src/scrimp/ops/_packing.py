@@ -1,0 +1,103 @@
+"""Sentences laid end to end, one token a row, with no padding between them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from scrimp.ops._compute import Compute
+from scrimp.ops._geometry import grid_width
+
+
+class Packing:
+    """Where each token sits: in the packed rows, and in the grid that attention works on.
+
+    Layers keep only packed rows. The grid, (sentences × heads, width, head size), exists while
+    one attention call runs. A few filler rows at the end complete the last tile of the matrix
+    products; they hold finite values and get a zero gradient.
+    """
+
+    def __init__(self, lengths: Sequence[int], compute: Compute) -> None:
+        self._compute = compute
+        sizes = np.asarray(lengths, np.int64)
+        starts = np.cumsum(sizes) - sizes
+        self.sentences = len(sizes)
+        self.tokens = int(sizes.sum())
+        self.rows = compute.tiling.pad(self.tokens)
+        self.width = grid_width(int(sizes.max()))
+
+        filled = np.arange(self.width) < sizes[:, None]
+        self.sentence_of_token, self.position_of_token = np.nonzero(filled)
+        self._places = {"tokens": np.nonzero(filled), "empty": np.nonzero(~filled)}
+        self._indices: dict[tuple[str, int, int], tuple[Tensor, Tensor, tuple[int, ...]]] = {}
+        self._row_of_slot = np.where(filled, starts[:, None] + np.arange(self.width), 0)
+        bias = np.where(filled, 0, -np.inf).astype(np.float32)
+        self.key_bias = self._on_device(bias[:, None, None, :])  # hides empty slots as keys
+
+    def fill(self, per_token: NDArray[np.integer], filler: int = 0) -> NDArray[np.int64]:
+        """One value for each row, from one for each token."""
+        per_row = np.full(self.rows, filler, np.int64)
+        per_row[: self.tokens] = per_token
+        return per_row
+
+    def column(self, per_token: NDArray[np.integer], filler: int = 0) -> Tensor:
+        return self._on_device(self.fill(per_token, filler))
+
+    def to_grid(self, packed: Tensor, parts: int, heads: int) -> Tensor:
+        """Spread `parts` side-by-side projections over as many fp32 grids.
+
+        Empty slots get the first row, which does no harm to hidden keys or to unused queries.
+        """
+        stack, size = self._compute.stack, packed.shape[1] // (parts * heads)
+        grids = stack.take(parts, self.sentences * heads, self.width, size)
+        with stack.frame():
+            index = self._index("slots", parts, heads)
+            moved = grids if packed.dtype == grids.dtype else self._compute.take(*grids.shape)
+            torch.index_select(packed.view(-1, size), 0, index, out=moved.view(-1, size))
+            return grids.copy_(moved)
+
+    def gradient_grid(self, packed: Tensor, heads: int) -> Tensor:
+        """One grid, with zeros in its empty slots."""
+        grid = self.to_grid(packed, 1, heads)[0]
+        if self.tokens < self.sentences * self.width:
+            with self._compute.stack.frame():
+                empty = self._index("empty", 1, heads)
+                grid.view(-1, grid.shape[2]).index_fill_(0, empty, 0)
+        return grid
+
+    def from_grid(self, grids: Tensor, out: Tensor) -> Tensor:
+        """The inverse of `to_grid`."""
+        stack, (parts, count, _, size) = self._compute.stack, grids.shape
+        with stack.frame():
+            index = self._index("tokens", parts, count // self.sentences)
+            slots = stack.cast(grids, out.dtype).view(-1, size)
+            torch.index_select(slots, 0, index, out=out[: self.tokens].view(-1, size))
+        if self.tokens < self.rows:
+            out[self.tokens :].zero_()
+        return out
+
+    def _index(self, of: str, parts: int, heads: int) -> Tensor:
+        """Where each head's values lie: packed for "slots", and in the grids for the others.
+
+        It is a sum of two short terms. Those are kept, as every layer needs them again.
+        """
+        if (key := (of, parts, heads)) not in self._indices:
+            part, head = np.ogrid[:parts, :heads]
+            if of == "slots":
+                first = self._row_of_slot[:, None] * parts * heads
+                offsets = (part * heads + head)[:, None, :, None]
+            else:
+                sentences, positions = self._places[of]
+                first = (sentences * heads * self.width + positions)[:, None, None]
+                offsets = (part * self.sentences * heads + head) * self.width
+            shape = np.broadcast_shapes(first.shape, offsets.shape)
+            self._indices[key] = self._on_device(first), self._on_device(offsets), shape
+        left, right, shape = self._indices[key]
+        return torch.add(left, right, out=self._compute.stack.take(*shape, dtype=torch.int64)).view(
+            -1
+        )
+
+    def _on_device(self, array: NDArray[np.generic]) -> Tensor:
+        return torch.from_numpy(array).to(self._compute.stack.device)

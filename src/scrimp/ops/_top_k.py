@@ -1,0 +1,34 @@
+"""The few largest entries of each long row."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from scrimp.ops._geometry import spans
+
+_CHUNK_ELEMENTS = 2**15
+_FEWEST_FOLDS = 8
+
+
+def largest(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Equals `x.topk(count)`, apart from the order of ties. Transient: two small chunks.
+
+    On a CPU, `topk` looks at one entry at a time, where `amax` is vectorised. So each row is
+    folded into columns, and only the `count` columns with the largest maxima are searched.
+    """
+    folds = math.isqrt(x.shape[1] // count)
+    if not x.is_cpu or folds < _FEWEST_FOLDS:
+        return x.topk(count)
+    width = x.shape[1] // folds
+    rest = torch.arange(folds * width, x.shape[1], device=x.device)
+    strides = torch.arange(0, folds * width, width, device=x.device)
+    values, places = x.new_empty(len(x), count), rest.new_empty(len(x), count)
+    for span in spans(len(x), max(1, _CHUNK_ELEMENTS // width)):
+        rows = x[span]
+        columns = rows[:, : folds * width].view(-1, folds, width).amax(1).topk(count).indices
+        candidates = (columns[:, :, None] + strides).flatten(1)
+        candidates = torch.cat([candidates, rest.expand(len(rows), -1)], 1)
+        values[span], chosen = rows.gather(1, candidates).topk(count)
+        places[span] = candidates.gather(1, chosen)
+    return values, places

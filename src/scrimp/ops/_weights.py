@@ -1,0 +1,113 @@
+"""A model's parameters, as views of a few flat buffers."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from scrimp.checkpoint._saving import Saved
+from scrimp.ops._embeddings import ShardedTable, Table, WholeTable
+from scrimp.sparse._shard import Shard
+
+
+@dataclass(frozen=True)
+class Weight:
+    value: Tensor
+    operand: Tensor  # what matrix products read: `value` itself, or its bf16 copy
+    grad: Tensor  # where gradients are added; empty if none is wanted
+
+
+class Weights:
+    """Named parameters in one buffer, so that an update treats them all in one call."""
+
+    def __init__(
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        device: torch.device,
+        operand_dtype: torch.dtype,
+        *,
+        trainable: bool,
+        narrowed: Collection[str],
+        shards: Mapping[str, Shard],
+    ) -> None:
+        """Products read the `narrowed` weights in `operand_dtype`. `shards` stay where they are."""
+        self.shapes, self.shards = shapes, shards
+        self.dense_shapes = {name: shape for name, shape in shapes.items() if name not in shards}
+        self.values = torch.empty(_count(self.dense_shapes), dtype=torch.float32, device=device)
+        self.grads = self.values.new_zeros(len(self.values) if trainable else 0)
+        copied = {} if operand_dtype == torch.float32 else {n: shapes[n] for n in narrowed}
+        operands = _views(self.values.new_empty(_count(copied), dtype=operand_dtype), copied)
+        grads = self.named(self.grads) if trainable else {}
+        self._weights = {
+            name: Weight(value, operands.get(name, value), grads.get(name, self.grads))
+            for name, value in self.named(self.values).items()
+        }
+        self._copied = [self._weights[name] for name in copied]
+
+    def __getitem__(self, name: str) -> Weight:
+        return self._weights[name]
+
+    def held_bytes(self) -> tuple[int, int]:
+        """By the weights in all their forms, and by their gradients."""
+        copies = [weight.operand for weight in self._copied]
+        shards = self.shards.values()
+        held = sum(t.nbytes for t in (self.values, *copies, *(shard.weight for shard in shards)))
+        return held, self.grads.nbytes + sum(shard.gradient.values.nbytes for shard in shards)
+
+    def table(self, name: str) -> Table:
+        if name in self.shards:
+            return ShardedTable(self.shards[name])
+        return WholeTable(self[name].value, self[name].grad)
+
+    def named(self, flat: Tensor) -> dict[str, Tensor]:
+        """View any buffer with one element for each dense parameter under their names."""
+        return _views(flat, self.dense_shapes)
+
+    def write(self, name: str, start: int, elements: Tensor) -> None:
+        """Set a weight from its element `start` on, as far as this rank holds it."""
+        if shard := self.shards.get(name):
+            held, start = shard.weight.view(-1), start - shard.start * shard.weight.shape[1]
+        else:
+            held = self[name].value.view(-1)
+        target = held[max(0, start) : max(0, start + len(elements))]
+        target.copy_(elements[max(0, -start) :][: len(target)])
+
+    def write_rows(self, name: str, rows: Tensor, values: Tensor) -> None:
+        """Set some distinct rows of a table, as far as this rank holds them."""
+        shard = self.shards.get(name)
+        held, rows = (shard.weight, rows - shard.start) if shard else (self[name].value, rows)
+        own = (rows >= 0) & (rows < len(held))
+        held.index_copy_(0, rows[own].to(held.device), values[own].to(held.device))
+
+    def refresh_operands(self) -> None:
+        """Call after the values change: weights are cast once an update, not once a product."""
+        for weight in self._copied:
+            weight.operand.copy_(weight.value)
+
+    def zero_gradients(self) -> None:
+        self.grads.zero_()
+        for shard in self.shards.values():
+            shard.gradient.clear()
+
+    def serve(self) -> None:
+        """Lend rows of the sharded tables until every rank has finished with them."""
+        if self.shards:
+            next(iter(self.shards.values())).finish()
+
+    def saved(self) -> list[Saved]:
+        """The dense weights, and then each sharded table."""
+        shards = (shard.saved(name, shard.weight) for name, shard in self.shards.items())
+        return [Saved(self.dense_shapes, self.values), *shards]
+
+
+def _count(shapes: Mapping[str, tuple[int, ...]]) -> int:
+    return sum(map(math.prod, shapes.values()))
+
+
+def _views(flat: Tensor, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    parts = torch.split(flat, [math.prod(shape) for shape in shapes.values()])
+    return {
+        name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)
+    }

@@ -1,1 +1,0 @@
-"""From a budget to the choices that fit it. Plain arithmetic, private, and free of torch."""

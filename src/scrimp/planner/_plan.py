@@ -1,0 +1,166 @@
+"""A plan: the memory of a run by part, and how it cuts any batch to fit."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from scrimp.ops._geometry import Tiling
+from scrimp.planner._footprint import Footprint, Shape
+
+FEWEST_LOSS_ROWS = 64
+_CHUNK_COST = 0.1  # of one more chunk of the loss, against one more piece
+_RECOMPUTE_COST = 0.25  # of a block's forward and backward; its output projection is not redone
+
+
+@dataclass(frozen=True)
+class Appetite:
+    """How much work at once a kind of device gains from."""
+
+    piece_tokens: int  # of the sources; beyond this, a larger micro-batch is no faster
+    loss_rows: int
+    search_rows: int
+    piece_cost: int  # the fixed cost of one more micro-batch, in tokens
+
+
+CPU_APPETITE = Appetite(piece_tokens=4096, loss_rows=512, search_rows=640, piece_cost=200)
+CUDA_APPETITE = Appetite(piece_tokens=65536, loss_rows=4096, search_rows=4096, piece_cost=16000)
+
+
+class Piece(NamedTuple):
+    """One micro-batch."""
+
+    span: slice  # of the batch's sentences
+    recomputed: int  # blocks that are computed again in backward instead of kept
+    loss_rows: int  # rows of logits held at once
+
+
+Lengths = tuple[Sequence[int], Sequence[int]]  # of each source and each target
+
+
+@dataclass(frozen=True)
+class Plan:
+    footprint: Footprint
+    appetite: Appetite
+    tiling: Tiling
+    budget_bytes: int
+    minimum_bytes: int
+    fixed_parts: dict[str, int]
+    workspace_bytes: int
+    smallest_workspace: int  # holds the worst single sentence of every phase
+    earlier_peak: int = 0  # of a phase that ends before this one begins
+    measured_runtime: int = 0  # before it was rounded up for `fixed_parts`
+    streams: bool = False  # whether the optimizer's state waits outside the budget
+    in_memory_bytes: int = 0  # the smallest budget at which it does not
+
+    @property
+    def fits(self) -> bool:
+        return self.minimum_bytes <= self.budget_bytes
+
+    @property
+    def parts(self) -> dict[str, int]:
+        parts = self.fixed_parts | {"workspace": self.workspace_bytes}
+        beyond = self.earlier_peak - sum(parts.values())
+        return parts | ({"start-up": beyond} if beyond > 0 else {})
+
+    @property
+    def predicted_peak_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    def shrunk(self) -> "Plan | None":
+        """The same plan with half the workspace, or None if it can shrink no more."""
+        smaller = max(self.workspace_bytes // 2, self.smallest_workspace)
+        return replace(self, workspace_bytes=smaller) if smaller < self.workspace_bytes else None
+
+    def training_pieces(self, lengths: Lengths) -> list[Piece]:
+        """The fastest way to run a batch: few pieces with recomputation, or more without."""
+        blocks = self.footprint.blocks
+
+        def longest_runs(recomputed: int) -> list[slice]:
+            return self._cut(lengths, partial(self._trains, recomputed=recomputed))
+
+        plain = longest_runs(0)
+        if len(plain) <= 1:
+            return self._training_pieces(lengths, plain)
+        cuts = [plain, *(longest_runs(n) for n in {blocks // 2, blocks} - {0})]
+        # Filling each piece in turn leaves a short last one, and the others recomputing for it.
+        evened = [_even_runs(lengths, count) for count in sorted({*map(len, cuts)})]
+        cuts += [c for c in evened if all(self._trains(_shape(lengths, s), blocks) for s in c)]
+        options = [self._training_pieces(lengths, spans) for spans in cuts]
+
+        def cost(piece: Piece) -> float:
+            tokens = sum(self.tiling.pad(sum(side[piece.span])) for side in lengths) / 2
+            redone = _RECOMPUTE_COST * piece.recomputed / max(1, blocks)
+            chunks = -(-sum(lengths[1][piece.span]) // piece.loss_rows)
+            return tokens * (1 + redone) + self.appetite.piece_cost * (1 + _CHUNK_COST * chunks)
+
+        return min(options, key=lambda pieces: sum(map(cost, pieces)))
+
+    def scoring_pieces(self, lengths: Lengths) -> list[Piece]:
+        def fits(shape: Shape, loss_rows: int = FEWEST_LOSS_ROWS) -> bool:
+            need = self.footprint.scoring_bytes(shape, self.tiling, loss_rows)
+            return need <= self.workspace_bytes
+
+        return [
+            Piece(span, 0, next(filter(partial(fits, _shape(lengths, span)), self._loss_rows())))
+            for span in self._cut(lengths, fits)
+        ]
+
+    def search_spans(self, lengths: Lengths, beam: int) -> list[slice]:
+        """Batches to search, given each source's length and its translation's longest."""
+
+        def fits(shape: Shape) -> bool:
+            return (
+                shape.sentences * beam <= self.appetite.search_rows
+                and self.footprint.search_bytes(shape, self.tiling, beam) <= self.workspace_bytes
+            )
+
+        return self._cut(lengths, fits)
+
+    def _trains(self, shape: Shape, recomputed: int, loss_rows: int = FEWEST_LOSS_ROWS) -> bool:
+        need = self.footprint.training_bytes(shape, self.tiling, recomputed, loss_rows)
+        return need <= self.workspace_bytes
+
+    def _training_pieces(self, lengths: Lengths, spans: list[slice]) -> list[Piece]:
+        """Each with as little recomputation, and then as large chunks of the loss, as fit."""
+        pieces = []
+        for span in spans:
+            fits = partial(self._trains, _shape(lengths, span))
+            recomputed = next(filter(fits, range(self.footprint.blocks + 1)))
+            rows = next(filter(partial(fits, recomputed), self._loss_rows()))
+            pieces.append(Piece(span, recomputed, rows))
+        return pieces
+
+    def _loss_rows(self) -> Iterator[int]:
+        rows = self.appetite.loss_rows
+        while rows >= FEWEST_LOSS_ROWS:
+            yield rows
+            rows //= 2
+
+    def _cut(self, lengths: Lengths, fits: Callable[[Shape], bool]) -> list[slice]:
+        """The longest runs of sentences that fit, one after another, and never an empty one."""
+        count, spans, start = len(lengths[0]), [], 0
+
+        def too_far(end: int) -> bool:
+            shape = _shape(lengths, slice(start, end))
+            return shape.source_tokens > self.appetite.piece_tokens or not fits(shape)
+
+        while start < count:
+            ends = range(start + 2, min(count, start + self.appetite.piece_tokens) + 1)
+            spans.append(slice(start, start + 1 + bisect_left(ends, True, key=too_far)))
+            start = spans[-1].stop
+        return spans
+
+
+def _shape(lengths: Lengths, span: slice) -> Shape:
+    sources, targets = (side[span] for side in lengths)
+    return Shape(len(sources), sum(sources), sum(targets), max(sources), max(targets))
+
+
+def _even_runs(lengths: Lengths, count: int) -> list[slice]:
+    """About so many, with about as many tokens each."""
+    ends = list(accumulate(map(sum, zip(*lengths, strict=True))))
+    cuts = {bisect_left(ends, ends[-1] * part / count) + 1 for part in range(1, count + 1)}
+    return [slice(*pair) for pair in pairwise(sorted({0, *cuts}))]

@@ -1,0 +1,189 @@
+"""Sharing a budget out between the parts of a run.
+
+A plan depends on the settings and not on the lengths in the data: it is made for the longest
+sentence that the settings allow, so no batch can come as a surprise.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from scrimp.data._batches import BatchSize
+from scrimp.memory._sizes import MIB, round_up
+from scrimp.ops._geometry import Tiling
+from scrimp.planner._footprint import Footprint, Shape
+from scrimp.planner._plan import CPU_APPETITE, CUDA_APPETITE, FEWEST_LOSS_ROWS, Appetite, Plan
+from scrimp.planner._state import State
+
+# From leanest to fastest. Each tile size costs one kernel for every shape of weight.
+_TRAINING_TILINGS = (
+    Tiling((64,)),
+    Tiling((256, 64)),
+    Tiling((512, 128, 64)),
+    Tiling((512, 256, 128, 64)),
+    Tiling((1024, 512, 256, 128, 64)),
+)
+_SEARCH_TILINGS = (Tiling((16,)), Tiling((64, 16)), Tiling((256, 64, 16)))
+_KERNEL_SHARE = 0.3  # of the memory above the minimum, the most that more kernels may take
+_TYPICAL_LENGTH = 16  # only to size the workspace when the budget is larger than any use for it
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What was found out about the process and its device."""
+
+    runtime_bytes: int  # held before any model exists, with every kind of kernel already run
+    kernel_bytes: int  # kept for each shape of matrix product; 0 if nothing is
+    threads: int
+    is_host: bool
+    measured_bytes: int = 0  # the runtime before it was rounded
+
+    @property
+    def appetite(self) -> Appetite:
+        return CPU_APPETITE if self.is_host else CUDA_APPETITE
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The longest sentences that reach the model whole, end token included."""
+
+    trained: int
+    trained_source: int  # more, if the model writes its own sources
+    scored: int  # a longer validation pair is scored in parts
+    searched: int  # a longer line is translated in parts
+    generated: int
+
+    @staticmethod
+    def for_max_len(max_len: int, *, back_translates: bool = False) -> "Limits":
+        searched = max(max_len, 256) + 1
+        source = longest_back_translation(max_len) if back_translates else max_len
+        return Limits(max_len + 1, source + 1, max(max_len, 1024) + 1, searched, 2 * searched + 10)
+
+    @property
+    def positions(self) -> int:
+        return max(self.scored, self.generated)
+
+    @property
+    def worst_search(self) -> Shape:
+        return Shape(1, self.searched, self.generated, self.searched, self.generated)
+
+
+def longest_back_translation(tokens: int) -> int:
+    return 3 * tokens // 2 + 10
+
+
+def plan_training(
+    model: Footprint,
+    machine: Machine,
+    budget: int,
+    limits: Limits,
+    batch: BatchSize,
+    state: State,
+    *,
+    can_stream: bool = False,
+    text_bytes: int = 0,
+    earlier_peak: int = 0,
+) -> Plan:
+    """`earlier_peak` is that of a phase which ended before training, and so shares nothing."""
+
+    def worst_sentence(tiling: Tiling) -> int:
+        trained = Shape(1, *(limits.trained_source, limits.trained) * 2)
+        scored = Shape.uniform(1, limits.scored)
+        return max(
+            model.training_bytes(trained, tiling, model.blocks, FEWEST_LOSS_ROWS),
+            model.scoring_bytes(scored, tiling, FEWEST_LOSS_ROWS),
+            model.search_bytes(limits.worst_search, tiling, beam=1),
+        )
+
+    def whole_batch(tiling: Tiling) -> int:
+        # A quarter more than the targets, as sources may be longer. Larger batches are cut.
+        tokens = batch.count * 5 // 4 if batch.unit == "tokens" else batch.count * limits.trained
+        tokens = -(-tokens // state.ranks)
+        sentences = -(-min(tokens, machine.appetite.piece_tokens) // _TYPICAL_LENGTH)
+        shape = Shape.uniform(sentences, _TYPICAL_LENGTH)
+        return model.training_bytes(shape, tiling, 0, machine.appetite.loss_rows)
+
+    # Each forward product has two more in backward.
+    phase = _Phase(_TRAINING_TILINGS, 3, worst_sentence, whole_batch, earlier_peak)
+
+    def planned(*, streamed: bool) -> Plan:
+        held = state.parts(model, is_host=machine.is_host, streamed=streamed)
+        parts = _common_parts(model, machine, text_bytes) | held
+        return replace(_share_out(model, machine, budget, parts, phase), streams=streamed)
+
+    roomy = planned(streamed=False)
+    lean = min(roomy, planned(streamed=can_stream), key=lambda plan: plan.minimum_bytes)
+    chosen = roomy if roomy.fits else lean
+    return replace(chosen, minimum_bytes=lean.minimum_bytes, in_memory_bytes=roomy.minimum_bytes)
+
+
+def plan_search(
+    model: Footprint, machine: Machine, budget: int, limits: Limits, beam: int, text_bytes: int = 0
+) -> Plan:
+    def worst_sentence(tiling: Tiling) -> int:
+        return model.search_bytes(limits.worst_search, tiling, beam)
+
+    def whole_batch(tiling: Tiling) -> int:
+        sentences = -(-machine.appetite.search_rows // beam)
+        shape = Shape.uniform(sentences, _TYPICAL_LENGTH)._replace(
+            longest_target=3 * _TYPICAL_LENGTH
+        )
+        return model.search_bytes(shape, tiling, beam)
+
+    phase = _Phase(_SEARCH_TILINGS, 1, worst_sentence, whole_batch, 0)
+    return _share_out(model, machine, budget, _common_parts(model, machine, text_bytes), phase)
+
+
+@dataclass(frozen=True)
+class _Phase:
+    tilings: Sequence[Tiling]
+    products: int  # for each one in the forward pass
+    least_workspace: Callable[[Tiling], int]
+    most_workspace: Callable[[Tiling], int]
+    earlier_peak: int
+
+
+def _common_parts(model: Footprint, machine: Machine, text_bytes: int) -> dict[str, int]:
+    parts = {"runtime": machine.runtime_bytes, "weights": model.weight_bytes()}
+    if not machine.is_host:
+        # Chunks of layer norm, and the caching allocator's rounding of them and of each buffer.
+        return parts | {"temporaries": 160 * MIB}
+    return parts | {
+        # SentencePiece's tables, and one block of lines with their tokens and n-grams.
+        "text": text_bytes + 256 * model.vocab_size + 2 * MIB,
+        # Chunks of layer norm and gaps in the heap; each thread's stack and packing buffers.
+        "temporaries": 6 * MIB + machine.threads * (2 * MIB + 16 * model.vocab_size),
+    }
+
+
+def _share_out(
+    model: Footprint, machine: Machine, budget: int, parts: dict[str, int], phase: _Phase
+) -> Plan:
+    tilings = phase.tilings if machine.kernel_bytes else (Tiling(),)
+
+    def kernels(tiling: Tiling) -> int:
+        if machine.is_host and not machine.kernel_bytes:
+            # MKL compiles nothing, but keeps the buffers into which it packs operands.
+            block = 4 * model.largest_block
+            return 2 * block + machine.threads * min(block, 2 * MIB)
+        return phase.products * model.kernels(tiling) * machine.kernel_bytes
+
+    leanest = tilings[0]
+    # Every tiling has the same smallest tile, so they all pad alike and need the same workspace.
+    least, most = phase.least_workspace(leanest), phase.most_workspace(leanest)
+    floor = sum(parts.values()) + kernels(leanest) + least
+    spare = max(0, budget - floor)
+    allowed = max(_KERNEL_SHARE * spare, spare - max(0, most - least))
+    tiling = [t for t in tilings if kernels(t) - kernels(leanest) <= allowed][-1]
+    spare -= kernels(tiling) - kernels(leanest)
+    return Plan(
+        footprint=model,
+        appetite=machine.appetite,
+        tiling=tiling,
+        budget_bytes=budget,
+        minimum_bytes=round_up(max(floor, phase.earlier_peak), MIB),
+        fixed_parts=parts | {"kernels": kernels(tiling)},
+        workspace_bytes=max(least, min(least + spare, most)),
+        smallest_workspace=least,
+        earlier_peak=phase.earlier_peak,
+        measured_runtime=machine.measured_bytes,
+    )

@@ -1,1 +1,0 @@
-"""`TrainStep`: anyone's PyTorch model inside a budget. Private."""

@@ -1,0 +1,1 @@
+"""Tabular files: CSV, TSV, JSON Lines and TMX."""

@@ -1,0 +1,103 @@
+"""Which columns of a table are the source and the target. If that is unclear, it is an error."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from scrimp.errors import InputError
+from scrimp.text._reading import shortened
+from scrimp.text.tabular._labels import is_about_the_text, language_of, may_be_text, side_of
+from scrimp.text.tabular._rows import Sheet
+
+_CREDIT = re.compile(r"\bCC[- ]?(BY|0)|attribution:|tatoeba\.org|^https?://|©", re.IGNORECASE)
+_IDENTIFIER = re.compile(r"[\W\d_]*|[!-~]{0,80}\d[!-~]{0,80}")
+_MOSTLY = 0.9
+_LISTED = 8
+
+
+def choose(
+    path: Path, sheet: Sheet, asked: Sequence[str], languages: Sequence[str], count: int
+) -> list[str]:
+    """The keys of the columns that are `asked` for, are in the `languages`, or alone hold text."""
+    if asked:
+        if len(keys := find_all(sheet, asked[:count])) < count:
+            wanted = " and ".join(map(repr, asked[:count]))
+            raise _unclear(path, sheet, f"--columns asks for {wanted}, which {path} lacks", count)
+        return keys
+    if len(keys := find_all(sheet, languages)) == count:
+        return keys
+    texts, labels = text_columns(sheet), sheet.labels
+    sides = [[key for key in texts if side_of(labels[key]) == side] for side in (0, 1)]
+    by_role = [keys[0] for keys in sides if len(keys) == 1]
+    for keys in (texts, by_role, [key for key in texts if language_of(labels[key])]):
+        if len(keys) == 2 == count and not any(may_be_text(labels[k]) for k in {*texts} - {*keys}):
+            return keys[::-1] if keys[0] in sides[1] or keys[1] in sides[0] else keys
+    if count == 1 and len(keys := sides[0] or texts) == 1 and not language_of(labels[keys[0]]):
+        return keys
+    wanted = "source and the target" if count == 2 else "text"
+    raise _unclear(path, sheet, f"It is not clear which columns of {path} are the {wanted}", count)
+
+
+def text_columns(sheet: Sheet) -> list[str]:
+    """Those that could be a side: not numbers, credits or categories, unless a name says so."""
+    labels = sheet.labels
+    cells: dict[str, list[str]] = {key: [] for key in labels}
+    for row in sheet.sample:
+        for key, cell in row.cells.items():
+            if cell and key in cells:
+                cells[key].append(cell)
+
+    def is_text(key: str) -> bool:
+        label, found = labels[key], cells[key]
+        if side_of(label) is not None or (language_of(label) and label.lower() != "id"):
+            return True
+        others = sum(bool(_IDENTIFIER.fullmatch(cell) or _CREDIT.search(cell)) for cell in found)
+        return others < _MOSTLY * len(found) and not is_about_the_text(label)
+
+    def is_category(key: str) -> bool:
+        found = cells[key]
+        few = len(set(found)) <= len(found) / 3 and not any(" " in cell for cell in found)
+        return labels[key].lower() == "id" or (bool(found) and few)
+
+    texts, filled = list(filter(is_text, labels)), [key for key in labels if cells[key]]
+    if len(varied := [key for key in texts if not is_category(key)]) >= 2:
+        return varied
+    return filled if len(filled) == 2 and not texts else texts
+
+
+def find_all(sheet: Sheet, names: Sequence[str]) -> list[str]:
+    """The keys of those that name a column of their own."""
+    return list(dict.fromkeys(filter(None, (_find(sheet, name) for name in names))))
+
+
+def _find(sheet: Sheet, name: str) -> str | None:
+    """By its name, the last part of its name, its number from 1, or its language."""
+    keys, folded = list(sheet.labels), name.strip().casefold()
+    labels = {key: label.casefold().replace("_", "-") for key, label in sheet.labels.items()}
+    folded, language = folded.replace("_", "-"), language_of(name)
+    for found in (
+        [key for key in keys if labels[key] == folded],
+        [key for key in keys if labels[key].rpartition(".")[2] == folded],
+        [key for number, key in enumerate(keys, start=1) if str(number) == folded],
+        [
+            key
+            for key in keys
+            if language
+            and language_of(sheet.labels[key]) == language
+            and not ("-" in folded and labels[key].startswith(f"{language}-"))  # another region
+        ],
+    ):
+        if len(found) == 1:
+            return found[0]
+    return None
+
+
+def _unclear(path: Path, sheet: Sheet, problem: str, count: int) -> InputError:
+    if not sheet.sample:
+        return InputError(f"{path} has no rows. Give a file with text in it.")
+    first, lines = sheet.sample[0], [f"{problem}. Line {sheet.sample[0].line} has:"]
+    for number, (key, label) in enumerate(list(sheet.labels.items())[:_LISTED], start=1):
+        name = f" ({shortened(label)})" if label else ""
+        lines.append(f"  {number}{name}: {shortened(first.cells.get(key, ''))}")
+    example = "--columns 1,2, the source first" if count == 2 else "--columns 1"
+    return InputError("\n".join([*lines, f"Give their names or numbers, as in {example}."]))

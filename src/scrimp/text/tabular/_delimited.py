@@ -1,0 +1,132 @@
+"""TSV and CSV, as spreadsheets, dataframes and corpora write them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import dropwhile, pairwise
+from pathlib import Path
+
+from scrimp.text._reading import read_lines
+from scrimp.text.tabular._dialects import (
+    DELIMITERS,
+    Dialect,
+    Record,
+    quotes_its_cells,
+    share_in_prose,
+    sniffed,
+    usual_width,
+)
+from scrimp.text.tabular._labels import is_label
+from scrimp.text.tabular._rows import SAMPLE_CHARS, SAMPLE_ROWS, Row, Sheet, fault, sampled
+
+_TITLE_ROWS = 8
+_EXCELS_HINT = re.compile(r'"?sep=([\t;|,:])\W*')
+
+
+@dataclass(frozen=True)
+class Form:
+    dialect: Dialect
+    start: int  # the first line after any title and header
+    header: tuple[str, ...]
+    width: int
+    may_be_prose: bool  # whether whole lines would do as sentences
+
+
+def form_of(path: Path, encoding: str, usual: str, names: Sequence[str]) -> Form:
+    """`usual` is the delimiter that its name suggests. A row with all the `names` is the header."""
+    head, chars, delimiters, start = [], 0, DELIMITERS, 1
+    for line in read_lines(path, encoding):
+        head.append(line)
+        if (chars := chars + len(line)) >= SAMPLE_CHARS or len(head) == SAMPLE_ROWS:
+            break
+    if head and (stated := _EXCELS_HINT.fullmatch(head[0])):
+        delimiters, head[0], start = stated[1], "", 2
+    dialect = sniffed(path, head, delimiters, usual)
+    if dialect.delimiter == "\t":
+        width = usual_width(dialect.readable(path, head))
+        dialect = Dialect("\t", quotes_its_cells(read_lines(path, encoding), width))
+
+    records = dialect.readable(path, head)
+    if (place := _header_place(records, names)) is None:
+        body = _below_title(records, dialect)
+        width, start = usual_width(body), body[0].line if body is not records else start
+        prose = dialect.delimiter != "\t" and share_in_prose(dialect.delimiter, head) > 0.9
+        return Form(dialect, start, (), width, prose or width < 2)
+    header, body = records[place].cells, records[place + 1 :]
+    width = max(usual_width(body), min(2, len(header)))
+    if len(header) == width - 1 and body[0].cells[-1]:  # R gives the rows' own names no heading
+        header = ["", *header]
+    return Form(dialect, records[place].line + 1, tuple(header), width, width < 2)
+
+
+def read_delimited(path: Path, encoding: str, form: Form) -> Sheet:
+    keys, dialect = [str(number) for number in range(1, form.width + 1)], form.dialect
+    # With two columns or with tabs, empty cells at the end of a row cannot be a shifted last one.
+    may_trail = form.width == 2 or dialect.delimiter == "\t"
+
+    def rows() -> Iterator[Row]:
+        records = dialect.records(path, read_lines(path, encoding))
+        for line, chars, cells in dropwhile(lambda record: record.line < form.start, records):
+            if form.header and tuple(cells) == form.header:  # joined files repeat it
+                continue
+            if any(cells[form.width :]) or (
+                len(cells) > form.width and not may_trail and any(cells)
+            ):
+                raise fault(path, line, _too_many(len(cells), form, path))
+            yield Row(line, chars, dict(zip(keys, cells, strict=False)) if any(cells) else {})
+
+    labels = dict.fromkeys(keys, "") | dict(zip(keys, form.header, strict=False))
+    return Sheet(labels, *sampled(rows()))
+
+
+def _header_place(records: list[Record], names: Sequence[str]) -> int | None:
+    wanted = {name.casefold() for name in names if not name.isdecimal()}
+    for place, record in enumerate(records[:_TITLE_ROWS]):
+        if wanted and wanted <= {cell.casefold() for cell in record.cells}:
+            return place
+    for place, record in enumerate(records[:_TITLE_ROWS]):
+        below = records[place + 1 : place + 21]
+        if _is_header(record, below):
+            return place
+        is_title = len(record.filled) < 2 or _is_followed_by_a_gap(record, below) or not place
+        if not is_title:
+            break
+    return None
+
+
+def _is_header(record: Record, below: list[Record]) -> bool:
+    """Two labels make one. So does one, if the rows below are sentences and this is not."""
+    cells, following = record.filled, set(below[0].cells if below else ())
+    if len(cells) < 2:
+        return False
+    labels = len({cell for cell in cells if is_label(cell) and cell not in following})
+    numbered = cells == [str(number) for number in range(len(cells))]  # a dataframe's default
+    wordy = sum(max(cell.count(" ") for cell in each.cells) > 1 for each in below)
+    stands_out = wordy > len(below) / 2 and max(map(len, cells)) < 25
+    strong = any(is_label(cell) and (len(cell) > 3 or not cell.istitle()) for cell in cells)
+    return labels > 1 or ((strong or numbered) and stands_out and len(below) > 1)
+
+
+def _below_title(records: list[Record], dialect: Dialect) -> list[Record]:
+    """With no header, a blank row after it or a lack of commas tells a title from half a pair."""
+    for place, (record, after) in enumerate(pairwise(records[:_TITLE_ROWS]), start=1):
+        if len(record.filled) > 1:
+            break
+        bare = len(record.cells) == 1 and dialect.delimiter != "\t"  # editors trim tabs
+        if (bare or _is_followed_by_a_gap(record, [after])) and len(after.filled) > 1:
+            return records[place:]
+    return records
+
+
+def _is_followed_by_a_gap(record: Record, below: list[Record]) -> bool:
+    last_line = record.line + sum(cell.count("\n") for cell in record.cells)
+    return bool(below) and below[0].line > last_line + 1
+
+
+def _too_many(found: int, form: Form, path: Path) -> str:
+    delimiter = form.dialect.delimiter
+    mend = "Remove the stray tab" if delimiter == "\t" else f"Quote cells that have a {delimiter!r}"
+    return (
+        f"this row has {found} cells where the others have {form.width}, so its sides cannot be "
+        f"told. {mend}. If each line is one sentence, give it as text:{path}."
+    )

@@ -1,0 +1,150 @@
+"""TMX, the XML of translation memories. No entity is ever expanded, and no DTD is ever read."""
+
+import codecs
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NoReturn
+from xml.parsers import expat
+
+from scrimp.text._encoding import decode, opened
+from scrimp.text._reading import LONGEST_LINE
+from scrimp.text.tabular._rows import (
+    DEEPEST,
+    MOST_COLUMNS,
+    Row,
+    Sheet,
+    fault,
+    keys_in_order,
+    sampled,
+)
+
+_DECLARED = re.compile(rb"""\s*<\?xml[^>]{0,100}?encoding\s*=\s*["']([\w.-]{1,40})["']""")
+_CODES = {"bpt", "ept", "it", "ph", "ut"}  # these hold the original file's markup, not its text
+
+
+def read_tmx(path: Path, encoding: str) -> Sheet:
+    """Each language is a column, without its region unless a unit has it in two."""
+    units = _Units(path)
+    sample, rows = sampled(units.read(_declared_encoding(path) or encoding))
+    tags, labels = keys_in_order(sample), dict[str, str]()
+    by_language = defaultdict[str, list[str]](list)
+    for tag in sorted(tags, key=lambda tag: _language(tag) != _language(units.source)):
+        by_language[_language(tag)] += [tag] * ("-" in tag)
+    for language, regions in by_language.items():
+        if language in units.told_apart and len(regions) > 1:
+            labels |= {tag: tag for tag in regions}
+        else:
+            labels[language] = regions[0] if len(regions) == 1 else language
+    return Sheet(labels, sample, rows)
+
+
+def _declared_encoding(path: Path) -> str | None:
+    """A declaration that can be read as ASCII is wrong if it says UTF-16."""
+    with opened(path) as stream:
+        declared = _DECLARED.match(stream.read(200))
+    try:
+        name = codecs.lookup(declared[1].decode()).name if declared else "utf"
+        "".encode(name)
+    except (LookupError, UnicodeError):
+        raise fault(path, 1, "its encoding is not known. Save it as UTF-8, and say so.") from None
+    return None if name.startswith("utf") else name
+
+
+class _Units:
+    def __init__(self, path: Path) -> None:
+        self.source = ""  # the language, by the header
+        self.told_apart: set[str] = set()  # languages that a unit has in several regions
+        self._path, self._parser = path, expat.ParserCreate()
+        self._open: list[str] = []
+        self._names: set[str] = set()  # expat keeps each that it has seen
+        self._done: list[Row] = []
+        self._line, self._chars, self._language = 0, 0, ""
+        self._segments: dict[str, list[str]] = {}
+
+    def read(self, encoding: str) -> Iterator[Row]:
+        parser, unfinished = self._parser, 0
+        parser.buffer_text = True
+        parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
+        parser.CharacterDataHandler = self._text
+        parser.StartDoctypeDeclHandler = self._doctype
+        parser.SkippedEntityHandler = self._entity
+        with opened(self._path) as stream:
+            for index, (text, problem) in enumerate(decode(stream, encoding)):
+                if not index and (blank := text[: len(text) - len(text.lstrip())]):
+                    # XML allows nothing before its declaration. The lines keep their numbers.
+                    text = text.lstrip().replace(">", f">{blank}", 1) or text
+                try:
+                    parser.Parse(text, not text and not problem)
+                except expat.ExpatError as error:
+                    reason = f"this is not XML ({expat.ErrorString(error.code)})"
+                    way_out = "Write & as &amp; and < as &lt;, and check that the file is whole."
+                    raise fault(self._path, error.lineno, f"{reason}. {way_out}") from None
+                if problem:
+                    self._refuse(problem)
+                if (unfinished := 0 if self._done else unfinished + len(text)) > LONGEST_LINE:
+                    self._refuse(f"no unit ends within {LONGEST_LINE:,} characters. Shorten it.")
+                yield from self._done
+                self._done = []
+
+    def _start(self, name: str, attributes: dict[str, str]) -> None:
+        self._names.update(attributes, [name])
+        self._open.append(name := name.rpartition(":")[2].lower())
+        if len(self._open) > DEEPEST or len(self._names) > MOST_COLUMNS:
+            self._refuse(
+                f"it is nested over {DEEPEST} deep, or has over {MOST_COLUMNS:,} kinds of element "
+                "and attribute. Export it again as plain TMX."
+            )
+        if len(self._open) == 1 and name != "tmx":
+            self._refuse("this XML is not TMX. Export the memory as TMX, or as TSV.")
+        if name == "header":
+            self.source = _tag(attributes.get("srclang", ""))
+        elif name == "tu":
+            self._line, self._chars, self._segments = self._parser.CurrentLineNumber, 1, {}
+        elif name == "tuv":
+            self._language = _tag(attributes.get("xml:lang") or attributes.get("lang", ""))
+            if not self._language:
+                self._refuse('this <tuv> has no language. Add one, as in xml:lang="en".')
+            if self._language in self._segments:
+                self._language = ""  # an alternative translation
+            else:
+                self._segments[self._language] = []
+
+    def _text(self, text: str) -> None:
+        if (
+            self._language in self._segments
+            and "seg" in self._open
+            and _CODES.isdisjoint(self._open)
+        ):
+            self._segments[self._language].append(text)
+            self._chars += len(text)
+
+    def _end(self, _: str) -> None:
+        if self._open.pop() != "tu":
+            return
+        cells = {tag: "".join(parts) for tag, parts in self._segments.items()}
+        for tag in self._segments:
+            if (language := _language(tag)) in cells and language != tag:
+                self.told_apart |= {language} if len(self.told_apart) < MOST_COLUMNS else set()
+            cells.setdefault(language, cells[tag])
+        self._done.append(Row(self._line, self._chars, cells))
+        self._segments, self._language = {}, ""
+
+    def _doctype(self, _name: str, _system: object, _public: object, has_own_rules: bool) -> None:
+        if has_own_rules:
+            self._refuse("its DOCTYPE has declarations, and no entity is expanded. Remove it.")
+
+    def _entity(self, name: str, _is_parameter: bool) -> None:
+        self._refuse(f"the entity &{name[:40]}; is not expanded. Write the character itself.")
+
+    def _refuse(self, message: str) -> NoReturn:
+        raise fault(self._path, self._parser.CurrentLineNumber, message)
+
+
+def _language(tag: str) -> str:
+    return tag.partition("-")[0]
+
+
+def _tag(language: str) -> str:
+    return language.strip().lower().replace("_", "-")

@@ -1,0 +1,1 @@
+"""`TrainStep`: one update of any PyTorch model inside a budget."""

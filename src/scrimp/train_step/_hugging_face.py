@@ -1,0 +1,218 @@
+"""The loss of a Hugging Face model, without its logits where that is the same loss.
+
+Nothing here imports transformers: a model is known by what it does.
+"""
+
+import math
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, suppress
+from typing import Any, TypeGuard
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from scrimp.errors import InputError
+from scrimp.memory._sizes import MIB
+from scrimp.nn._cross_entropy import loss_and_gradients
+from scrimp.train_step._restoring import replaced
+from scrimp.train_step._rows import RowBatch
+from scrimp.train_step.interception._in_place import gradient_of, takes_gradient_in_place
+
+_IGNORED = -100
+_CHECKED_TOKENS = 8
+_CHUNK_ROWS = 256, 128, 64  # of logits: the first that fits in `_CHUNK_BYTES`, or else the last
+_CHUNK_BYTES = 64 * MIB
+
+
+class _AtTheHead(BaseException):
+    """Ends a forward pass early. Not an `Exception`, so that no model catches it."""
+
+
+class HuggingFaceLoss:
+    """`loss=` for a model that takes `labels` and returns their mean loss."""
+
+    def __init__(self, model: Any) -> None:
+        if not hasattr(model, "config") or not hasattr(model, "get_output_embeddings"):
+            raise InputError(
+                f"{type(model).__name__} is not a Hugging Face model, so TrainStep needs loss=: a "
+                "function of (model, batch) that returns the summed loss and its count."
+            )
+        self._model = model
+        self._head: Any = model.get_output_embeddings()
+        # A model that goes on from its input predicts each label from the tokens before it.
+        generates = getattr(model, "can_generate", bool)()
+        self._shifted = generates and not getattr(model.config, "is_encoder_decoder", False)
+        self.chunked = False
+        self.adds_up: bool | None = None  # over rows; None until it is checked
+
+    def check(self, rows: Any) -> None:
+        """Find out what kind of loss the model has, from a few tokens of one or two rows."""
+        short = {**rows, "labels": _labels(rows).clamp(min=0)}
+        if any(_is_tokens(value) for name, value in short.items() if "input_ids" in name):
+            short |= {n: v[:, :_CHECKED_TOKENS].clone() for n, v in short.items() if _is_tokens(v)}
+        batch = RowBatch(short)
+        with torch.autocast(_labels(short).device.type, enabled=False):
+            self.chunked = self._is_plain_cross_entropy(batch.rows(slice(0, 1)))
+            if self.chunked or batch.count > 1:
+                self.adds_up = self.chunked or self._adds_up(batch)
+
+    def _adds_up(self, batch: RowBatch) -> bool:
+        """Whether the loss of two rows with different numbers of labels is the sum of theirs."""
+        both, modes = dict(batch.rows(slice(0, 2))), {m: m.training for m in self._model.modules()}
+        if _is_tokens(labels := both["labels"]):
+            both["labels"] = labels.clone()
+            both["labels"][1, 2:] = _IGNORED
+        batch = RowBatch(both)
+        try:
+            with torch.no_grad():
+                self._model.eval()
+                spans = slice(0, 2), slice(0, 1), slice(1, 2)
+                whole, *parts = (float(self(None, batch.rows(span))[0]) for span in spans)
+        except (RuntimeError, ValueError, IndexError):
+            return False
+        finally:
+            for module, training in modes.items():
+                module.training = training
+        coarsest = max(
+            torch.finfo(w.dtype).eps for w in self._model.parameters() if w.is_floating_point()
+        )
+        return math.isclose(whole, sum(parts), rel_tol=max(1e-4, 3 * coarsest))
+
+    def _is_plain_cross_entropy(self, row: Any) -> bool:
+        """The head is made to return large random logits, as a cap would not show on small ones."""
+        labels, head = _labels(row), self._head
+        if type(head) is not nn.Linear or not _is_tokens(labels):
+            return False
+        if any(w.requires_grad and not takes_gradient_in_place(w) for w in head.parameters()):
+            return False
+        logits = 10 * torch.randn(*labels.shape, head.out_features, device=labels.device)
+        found = []
+
+        def loud(hidden: Tensor) -> Tensor:
+            found.append(hidden.shape[:-1])
+            return logits.clone()
+
+        with (
+            suppress(RuntimeError, ValueError, IndexError),  # a model that cannot take so few
+            torch.enable_grad(),
+            saved_tensors_hooks(lambda _: None, torch.as_tensor),  # there will be no backward
+            replaced(head, "forward", loud),
+        ):
+            own = self._model(**row).loss
+            # If it has a gradient, some weight reaches it by another way than through the head.
+            for shifted in () if own.requires_grad else (self._shifted, not self._shifted):
+                targets = _targets(labels, shifted).flatten()
+                plain = F.cross_entropy((logits + self._added_bias()).flatten(0, 1), targets)
+                if found == [labels.shape] and math.isclose(own, plain, rel_tol=3e-6):
+                    self._shifted = shifted
+                    return True
+        return False
+
+    @staticmethod
+    def dearest(batch: Any) -> Any:
+        """A batch of this shape that costs the most: with every label, and a mask to apply."""
+        labels = _labels(batch).clamp(min=0)
+        found: dict[str, Any] = {**batch, "labels": labels}
+        if _is_tokens(mask := found.get("attention_mask")) and mask.shape[1] > 1:
+            found["attention_mask"] = F.pad(torch.ones_like(mask[:, 1:]), (0, 1))
+        return found
+
+    def __call__(self, _: object, batch: Any) -> tuple[Tensor, int]:
+        labels = _labels(batch)
+        if labels.is_floating_point():
+            return self._model(**batch).loss * len(labels), len(labels)
+        targets = _targets(labels, self._shifted) if labels.dim() == 2 else labels
+        if not (count := _count(targets)):
+            return torch.zeros(()), 0
+        if not self.chunked:
+            return self._model(**batch).loss.float() * count, count
+        return self._chunked_loss(self._hidden(batch), targets), count
+
+    def _hidden(self, batch: Any) -> Tensor:
+        found = []
+
+        def stop(hidden: Tensor) -> Tensor:
+            found.append(hidden)
+            raise _AtTheHead
+
+        with suppress(_AtTheHead), replaced(self._head, "forward", stop):
+            self._model(**batch)
+        return found.pop()
+
+    def _chunked_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The head gets its gradients at once. Backward takes the rest from `hidden` on."""
+        weight, bias = self._head.weight, self._head.bias
+        with torch.no_grad():
+            grads = [
+                torch.zeros_like(hidden, memory_format=torch.contiguous_format),
+                *(
+                    gradient_of(w) if w is not None and w.requires_grad else None
+                    for w in (weight, bias)
+                ),
+            ]
+            if isinstance(added := self._added_bias(), Tensor) and added.any():
+                bias = added if bias is None else bias + added
+            # Rows with no label would be most of the work in a batch with much padding.
+            order = torch.argsort(targets.flatten() == _IGNORED, stable=True)
+            order = order[: _count(targets)]
+            rows = hidden.reshape(-1, hidden.shape[-1])[order]
+            row = (4 if weight.element_size() == 4 else 8) * len(weight) + 16 * weight.shape[1]
+            chunk = next((n for n in _CHUNK_ROWS if n * row <= _CHUNK_BYTES), _CHUNK_ROWS[-1])
+            budget = (chunk + 8) * row + 64 * len(rows) + 2 * MIB * torch.get_num_threads()
+            loss = loss_and_gradients(
+                rows, weight, targets.flatten()[order], bias, [rows, *grads[1:]], budget
+            )
+            assert grads[0] is not None
+            grads[0].view(-1, rows.shape[1]).index_copy_(0, order, rows)
+        through = (hidden * grads[0]).sum(dtype=loss.dtype)
+        return loss + (through - through.detach())
+
+    def _added_bias(self) -> Tensor | float:
+        """BART and its relatives add a constant to the head's logits."""
+        bias = getattr(self._model, "final_logits_bias", None)
+        return bias.view(-1) if isinstance(bias, Tensor) and not bias.requires_grad else 0.0
+
+
+def without_cache(model: nn.Module) -> AbstractContextManager[object]:
+    """Training has no use for a cache of keys and values, and a second run would add to it."""
+    return _set_to(model, "use_cache", False)
+
+
+def every_layer(model: nn.Module) -> AbstractContextManager[object]:
+    """LayerDrop skips layers at random, and a cost has to hold for all of them."""
+    return _set_to(model, "layerdrop", 0.0)
+
+
+def _set_to(model: nn.Module, name: str, value: object) -> ExitStack:
+    """On each module and each config that has it turned on."""
+    owners = {id(o): o for m in model.modules() for o in (m, vars(m).get("config"))}
+    stack = ExitStack()
+    for owner in owners.values():
+        now = getattr(owner, "__dict__", {}).get(name)
+        if type(now) is type(value) and now:
+            stack.enter_context(replaced(owner, name, value))
+    return stack
+
+
+def _labels(batch: Any) -> Tensor:
+    if not isinstance(batch, Mapping) or not isinstance(labels := batch.get("labels"), Tensor):
+        raise InputError(
+            'With no loss=, a batch is a dict of the model\'s inputs with a tensor of "labels". '
+            "Add them, or pass loss= to TrainStep."
+        )
+    return labels
+
+
+def _count(targets: Tensor) -> int:
+    """Through `tolist`, as a probe takes `item` for a sign that sizes depend on values."""
+    return int((targets != _IGNORED).sum()[None].tolist()[0])
+
+
+def _is_tokens(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.dim() == 2 and not value.is_floating_point()
+
+
+def _targets(labels: Tensor, shifted: bool) -> Tensor:
+    return F.pad(labels[:, 1:], (0, 1), value=_IGNORED) if shifted else labels

@@ -1,0 +1,179 @@
+"""One forward and backward pass over some rows, for real or to learn its cost."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from scrimp.errors import InputError, ScrimpError
+from scrimp.memory._devices import Device, is_out_of_memory
+from scrimp.memory._sizes import MIB
+from scrimp.memory._workspace import workspace
+from scrimp.train_step._blocks import ladder, recomputing
+from scrimp.train_step._choosing import Choice, Cost
+from scrimp.train_step._hugging_face import every_layer
+from scrimp.train_step._restoring import Snapshot
+from scrimp.train_step._rows import RowBatch
+from scrimp.train_step.interception._calls import BATCH_NORM, Calls, CannotSplit, Traits
+from scrimp.train_step.interception._dropout import UNSPLIT_COST
+from scrimp.train_step.probing._fake_tensors import Shapes
+from scrimp.train_step.probing._pressure import Lookouts, make_room
+from scrimp.train_step.probing._probe import Probe
+from scrimp.utils._pytree import map_tensors
+
+Loss = Callable[[Any, Any], tuple[Tensor, Any]]
+
+# What one more pass wastes, as arithmetic: for each operation, and for each trained weight.
+_FIXED_FLOPS = {"cpu": (1e6, 150), "cuda": (5e8, 6000)}
+_SMALL = 16 * MIB  # allowed even when the budget is gone, for the sake of a true minimum
+_RESERVE = {"cpu": 24 * MIB, "cuda": 128 * MIB}  # for what is allocated out of sight
+
+
+class Passes:
+    def __init__(
+        self, model: nn.Module, module: nn.Module, loss: Loss, device: Device, budget: int
+    ) -> None:
+        """`module` is the model without any wrapper."""
+        self.ceiling = budget - _RESERVE[device.torch.type]
+        self._model, self._module, self._loss, self._device = model, module, loss, device
+        self.ladder = ladder(module)
+        self._shapes = Shapes()
+        self.traits = Traits()
+        self.last_fault = ""  # of a pass that could not be measured
+        self.has_run = False  # whether a whole pass was real, so that its kernels are loaded
+
+    def begin(self) -> None:
+        """Note the state that `undo` goes back to."""
+        self.snapshot = Snapshot(self._module, self._device)
+
+    def undo(self) -> None:
+        self.snapshot.restore()
+        torch.clear_autocast_cache()  # these two may hold hollow tensors
+        workspace(self._device.torch).release()
+        self._device.release_cached()
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        """For a small experiment. It raises `OutOfRoom` if it would not fit, and is undone."""
+        room = max(_SMALL, self.ceiling - self._device.held_bytes())
+        try:
+            with Probe(room, self.ceiling, self._device, self._shapes, strict=True).watch():
+                yield
+        finally:
+            self.undo()
+
+    def run(
+        self, batch: RowBatch, span: slice, choice: Choice, room: int | None = None
+    ) -> tuple[float, float]:
+        """Add the summed loss's gradients, and return that loss and its count.
+
+        Given `room`, raise `OutOfRoom` rather than take more.
+        """
+        if span.start:  # so that what a pass moves, as spectral norm does, moves once an update
+            self.snapshot.buffers.restore_values()
+        with _blaming_the_split(batch, span.stop - span.start):
+            if room is None:
+                check = partial(make_room, self._device, choice.burst * choice.nbytes, self.ceiling)
+                check()
+                return self._run(batch, span, choice.rung, check)
+            probe = Probe(room, self.ceiling, self._device, self._shapes, strict=True)
+            with probe.watch():
+                return self._run(batch, span, choice.rung, probe.mark)
+
+    def measure(self, batch: RowBatch, rows: int, rung: int, room: int) -> Cost:
+        """Both the cost and the `room` leave out the gradients. The pass leaves no trace."""
+        probe = Probe(room, self.ceiling, self._device, self._shapes)
+        with _blaming_the_split(batch, rows), self._measuring(probe) as weights:
+            try:
+                with every_layer(self._module), probe.watch():
+                    self._run(batch, slice(0, rows), rung, probe.mark, measuring=True)
+            except Exception as error:
+                if not (rung or probe.is_hollow or is_out_of_memory(error)):
+                    raise
+                self.last_fault = _described(error)
+                return Cost(math.inf)
+        # Scripted code hides its calls, but not its operations. Instance norm has the same ones.
+        if probe.takes_statistics and rows < batch.count and not self.traits.has_instance_norm:
+            raise CannotSplit(BATCH_NORM)
+        self.traits.depends_on_values |= probe.depends_on_values
+        self.has_run |= not probe.is_hollow
+        per_operation, per_weight = _FIXED_FLOPS[self._device.torch.type]
+        fixed = per_operation * probe.operations + per_weight * sum(w.numel() for w in weights)
+        burst = min(1, probe.burst_bytes / max(1, probe.cost_bytes)) if probe.sees_everything else 1
+        return Cost(
+            probe.cost_bytes,
+            burst,
+            probe.flops,
+            fixed,
+            UNSPLIT_COST if self.traits.has_dropout else 1,
+        )
+
+    def on_device(self, rows: Any) -> Any:
+        if self._device.is_host:
+            return rows
+        return map_tensors(rows, lambda tensor: tensor.to(self._device.torch))
+
+    def _run(
+        self,
+        batch: RowBatch,
+        span: slice,
+        rung: int,
+        check: Callable[[], None],
+        *,
+        measuring: bool = False,
+    ) -> tuple[float, float]:
+        calls = Calls(self.traits, Lookouts(check), is_split=span.stop - span.start < batch.count)
+        with torch.enable_grad(), recomputing(self.ladder[rung]), calls:
+            loss, count = _checked(self._loss(self._model, self.on_device(batch.rows(span))))
+            if (count or measuring) and loss.requires_grad:
+                # `loss.backward()` would suspend `calls`, which any recomputation has to see again.
+                with torch.autocast(self._device.torch.type, enabled=False):
+                    torch.autograd.backward([get_gradient_edge(loss)], [torch.ones_like(loss)])
+        return (float(loss.detach()), count) if count else (0.0, 0.0)
+
+    @contextmanager
+    def _measuring(self, probe: Probe) -> Iterator[list[Tensor]]:
+        """With the gradients there already, as they are for every micro-batch but the first."""
+        weights: list[Tensor] = [w for w in self._module.parameters() if w.requires_grad]
+        for weight in weights:
+            weight.grad = (probe.hollows.twin if probe.is_hollow else torch.zeros_like)(weight)
+        try:
+            yield weights
+        finally:
+            for weight in weights:
+                weight.grad = None
+            self.undo()
+
+
+@contextmanager
+def _blaming_the_split(batch: RowBatch, rows: int) -> Iterator[None]:
+    """Code that works on a whole batch may fail on part of it, as `squeeze()` does on one row."""
+    try:
+        yield
+    except Exception as error:
+        if rows == batch.count or isinstance(error, ScrimpError) or is_out_of_memory(error):
+            raise
+        raise CannotSplit(f"a pass over {rows} of its rows fails ({_described(error)})") from None
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+
+
+def _checked(result: Any) -> tuple[Tensor, float]:
+    if isinstance(result, tuple | list) and len(result) == 2:
+        loss, count = result
+        if isinstance(loss, Tensor) and loss.numel() == 1:
+            # `tolist`, as a probe takes `item` for a sign that sizes depend on values.
+            count = count.tolist() if hasattr(count, "tolist") else count
+            if isinstance(count, int | float) and count >= 0:
+                return loss, float(count)
+    raise InputError(
+        "loss= must return the loss summed over the micro-batch, and how many terms that sum has, "
+        'as in: F.cross_entropy(model(x), y, reduction="sum"), len(y)'
+    )

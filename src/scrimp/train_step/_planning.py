@@ -1,0 +1,186 @@
+"""Sharing a budget out for each batch, from what the process holds and what passes cost."""
+
+import math
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from scrimp.distributed._launch import even_sections
+from scrimp.errors import BudgetTooSmall, ScrimpError
+from scrimp.memory._devices import Device
+from scrimp.memory._sizes import MIB, format_size, round_up, where_it_goes
+from scrimp.memory._workspace import workspace
+from scrimp.planner._estimates import steady
+from scrimp.train_step._choosing import Choice, Cost, choose
+from scrimp.train_step._passes import Passes
+from scrimp.train_step._rows import RowBatch, RowShape
+from scrimp.train_step.probing._optimizer_cost import (
+    OptimizerCost,
+    held_bytes,
+    optimizer_cost,
+    trained_by,
+)
+
+_GAPS = 1.1  # what the allocator holds for each byte of tensors
+_STEP = 16 * MIB  # to which the size of the process is rounded
+_FIRST_USE = {"cpu": 96 * MIB, "cuda": 512 * MIB}  # code, threads and buffers of kernels to come
+_CLOSE_ENOUGH = 0.75  # of a measured shape's size, from which a smaller one takes its cost
+_MOST_SHAPES = 256
+
+_Key = tuple[int, int, bool]  # the rows, the rung, and whether that is the whole batch
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """How the last batch was run."""
+
+    micro_batches: tuple[int, ...]  # the rows in each
+    recomputed: tuple[str, ...]  # names of the blocks that ran twice instead of being kept
+    chunked_loss: bool
+    unsplit_because: str | None
+    budget_bytes: int
+    parts: dict[str, int]  # of the peak
+
+    @property
+    def predicted_peak_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    def __str__(self) -> str:
+        return (
+            f"{len(self.micro_batches)} micro-batches of up to {max(self.micro_batches)} rows, "
+            f"{len(self.recomputed)} blocks recomputed, "
+            f"{'the chunked loss, ' if self.chunked_loss else ''}"
+            f"{format_size(self.predicted_peak_bytes)} of {format_size(self.budget_bytes)}"
+        )
+
+
+class StepPlanner:
+    def __init__(
+        self, module: nn.Module, optimizer: Optimizer, passes: Passes, device: Device, budget: int
+    ) -> None:
+        self._module, self._optimizer, self._passes = module, optimizer, passes
+        self._device, self._budget = device, budget
+        self._setting: object = None
+        self._costs: dict[RowShape, dict[_Key, Cost]] = {}
+        self._optimizer_cost = OptimizerCost(0, 0)
+        self._runtime: int | None = None
+        self.caution = 1.0  # raised when an allocation fails all the same
+
+    def plan(
+        self, batch: RowBatch, reason: str | None, *, chunked_loss: bool
+    ) -> tuple[StepPlan, Choice, int]:
+        """The plan, the choice behind it, and its room for tensors. No gradient may be held.
+
+        `reason` is why the batch must stay whole, if it must.
+        """
+        if not self._passes.has_run:
+            self._choose(batch, 2**62, splittable=not reason)  # a small pass loads the kernels
+        parts = self._fixed_parts()
+        while True:  # measuring may load more, and so change the room
+            room = int((self._budget - sum(parts.values())) / _GAPS / self.caution)
+            choice = self._choose(batch, room, splittable=not reason)
+            before, parts = parts, self._fixed_parts()
+            if parts == before:
+                break
+        if choice.nbytes == math.inf:
+            raise ScrimpError(
+                f"No pass over this batch fits in {format_size(self._budget)}, and one that was "
+                f"only sized failed ({self._passes.last_fault}). Try a larger budget."
+            )
+        working = max(choice.nbytes * _GAPS * self.caution, self._optimizer_cost.step_bytes)
+        parts["working"] = math.ceil(working)
+        if sum(parts.values()) > self._budget:
+            raise self._refusal(parts, reason)
+        blocks = tuple(block.name for block in self._passes.ladder[choice.rung])
+        sizes = tuple(even_sections(batch.count, choice.pieces))
+        return StepPlan(sizes, blocks, chunked_loss, reason, self._budget, parts), choice, room
+
+    def forget(self) -> None:
+        self._costs.clear()
+
+    def follow_changes(self) -> bool:
+        """Whether the model was frozen, thawed or put in another mode, which voids all costs."""
+        kind = self._device.torch.type
+        setting = (
+            [module.training for module in self._module.modules()],
+            [(weight.requires_grad, weight.dtype) for weight in self._module.parameters()],
+            len(trained_by(self._optimizer)),
+            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+        )
+        if changed := setting != self._setting:
+            self._setting = setting
+            self._optimizer_cost = optimizer_cost(self._optimizer, self._device)
+            self.forget()
+            for weight in self._module.parameters():
+                weight.detach().sum()  # one that is mapped from a file is not resident until read
+        return changed
+
+    def _fixed_parts(self) -> dict[str, int]:
+        kind, state = self._device.torch.type, held_bytes(self._optimizer)
+        weights = sum(weight.nbytes for weight in self._module.parameters())
+        workspace(self._device.torch).release()
+        self._device.release_cached()
+        rest = max(0, self._device.held_bytes() - state - weights)
+        self._runtime = steady(f"step-{kind}", rest, _STEP, self._runtime)
+        return {
+            "runtime": self._runtime + (0 if self._passes.has_run else _FIRST_USE[kind]),
+            "weights": weights,
+            "gradients": self._gradient_bytes(),
+            "optimizer": max(state, self._optimizer_cost.state_bytes),
+            "reserve": self._budget - self._passes.ceiling,
+        }
+
+    def _gradient_bytes(self) -> int:
+        return sum(w.nbytes for w in self._module.parameters() if w.requires_grad)
+
+    def _choose(self, batch: RowBatch, room: int, *, splittable: bool) -> Choice:
+        def measure(rows: int, rung: int) -> Cost:
+            key = rows, rung, rows == batch.count
+            if key not in (known := self._costs_like(batch.row_shape, key)):
+                free = self._passes.ceiling - self._device.held_bytes()
+                first_use = 0 if self._passes.has_run else _FIRST_USE[self._device.torch.type]
+                free = int((free - first_use - self._gradient_bytes()) / _GAPS)
+                # A whole batch takes as long as an update, so first size it without computing.
+                cost = None if splittable else self._passes.measure(batch, rows, rung, 0)
+                if cost is None or not min(free, room + first_use) < cost.nbytes < math.inf:
+                    cost = self._passes.measure(batch, rows, rung, free)
+                known[key] = cost
+            return known[key]
+
+        ladder = self._passes.ladder
+        most = max(1, *map(len, ladder))
+        shares = list(accumulate((len(blocks) / most for blocks in ladder), max))
+        return choose(measure, shares, batch.count, room, splittable=splittable)
+
+    def _costs_like(self, shape: RowShape, key: _Key) -> dict[_Key, Cost]:
+        """Those of a shape that is a little larger if they have this one, or else its own."""
+        if key not in self._costs.get(shape, ()):
+            for other, costs in self._costs.items():
+                if key in costs and _barely_covers(other, shape):
+                    return costs
+        if len(self._costs) >= _MOST_SHAPES and shape not in self._costs:
+            del self._costs[next(iter(self._costs))]
+        return self._costs.setdefault(shape, {})
+
+    def _refusal(self, parts: dict[str, int], unsplittable: str | None) -> BudgetTooSmall:
+        # Another process, or this one after more work, may round the other way.
+        minimum = round_up(sum(parts.values()) + 2 * _STEP, MIB)
+        lines = [
+            f"This update needs at least {format_size(minimum)}, but memory is "
+            f"{format_size(self._budget)}. Pass memory={format_size(minimum)!r} or more.",
+            where_it_goes(parts),
+        ]
+        if unsplittable:
+            lines.append(f"The batch is not split, because {unsplittable}.")
+        self.forget()
+        return BudgetTooSmall("\n".join(lines), minimum)
+
+
+def _barely_covers(larger: RowShape, shape: RowShape) -> bool:
+    if list(map(len, larger)) != list(map(len, shape)):
+        return False
+    sizes = zip(sum(larger, ()), sum(shape, ()), strict=True)
+    return all(_CLOSE_ENOUGH * large <= size <= large for large, size in sizes)

@@ -1,0 +1,69 @@
+"""`DistributedDataParallel`, with one exchange of gradients for each update.
+
+Ranks may cut their batches differently, or try again in smaller pieces. So every pass runs with
+the wrapper's own exchange off, and the sums are taken here, in its process group.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from scrimp.distributed._group import reduced, talking
+from scrimp.errors import InputError
+from scrimp.train_step.interception._in_place import gradient_of
+
+
+class Replicas:
+    """For any other model, this does nothing."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._wrapper: Any = model if isinstance(model, DistributedDataParallel) else None
+        self.module: nn.Module = self._wrapper.module if self._wrapper else model
+        if self._wrapper and any(isinstance(m, nn.SyncBatchNorm) for m in model.modules()):
+            raise InputError(
+                "SyncBatchNorm talks to the other ranks in every pass, and TrainStep's ranks make "
+                "different numbers of passes. Use BatchNorm or GroupNorm."
+            )
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        if self._wrapper is None:
+            yield
+            return
+        self._wrapper.require_forward_param_sync = False
+        with self._wrapper.no_sync():
+            yield
+
+    def share_buffers(self) -> None:
+        """What the wrapper does before a forward pass."""
+        if self._wrapper and self._wrapper.broadcast_buffers:
+            with talking():
+                for buffer in self.module.buffers():
+                    dist.broadcast(buffer.data, group=self._wrapper.process_group, group_src=0)
+
+    def reduce(self, numbers: Sequence[float], how: str = "SUM") -> list[float]:
+        if self._wrapper is None:
+            return list(numbers)
+        return reduced(numbers, how, self._wrapper.device, self._wrapper.process_group)
+
+    def sum_gradients(self, weights: list[Tensor]) -> None:
+        if self._wrapper is None:
+            return
+        own = [0 if w.grad is None else 1 + w.grad.is_sparse for w in weights]
+        pending, group = [], self._wrapper.process_group
+        with talking():
+            for weight, kind in zip(weights, self.reduce(own, "MAX"), strict=True):
+                if kind == 2 and weight.grad is None:
+                    weight.grad = (
+                        weight.detach()[:0]
+                        .to_sparse(1)
+                        .sparse_resize_(weight.shape, 1, weight.dim() - 1)
+                    )
+                if kind:
+                    pending.append(dist.all_reduce(gradient_of(weight), group=group, async_op=True))
+            for work in pending:
+                work.wait()

@@ -1,0 +1,56 @@
+"""A user's batch as rows that can be cut apart."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from scrimp.errors import InputError
+from scrimp.utils._pytree import map_leaves
+
+RowShape = tuple[tuple[int, ...], ...]  # of each part of a batch, without the rows
+
+
+class RowBatch:
+    """Rows are the first dimension of tensors and arrays, and the items of lists of plain values.
+
+    What has no dimension, or a first one of 1, goes whole into every micro-batch.
+    """
+
+    def __init__(self, batch: Any) -> None:
+        self._batch = batch
+        leaves: list[Any] = []
+        map_leaves(batch, leaves.append, _is_leaf)
+        arrays = [leaf.data if isinstance(leaf, PackedSequence) else leaf for leaf in leaves]
+        shapes = [tuple(a.shape) for a in arrays if isinstance(a, Tensor | np.ndarray) and a.ndim]
+        if not shapes:
+            raise InputError(
+                f"This batch, a {type(batch).__name__}, holds no tensor with rows. Give a tensor, "
+                "or a tuple or dict of tensors, with the batch dimension first."
+            )
+        heights = sorted({shape[0] for shape in shapes} - {1}) or [1]
+        self.count = heights[-1]
+        self.unsplittable: str | None = None  # the reason
+        if any(
+            isinstance(leaf, PackedSequence) or getattr(leaf, "is_sparse", 0) for leaf in leaves
+        ):
+            self.unsplittable = "it holds a packed sequence or a sparse tensor"
+        elif len(heights) > 1:
+            self.unsplittable = f"its tensors differ in their first dimension: {heights}"
+        self.row_shape: RowShape = tuple(s if self.unsplittable else s[1:] for s in shapes)
+
+    def rows(self, span: slice) -> Any:
+        if span.stop - span.start == self.count:
+            return self._batch
+
+        def cut(leaf: Any) -> Any:
+            return leaf[span] if getattr(leaf, "ndim", 1) and len(leaf) == self.count else leaf
+
+        return map_leaves(self._batch, cut, _is_leaf)
+
+
+def _is_leaf(node: Any) -> bool:
+    if type(node) in (list, tuple) and node:
+        return all(isinstance(item, str | bytes | int | float | np.generic) for item in node)
+    return isinstance(node, Tensor | np.ndarray | PackedSequence)

@@ -1,0 +1,1 @@
+"""Replacing some of a model's torch calls with forms that need less memory."""

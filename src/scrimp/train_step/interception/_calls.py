@@ -1,0 +1,54 @@
+"""Watching each call that a model makes to torch, and taking some over."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from scrimp.train_step.interception._dropout import leaner
+from scrimp.train_step.interception._in_place import InPlace
+from scrimp.train_step.probing._pressure import Lookouts
+
+BATCH_NORM = "BatchNorm takes its statistics over all of it"
+
+
+class CannotSplit(BaseException):
+    """Its argument is the reason. Not an `Exception`, so that no model catches it."""
+
+
+@dataclass
+class Traits:
+    """What passes have shown about a model."""
+
+    has_dropout: bool = False
+    has_instance_norm: bool = False
+    depends_on_values: bool = False
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self, traits: Traits, lookouts: Lookouts, *, is_split: bool) -> None:
+        super().__init__()
+        self._traits, self._lookouts, self._is_split = traits, lookouts, is_split
+        self._in_place = InPlace()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.batch_norm and kwargs["training"] and self._is_split:
+            raise CannotSplit(BATCH_NORM)
+        self._traits.has_instance_norm |= func is F.instance_norm
+        result = self._in_place.call(func, args, kwargs)
+        if result is None and self._is_split:
+            result = leaner(func, args, kwargs)
+            self._traits.has_dropout |= result is not None
+        if result is None:
+            adds = self._in_place.adds
+            self._in_place.adds &= func is not torch.autograd.grad and func is not Tensor.backward
+            try:
+                result = func(*args, **kwargs)
+            finally:
+                self._in_place.adds = adds
+        self._lookouts.note(result)
+        return result

@@ -1,0 +1,1 @@
+"""Measuring the memory that a pass or an optimizer step needs."""

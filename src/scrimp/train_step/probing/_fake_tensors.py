@@ -1,0 +1,107 @@
+"""Running operations for the sizes of their results alone.
+
+A hollow tensor is a real one on the real device, so any code accepts it. But it lies on zeros that
+are never written, and that a CPU does not even make resident.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scrimp.memory._allocator import untouched_zeros
+from scrimp.memory._sizes import KIB
+from scrimp.memory._tracking import storages
+from scrimp.utils._pytree import map_tensors
+
+Predicted = tuple[Any, int] | None
+
+_LARGEST_REAL = 256 * KIB  # below this a result is made for real, as it may steer the code
+_MOST_KNOWN = 1024  # operations; layers repeat theirs, and each new shape of batch brings more
+_LSTM_TAPE = 16  # oneDNN keeps up to this many times its output; its meta kernel says nothing
+
+
+class Shapes:
+    """What an operation would allocate, from torch's meta kernels."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, Predicted] = {}
+
+    def of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Predicted:
+        """Its result on the meta device and the new bytes in that, or None if they are unknown."""
+        if func._schema.is_mutable:
+            return None
+        key = func, repr(map_tensors([args, kwargs], _described))
+        if key not in self._known:
+            if len(self._known) == _MOST_KNOWN:
+                del self._known[next(iter(self._known))]
+            try:
+                self._known[key] = _predicted(func, args, kwargs)
+            except Exception:  # no meta kernel, or a size that depends on the values
+                self._known[key] = None
+        return self._known[key]
+
+
+class Hollows:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._zeros = torch.empty(0, dtype=torch.uint8, device=device)
+        self._addresses: set[int] = set()
+
+    def like(self, model: Tensor) -> Tensor:
+        nbytes = model.untyped_storage().nbytes()
+        tensor = torch.empty(0, dtype=model.dtype, device=self._device)
+        if nbytes <= _LARGEST_REAL:
+            storage = self._zeros.new_zeros(nbytes).untyped_storage()
+        else:
+            storage = self._at_least(nbytes).untyped_storage()[:nbytes]
+        return tensor.set_(storage, model.storage_offset(), model.shape, model.stride())
+
+    def twin(self, real: Tensor) -> Tensor:
+        return self.like(torch.empty_like(real, device="meta"))
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any], predicted: Predicted) -> Any:
+        arguments = func._schema.arguments
+        given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
+        written = [given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write]
+        if self._holds(written) and torch.Tag.inplace_view not in func.tags:
+            results = written[: len(func._schema.returns)]
+            return tuple(results) if len(results) > 1 else next(iter(results), None)
+        if predicted is not None:
+            result, nbytes = predicted
+            if nbytes > _LARGEST_REAL or (nbytes and self._holds([args, [*kwargs.values()]])):
+                return map_tensors(result, self.like)
+        return func(*args, **kwargs)
+
+    def _holds(self, values: object) -> bool:
+        return any(storage.data_ptr() in self._addresses for storage in storages(values))
+
+    def _at_least(self, nbytes: int) -> Tensor:
+        if nbytes > len(self._zeros):
+            if self._device.type == "cpu":
+                self._zeros = torch.frombuffer(untouched_zeros(nbytes), dtype=torch.uint8)
+            else:
+                self._zeros = self._zeros.new_zeros(nbytes)
+            self._addresses.add(self._zeros.data_ptr())
+        return self._zeros
+
+
+def _described(tensor: Tensor) -> Any:
+    return tuple(tensor.shape), tensor.layout == torch.strided and tensor.stride(), tensor.dtype
+
+
+def _predicted(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
+    def on_meta(tensor: Tensor) -> Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    args, kwargs = map_tensors([args, kwargs], on_meta)
+    if any(argument.name == "device" for argument in func._schema.arguments):
+        kwargs = kwargs | {"device": torch.device("meta")}
+    elif not list(storages(args)):
+        raise NotImplementedError(func)
+    result = func(*args, **kwargs)
+    if func.__name__.startswith("mkldnn_rnn_layer."):
+        result = (*result[:3], result[3].new_empty(_LSTM_TAPE * result[0].nbytes))
+    inputs = list(storages([args, [*kwargs.values()]]))
+    fresh = [storage for storage in storages(result) if not any(storage is s for s in inputs)]
+    return result, sum(storage.nbytes() for storage in fresh)

@@ -1,0 +1,1 @@
+"""The backend for scrimp's own architectures."""

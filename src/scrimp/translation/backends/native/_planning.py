@@ -1,0 +1,154 @@
+"""From settings to a plan, with what would lower its minimum."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from scrimp.distributed._group import Ranks
+from scrimp.distributed._launch import launch, rank_budget
+from scrimp.errors import BudgetTooSmall, InputError
+from scrimp.memory._devices import Device
+from scrimp.memory._offload import Overflow
+from scrimp.memory._sizes import MIB, format_size, where_it_goes
+from scrimp.models._architectures import footprint_of
+from scrimp.planner._plan import Plan
+from scrimp.planner._planner import plan_training
+from scrimp.planner._state import State
+from scrimp.text._metrics import metric_bytes
+from scrimp.translation.backends.native._calibration import measure_machine, operand_dtype
+from scrimp.translation.config._advice import Advice, advice_lines, as_flags, ideas
+from scrimp.translation.config._config import TrainConfig, batch_size
+from scrimp.translation.config._objectives import Objectives
+from scrimp.translation.config._shape import length_limits, model_spec, sparse_tables
+from scrimp.translation.preprocess._inputs import Inputs
+from scrimp.translation.preprocess._lexicon import LEXICON_RESIDUE, lexicon_bytes
+
+_BUILDING = 8 * MIB  # the vocabulary and a block of lines, while they are turned into token ids
+_GROUP_BYTES = {"cpu": 16 * MIB, "cuda": 1024 * MIB}  # what gloo or NCCL may add to the runtime
+
+
+class TrainingPlanner:
+    """Plans for one run on this machine. Make it inside `working_on`."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        inputs: Inputs,
+        device: Device,
+        ranks: Ranks,
+        earlier_runtime: int | None = None,
+        *,
+        for_later: bool = False,
+    ) -> None:
+        self.dtype = operand_dtype(config.precision, device, ranks)
+        self.overflow = Overflow(device, Path(config.out or "."))
+        self._config, self._inputs, self._device, self._ranks = config, inputs, device, ranks.size
+        self._machine = measure_machine(
+            config,
+            device,
+            self.dtype,
+            training=True,
+            ranks=ranks,
+            earlier_runtime=earlier_runtime,
+            for_later=for_later,
+        )
+        self._resuming = earlier_runtime is not None
+        self._budget = rank_budget(config.memory, device.available_bytes, on_host=device.is_host)
+        self.plan, self._obstacle = self._plan(config, inputs.vocab_size, ranks.size)
+
+    @property
+    def precision(self) -> str:
+        return "fp32" if self.dtype == torch.float32 else "bf16"
+
+    def summary(self) -> dict[str, Any]:
+        """What `scrimp plan --json` prints."""
+        plan = self.plan
+        found = sorted(self._advice(), key=lambda advice: advice.minimum_bytes)
+        lowering = [a for a in found if a.flags and a.minimum_bytes < plan.minimum_bytes]
+        return {
+            "fits": plan.fits,
+            "budget_bytes": plan.budget_bytes,
+            "minimum_bytes": plan.minimum_bytes,
+            "in_memory_bytes": plan.in_memory_bytes,
+            "predicted_peak_bytes": plan.predicted_peak_bytes,
+            "parameters": plan.footprint.parameters,
+            "precision": self.precision,
+            "streams": plan.streams,
+            "no_streaming": self._obstacle,
+            "parts": plan.parts,
+            "advice": [asdict(advice) for advice in lowering],
+            "alternatives": [asdict(advice) for advice in found if advice not in lowering],
+        }
+
+    def require_fit(self) -> Plan:
+        plan = self.plan
+        if plan.fits:
+            return plan
+        minimum = format_size(plan.minimum_bytes)
+        lines = [
+            f"This run needs at least {minimum}, but the budget is "
+            f"{format_size(plan.budget_bytes)}. Pass --memory {minimum} or more.",
+            where_it_goes(plan.parts),
+            *advice_lines(self.summary()),
+        ]
+        raise BudgetTooSmall("\n".join(lines), plan.minimum_bytes)
+
+    def _advice(self) -> Iterator[Advice]:
+        """Single changes that lower the minimum, with or without streaming."""
+        vocab_size = self._inputs.vocab_size
+        changed = ideas(self._config, model_spec(self._config, vocab_size))
+        options = {tuple(as_flags(changes)): (changes, self._ranks) for changes in changed}
+        if self._resuming:  # it is too late to change the model
+            options.clear()
+        options[()] = {}, 2 * self._ranks
+        for flags, (changes, ranks) in options.items():
+            try:
+                config = replace(self._config, **changes)
+            except InputError:
+                continue
+            plan, _ = self._plan(config, changes.get("vocab_size", vocab_size), ranks)
+            least, in_memory = plan.minimum_bytes, plan.in_memory_bytes
+            if least < self.plan.minimum_bytes or in_memory < self.plan.in_memory_bytes:
+                yield Advice(list(flags), ranks, least, in_memory, changes_model=bool(flags))
+
+    def _plan(self, config: TrainConfig, vocab_size: int, ranks: int) -> tuple[Plan, str | None]:
+        """The plan, and what keeps it from streaming the optimizer's state, if anything does."""
+        inputs, machine, size = self._inputs, self._machine, batch_size(config)
+        if self._ranks == 1 < ranks:
+            added = _GROUP_BYTES[self._device.torch.type]
+            machine = replace(machine, runtime_bytes=machine.runtime_bytes + added)
+        spec = model_spec(config, vocab_size)
+        footprint, sparse = footprint_of(spec, self.dtype), sparse_tables(config, spec, size)
+        dense = tuple(shape for name, shape in spec.shapes.items() if name not in sparse)
+        state = State(dense, config.optimizer, ranks, tuple(sparse.values()), bool(config.average))
+        obstacle = None
+        if state.streamable_bytes:
+            one_save = 8 * footprint.parameters + state.saved_bytes  # a checkpoint and the model
+            obstacle = self.overflow.obstacle(
+                launch().local_size * state.streamable_bytes, one_save
+            )
+
+        text = inputs.reading_bytes + metric_bytes(inputs.longest_reference, chrf=False)
+        text += len(Objectives(config).all) * size.host_bytes(inputs.lines)
+        earlier = inputs.learning.peak_bytes(
+            machine.runtime_bytes, halved=vocab_size < inputs.vocab_size
+        )
+        earlier = max(earlier, machine.runtime_bytes + text + _BUILDING + inputs.building_bytes)
+        if config.word_swap:
+            earlier = max(earlier, machine.runtime_bytes + text + lexicon_bytes(vocab_size))
+            text += LEXICON_RESIDUE
+        plan = plan_training(
+            footprint,
+            machine,
+            self._budget,
+            length_limits(config),
+            size,
+            state,
+            can_stream=obstacle is None,
+            text_bytes=text,
+            earlier_peak=earlier if machine.is_host else 0,
+        )
+        return plan, obstacle

@@ -1,0 +1,89 @@
+"""Changes that might lower a run's minimum, and how they are worded. This imports no torch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from scrimp.memory._sizes import format_size
+from scrimp.models._spec import Spec
+from scrimp.translation.config._config import TrainConfig
+from scrimp.translation.config._naming import flag
+
+Changes = dict[str, Any]  # new values of settings
+
+
+@dataclass(frozen=True)
+class Advice:
+    flags: list[str]  # to append to the command
+    ranks: int
+    minimum_bytes: int
+    in_memory_bytes: int  # the smallest budget that streams no optimizer state
+    changes_model: bool
+
+
+def ideas(config: TrainConfig, spec: Spec) -> Iterator[Changes]:
+    """For resolved settings. Some may save nothing, or clash with other settings."""
+    ties = "share_lang_emb", "share_encdec_emb", "share_decpro_emb", "share_output_emb"
+    if not config.share_encdec_emb:
+        yield {"share_encdec_emb": True}
+    if not config.share_decpro_emb:
+        yield {"share_decpro_emb": True}
+    if not config.share_lang_emb:
+        yield {"share_lang_emb": True, "share_output_emb": True}
+    yield {name: True for name in ties if not getattr(config, name)}
+    yield {"share_enc": spec.encoder_layers, "share_dec": spec.decoder_layers}
+    if not config.init:
+        yield from _smaller_shapes(config, spec)
+    yield {"max_len": max(1, config.max_len // 2)}
+    if config.word_swap:
+        yield {"word_swap": 0}
+    yield from ({"optimizer": kind} for kind in ("adamw8bit", "adafactor"))
+    yield {"average": 0}
+
+
+def _smaller_shapes(config: TrainConfig, spec: Spec) -> Iterator[Changes]:
+    encoder, decoder = max(1, spec.encoder_layers - 1), max(1, spec.decoder_layers - 1)
+    fewer: Changes = {"n_enc_layers": encoder, "n_dec_layers": decoder}
+    if config.share_enc is not None:
+        fewer["share_enc"] = max(0, encoder - spec.own_encoder_layers)
+    if config.share_dec is not None:
+        fewer["share_dec"] = max(0, decoder - spec.own_decoder_layers)
+    yield fewer
+    yield {"ffn": max(1, (config.ffn or 0) // 2)}
+    if not config.pretrained_emb:
+        yield {"dim": spec.dim // 2}
+    if not config.vocab and spec.vocab_size >= 1000:
+        yield {"vocab_size": spec.vocab_size // 2}
+
+
+def as_flags(changes: Changes) -> list[str]:
+    words = []
+    for name, value in changes.items():
+        words += [flag(name)] if value is True else [flag(name), str(value)]
+    return words
+
+
+def advice_lines(summary: dict[str, Any]) -> list[str]:
+    """From what `scrimp plan --json` prints."""
+
+    def listed(heading: str, figure: str, found: list[dict[str, Any]]) -> list[str]:
+        lines = []
+        for advice in sorted(found, key=lambda advice: advice[figure]):
+            size, saved = map(format_size, (advice[figure], summary[figure] - advice[figure]))
+            how = " ".join(advice["flags"]) or f"{advice['ranks']} ranks, for each"
+            effect = "changes the model" if advice["changes_model"] else "the same model"
+            lines.append(f"  {size} ({saved} less) with {how}: {effect}")
+        return [heading, *lines] if lines else []
+
+    everything = summary["advice"] + summary["alternatives"]
+    lower = [advice for advice in everything if advice["minimum_bytes"] < summary["minimum_bytes"]]
+    lines = listed("Each of these lowers the minimum:", "minimum_bytes", lower)
+    if summary["no_streaming"]:
+        lines.append(f"Streaming the optimizer's state would too, but {summary['no_streaming']}.")
+    heading = (
+        f"Below {format_size(summary['in_memory_bytes'])} the optimizer's state is streamed, which "
+        "takes some time. Each of these keeps it in memory from:"
+    )
+    faster = [a for a in everything if a["in_memory_bytes"] < summary["in_memory_bytes"]]
+    faster = [a for a in faster if a in summary["alternatives"] and a not in lower]
+    return lines + listed(heading, "in_memory_bytes", faster)

@@ -1,0 +1,119 @@
+"""Settings as TOML: what `--config` reads and a run folder keeps."""
+
+import difflib
+import json
+import re
+import tomllib
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from scrimp.errors import InputError
+from scrimp.memory._sizes import MIB
+from scrimp.text._reading import read_lines
+from scrimp.text._sources import absolute_names, as_lines
+from scrimp.translation.config._config import FILE_LISTS, FILES, TrainConfig, check_setting
+from scrimp.translation.config._naming import text_files
+from scrimp.translation.config._shape import PRESET_FIELDS
+
+FORMAT_VERSION = 3
+
+# tomllib takes quadratic time and memory in the parts of a dotted key.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
+_NAMES = [setting.name for setting in fields(TrainConfig)]
+# A flag also beats the settings in a file that it would otherwise decide or clash with.
+_ALSO_REPLACES = {
+    "preset": PRESET_FIELDS,
+    "batch_tokens": ("batch_sentences",),
+    "batch_sentences": ("batch_tokens",),
+    "share_lang_emb": ("share_output_emb",),
+}
+
+
+def config_from(file: Path | None, flags: dict[str, Any]) -> TrainConfig:
+    return TrainConfig(**given_settings(file, flags))
+
+
+def given_settings(file: Path | None, flags: dict[str, Any]) -> dict[str, Any]:
+    """The file's settings, if there is one, with the flags on top."""
+    settings = _read_settings(file) if file else {}
+    settings.pop("format_version", None)
+    for name in flags:
+        for replaced in _ALSO_REPLACES.get(name, ()):
+            settings.pop(replaced, None)
+    if flags.get("share_output_emb") is False and settings.get("share_decpro_emb"):
+        del settings["share_decpro_emb"]
+    return settings | flags
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    """Checked settings by field name, and `format_version` if the file has one."""
+    text, table = _parse(path)
+    version = table.get("format_version", FORMAT_VERSION)
+    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format_version {version!r}, but this scrimp reads up to "
+            f"{FORMAT_VERSION}. Upgrade scrimp."
+        )
+    settings = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        try:
+            if isinstance(value, dict):
+                raise InputError(f"there are no sections. Remove the heading [{key[:60]}].")
+            if name in settings:
+                raise InputError(f"{key} is given twice. Remove one.")
+            if name in _NAMES:
+                check_setting(name, value)
+            elif key != "format_version":
+                close = difflib.get_close_matches(name[:60].lower(), _NAMES, n=1)
+                hint = f"Did you mean {close[0]}?" if close else "See scrimp train --help."
+                raise InputError(f"{key[:60]!r} is not a setting. {hint}")
+        except InputError as error:
+            found = re.search(rf"^[ \t]*[\"'\[]*{re.escape(key)}\b", text, re.MULTILINE)
+            line = text.count("\n", 0, found.start() if found else 0) + 1
+            raise InputError(f"{path}, line {line}: {error}") from None
+        is_before_tables = version < 3 and name in ("train", "valid") and isinstance(value, list)
+        settings[name] = list(map(as_lines, value)) if is_before_tables else value
+    return settings
+
+
+def to_toml(config: TrainConfig) -> str:
+    """Paths are made absolute, so that the file holds from any working directory."""
+    lines, files = [f"format_version = {FORMAT_VERSION}"], text_files(config)
+    for name in _NAMES:
+        value = getattr(config, name)
+        if name == "mono":
+            value = [file.absolute_name() for file in files[name]]
+        elif name in FILE_LISTS:
+            value = absolute_names(files[name])
+        elif name in FILES and value is not None:
+            value = str(Path(value).absolute())
+        if value is None:
+            lines.append(f"# {name} is not set")
+        else:  # these JSON values are TOML too, once DEL is escaped
+            written = json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
+            lines.append(f"{name} = {written}")
+    return "\n".join([*lines, ""])
+
+
+def _parse(path: Path) -> tuple[str, dict[str, Any]]:
+    lines, chars = [], 0
+    for number, line in enumerate(read_lines(path, "utf-8"), start=1):
+        if (chars := chars + len(line) + 1) > MIB or _DEEP_KEY.search(line):
+            raise InputError(
+                f"{path}, line {number}: settings may have {MIB:,} characters, and keys 64 parts. "
+                "Check that this is the right file."
+            )
+        lines.append(line)
+    text = "\n".join([*lines, ""])
+    try:
+        return text, tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        reason = (
+            "it is nested too deeply" if isinstance(error, RecursionError) else str(error)[:200]
+        )
+        raise InputError(
+            f'{path} is not TOML: {reason}. Write one setting a line, as in memory = "1GiB", and '
+            "put a path that has backslashes in single quotes."
+        ) from error

@@ -1,0 +1,258 @@
+"""What a run learns from: pairs, denoising and back-translation, each in some directions."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from itertools import chain, permutations
+from typing import TYPE_CHECKING, Any
+
+from scrimp.errors import InputError
+from scrimp.optim._loss_weight import LossWeight
+from scrimp.text._monolingual import MonolingualText, by_language
+from scrimp.text._parallel import ParallelText, unnamed_language
+from scrimp.text._sources import UNNAMED, Direction
+from scrimp.translation.config._naming import flag, parallel_text, reading
+
+if TYPE_CHECKING:
+    from scrimp.translation.config._config import TrainConfig
+
+Route = tuple[str, ...]  # languages, such as ("fr", "en", "fr")
+
+_log = logging.getLogger("scrimp")
+# Each kind of objective by the length of its routes: their setting, and that of their weight.
+_KINDS = {
+    2: ("para_directions", "lambda_xe_para"),
+    1: ("mono_directions", "lambda_xe_mono"),
+    3: ("pivo_directions", "lambda_xe_otfd"),
+}
+WEIGHT_SETTINGS = tuple(weight for _, weight in _KINDS.values())
+_NOISE = {"word_shuffle": 3.0, "word_dropout": 0.1, "word_blank": 0.1}
+_WORD_SWAP = 0.7
+_MOST_LANGUAGES, _LONGEST_NAME = 256, 64
+# Back-translation waits for a model that has something to say, and then takes over.
+_DENOISING_WEIGHT = "0:1,1000:1,3000:0.1"
+_BACK_TRANSLATION_WEIGHT = "0:0,400:0,500:1"
+
+
+@dataclass(frozen=True)
+class Objective:
+    """`en` denoises English, `en-fr` learns from pairs, and `fr-en-fr` back-translates French."""
+
+    route: Route
+    weight: LossWeight
+
+    @property
+    def name(self) -> str:
+        return "-".join(self.route)
+
+    @property
+    def denoises(self) -> bool:
+        return len(self.route) == 1
+
+    @property
+    def generated(self) -> Direction | None:
+        """The direction in which the model writes its own sources."""
+        return (self.route[0], self.route[1]) if len(self.route) == 3 else None
+
+    @property
+    def trained(self) -> Direction:
+        return self.route[-2:][0], self.route[-1]
+
+    @property
+    def text(self) -> Route:
+        """The language of the lines that it reads, or the direction of the pairs."""
+        first, last = self.route[0], self.route[-1]
+        return (first,) if first == last and len(self.route) != 2 else (first, last)
+
+
+class Objectives:
+    """The objectives that a run's settings name or imply, and their text."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        self._config = config
+        train = parallel_text(config, "train")
+        self._pairs = train.by_direction()
+        named = train.direction() != UNNAMED
+        self._lines = by_language(config.mono, reading(config), others_named=named)
+        if config.train and not named and not set(UNNAMED) >= self._lines.keys():
+            raise unnamed_language(train.files[0])
+        if not config.train and not config.mono:
+            self._imagine_text()
+        self._languages = dict.fromkeys([*self._lines, *chain.from_iterable(self._pairs)])
+        if len(self._languages) > _MOST_LANGUAGES:
+            raise InputError(
+                f"There are {len(self._languages)} languages, and the limit is {_MOST_LANGUAGES}. "
+                "Train on fewer."
+            )
+        self.all: list[Objective] = []
+        for length, (_, setting) in _KINDS.items():
+            weight = LossWeight.parse(str(_or(getattr(config, setting), 1)))
+            self.all += [Objective(route, weight) for route in self._routes(length)]
+        idle = [name for name in (*_NOISE, "word_swap", "lambda_xe_mono") if _is_on(config, name)]
+        if _is_on(config, "lambda_xe_otfd") and not any(each.generated for each in self.all):
+            idle.append("lambda_xe_otfd")
+        if idle and config.train and not config.mono:
+            raise InputError(
+                f"{flag(idle[0])} applies to text with no pairs, and there is none. "
+                "Add --mono FILES, or drop it."
+            )
+        if all(objective.weight.is_zero for objective in self.all):
+            raise InputError(
+                "There is nothing to learn: every objective has no direction or a weight of 0. "
+                "Raise --lambda-xe-para, --lambda-xe-mono or --lambda-xe-otfd."
+            )
+
+    @property
+    def used(self) -> list[Direction]:
+        """Every direction in which the model runs during training."""
+        found = (d for each in self.all for d in (each.generated, each.trained) if d)
+        return list(dict.fromkeys(found))
+
+    @property
+    def directions(self) -> list[Direction]:
+        """Those in which it learns to translate."""
+        denoised = [each.route[0] for each in self.all if each.denoises]
+        found = [(a, b) for a, b in self.used if a != b or (a, b) in self._pairs]
+        return list(dict.fromkeys([*found, *permutations(denoised, 2)])) or self.used
+
+    @property
+    def one_way(self) -> bool:
+        """Whether pairs are only ever read in the order in which they were given."""
+        return len(self.directions) == 1 and self._config.para_directions is None
+
+    @property
+    def round_trips(self) -> list[Direction]:
+        """The way out of each round trip that monolingual text can take."""
+        known = self.directions
+        return [(a, b) for a, b in known if (a,) in self.texts and a != b and (b, a) in known]
+
+    @property
+    def texts(self) -> list[Route]:
+        return list(dict.fromkeys(each.text for each in self.all))
+
+    @property
+    def unused(self) -> list[str]:
+        """Text that was given, and that no objective reads."""
+        read = {route for text in self.texts for route in (text, text[::-1])}
+        given = [*self._pairs, *((language,) for language in self._lines)]
+        return ["-".join(route) for route in given if route not in read]
+
+    def check_active(self, updates: int) -> None:
+        """Schedules count updates, so a short run may end before one of them begins."""
+        idle = [each for each in self.all if each.weight.is_zero_until(updates)]
+        if len(idle) == len(self.all):
+            raise InputError(
+                f"Every objective has a weight of 0 in all {updates} updates. Train for longer, or "
+                "raise --lambda-xe-para, --lambda-xe-mono or --lambda-xe-otfd."
+            )
+        for each in idle:
+            if not each.weight.is_zero:
+                _log.warning(
+                    f"The run ends at update {updates}, before {each.name} begins "
+                    f"({flag(_KINDS[len(each.route)][1])} {each.weight})."
+                )
+
+    def text(self, route: Route) -> ParallelText | MonolingualText:
+        if len(route) == 1:
+            return self._lines[route[0]]
+        source, target = route
+        return self._pairs.get((source, target)) or self._pairs[target, source].swapped()
+
+    def validation(self) -> dict[Direction, ParallelText]:
+        """Held-out pairs also serve the other way round, if the model translates that way."""
+        text = parallel_text(self._config, "valid")
+        places = self.directions
+        if not self.one_way:
+            places = list(dict.fromkeys([*places, *((b, a) for a, b in places)]))
+        given = text.sorted_into(places)
+        swapped = {(b, a): files.swapped() for (a, b), files in given.items()}
+        found = swapped | given
+        return {direction: found[direction] for direction in self.directions if direction in found}
+
+    def defaults(self) -> dict[str, Any]:
+        """What `--mono` implies for each setting that was not given."""
+        config = self._config
+        if not self._lines:
+            return {}
+        unaided = not self._pairs and not config.pretrained_emb and len(self._lines) > 1
+        found: dict[str, Any] = _NOISE | {
+            "word_swap": _WORD_SWAP if unaided else 0.0,
+            "lambda_xe_mono": _DENOISING_WEIGHT,
+            "lambda_xe_otfd": _BACK_TRANSLATION_WEIGHT,
+        }
+        for length, (name, _) in _KINDS.items():
+            if names := [each.name for each in self.all if len(each.route) == length]:
+                found[name] = ",".join(names)
+        return {name: value for name, value in found.items() if getattr(config, name) is None}
+
+    def _routes(self, length: int) -> list[Route]:
+        name = _KINDS[length][0]
+        if (given := getattr(self._config, name)) is not None:
+            words = (word.strip() for word in given.split(",") if word.strip())
+            return list(dict.fromkeys(self._checked(word, length, flag(name)) for word in words))
+        if length == 1:
+            return [(language,) for language in self._lines]
+        if length == 3:
+            return [(a, b, a) for a in self._lines for b in self._languages if a != b]
+        # Back-translation needs a model that goes both ways.
+        back = [(b, a) for a, b in self._pairs if self._lines]
+        return list(dict.fromkeys([*self._pairs, *back]))
+
+    def _checked(self, word: str, length: int, option: str) -> Route:
+        route = next((r for r in _readings(word, self._languages) if len(r) == length), None)
+        if route is None or (length == 3 and route[1] in (route[0], route[2])):
+            first, second = [*self._languages, "xx"][:2]
+            raise InputError(
+                f"{option} has {word!r}, which is not a direction in this run's languages "
+                f"({', '.join(self._languages)}). Write it like "
+                f"{'-'.join((first, second, first)[:length])}, with commas between several."
+            )
+        text = Objective(route, LossWeight(())).text
+        if len(text) == 1 and text[0] not in self._lines:
+            raise InputError(f"{option} has {word}, which needs --mono {text[0]}:FILE. Add one.")
+        if len(text) == 2 and not {text, text[::-1]} & self._pairs.keys():
+            raise InputError(
+                f"{option} has {word}, which needs pairs of {text[0]} and {text[1]}. "
+                "Add them to --train."
+            )
+        return route
+
+    def _imagine_text(self) -> None:
+        """`scrimp plan` may have no files. The other settings then tell the languages."""
+        config = self._config
+
+        def routes(*settings: str | None) -> list[list[str]]:
+            words = ",".join(filter(None, settings)).replace(" ", "").split(",")
+            return [word.split("-") for word in words if word]
+
+        languages = [r[0] for r in routes(config.pivo_directions, config.mono_directions)]
+        languages += [r[1] for r in routes(config.pivo_directions) if len(r) > 1]
+        pairs = [(r[0], r[-1]) for r in routes(config.para_directions)]
+        if not languages and not pairs:
+            if (config.share_enc, config.share_dec) == (None, None):
+                pairs = [UNNAMED]
+            else:
+                languages = list(UNNAMED)
+        self._pairs = dict.fromkeys(pairs, ParallelText((), config.encoding))
+        self._lines = dict.fromkeys(languages, MonolingualText((), reading(config)))
+
+
+def _is_on(config: TrainConfig, name: str) -> bool:
+    return not LossWeight.parse(str(_or(getattr(config, name), 0))).is_zero
+
+
+def _or(value: object, default: object) -> object:
+    return default if value is None else value
+
+
+def _readings(word: str, languages: Container[str], most: int = 3) -> Iterator[Route]:
+    """The ways to cut a word into languages, whose own names may have a hyphen, as pt-BR has."""
+    if word in languages:
+        yield (word,)
+    for cut in (match.start() for match in re.finditer("-", word[:_LONGEST_NAME]) if most > 1):
+        if word[:cut] in languages:
+            rests = _readings(word[cut + 1 :], languages, most - 1)
+            yield from ((word[:cut], *rest) for rest in rests)

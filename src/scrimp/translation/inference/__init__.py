@@ -1,0 +1,1 @@
+"""Translating, scoring and exporting with a trained run."""

@@ -1,0 +1,78 @@
+"""Lines of text in, lines of text out, a bounded window at a time."""
+
+import logging
+import math
+from collections.abc import Iterator
+from statistics import fmean
+from typing import NamedTuple
+
+from scrimp.planner._planner import Limits
+from scrimp.search._settings import GREEDY, Search
+from scrimp.text._reading import clean, windows
+from scrimp.text._sources import Direction
+from scrimp.text._vocabulary import Ids, Vocabulary
+from scrimp.translation.backends.native._engine import Engine
+
+_log = logging.getLogger("scrimp")
+
+
+class Hypothesis(NamedTuple):
+    text: str
+    score: float
+
+
+class LineTranslator:
+    def __init__(
+        self, engine: Engine, vocabulary: Vocabulary, limits: Limits, length_ratio: float
+    ) -> None:
+        """`length_ratio` is target tokens for each source token in the training text."""
+        self.engine = engine
+        self.vocabulary = vocabulary
+        self.limits = limits
+        self.length_ratio = length_ratio
+        self._banned = vocabulary.unwritable()
+
+    def greedy(self, lines: list[str], direction: Direction) -> list[str]:
+        return [found[0].text for found in self.search(lines, direction, GREEDY)]
+
+    def search(
+        self, lines: list[str], direction: Direction, search: Search, first_line: int | None = None
+    ) -> list[list[Hypothesis]]:
+        """The best translations of each line. Given `first_line`, warn of each line that is cut."""
+        found: list[list[list[Hypothesis]]] = [[] for _ in lines]  # of each part of each line
+        # A very long line fills several windows, so that its tokens are never all held at once.
+        weight = 3 * search.n_best
+        for parts in windows(self._parts(lines, first_line), lambda part: weight * len(part[1])):
+            order = sorted(range(len(parts)), key=lambda place: len(parts[place][1]))
+            sources = [parts[place][1] for place in order]
+            steps = [self._most_steps(len(source)) for source in sources]
+            end = self.vocabulary.end
+            results = self.engine.search(sources, direction, steps, search, end, self._banned)
+            for place, scored in sorted(zip(order, results, strict=True)):
+                texts = [Hypothesis(self.vocabulary.decode(ids), score) for score, ids in scored]
+                found[parts[place][0]].append(texts)
+        return [_joined(parts) if parts else [Hypothesis("", 0.0)] for parts in found]
+
+    def _parts(self, lines: list[str], first_line: int | None) -> Iterator[tuple[int, Ids]]:
+        """What is searched, each with the index of its line."""
+        limit = self.limits.searched - 1
+        for index, line in enumerate(lines):
+            for place, part in enumerate(self.vocabulary.encode_parts(clean(line), limit)):
+                if place == 1 and first_line is not None:
+                    _log.warning(
+                        f"Input line {first_line + index} has more than {limit} tokens, "
+                        "so it is translated in parts, which are then joined."
+                    )
+                yield index, part
+
+    def _most_steps(self, source_length: int) -> int:
+        expected = max(1.0, self.length_ratio) * source_length
+        return min(math.ceil(2 * expected) + 10, self.limits.generated)
+
+
+def _joined(parts: list[list[Hypothesis]]) -> list[Hypothesis]:
+    """The best of each part together, then the second best of each, and so on."""
+    return [
+        Hypothesis(" ".join(h.text for h in rank if h.text), fmean(h.score for h in rank))
+        for rank in zip(*parts, strict=False)
+    ]

@@ -1,0 +1,1 @@
+"""From a run's text files to its vocabulary and token ids."""

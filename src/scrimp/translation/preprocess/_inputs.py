@@ -1,0 +1,168 @@
+"""Checking a run's text and finding its vocabulary.
+
+Nothing here imports torch. A command therefore learns its vocabulary in the room that torch will
+take later, and that phase adds nothing to its peak.
+"""
+
+import logging
+import sys
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from scrimp.memory import _host
+from scrimp.memory._allocator import trim_heap, tune_allocator
+from scrimp.memory._sizes import MIB, budget_bytes
+from scrimp.planner._estimates import steady
+from scrimp.text._learning import (
+    SAMPLE_CHARS,
+    count_words,
+    counting_bytes,
+    learn_vocabulary,
+    learning_bytes,
+)
+from scrimp.text._reading import line_bytes
+from scrimp.text._sources import TextFile
+from scrimp.text._survey import Survey, survey
+from scrimp.text._vectors import VectorFile
+from scrimp.text._vocabulary import Vocabulary
+from scrimp.translation.config._config import TrainConfig
+from scrimp.translation.config._naming import parallel_text, reading, text_files
+from scrimp.translation.config._objectives import Objectives
+from scrimp.translation.run._folder import RunFolder
+
+_log = logging.getLogger("scrimp")
+_MOST_EXAMPLES = 8
+_LONGEST_PIECE = 32  # characters, on average over a line
+_SMALLEST_RUNTIME = 220 * MIB  # no run is smaller than Python with torch
+# The last vocabulary, so that a program that was refused once need not find room to learn it again.
+_learned: dict[tuple[object, ...], bytes] = {}
+
+
+@dataclass(frozen=True)
+class Learning:
+    """The memory of the phase that learns the vocabulary."""
+
+    start_bytes: int
+    added_bytes: int  # 0 if there is nothing to learn
+    halved_bytes: int  # the same for half as many pieces
+    after_torch: bool
+
+    def peak_bytes(self, runtime_bytes: int, *, halved: bool) -> int:
+        added = self.halved_bytes if halved else self.added_bytes
+        if self.after_torch:  # a second call, with the budget that this one names, starts later
+            return max(self.start_bytes, runtime_bytes) + added
+        return steady("text", self.start_bytes, 8 * MIB) + added
+
+
+@dataclass(frozen=True)
+class Inputs:
+    vocab_size: int
+    vocabulary: bytes | None  # None with no text, or with no room to learn it
+    fingerprints: dict[str, list[str]]
+    lines: int | None  # of training text, if there is any
+    building_bytes: int  # held by reading the training text, which ends before training begins
+    reading_bytes: int  # the same for the text that is read during training
+    examples: list[tuple[str, int, list[str]]]  # a few to show, each with its file and line
+    longest_reference: int  # characters, in a line that validation scores against
+    learning: Learning
+
+
+def examine(config: TrainConfig, saved_vocab: Path | None = None) -> Inputs:
+    """For resolved settings."""
+    objectives = Objectives(config)
+    if config.train or config.mono:
+        objectives.validation()
+        for text in objectives.unused:
+            _log.warning(f"No objective reads the {text} text. Add it to a --*-directions flag.")
+    files = text_files(config)
+    given = Path(config.vocab) if config.vocab else saved_vocab
+    if config.init and not given:
+        parent = RunFolder(Path(config.init))
+        parent.model_notes()
+        given = parent.vocab
+    vocabulary = Vocabulary.read_model(given) if given else None
+    tune_allocator()
+    start, after_torch = _host.resident_bytes(), "torch" in sys.modules
+    share = 0 if given else SAMPLE_CHARS // max(1, len(files["train"]) + len(files["mono"]))
+    held_out = parallel_text(config, "valid").survey()
+    pairs = parallel_text(config, "train").survey(share)
+    columns = (file.as_one_column(reading(config)) for file in files["mono"])
+    mono = [survey([file], config.encoding, share)[0] for file in columns]
+    surveys = pairs + mono
+    references = [found.longest for found in (held_out[1::2] if objectives.one_way else held_out)]
+    if not held_out:  # round trips score against lines within --max-len
+        references = [min(found.longest, _LONGEST_PIECE * config.max_len) for found in mono]
+    vectors = vector_file(config)
+    vector_marks = [vectors.fingerprint()] if vectors else []
+
+    key = config.tokens, config.vocab_size, *(found.fingerprint for found in surveys)
+    vocabulary, added = vocabulary or _learned.get(key), [0, 0]
+    if surveys and vocabulary is None:
+        vocabulary, added = _learn(config, [x for found in surveys for x in found.sample], start)
+        if vocabulary:
+            _learned.clear()
+            _learned[key] = vocabulary
+    size = len(Vocabulary(vocabulary, config.tokens)) if vocabulary else config.vocab_size
+    if vocabulary and not given and size < config.vocab_size and config.tokens != "char":
+        _log.info(f"The text allows {size:,} pieces of the {config.vocab_size:,} in --vocab-size.")
+    trim_heap()
+    return Inputs(
+        vocab_size=size,
+        vocabulary=vocabulary,
+        fingerprints={
+            "train": [found.fingerprint for found in pairs],
+            "mono": [found.fingerprint for found in mono],
+            "pretrained_emb": vector_marks,
+            "valid": [found.fingerprint for found in held_out],
+            "vocab": [f"{zlib.crc32(vocabulary or b''):08x}"],
+        },
+        lines=sum(found.lines for found in pairs[::2] + mono) or None,
+        building_bytes=max((found.held_bytes for found in surveys), default=0),
+        reading_bytes=max(
+            [0, *(found.held_bytes for found in held_out)]
+            + [line_bytes(found.longest) for found in surveys]
+        ),
+        examples=_examples(files, pairs, mono),
+        longest_reference=max(references, default=0),
+        learning=Learning(start, added[0], added[1], after_torch),
+    )
+
+
+def vector_file(config: TrainConfig) -> VectorFile | None:
+    if not config.pretrained_emb or not config.dim:
+        return None
+    return VectorFile(Path(config.pretrained_emb), config.dim, config.encoding)
+
+
+def _examples(
+    files: dict[str, Sequence[TextFile]], pairs: list[Survey], mono: list[Survey]
+) -> list[tuple[str, int, list[str]]]:
+    """The first and the last of each text. If the sides have slipped, the last one shows it."""
+    texts = [*zip(pairs[::2], pairs[1::2], strict=True), *([found] for found in mono)]
+    return [
+        (str(file.path), shown[0][0], [line for _, line in shown])
+        for file, sides in zip([*files["train"][::2], *files["mono"]], texts, strict=True)
+        for shown in dict.fromkeys(zip(*(side.shown for side in sides), strict=True))
+    ][:_MOST_EXAMPLES]
+
+
+def _learn(config: TrainConfig, sample: list[str], start: int) -> tuple[bytes | None, list[int]]:
+    """The vocabulary, if there is room to learn it, and the bytes for all of it and for half."""
+    recipe = config.tokens, config.vocab_size
+    words = (
+        count_words(sample, *recipe) if _has_room(config, start + counting_bytes(sample)) else None
+    )
+    added = [learning_bytes(sample, words, config.tokens, config.vocab_size // n) for n in (1, 2)]
+    if words is None or not _has_room(config, start + added[0]):
+        return None, added
+    return learn_vocabulary(words, *recipe), added
+
+
+def _has_room(config: TrainConfig, host_bytes: int) -> bool:
+    if host_bytes <= max(_SMALLEST_RUNTIME, budget_bytes(config.memory, _host.available_bytes)):
+        return True
+    from scrimp.memory._devices import get_device
+
+    return not get_device(config.device).is_host  # a card's budget does not cover the host

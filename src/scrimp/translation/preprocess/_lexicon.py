@@ -1,0 +1,195 @@
+"""Guessing which pieces translate each other, from text that has no pairs.
+
+A piece is described by its neighbours. Pieces that are spelled alike and about as common in both
+languages give the first neighbours that can be compared. Each round matches more pieces, and those
+become neighbours for the next (self-learning, after Artetxe, Labaka and Agirre, 2018).
+"""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from scrimp.data._corpus import Corpus
+from scrimp.memory._sizes import KIB, MIB
+from scrimp.ops._geometry import spans
+from scrimp.text._vocabulary import Vocabulary
+
+Floats = NDArray[np.float32]
+Places = NDArray[np.intp]
+
+LEXICON_RESIDUE = 6 * MIB  # code and buffers that stay in the process
+_SAMPLE_TOKENS = 1_000_000  # of each language
+_PIECES, _NEIGHBOURS = 3000, 600  # the commonest pieces that are matched, and that describe them
+_WINDOW = 8
+_CHANNEL_WEIGHTS = (0.4, 0.4, 1.0)  # the piece before, the piece after, and those in the window
+_ROUNDS = (60,) * 6 + (120,) * 6 + (250,) * 6 + (_NEIGHBOURS,) * 6  # pieces matched in each
+_SEED_GAP = 1.2  # in log frequency
+_FREQUENCY_WEIGHT, _SPELLING_WEIGHT = 0.05, 0.2
+_SPELLING_WIDTH = 256
+_RIVALS = 3
+_COMMON = 20  # occurrences from which a piece's best match is trusted even if it is not mutual
+_CHUNK = 128
+
+
+def lexicon_bytes(vocab_size: int) -> int:
+    """The most that `match_pieces` adds to the process."""
+    return 14 * MIB + 64 * vocab_size + 26 * KIB * min(vocab_size, _PIECES)
+
+
+@dataclass(frozen=True)
+class _Profile:
+    """A language's commonest pieces, the commonest first."""
+
+    pieces: Places
+    counts: NDArray[np.int64]
+    log_frequency: Floats
+    company: NDArray[np.float16]  # (channels, pieces, neighbours)
+    spelling: Floats
+
+
+def match_pieces(first: Corpus, second: Corpus, vocabulary: Vocabulary) -> list[list[list[int]]]:
+    """For each language: some of its pieces, and the best match of each in the other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # so that neither the memory nor the result depends on them
+    try:
+        a, b = _profile(first, vocabulary), _profile(second, vocabulary)
+        anchors = _seeds(a, b)
+        if not len(anchors[0]):
+            return [[[], []], [[], []]]
+        for count in _ROUNDS:
+            forth, back = _best_matches(a, b, anchors, count)
+            if len(mutual := np.flatnonzero(back[forth] == np.arange(len(forth)))):
+                anchors = mutual, forth[mutual]
+        forth, back = _best_matches(a, b, anchors, _PIECES)
+    finally:
+        torch.set_num_threads(threads)
+    return [_trusted(a, b, forth, back, vocabulary), _trusted(b, a, back, forth, vocabulary)]
+
+
+def piece_counts(corpus: Corpus, vocab_size: int, tokens: int) -> NDArray[np.int64]:
+    """How often each piece occurs in a sample of the targets."""
+    counts = np.zeros(vocab_size, np.int64)
+    for block in corpus.sample(tokens):
+        counts += np.bincount(np.concatenate(block), minlength=vocab_size)
+    return counts
+
+
+def _profile(corpus: Corpus, vocabulary: Vocabulary) -> _Profile:
+    counts = piece_counts(corpus, len(vocabulary), _SAMPLE_TOKENS)
+    pieces = np.argsort(-counts, kind="stable")[: min(_PIECES, int((counts >= 2).sum()))]
+    place = np.full(len(vocabulary), _PIECES)
+    place[pieces] = np.arange(len(pieces))
+    near = np.zeros((3, len(pieces), min(_NEIGHBOURS, len(pieces))), np.float32)
+
+    def count(channel: int, centres: Places, neighbours: Places) -> None:
+        known = (centres < len(pieces)) & (neighbours < near.shape[2])
+        cells = centres[known] * near.shape[2] + neighbours[known]
+        np.add.at(near[channel].reshape(-1), cells, np.float32(1))
+
+    for block in corpus.sample(_SAMPLE_TOKENS):
+        places = place[np.concatenate(block)]
+        sentence = np.repeat(np.arange(len(block)), list(map(len, block)))
+        count(0, places, np.roll(places, 1))  # the end token stands for both edges of a sentence
+        count(1, places[:-1], places[1:])
+        for gap in range(1, _WINDOW + 1):
+            together = sentence[:-gap] == sentence[gap:]
+            count(2, places[:-gap][together], places[gap:][together])
+            count(2, places[gap:][together], places[:-gap][together])
+    for channel in near:
+        shares = channel.sum(0) / max(1, channel.sum())
+        for rows in spans(len(channel), _CHUNK):
+            by_chance = channel[rows].sum(1, keepdims=True) * shares
+            channel[rows] = np.log1p(channel[rows] / (by_chance + 1))
+    frequency = np.log(counts[pieces] / counts.sum()).astype(np.float32)
+    spelling = _bigrams([vocabulary.piece(int(piece)) for piece in pieces])
+    return _Profile(pieces, counts[pieces], frequency, near.astype(np.float16), spelling)
+
+
+def _bigrams(pieces: list[str]) -> Floats:
+    found = np.zeros((len(pieces), _SPELLING_WIDTH), np.float32)
+    for row, piece in zip(found, pieces, strict=True):
+        for pair in pairwise(f"{piece.lower()} "):
+            row[zlib.crc32("".join(pair).encode()) % _SPELLING_WIDTH] = 1
+    return _unit_(found)
+
+
+def _seeds(a: _Profile, b: _Profile) -> tuple[Places, Places]:
+    _, ours, theirs = np.intersect1d(
+        a.pieces[:_NEIGHBOURS], b.pieces[:_NEIGHBOURS], return_indices=True
+    )
+    alike = np.abs(a.log_frequency[ours] - b.log_frequency[theirs]) < _SEED_GAP
+    return ours[alike], theirs[alike]
+
+
+def _best_matches(
+    a: _Profile, b: _Profile, anchors: tuple[Places, Places], count: int
+) -> tuple[Places, Places]:
+    """Each way, among the `count` commonest. A piece that is near to many is held back (CSLS)."""
+    ours, theirs = _described(a, anchors[0], count), _described(b, anchors[1], count)
+
+    def scores() -> Iterator[tuple[slice, Floats]]:
+        for rows in spans(len(ours), _CHUNK):
+            yield rows, _product(ours[rows], theirs) + _prior(a, b, rows, slice(len(theirs)))
+
+    crowd_a, nearest = np.zeros(len(ours)), np.zeros((0, len(theirs)), np.float32)
+    for rows, block in scores():
+        crowd_a[rows] = _largest(block.T).mean(0)
+        nearest = _largest(np.concatenate([nearest, block]))
+    forth, back = np.zeros(len(ours), np.intp), np.zeros(len(theirs), np.intp)
+    best = np.full(len(theirs), -np.inf)
+    for rows, block in scores():
+        forth[rows] = (2 * block - nearest.mean(0)).argmax(1)
+        fair = 2 * block - crowd_a[rows, None]
+        back = np.where(fair.max(0) > best, rows.start + fair.argmax(0), back)
+        best = np.maximum(best, fair.max(0))
+    return forth, back
+
+
+def _described(profile: _Profile, anchors: Places, count: int) -> Floats:
+    company = profile.company[:, :count]
+    rows = np.empty((company.shape[1], len(company), len(anchors)), np.float32)
+    for channel, weight in enumerate(_CHANNEL_WEIGHTS):
+        rows[:, channel] = company[channel][:, anchors]
+        _unit_(rows[:, channel], weight)
+    flat = _unit_(rows.reshape(len(rows), -1))
+    flat -= flat.mean(0)
+    return _unit_(flat)
+
+
+def _prior(a: _Profile, b: _Profile, rows: slice, columns: slice) -> Floats:
+    """Translations are about as common as each other, and often spelled alike."""
+    gap = np.abs(a.log_frequency[rows, None] - b.log_frequency[columns])
+    chance = np.sqrt((1 / a.counts[rows, None] + 1 / b.counts[columns]).astype(np.float32))
+    alike = np.maximum(2 * _product(a.spelling[rows], b.spelling[columns]) - 1, 0)
+    prior: Floats = _SPELLING_WEIGHT * alike - _FREQUENCY_WEIGHT * np.maximum(gap - chance, 0)
+    return prior
+
+
+def _trusted(
+    a: _Profile, b: _Profile, forth: Places, back: Places, vocabulary: Vocabulary
+) -> list[list[int]]:
+    pairs = np.stack([a.pieces, b.pieces[forth]])
+    sure = (back[forth] == np.arange(len(forth))) | (a.counts >= _COMMON)
+    sure &= (pairs[0] != pairs[1]) & (pairs != vocabulary.end).all(0)
+    return list(pairs[:, sure].tolist())
+
+
+def _largest(block: Floats) -> Floats:
+    """The largest few in each column."""
+    count = min(_RIVALS, len(block))
+    return np.partition(block, -count, axis=0)[-count:]
+
+
+def _unit_(rows: Floats, length: float = 1) -> Floats:
+    rows *= length / (np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None] + 1e-9)
+    return rows
+
+
+def _product(left: Floats, right: Floats) -> Floats:
+    """Through torch, whose matrix library is loaded already."""
+    return torch.mm(torch.from_numpy(left), torch.from_numpy(right).T).numpy()

@@ -1,0 +1,75 @@
+"""A run's training text as token ids on disk, and what is found out from it. For the leader."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scrimp.data._corpus import Corpus
+from scrimp.errors import InputError
+from scrimp.text._vocabulary import Vocabulary
+from scrimp.translation.config._config import TrainConfig
+from scrimp.translation.config._naming import text_files
+from scrimp.translation.config._objectives import Objectives, Route
+from scrimp.translation.preprocess._inputs import Inputs
+from scrimp.translation.preprocess._lexicon import match_pieces, piece_counts
+
+# By "from to" in languages: some pieces of the first, and the guessed translation of each.
+Lexicons = dict[str, list[list[int]]]
+
+_COUNTED_TOKENS = 5_000_000
+_FOREIGN = 0.01  # of a piece's frequency in the language that uses it most
+_ROUND_TRIP_TOKENS = 3000
+
+
+class Texts:
+    def __init__(
+        self, config: TrainConfig, inputs: Inputs, vocabulary: Vocabulary, folder: Path
+    ) -> None:
+        self._objectives, self._vocabulary = Objectives(config), vocabulary
+        marks, routes = inputs.fingerprints, self._objectives.texts
+        files = text_files(config)
+        languages = [file.language for file in (*files["train"], *files["mono"])]
+        origin = [marks["train"], marks["mono"], languages, marks["vocab"], config.tokens]
+        self.corpora: dict[Route, Corpus] = {}
+        for route in routes:
+            stem = folder / ("train" if len(routes) == 1 else "+".join(route))
+            text, mark = self._objectives.text(route), json.dumps([*origin, config.max_len, route])
+            corpus = Corpus.load(stem, mark) or Corpus.build(
+                stem, mark, text, vocabulary, config.max_len
+            )
+            if not corpus.counts.pairs:
+                raise InputError(
+                    f"No {'-'.join(route)} training text is left: {corpus.counts.blank} "
+                    f"lines have a blank side, and {corpus.counts.too_long} have more tokens than "
+                    f"--max-len {config.max_len}. Check the files, or raise --max-len."
+                )
+            self.corpora[route] = corpus
+
+    def lexicons(self) -> Lexicons:
+        """Between each two languages that have text of their own and translate into each other."""
+        found: Lexicons = {}
+        for a, b in self._objectives.round_trips:
+            if (b,) in self.corpora and f"{a} {b}" not in found:
+                matches = match_pieces(self.corpora[a,], self.corpora[b,], self._vocabulary)
+                found[f"{a} {b}"], found[f"{b} {a}"] = matches
+        return found
+
+    def foreign_pieces(self, languages: list[str]) -> list[list[int]]:
+        """Those that each language hardly uses. Back-translation may not write them.
+
+        If it could, copying its input would be the easiest way to make the round trip.
+        """
+        size = len(self._vocabulary)
+        counts: dict[str, NDArray[np.int64]] = {}
+        for (*_, target), corpus in self.corpora.items() if languages else ():
+            counts[target] = counts.get(target, 0) + piece_counts(corpus, size, _COUNTED_TOKENS)
+        shares = {name: found / found.sum() for name, found in counts.items()}
+        least = _FOREIGN * np.max([np.zeros(size), *shares.values()], axis=0)
+        least[self._vocabulary.end] = 0
+        return [np.flatnonzero(shares.get(name, least) < least).tolist() for name in languages]
+
+    def round_trip_lines(self, language: str) -> list[str]:
+        blocks = self.corpora[language,].sample(_ROUND_TRIP_TOKENS)
+        return [self._vocabulary.decode(ids[:-1].tolist()) for block in blocks for ids in block]

@@ -1,1 +1,0 @@
-"""A recurrent encoder-decoder with additive attention, and the arithmetic of its memory."""

@@ -1,0 +1,181 @@
+"""The files of a run, and the rules that keep them whole. docs/run-folder.md has the format."""
+
+import json
+import logging
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from scrimp.checkpoint._tensor_file import DamagedFile, read_notes
+from scrimp.errors import InputError
+from scrimp.translation.config._config import TrainConfig
+from scrimp.translation.config._config_file import config_from, to_toml
+from scrimp.utils._files import PARTIAL_SUFFIX, write_whole, writing_to
+from scrimp.utils._locking import locked
+
+FOREIGN_FILE = "It is not from this run's settings and vocabulary. Restore the folder's own files."
+
+_log = logging.getLogger("scrimp")
+_OURS = re.compile(rb"^format_version = \d+\s*$", re.MULTILINE)
+_CHECKPOINT = re.compile(r"step-(\d+)\.safetensors")
+
+
+@dataclass
+class Progress:
+    """All that a resume needs besides tensors. Data order, dropout and rate follow from `step`."""
+
+    step: int = 0
+    optimizer_steps: int = 0  # fewer than `step` once an update has been skipped
+    skipped_in_a_row: int = 0
+    seconds: float = 0.0
+    validated_step: int = 0
+    best: dict[str, Any] | None = None  # the step, BLEU and loss of the best validation
+    validations_without_gain: int = 0
+    log_bytes: int = 0
+    runtime_bytes: int | None = None  # so that the same budget gives the same plan again
+    fingerprints: dict[str, list[str]] = field(default_factory=dict)  # of the data, by flag
+    lexicons: dict[str, list[list[int]]] = field(default_factory=dict)  # see `_texts.Lexicons`
+    # For the report: predicted and measured bytes, and translations by the published weights.
+    memory_parts: dict[str, list[int]] = field(default_factory=dict)
+    samples: list[list[str]] = field(default_factory=list)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.toml"
+        self.vocab = path / "vocab.model"
+        self.model = path / "model.safetensors"
+        self.log = path / "log.jsonl"
+        self.checkpoints = path / "checkpoints"
+        self.corpus = path / "corpus"
+        self.report = path / "report.html"
+        self.tensorboard = path / "tensorboard"
+        self.last_checkpoint: Path | None = None  # the newest that is known to be whole
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder for one run."""
+        created = not self.path.exists()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            os.scandir(self.path).close()
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {self.path} as a run folder: {error.strerror}. Give another --out."
+            ) from error
+        with locked(self.path) as is_ours:
+            if not is_ours:
+                raise InputError(
+                    f"Another run is using {self.path}. Wait for it to end, or give another --out."
+                )
+            self._refuse_other_files()
+            try:
+                yield
+            finally:
+                if created:
+                    with suppress(OSError):  # only an empty one goes: the run was refused
+                        self.path.rmdir()
+
+    def read_config(self) -> TrainConfig:
+        if not self.config.is_file():
+            raise InputError(
+                f"{self.path} is not a run folder: it has no config.toml. "
+                "Give the folder that was --out in scrimp train."
+            )
+        return config_from(self.config, {})
+
+    def require_model(self) -> None:
+        if not self.model.is_file():
+            raise InputError(
+                f"{self.model} does not exist yet. Let scrimp train reach its first save."
+            )
+
+    def model_notes(self) -> dict[str, Any]:
+        """Check the model's whole file."""
+        self.require_model()
+        try:
+            return read_notes(self.model)
+        except DamagedFile as error:
+            raise InputError(f"{error}. Copy it again, or restore it from a backup.") from error
+
+    def peek_progress(self) -> Progress | None:
+        """The state in the newest whole checkpoint, if there is one."""
+        for path in self._checkpoint_files():
+            try:
+                progress = Progress(**read_notes(path)["progress"])
+            except (DamagedFile, KeyError, TypeError):
+                _log.warning(f"The checkpoint {path} is damaged, so it is passed over.")
+            else:
+                self.last_checkpoint = path
+                return progress
+        return None
+
+    def find_progress(self) -> Progress | None:
+        """The state to resume from, or None if the run has to start."""
+        if (progress := self.peek_progress()) is None and self.model.exists():
+            raise InputError(
+                f"{self.path} has a trained model but no whole checkpoint to resume from. Give "
+                f"another --out, or remove {self.model} to train again from the start."
+            )
+        return progress
+
+    def begin(self, config: TrainConfig, vocabulary: bytes, progress: Progress) -> None:
+        """Write what a run starts from, and drop what a kill left after its last checkpoint."""
+        write_whole(self.config, to_toml(config).encode(errors="replace"))  # marks the folder ours
+        write_whole(self.vocab, vocabulary)
+        with writing_to(self.path):
+            for folder in (self.path, self.checkpoints, self.corpus):
+                folder.mkdir(exist_ok=True)
+                for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                    partial.unlink()
+            with self.log.open("ab") as log:
+                log.truncate(min(progress.log_bytes, log.tell()))
+
+    def append_to_log(self, event: Mapping[str, Any]) -> None:
+        with writing_to(self.log), self.log.open("a") as log:
+            log.write(json.dumps(_finite(event)) + "\n")
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}.safetensors"
+
+    def sync_log(self) -> int:
+        """Put the log on disk, and return its size."""
+        with writing_to(self.log), self.log.open("ab") as log:
+            os.fsync(log.fileno())
+            return log.tell()
+
+    def drop_checkpoints_before(self, path: Path) -> None:
+        """Keep the one just before it, in case this one is damaged later."""
+        if path != self.last_checkpoint:
+            for old in set(self._checkpoint_files()) - {path, self.last_checkpoint}:
+                old.unlink()
+        self.last_checkpoint = path
+
+    def _checkpoint_files(self) -> list[Path]:
+        """Newest first."""
+        found = ((_CHECKPOINT.fullmatch(path.name), path) for path in self.checkpoints.glob("*"))
+        steps = {path: int(match[1]) for match, path in found if match}
+        return sorted(steps, key=steps.__getitem__, reverse=True)
+
+    def _refuse_other_files(self) -> None:
+        if self.config.is_file() and _OURS.search(self.config.read_bytes()):
+            return
+        for path in (self.config, self.vocab, self.model, self.log, self.checkpoints, self.corpus):
+            if os.path.lexists(path):
+                raise InputError(
+                    f"{path} is not from a scrimp run, and training would write there. "
+                    "Give another --out, or move it away."
+                )
+
+
+def _finite(value: object) -> object:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,66 @@
+"""What a run takes from the one that `--init` names. This imports no torch."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from scrimp.errors import InputError
+from scrimp.models._spec import Spec
+from scrimp.translation.config._config import TrainConfig, resolved
+from scrimp.translation.config._naming import flag
+from scrimp.translation.config._objectives import Objectives
+from scrimp.translation.config._shape import PRESET_FIELDS, model_spec, sizes, ties
+from scrimp.translation.run._folder import RunFolder
+
+_log = logging.getLogger("scrimp")
+_UNSET = TrainConfig()
+
+
+def parents_settings(config: TrainConfig) -> dict[str, Any]:
+    """Those that the parent's weights decide."""
+    if not config.init:
+        return {}
+    parent = RunFolder(Path(config.init))
+    if config.out and Path(config.out).resolve() == parent.path.resolve():
+        raise InputError(f"--init and --out are both {config.out}. Give a new folder as --out.")
+    if config.out and (own := RunFolder(Path(config.out))).model.exists() and own.config.exists():
+        parent = own  # a resume needs no parent any more
+    theirs = resolved(parent.read_config())
+    given = sizes(config) if config.preset != _UNSET.preset else {}
+    taken: dict[str, Any] = {}
+    for name in ("arch", "tokens", "vocab_size", *PRESET_FIELDS):
+        ours, taken[name] = given.get(name, getattr(config, name)), getattr(theirs, name)
+        if ours not in (getattr(_UNSET, name), taken[name]):
+            raise InputError(
+                f"{flag(name)} is {ours}, but the run in {parent.path} has {taken[name]}. "
+                "Drop the flags for the model's shape, which --init brings."
+            )
+    if all(getattr(config, name) is None for name in ties(config)):
+        taken |= ties(theirs)
+    else:  # tied is the default, and saying so could contradict the flags that were given
+        taken |= {
+            n: False for n, on in ties(theirs).items() if not on and getattr(config, n) is None
+        }
+    for name in ("share_enc", "share_dec"):
+        if getattr(config, name) is None:
+            taken[name] = getattr(theirs, name)
+    return taken
+
+
+def inherited_names(config: TrainConfig, spec: Spec) -> dict[str, str]:
+    """For each weight, the parent's that has its role: in the same language if there is one."""
+    parent = model_spec(RunFolder(Path(config.init or "")).read_config(), spec.vocab_size)
+    found: dict[str, list[str]] = {}
+    for direction in Objectives(config).used:
+        ours, theirs = spec.toward(direction), parent.toward(direction)
+        for role in filter(parent.roles.get, spec.roles):
+            same = theirs.stored(role)
+            name = same if same in parent.shapes else parent.stored(role)
+            found.setdefault(ours.stored(role), []).append(name)
+    _log.info(f"The weights, their shape and the vocabulary come from {config.init}.")
+    if merged := [name for name, sources in found.items() if len(set(sources)) > 1]:
+        _log.warning(
+            f"This run shares {len(merged)} weights, such as {merged[0]}, that {config.init} keeps "
+            "apart. Each starts from only one of them, so some of what was learned is lost."
+        )
+    return {name: sources[0] for name, sources in found.items()}

@@ -1,0 +1,1 @@
+"""The training loop, and what opens, feeds and validates it."""

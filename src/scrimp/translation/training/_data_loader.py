@@ -1,0 +1,129 @@
+"""Each update's tasks, on every rank. The leader reads their text from disk, a little ahead."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, replace
+from itertools import count
+
+import numpy as np
+
+from scrimp.data._batches import Batches
+from scrimp.data._corpus import Batch, Counts
+from scrimp.data._noise import Noise
+from scrimp.data._prefetcher import Prefetcher
+from scrimp.distributed._group import Ranks
+from scrimp.planner._planner import longest_back_translation
+from scrimp.search._settings import GREEDY
+from scrimp.text._sources import Direction
+from scrimp.text._vocabulary import Ids, Vocabulary
+from scrimp.translation.backends.native._engine import Engine, Task
+from scrimp.translation.config._config import TrainConfig, batch_size
+from scrimp.translation.config._objectives import Objective, Objectives
+from scrimp.translation.preprocess._texts import Lexicons, Texts
+from scrimp.utils._keys import keyed_bits, keyed_uniform
+
+_AHEAD = "128KiB"
+_SWAP, _PARTNER = range(30, 32)  # keys, distinct from those of dropout, batches and noise
+_APART = 2**40  # between the objectives' seeds, and between their sentences' numbers
+
+
+class Feed:
+    def __init__(
+        self,
+        config: TrainConfig,
+        texts: Texts | None,
+        lexicons: Lexicons,
+        vocabulary: Vocabulary,
+        ranks: Ranks,
+    ) -> None:
+        """Only the leader has `texts`."""
+        self._config, self._vocabulary, self._ranks = config, vocabulary, ranks
+        self._objectives = objectives = Objectives(config).all
+        self._swaps = {tuple(key.split()): self._table(*pair) for key, pair in lexicons.items()}
+        facts = None
+        if texts:
+            self._batches = [
+                Batches(texts.corpora[each.text], batch_size(config), config.seed + index * _APART)
+                for index, each in enumerate(objectives)
+            ]
+            counts = {"-".join(route): asdict(c.counts) for route, c in texts.corpora.items()}
+            facts = max(batches.per_epoch for batches in self._batches), counts
+        per_epoch, counts = ranks.share(facts)
+        self.per_epoch: int = per_epoch  # of the largest text
+        self.counts = {name: Counts(**found) for name, found in counts.items()}
+        written = list(dict.fromkeys(each.generated[1] for each in objectives if each.generated))
+        foreign = ranks.share(texts and texts.foreign_pieces(written))
+        self._banned = {
+            language: np.array(vocabulary.unwritable() + pieces, np.int64)
+            for language, pieces in zip(written, foreign, strict=True)
+        }
+        if any(each.denoises for each in objectives):
+            rates = config.word_shuffle or 0, config.word_dropout or 0, config.word_blank or 0
+            self._noise = Noise(*rates, vocabulary.blank, vocabulary.word_starts())
+
+    @property
+    def length_ratio(self) -> float:
+        """Target tokens for each source token, in the pairs where that is the most."""
+        pairs = (counts for counts in self.counts.values() if counts.source_tokens)
+        return max((counts.target_tokens / counts.source_tokens for counts in pairs), default=1.0)
+
+    @contextmanager
+    def reading(self, first_step: int, engine: Engine) -> Iterator[Iterator[dict[str, Task]]]:
+        """Back-translation happens as each update is taken, with the weights as they are then."""
+        ranks, device = self._ranks, engine.device.torch
+        packed = (
+            [self._batch(index, step).to_bytes() for index in self._active(step)]
+            for step in count(first_step)
+        )
+
+        def tasks(step: int, ahead: Prefetcher[list[bytes]] | None) -> dict[str, Task]:
+            active = self._active(step)
+            found = {}
+            for index, data in zip(
+                active, next(ahead) if ahead else [b""] * len(active), strict=True
+            ):
+                objective, batch = (
+                    self._objectives[index],
+                    Batch.from_bytes(ranks.share_bytes(data)),
+                )
+                if objective.generated:
+                    batch = self._back_translated(batch, objective.generated, engine)
+                direction = self._direction(objective, step)
+                found[objective.name] = Task(batch, direction, objective.weight.at(step))
+            return found
+
+        with Prefetcher(packed, device, _AHEAD) if ranks.leads else nullcontext() as ahead:
+            yield (tasks(step, ahead) for step in count(first_step))
+
+    def _active(self, step: int) -> list[int]:
+        return [index for index, each in enumerate(self._objectives) if each.weight.at(step)]
+
+    def _direction(self, objective: Objective, step: int) -> Direction:
+        """Denoising may start from a word-by-word translation, and so from another language."""
+        language, key = objective.route[0], (self._config.seed, step)
+        partners = [b for a, b in self._swaps if a == language and objective.denoises]
+        if partners and keyed_uniform(*key, _SWAP).item() < (self._config.word_swap or 0):
+            return partners[keyed_bits(*key, _PARTNER).item() % len(partners)], language
+        return objective.trained
+
+    def _batch(self, index: int, step: int) -> Batch:
+        objective, batch = self._objectives[index], self._batches[index].for_update(step)
+        batch = replace(batch, numbers=batch.numbers + index * _APART)
+        if not objective.denoises:
+            return batch
+        source, target = self._direction(objective, step)
+        if source != target:
+            batch = replace(batch, sources=[self._swaps[target, source][s] for s in batch.sources])
+        return self._noise.applied(batch, (self._config.seed, step))
+
+    def _back_translated(self, batch: Batch, direction: Direction, engine: Engine) -> Batch:
+        limits = [longest_back_translation(len(source) - 1) for source in batch.sources]
+        end, banned = self._vocabulary.end, self._banned[direction[1]]
+        found = engine.search(batch.sources, direction, limits, GREEDY, end, banned)
+        return replace(batch, sources=[self._vocabulary.closed(ids) for ((_, ids),) in found])
+
+    def _table(self, pieces: list[int], matches: list[int]) -> Ids:
+        """Each piece's match, or the piece itself."""
+        table = np.arange(len(self._vocabulary), dtype=np.int32)
+        table[pieces] = matches
+        return table

@@ -1,0 +1,200 @@
+"""The training loop: update, validate, save, stop. It knows no memory technique."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from statistics import fmean
+from typing import Any
+
+from scrimp.checkpoint._saving import Saved, load, save
+from scrimp.optim._optimizer import Optimizer
+from scrimp.optim._schedule import Schedule
+from scrimp.optim._skipping import report_skipped
+from scrimp.translation.backends.native._engine import Engine, Task
+from scrimp.translation.config._config import TrainConfig, total_updates
+from scrimp.translation.run._folder import FOREIGN_FILE, Progress, RunFolder
+from scrimp.translation.training._data_loader import Feed
+from scrimp.translation.training._signals import StopRequest
+from scrimp.translation.training._validation import Validation
+
+Event = dict[str, Any]
+
+
+class Loop:
+    def __init__(
+        self,
+        config: TrainConfig,
+        engine: Engine,
+        optimizer: Optimizer,
+        feed: Feed,
+        validation: Validation,
+        folder: RunFolder,
+        progress: Progress,
+        on_event: Callable[[Event], None],
+    ) -> None:
+        assert config.lr is not None
+        self._config, self._feed, self._validation = config, feed, validation
+        self._engine, self._optimizer = engine, optimizer
+        self._folder, self._progress, self._on_event = folder, progress, on_event
+        self._weights, self._ranks = engine.model.weights, engine.ranks
+        self.total = total_updates(config, feed.per_epoch)
+        self._schedule = Schedule(config.lr, config.warmup, config.cooldown, self.total)
+        self._clock_start = time.monotonic() - progress.seconds
+        self._unsaved = False
+        if progress.step:
+            load(folder.last_checkpoint or folder.path, self._state(), self._ranks, FOREIGN_FILE)
+            self._weights.refresh_operands()
+            self._optimizer.steps = progress.optimizer_steps
+            self._publish()  # in case the kill came between the checkpoint and the model
+
+    def run(self, stop: StopRequest) -> str | None:
+        """Train until a limit is reached and return its name, or None if asked to stop."""
+        config, progress = self._config, self._progress
+        with self._feed.reading(progress.step + 1, self._engine) as updates:
+            while True:
+                validating = bool(self._validation) and progress.validated_step < progress.step
+                scheduled = progress.step % config.valid_every == 0
+                stopping, limit = self._agree(stop)
+                if validating and (scheduled or limit) and not stopping:
+                    with self._model_weights():
+                        self._validate(stop, counts_for_patience=scheduled)
+                    self._save()
+                    stopping, limit = self._agree(stop)
+                if limit and self._unsaved and not self._validation:
+                    with self._model_weights():
+                        progress.samples = self._validation.samples()
+                if limit or stopping or progress.step % config.save_every == 0:
+                    self._save()
+                if limit or stopping:
+                    return None if stopping else limit
+                self._update(updates)
+
+    def _agree(self, stop: StopRequest) -> tuple[bool, str | None]:
+        """Whether to stop, and at which limit. Each rank has its own signals and its own clock."""
+        stopping, seconds = self._ranks.max(stop(), self._seconds())
+        return bool(stopping), self._limit_reached(seconds)
+
+    def _limit_reached(self, seconds: float) -> str | None:
+        config, progress = self._config, self._progress
+        if self.total is not None and progress.step >= self.total:
+            return "steps" if self.total == config.steps else "epochs"
+        if config.patience is not None and progress.validations_without_gain >= config.patience:
+            return "patience"
+        if config.minutes is not None and progress.step and seconds >= 60 * config.minutes:
+            return "minutes"
+        return None
+
+    def _update(self, updates: Iterator[dict[str, Task]]) -> None:
+        config, progress = self._config, self._progress
+        started, step = time.perf_counter(), progress.step + 1
+        named, rate = next(updates), self._schedule.rate(step)
+        tasks, key = list(named.values()), (config.seed, step)
+        losses, norm = [], 0.0
+        if tasks:  # every weight may be 0 for a while
+            losses = self._engine.compute_gradients(
+                tasks, config.dropout, key, config.label_smoothing
+            )
+            norm = self._optimizer.step(rate)
+        self._weights.refresh_operands()
+        skipped = not math.isfinite(norm)
+        progress.step, progress.optimizer_steps = step, self._optimizer.steps
+        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
+        self._unsaved = True
+        self._record(
+            "update",
+            loss=fmean(losses, [task.weight for task in tasks]) if tasks else 0.0,
+            target_tokens=sum(task.batch.target_tokens for task in tasks),
+            seconds=time.perf_counter() - started,
+            epoch=(step - 1) // self._feed.per_epoch + 1,
+            lr=rate,
+            grad_norm=norm,
+            skipped=skipped,
+            losses=dict(zip(named, losses, strict=True)),
+        )
+        if skipped:
+            report_skipped(
+                f"The gradient of update {step}",
+                step - progress.optimizer_steps,
+                progress.skipped_in_a_row,
+                "Start again in a new --out with a lower --lr or a longer --warmup.",
+            )
+
+    def _validate(self, stop: StopRequest, *, counts_for_patience: bool) -> None:
+        progress, started = self._progress, time.perf_counter()
+        if (scores := self._validation.run(stop)) is None:
+            return
+        best = progress.best
+        gain = best is None or (scores["bleu"], -scores["loss"]) > (best["bleu"], -best["loss"])
+        if gain:
+            progress.best = {"step": progress.step, **scores}
+            progress.validations_without_gain = 0
+            progress.samples = self._validation.samples()
+        elif counts_for_patience:  # the one at the end would not happen in a longer run
+            progress.validations_without_gain += 1
+        progress.validated_step, self._unsaved = progress.step, True
+        self._record("validation", **scores, best=gain, seconds=time.perf_counter() - started)
+
+    def _save(self) -> None:
+        if self._unsaved:
+            self._progress.seconds = self._seconds()
+            self._progress.memory_parts = self._memory_parts()
+            self._progress.log_bytes = self._folder.sync_log() if self._ranks.leads else 0
+            path = self._folder.checkpoint(self._progress.step)
+            save(path, self._state(), {"progress": asdict(self._progress)}, self._ranks)
+            if self._ranks.leads:
+                self._folder.drop_checkpoints_before(path)
+            self._publish()
+            self._unsaved = False
+
+    def _publish(self) -> None:
+        """Make these weights the run's model, unless validation found earlier ones better."""
+        step, best = self._progress.step, self._progress.best
+        if best is None or best["step"] == step:
+            notes = {"step": step, "length_ratio": self._feed.length_ratio}
+            with self._model_weights():
+                save(self._folder.model, self._weights.saved(), notes, self._ranks)
+
+    @contextmanager
+    def _model_weights(self) -> Iterator[None]:
+        """Put the weights that are validated and published in place of those that are trained."""
+        self._swap_average()
+        yield
+        self._swap_average()  # not after a failure, which ends the run and saves nothing
+
+    def _swap_average(self) -> None:
+        if self._optimizer.average:
+            self._optimizer.average.swap()
+            self._weights.refresh_operands()
+
+    def _memory_parts(self) -> dict[str, list[int]]:
+        """Predicted and measured. What cannot be measured alone is the rest of the peak."""
+        engine, (weights, gradients) = self._engine, self._weights.held_bytes()
+        measured = {
+            "runtime": engine.plan.measured_runtime,
+            "weights": weights,
+            "gradients": gradients,
+            "optimizer": self._optimizer.held_bytes(),
+            "workspace": engine.used_bytes,
+        }
+        parts = {name: [engine.plan.parts[name], size] for name, size in measured.items()}
+        rest = engine.plan.predicted_peak_bytes - sum(planned for planned, _ in parts.values())
+        return parts | {
+            "the rest": [rest, max(0, engine.device.peak_bytes() - sum(measured.values()))]
+        }
+
+    def _state(self) -> list[Saved]:
+        return [part.under("weights") for part in self._weights.saved()] + self._optimizer.saved()
+
+    def _record(self, kind: str, **figures: object) -> None:
+        device = self._engine.device
+        peak, held = map(int, self._ranks.max(device.peak_bytes(), device.held_bytes()))
+        event = {"event": kind, "step": self._progress.step, **figures, "peak_bytes": peak}
+        event |= {"held_bytes": held, "budget_bytes": self._engine.plan.budget_bytes}
+        if self._ranks.leads:
+            self._folder.append_to_log(event)
+        self._on_event(event)
+
+    def _seconds(self) -> float:
+        return time.monotonic() - self._clock_start

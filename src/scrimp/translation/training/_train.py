@@ -1,0 +1,104 @@
+"""`scrimp.train`: the checks that need no torch, then the session."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from scrimp.distributed._launch import launch
+from scrimp.errors import InputError, ScrimpError
+from scrimp.memory._allocator import without_collecting
+from scrimp.report._tensorboard import TensorBoard
+from scrimp.translation.config._config import TrainConfig
+from scrimp.translation.config._naming import text_files
+from scrimp.translation.config._objectives import Objectives
+from scrimp.translation.run._folder import RunFolder
+from scrimp.translation.run._parent import parents_settings
+from scrimp.translation.training._opening import Opening, open_run
+
+_log = logging.getLogger("scrimp")
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    folder: Path
+    steps: int
+    stopped_by: str  # "steps", "epochs", "minutes" or "patience"
+    best: dict[str, Any] | None  # the step, BLEU and loss of the best validation
+    peak_bytes: int
+    budget_bytes: int
+
+
+def train(
+    config: TrainConfig, *, on_event: Callable[[dict[str, Any]], None] | None = None
+) -> TrainResult:
+    """Train a model into `config.out`, or resume the run that is there.
+
+    `on_event` gets a "start" event and then each event of `log.jsonl`. Ctrl-C and SIGTERM save the
+    run and raise `KeyboardInterrupt`. The budget covers the whole process, so whatever the caller
+    already holds comes out of it. Under torchrun, every rank calls this and they train one model.
+    """
+    if not (config.train or config.mono) or config.out is None:
+        raise InputError("Training needs --train SOURCE TARGET or --mono FILES, and --out FOLDER.")
+    if config.patience is not None and not (config.valid or Objectives(config).round_trips):
+        raise InputError("--patience counts validations, so it needs --valid SOURCE TARGET.")
+    folder = RunFolder(Path(config.out))
+    board = TensorBoard(folder.tensorboard) if config.tensorboard else None
+    with ExitStack() as stack:
+
+        def claim_and_open() -> Opening:
+            stack.enter_context(folder.claimed())
+            return open_run(config, folder)
+
+        found = _on_the_leader(claim_and_open)
+
+        with without_collecting():  # torch comes after the vocabulary
+            from scrimp.translation.training._session import run_session
+
+        def tell(event: dict[str, Any]) -> None:
+            if board and launch().leads:
+                board.record(event)
+            if on_event:
+                on_event(event)
+
+        return run_session(config, found, folder, tell)
+
+
+def plan(config: TrainConfig, *, sizes_given: bool = False) -> dict[str, Any]:
+    """What `train` would plan, found the same way. It needs no text and writes no run.
+
+    With the vocabulary's size and the longest sentence given, the files need not exist yet.
+    """
+    if config.tensorboard:
+        TensorBoard(Path())  # for the memory of its imports
+
+    def opening() -> Opening:
+        paths = [file.path for files in text_files(config).values() for file in files]
+        paths += [Path(config.pretrained_emb)] if config.pretrained_emb else []
+        if not sizes_given or not (missing := [path for path in paths if not path.exists()]):
+            return open_run(config, None)
+        _log.warning(f"There is no {missing[0]}, so this plan is made without reading any file.")
+        kept = "init", "vocab", "vocab_size", "tokens", "memory"
+        sized = open_run(TrainConfig(**{name: getattr(config, name) for name in kept}), None)
+        return replace(sized, decided=parents_settings(config))
+
+    found = _on_the_leader(opening)
+
+    with without_collecting():
+        from scrimp.translation.training._session import plan_session
+
+    return plan_session(config, found)
+
+
+def _on_the_leader(opening: Callable[[], Opening]) -> Opening | ScrimpError | None:
+    """Among several ranks a failure is returned, to be raised once the others can hear of it."""
+    try:
+        return opening() if launch().leads else None
+    except ScrimpError as error:
+        if launch().size == 1:
+            raise
+        return error

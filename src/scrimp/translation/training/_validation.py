@@ -1,0 +1,121 @@
+"""Loss and BLEU in each direction: on held-out pairs, or else on round trips."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from scrimp.data._corpus import Batch
+from scrimp.text._metrics import Metrics
+from scrimp.text._reading import windows
+from scrimp.text._sources import Direction
+from scrimp.text._vocabulary import Ids, Vocabulary
+from scrimp.translation.config._objectives import Objectives
+from scrimp.translation.inference._lines import LineTranslator
+from scrimp.translation.preprocess._texts import Texts
+
+Scores = dict[str, float]
+Stop = Callable[[], bool]
+
+_SAMPLES, _SAMPLE_CHARS, _SEARCHED_LINES = 6, 400, 200
+
+
+class Validation:
+    def __init__(
+        self, objectives: Objectives, texts: Texts | None, translator: LineTranslator
+    ) -> None:
+        """Only the leader has `texts`."""
+        self._texts, self._translator, self._ranks = texts, translator, translator.engine.ranks
+        self._objectives, self._held_out = objectives, objectives.validation()
+        self._round_trips = [] if self._held_out else objectives.round_trips
+
+    def __bool__(self) -> bool:
+        return bool(self._held_out or self._round_trips)
+
+    def run(self, stop: Stop) -> dict[str, Any] | None:
+        """The mean `loss` and `bleu`, and those of all `directions`. None if asked to `stop`."""
+        found = {}
+        for direction in self._held_out or self._round_trips:
+            if self._held_out:
+                route, scores = (
+                    [*direction],
+                    self._on_pairs(self._held_out[direction], direction, stop),
+                )
+            else:
+                route, scores = [*direction, direction[0]], self._on_round_trip(direction, stop)
+            if scores is None:
+                return None
+            found["-".join(route)] = scores
+        means = {key: fmean(scores[key] for scores in found.values()) for key in ("loss", "bleu")}
+        return {**means, "directions": found}
+
+    def samples(self) -> list[list[str]]:
+        """The first lines of the held-out text or else of the training text, translated."""
+        found, directions = [], list(self._held_out or self._objectives.directions)[:_SAMPLES]
+        for direction in directions:
+            examples = self._first_examples(direction) if self._ranks.leads else ()
+            pairs = self._ranks.share(list(islice(examples, _SAMPLES // len(directions))))
+            lines = self._translator.greedy([source for source, _ in pairs], direction)
+            for (source, reference), line in zip(pairs, lines, strict=True):
+                found.append(["→".join(direction), source, line, reference])
+        return found
+
+    def _first_examples(self, direction: Direction) -> Iterator[tuple[str, str]]:
+        text: Iterable[tuple[str, ...]] = self._held_out.get(direction, ())
+        routes = [route for route in (direction, direction[:1]) if route in self._objectives.texts]
+        if not text and routes:
+            text = self._objectives.text(routes[0])
+        for example in islice(text, _SEARCHED_LINES):
+            if all(0 < len(side) <= _SAMPLE_CHARS for side in example):
+                yield example[0], "".join(example[1:])
+
+    def _on_pairs(
+        self, text: Iterable[tuple[str, str]], direction: Direction, stop: Stop
+    ) -> Scores | None:
+        """Cross-entropy per token, and greedy BLEU."""
+        translator, ranks = self._translator, self._ranks
+        metrics = Metrics(direction[1], chrf=False)
+        loss, tokens = 0.0, 0
+        source = windows(text if ranks.leads else (), lambda pair: max(map(len, pair)))
+        while pairs := ranks.share(next(source, None)):
+            if ranks.max(stop())[0]:
+                return None
+            batch = _scorable(pairs, translator.vocabulary, translator.limits.scored - 1)
+            loss += translator.engine.summed_loss(batch, direction)
+            tokens += batch.target_tokens
+            hypotheses = translator.greedy([source for source, _ in pairs], direction)
+            for hypothesis, (_, reference) in zip(hypotheses, pairs, strict=True):
+                metrics.add(hypothesis, reference)
+        return {"loss": loss / max(1, tokens), **metrics.scores()}
+
+    def _on_round_trip(self, out: Direction, stop: Stop) -> Scores | None:
+        """Training lines, translated and brought back. Copying would be perfect, so it counts 0."""
+        lines = self._ranks.share(self._texts and self._texts.round_trip_lines(out[0]))
+        pairs = list(zip(self._translator.greedy(lines, out), lines, strict=True))
+        if (scores := self._on_pairs(pairs, (out[1], out[0]), stop)) is None:
+            return None
+        likeness = Metrics(out[0], chrf=False)
+        for pair in pairs:
+            likeness.add(*pair)
+        copied = likeness.scores()["bleu"]
+        return scores | {"bleu": scores["bleu"] * max(0, 1 - copied / 100), "copied": copied}
+
+
+def _scorable(pairs: list[tuple[str, str]], vocabulary: Vocabulary, limit: int) -> Batch:
+    parts = [part for pair in pairs if all(pair) for part in _parts(pair, vocabulary, limit)]
+    parts.sort(key=lambda part: (len(part[1]), len(part[0])))
+    return Batch(np.arange(len(parts)), [part[0] for part in parts], [part[1] for part in parts])
+
+
+def _parts(pair: tuple[str, str], vocabulary: Vocabulary, limit: int) -> Iterator[tuple[Ids, Ids]]:
+    """The pair itself or, above the limit, both sides cut into the same number of even parts."""
+    sides = [vocabulary.encode(line) for line in pair]
+    count = max(1, -(-max(map(len, sides)) // limit))
+    for index in range(count):
+        source, target = (
+            vocabulary.closed(ids[len(ids) * index // count : len(ids) * (index + 1) // count])
+            for ids in sides
+        )
+        yield source, target

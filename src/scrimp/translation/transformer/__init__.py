@@ -1,1 +1,0 @@
-"""A pre-norm Transformer on packed tokens, and the arithmetic of its memory."""
