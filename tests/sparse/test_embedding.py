@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,8 @@ from torch.testing import assert_close
 import scrimp
 from scrimp.distributed._group import Ranks
 from scrimp.memory._host import peak_resident_bytes, resident_bytes
-from scrimp.sparse import RowOptimizer, ShardedEmbedding, _shard, clip_grad_norm_
+from scrimp.memory._profiles import PROFILES
+from scrimp.sparse import RowOptimizer, ShardedEmbedding, clip_grad_norm_
 from tests.support import MIB, ROOT, on_ranks, run_ranks, write_pairs
 
 HERE = "tests.sparse.test_embedding"
@@ -104,7 +106,8 @@ def everything(folder):
     table = ShardedEmbedding(70_001, 9, seed=1)  # several blocks, and several windows a rank
     table.save(Path(folder, f"start-{size}"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(_shard.ROUND_ELEMENTS, "cpu", 20)  # so that a request takes many rounds
+        few = replace(PROFILES["cpu"], exchange_elements=20)  # so that a request takes many rounds
+        patch.setitem(PROFILES, "cpu", few)
         table, optimizer = rounds_equal_torch("adam")
     table.save(Path(folder, f"trained-{size}"), optimizer)
 

@@ -8,9 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scrimp.data._corpus import Batch, Corpus
-from scrimp.utils._keys import keyed_bits, keyed_order
-
-_POOLS, _TIES, _BATCHES = range(10, 13)  # keys, distinct from dropout's
+from scrimp.utils._keys import Stream, keyed_bits, keyed_order
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,7 @@ class Batches:
     def for_update(self, step: int) -> Batch:
         """The batch of update `step`, counted from 1."""
         epoch, place = divmod(step - 1, self.per_epoch)
-        pools = keyed_order(self._pools, self._seed, epoch, _POOLS)
+        pools = keyed_order(self._pools, self._seed, epoch, Stream.POOL_ORDER)
         ends = np.cumsum(self._batches_in_pool[pools])
         turn = int(np.searchsorted(ends, place, side="right"))
         pool = int(pools[turn])
@@ -81,9 +79,9 @@ class Batches:
     def _cut(self, epoch: int, pool: int) -> list[NDArray[np.int64]]:
         numbers = np.arange(pool, self._corpus.counts.pairs, self._pools)
         records = self._corpus.records(numbers)
-        ties = keyed_bits(self._seed, epoch, _TIES, numbers)
+        ties = keyed_bits(self._seed, epoch, Stream.LENGTH_TIES, numbers)
         order = np.lexsort((ties, records["source"], records["target"]))
         numbers = numbers[order]
         spans = list(pairwise(self._size.cuts(records["target"][order])))
-        shuffled = keyed_order(len(spans), self._seed, epoch, _BATCHES, pool)
+        shuffled = keyed_order(len(spans), self._seed, epoch, Stream.BATCH_ORDER, pool)
         return [numbers[slice(*spans[index])] for index in shuffled]

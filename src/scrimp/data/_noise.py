@@ -7,9 +7,7 @@ from numpy.typing import NDArray
 
 from scrimp.data._corpus import Batch
 from scrimp.text._vocabulary import Ids
-from scrimp.utils._keys import keyed_uniform
-
-_SHUFFLE, _DROP, _BLANK = range(20, 23)  # keys, distinct from those of dropout and batches
+from scrimp.utils._keys import Stream, keyed_uniform
 
 
 @dataclass(frozen=True)
@@ -33,14 +31,14 @@ class Noise:
         word = np.cumsum(starts)
         word -= word[firsts][sentence]
 
-        def draws(site: int) -> NDArray[np.float64]:
+        def draws(stream: Stream) -> NDArray[np.float64]:
             """One for each piece, and the same for all pieces of a word."""
-            return keyed_uniform(*key, site, batch.numbers[sentence], word)
+            return keyed_uniform(*key, stream, batch.numbers[sentence], word)
 
-        order = np.lexsort((word + self.shuffle * draws(_SHUFFLE), sentence))
-        luck = draws(_DROP)
+        order = np.lexsort((word + self.shuffle * draws(Stream.WORD_SHUFFLE), sentence))
+        luck = draws(Stream.WORD_DROP)
         kept = luck >= np.minimum(self.dropout, np.maximum.reduceat(luck, firsts))[sentence]
-        ids = np.where(draws(_BLANK) < self.blank, np.int32(self.blank_id), ids)
+        ids = np.where(draws(Stream.WORD_BLANK) < self.blank, np.int32(self.blank_id), ids)
         bounds = np.add.reduceat(kept, firsts, dtype=np.int64).cumsum()
         parts = np.split(ids[order[kept[order]]], bounds[:-1])
         sources: list[Ids] = [np.append(part, batch.sources[0][-1]) for part in parts]

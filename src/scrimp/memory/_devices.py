@@ -12,6 +12,7 @@ import torch
 from scrimp.errors import InputError
 from scrimp.memory import _host
 from scrimp.memory._allocator import trim_heap, tune_allocator
+from scrimp.memory._profiles import PROFILES
 from scrimp.memory._sizes import GIB, MIB
 
 DeviceName = str | torch.device
@@ -24,6 +25,7 @@ class Device(ABC):
     def __init__(self, where: torch.device) -> None:
         self.torch = where
         self.is_host = where.type == "cpu"
+        self.profile = PROFILES[where.type]
 
     @abstractmethod
     def held_bytes(self) -> int:

@@ -61,14 +61,25 @@ def budget_bytes(memory: Size | None, available: Callable[[], int]) -> int:
     return parse_size(_DEFAULT_SHARE if memory is None else memory, available)
 
 
+def budget_too_small(
+    subject: str, minimum: int, budget: int | None, *details: str, flag: bool = False
+) -> BudgetTooSmall:
+    """Build the error that refuses a budget, with each of `details` on a line of its own.
+
+    With `flag`, the advice names `--memory` instead of `memory=`. A `budget` of None is not shown.
+    """
+    size, given = format_size(minimum), format_size(budget or 0)
+    given = f"{budget:,} bytes" if given == size else given
+    had = "" if budget is None else f", but the budget is {given}"
+    setting = f"--memory {size}" if flag else f"memory={size!r}"
+    first = f"{subject} needs at least {size}{had}. Pass {setting} or more."
+    return BudgetTooSmall("\n".join([first, *details]), minimum)
+
+
 def require_bytes(budget: int, minimum: int, subject: str) -> None:
     """Refuse the `memory=` of one operation if it is below the minimum."""
     if budget < minimum:
-        raise BudgetTooSmall(
-            f"{subject} needs {minimum:,} bytes, but memory is {budget:,}. "
-            f"Pass memory={format_size(minimum)!r} or more.",
-            minimum,
-        )
+        raise budget_too_small(subject, minimum, budget)
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -3,6 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Self
 
 import torch
@@ -14,11 +15,14 @@ from scrimp.ops._compute import Compute
 from scrimp.ops._dropout import KeyedDropout
 from scrimp.ops._embeddings import TaggedTable
 from scrimp.ops._geometry import spans
+from scrimp.ops._loss import ChunkedLoss
 from scrimp.ops._weights import Weights
 from scrimp.planner._plan import Piece
 from scrimp.text._sources import Direction
 
 FILLER = -100  # the label of a row that holds no token
+# Takes hidden states and labels, returns each row's loss, and turns the states into their gradient.
+Head = Callable[[Tensor, Tensor], Tensor]
 _INIT_ELEMENTS = 2**18
 
 
@@ -49,11 +53,12 @@ class Model(ABC):
             tag = weights[spec.stored(LANGUAGE_TAG)]
             self.target_table = TaggedTable(self.target_table, tag.value, tag.grad)
 
-    @abstractmethod
     def score(self, batch: Batch, compute: Compute, piece: Piece) -> Tensor:
-        """The summed cross-entropy of the targets."""
+        """Return the summed cross-entropy of the targets."""
+        loss = ChunkedLoss(self.projection, None, 0.0, FILLER, piece.loss_rows)
+        with compute.stack.frame():
+            return loss(*self._infer(batch, compute), compute).double().sum()
 
-    @abstractmethod
     def add_gradients(
         self,
         batch: Batch,
@@ -64,6 +69,24 @@ class Model(ABC):
         scale: float,
     ) -> Tensor:
         """Return the summed loss, and add the gradient of `scale` times it to the weights'."""
+        loss = ChunkedLoss(self.projection, None, smoothing, FILLER, piece.loss_rows)
+
+        def head(hidden: Tensor, labels: Tensor) -> Tensor:
+            scales = hidden.new_full((len(hidden),), scale, dtype=torch.float32)
+            return loss(hidden, labels, compute, scales, hidden_grad=hidden)
+
+        with compute.stack.frame():
+            return self._train(batch, compute, dropout, piece.recomputed, head).double().sum()
+
+    @abstractmethod
+    def _infer(self, batch: Batch, compute: Compute) -> tuple[Tensor, Tensor]:
+        """Return the input of the output projection, and the label of each of its rows."""
+
+    @abstractmethod
+    def _train(
+        self, batch: Batch, compute: Compute, dropout: KeyedDropout | None, blocks: int, head: Head
+    ) -> Tensor:
+        """Run forward, `head` and backward, checkpointing `blocks`. Return the head's losses."""
 
     def initialise(self, seed: int) -> None:
         """Draw the weights on the host, so that a seed means the same on every device."""

@@ -4,27 +4,12 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from scrimp.memory._sizes import ALIGNMENT, MIB
+from scrimp.memory._profiles import PROFILES, RnnLibrary
+from scrimp.memory._sizes import ALIGNMENT
 from scrimp.ops._geometry import DROPOUT_POOL, cell_tape
 from scrimp.recompute._schedule import fewest_states
 
-_BEST_ROWS = {"cpu": 1024, "cuda": 65536}  # in a segment; on a CPU more only leave the cache
 _FEWEST_FUSED_ROWS = 256  # below this, a library's set-up for each segment eats its gain
-
-
-class _Library(NamedTuple):
-    """What a fused library holds for each cell."""
-
-    hidden_sizes: int  # for each row, in units of the widest of its input and hidden sizes
-    weight_copies: int
-    fixed_bytes: int
-    tapes: bool  # whether it runs the backward pass too, not just the first one
-
-
-_LIBRARIES = {
-    "cpu": _Library(6, 1, MIB, tapes=False),  # oneDNN, as measured; its tape is twice ours
-    "cuda": _Library(24, 3, 16 * MIB, tapes=True),  # cuDNN: not measured
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,11 +43,11 @@ def least_rnn_bytes(shape: RnnShape) -> int:
 
 def plan_rnn(shape: RnnShape, budget: int, device: str) -> RnnPlan:
     """The fastest plan within `budget`, which must be at least `least_rnn_bytes`."""
-    best_steps = min(shape.steps, max(1, _BEST_ROWS[device] // shape.batch))
+    best_steps = min(shape.steps, max(1, PROFILES[device].rnn_rows // shape.batch))
     for both_ways, fused in product(_ways(shape), (True, False)):
         if fused and not _has_fused_kernel(shape, device):
             continue
-        library = _LIBRARIES[device]
+        library = PROFILES[device].rnn_library
         cost = _Cost(shape, both_ways, library if fused else None)
         options = [steps for steps in cost.lengths(best_steps) if cost.least(steps) <= budget]
         if fused:  # only where it needs no more recomputation than our own cells could
@@ -71,7 +56,9 @@ def plan_rnn(shape: RnnShape, budget: int, device: str) -> RnnPlan:
         if options:
             steps = min(options, key=lambda steps: cost.work(steps, budget, best_steps))
             slots, scratch = cost.slots(steps, budget), cost.scratch(steps)
-            return RnnPlan(both_ways, steps, slots, scratch, (fused, fused and library.tapes))
+            return RnnPlan(
+                both_ways, steps, slots, scratch, (fused, fused and library.runs_backward)
+            )
     raise AssertionError("a budget that holds the minimum has a plan")
 
 
@@ -86,7 +73,7 @@ def _ways(shape: RnnShape) -> tuple[bool, ...]:
 
 
 class _Cost:
-    def __init__(self, shape: RnnShape, both_ways: bool, library: _Library | None) -> None:
+    def __init__(self, shape: RnnShape, both_ways: bool, library: RnnLibrary | None) -> None:
         self._shape, self._both_ways = shape, both_ways
         size, cells = shape.proj_size or shape.hidden_size, shape.layers * shape.directions
         between = shape.directions * size
@@ -96,7 +83,7 @@ class _Cost:
         # Values for each row of a segment: each layer's input, output and tapes, and gradients.
         tape = (
             0
-            if library and library.tapes
+            if library and library.runs_backward
             else cell_tape(shape.kind, shape.hidden_size, shape.proj_size)
         )
         if shape.directions == 1 or both_ways:
@@ -114,7 +101,7 @@ class _Cost:
         self._fixed += shape.dropout * 4 * (DROPOUT_POOL + between)
         if library:
             widest = max(shape.input_size, shape.hidden_size, between if shape.layers > 1 else 0)
-            alive = together if library.tapes else 1
+            alive = together if library.runs_backward else 1
             self._row_outside += alive * library.hidden_sizes * shape.itemsize * widest
             weights = min(shape.parameters, alive * 4 * shape.hidden_size * (widest + size + 2))
             self._fixed += library.weight_copies * shape.itemsize * weights + library.fixed_bytes

@@ -5,12 +5,15 @@ values (B × H, S, d).
 """
 
 import math
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from scrimp.memory._arena import Stack
 from scrimp.ops._geometry import QUERY_CHUNK, keeps_probabilities, spans
+
+Mask = Tensor | Literal["causal"]  # a tensor is a bias that broadcasts to (B, H, T, S)
 
 
 class Attention:
@@ -21,9 +24,9 @@ class Attention:
     and a chunk of scores for each.
     """
 
-    def __init__(self, shape: tuple[int, int, int], bias: Tensor | None, stack: Stack) -> None:
-        """`shape` is (B × H, T, S). `bias` broadcasts to (B, H, T, S); None is the causal mask."""
-        self._bias, self._stack = bias, stack
+    def __init__(self, shape: tuple[int, int, int], mask: Mask, stack: Stack) -> None:
+        """`shape` is (B × H, T, S)."""
+        self._mask, self._stack = mask, stack
         self._kept = stack.take(*shape) if keeps_probabilities(*shape[1:]) else None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -31,7 +34,7 @@ class Attention:
         with self._stack.frame():
             keys = self._transposed(k)
             if self._kept is not None:
-                return out.baddbmm_(probabilities(q, keys, self._bias, self._kept), v, beta=0)
+                return out.baddbmm_(probabilities(q, keys, self._mask, self._kept), v, beta=0)
             for queries in spans(q.shape[1], QUERY_CHUNK):
                 with self._stack.frame():
                     out[:, queries].baddbmm_(self._chunk(q, keys, queries), v, beta=0)
@@ -57,7 +60,7 @@ class Attention:
 
     def _chunk(self, q: Tensor, keys: Tensor, queries: slice) -> Tensor:
         scores = self._stack.take(len(q), queries.stop - queries.start, keys.shape[2])
-        return probabilities(q[:, queries], keys, self._bias, scores, queries.start)
+        return probabilities(q[:, queries], keys, self._mask, scores, queries.start)
 
     def _transposed(self, grid: Tensor) -> Tensor:
         """MKL's small products take three times as long if they must transpose this operand."""
@@ -65,13 +68,11 @@ class Attention:
         return self._stack.take(*flipped.shape).copy_(flipped)
 
 
-def probabilities(
-    q: Tensor, keys: Tensor, bias: Tensor | None, out: Tensor, first_query: int = 0
-) -> Tensor:
+def probabilities(q: Tensor, keys: Tensor, mask: Mask, out: Tensor, first_query: int = 0) -> Tensor:
     """Each query's weights over the `keys`, which are (B × H, d, S)."""
-    if bias is None:
+    if isinstance(mask, str):
         out[1:] = out[0].fill_(-math.inf).triu_(first_query + 1)
     else:
-        out.view(bias.shape[0], -1, *out.shape[1:]).copy_(bias)
+        out.view(mask.shape[0], -1, *out.shape[1:]).copy_(mask)
     out.baddbmm_(q, keys, alpha=q.shape[2] ** -0.5)
     return torch.softmax(out, 2, out=out)

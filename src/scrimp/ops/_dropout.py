@@ -9,10 +9,9 @@ from torch import Tensor
 
 from scrimp.memory._arena import Stack
 from scrimp.ops._geometry import DROPOUT_POOL
-from scrimp.utils._keys import keyed_bits
+from scrimp.utils._keys import Stream, keyed_bits
 
 _OFFSET_BITS = DROPOUT_POOL.bit_length() - 1
-_POOL, _TOKEN, _SITE = range(3)
 
 
 class KeyedDropout:
@@ -28,13 +27,13 @@ class KeyedDropout:
         """`width` is that of the widest mask."""
         self._key = key
         self._device = device
-        draws = keyed_bits(*key, _POOL, np.arange(DROPOUT_POOL + width))
+        draws = keyed_bits(*key, Stream.DROPOUT_POOL, np.arange(DROPOUT_POOL + width))
         kept = (draws >> np.uint64(1)) >= np.uint64(int(rate * 2**63))
         gain = np.float32(1 / (1 - rate) if rate < 1 else 0)
         self._pool = torch.from_numpy(kept * gain).to(device)
 
     def token_keys(self, sentences: NDArray[np.int64], positions: NDArray[np.int64]) -> Tensor:
-        bits = keyed_bits(*self._key, _TOKEN, sentences, positions)
+        bits = keyed_bits(*self._key, Stream.DROPOUT_TOKEN, sentences, positions)
         return torch.from_numpy(bits.view(np.int64)).to(self._device)
 
     def mask(self, token_keys: Tensor, site: int, out: Tensor) -> Tensor:
@@ -51,4 +50,4 @@ class KeyedDropout:
 
 @cache
 def _multiplier(site: int) -> int:
-    return int(keyed_bits(_SITE, site).view(np.int64)[0]) | 1
+    return int(keyed_bits(Stream.DROPOUT_SITE, site).view(np.int64)[0]) | 1

@@ -9,7 +9,7 @@ from torch import Tensor
 from scrimp.memory._arena import Stack
 from scrimp.ops._geometry import spans
 from scrimp.sparse._rows import add_rows_
-from scrimp.sparse._shard import ROUND_ELEMENTS, Shard
+from scrimp.sparse._shard import Shard, rows_in_a_round
 
 
 class Table(Protocol):
@@ -56,18 +56,14 @@ class ShardedTable:
 
     def embed(self, ids: Tensor, stack: Stack) -> Tensor:
         out = stack.take(len(ids), self.shard.weight.shape[1])
-        for span in self._spans(out):
+        for span in spans(len(out), rows_in_a_round(out)):
             rows, places = torch.unique(ids[span], return_inverse=True)
             torch.index_select(self.shard.fetch(rows), 0, places, out=out[span])
         return out.mul_(out.shape[1] ** 0.5)
 
     def backward(self, ids: Tensor, grad: Tensor) -> None:
         dim = grad.shape[1]
-        for span in self._spans(grad):
+        for span in spans(len(grad), rows_in_a_round(grad)):
             rows, places = torch.unique(ids[span], return_inverse=True)
             sums = add_rows_(grad.new_zeros(len(rows), dim), places, grad[span], gain=dim**0.5)
             self.shard.send(rows, sums)
-
-    @staticmethod
-    def _spans(rows: Tensor) -> list[slice]:
-        return list(spans(len(rows), max(1, ROUND_ELEMENTS[rows.device.type] // rows.shape[1])))

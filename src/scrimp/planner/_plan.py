@@ -7,26 +7,13 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from scrimp.memory._profiles import DeviceProfile
 from scrimp.ops._geometry import Tiling
 from scrimp.planner._footprint import Footprint, Shape
 
 FEWEST_LOSS_ROWS = 64
 _CHUNK_COST = 0.1  # of one more chunk of the loss, against one more piece
 _RECOMPUTE_COST = 0.25  # of a block's forward and backward; its output projection is not redone
-
-
-@dataclass(frozen=True)
-class Appetite:
-    """How much work at once a kind of device gains from."""
-
-    piece_tokens: int  # of the sources; beyond this, a larger micro-batch is no faster
-    loss_rows: int
-    search_rows: int
-    piece_cost: int  # the fixed cost of one more micro-batch, in tokens
-
-
-CPU_APPETITE = Appetite(piece_tokens=4096, loss_rows=512, search_rows=640, piece_cost=200)
-CUDA_APPETITE = Appetite(piece_tokens=65536, loss_rows=4096, search_rows=4096, piece_cost=16000)
 
 
 class Piece(NamedTuple):
@@ -43,7 +30,7 @@ Lengths = tuple[Sequence[int], Sequence[int]]  # of each source and each target
 @dataclass(frozen=True)
 class Plan:
     footprint: Footprint
-    appetite: Appetite
+    profile: DeviceProfile
     tiling: Tiling
     budget_bytes: int
     minimum_bytes: int
@@ -94,7 +81,9 @@ class Plan:
             tokens = sum(self.tiling.pad(sum(side[piece.span])) for side in lengths) / 2
             redone = _RECOMPUTE_COST * piece.recomputed / max(1, blocks)
             chunks = -(-sum(lengths[1][piece.span]) // piece.loss_rows)
-            return tokens * (1 + redone) + self.appetite.piece_cost * (1 + _CHUNK_COST * chunks)
+            return tokens * (1 + redone) + self.profile.micro_batch_cost * (
+                1 + _CHUNK_COST * chunks
+            )
 
         return min(options, key=lambda pieces: sum(map(cost, pieces)))
 
@@ -113,7 +102,7 @@ class Plan:
 
         def fits(shape: Shape) -> bool:
             return (
-                shape.sentences * beam <= self.appetite.search_rows
+                shape.sentences * beam <= self.profile.search_rows
                 and self.footprint.search_bytes(shape, self.tiling, beam) <= self.workspace_bytes
             )
 
@@ -134,7 +123,7 @@ class Plan:
         return pieces
 
     def _loss_rows(self) -> Iterator[int]:
-        rows = self.appetite.loss_rows
+        rows = self.profile.loss_rows
         while rows >= FEWEST_LOSS_ROWS:
             yield rows
             rows //= 2
@@ -145,10 +134,10 @@ class Plan:
 
         def too_far(end: int) -> bool:
             shape = _shape(lengths, slice(start, end))
-            return shape.source_tokens > self.appetite.piece_tokens or not fits(shape)
+            return shape.source_tokens > self.profile.micro_batch_tokens or not fits(shape)
 
         while start < count:
-            ends = range(start + 2, min(count, start + self.appetite.piece_tokens) + 1)
+            ends = range(start + 2, min(count, start + self.profile.micro_batch_tokens) + 1)
             spans.append(slice(start, start + 1 + bisect_left(ends, True, key=too_far)))
             start = spans[-1].stop
         return spans

@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from scrimp.data._batches import BatchSize
+from scrimp.memory._profiles import PROFILES, DeviceProfile
 from scrimp.memory._sizes import MIB, round_up
 from scrimp.ops._geometry import Tiling
 from scrimp.planner._footprint import Footprint, Shape
-from scrimp.planner._plan import CPU_APPETITE, CUDA_APPETITE, FEWEST_LOSS_ROWS, Appetite, Plan
+from scrimp.planner._plan import FEWEST_LOSS_ROWS, Plan
 from scrimp.planner._state import State
 
 # From leanest to fastest. Each tile size costs one kernel for every shape of weight.
@@ -38,8 +39,8 @@ class Machine:
     measured_bytes: int = 0  # the runtime before it was rounded
 
     @property
-    def appetite(self) -> Appetite:
-        return CPU_APPETITE if self.is_host else CUDA_APPETITE
+    def profile(self) -> DeviceProfile:
+        return PROFILES["cpu" if self.is_host else "cuda"]
 
 
 @dataclass(frozen=True)
@@ -98,9 +99,9 @@ def plan_training(
         # A quarter more than the targets, as sources may be longer. Larger batches are cut.
         tokens = batch.count * 5 // 4 if batch.unit == "tokens" else batch.count * limits.trained
         tokens = -(-tokens // state.ranks)
-        sentences = -(-min(tokens, machine.appetite.piece_tokens) // _TYPICAL_LENGTH)
+        sentences = -(-min(tokens, machine.profile.micro_batch_tokens) // _TYPICAL_LENGTH)
         shape = Shape.uniform(sentences, _TYPICAL_LENGTH)
-        return model.training_bytes(shape, tiling, 0, machine.appetite.loss_rows)
+        return model.training_bytes(shape, tiling, 0, machine.profile.loss_rows)
 
     # Each forward product has two more in backward.
     phase = _Phase(_TRAINING_TILINGS, 3, worst_sentence, whole_batch, earlier_peak)
@@ -123,7 +124,7 @@ def plan_search(
         return model.search_bytes(limits.worst_search, tiling, beam)
 
     def whole_batch(tiling: Tiling) -> int:
-        sentences = -(-machine.appetite.search_rows // beam)
+        sentences = -(-machine.profile.search_rows // beam)
         shape = Shape.uniform(sentences, _TYPICAL_LENGTH)._replace(
             longest_target=3 * _TYPICAL_LENGTH
         )
@@ -177,7 +178,7 @@ def _share_out(
     spare -= kernels(tiling) - kernels(leanest)
     return Plan(
         footprint=model,
-        appetite=machine.appetite,
+        profile=machine.profile,
         tiling=tiling,
         budget_bytes=budget,
         minimum_bytes=round_up(max(floor, phase.earlier_peak), MIB),

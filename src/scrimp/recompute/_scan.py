@@ -12,10 +12,10 @@ from scrimp.memory._devices import get_device
 from scrimp.memory._sizes import Size, budget_bytes, require_bytes
 from scrimp.memory._tracking import Tally
 from scrimp.recompute._loop import Loop
+from scrimp.recompute._nesting import flatten, unflatten
 from scrimp.recompute._rows import Rows
 from scrimp.recompute._schedule import Schedule, fewest_states
 from scrimp.recompute._step import Step
-from scrimp.utils._tree import flatten, unflatten
 
 _Carry = TypeVar("_Carry")
 _NODE_BYTES = 768  # of autograd's record of one operation, which dwarfs very small tensors
@@ -42,9 +42,9 @@ def scan(
     results and their gradients. One step is measured first, and the rest are recomputed as little
     as that allows. So `fn` is called more than once for a step, and must give the same result.
     """
-    (carries, sequences, contexts), nestings = zip(
-        flatten(carry, "carry"), flatten(xs, "xs"), flatten(context, "context"), strict=True
-    )
+    flat = flatten(carry, "carry"), flatten(xs, "xs"), flatten(context, "context")
+    carries, sequences, contexts = (leaves for leaves, _ in flat)
+    nestings = [nesting for _, nesting in flat]
     if not sequences or any(
         x.shape[:1] != sequences[0].shape[:1] or not x.dim() for x in sequences
     ):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from scrimp.errors import InputError
 from scrimp.recompute._capture import Captures
+from scrimp.recompute._nesting import Nesting, flatten, unflatten
 from scrimp.recompute._seeded import gradients
-from scrimp.utils._tree import Nesting, flatten, unflatten
 
 Grads = list[Tensor | None]
 
@@ -28,7 +28,7 @@ class Step:
     def __init__(
         self,
         fn: Callable[..., Any],
-        nestings: tuple[Nesting, Nesting, Nesting],
+        nestings: Sequence[Nesting | None],
         device: torch.device,
         differentiable: bool,
     ) -> None:
@@ -38,12 +38,12 @@ class Step:
         self._device_type = device.type
         self._autocast = torch.is_autocast_enabled(device.type)
         self._autocast_dtype = torch.get_autocast_dtype(device.type)
-        self._y_form: tuple[Nesting, list[Any]] | None = None
+        self._y_form: tuple[Nesting | None, list[Any]] | None = None
         self.captures = Captures()
 
     @property
-    def y_nesting(self) -> Nesting:
-        return self._y_form and self._y_form[0]
+    def y_nesting(self) -> Nesting | None:
+        return self._y_form[0] if self._y_form else None
 
     def run(self, carry: list[Tensor], x: list[Tensor], context: list[Tensor]) -> Tape:
         """Always records a graph, since some kernels give other bits when none is recorded."""
@@ -93,7 +93,7 @@ class Step:
         y, y_nesting = flatten(result[1], "y")
         return Tape([*carry, *x, *context], new_carry, self._same_form(y, y_nesting))
 
-    def _same_form(self, y: list[Tensor], nesting: Nesting) -> list[Tensor]:
+    def _same_form(self, y: list[Tensor], nesting: Nesting | None) -> list[Tensor]:
         form = nesting, [tuple(t.shape[1:]) for t in y]
         self._y_form = self._y_form or form
         if form != self._y_form:

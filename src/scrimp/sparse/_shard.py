@@ -16,9 +16,9 @@ from torch import Tensor
 from scrimp.checkpoint._saving import Saved
 from scrimp.distributed._group import Ranks
 from scrimp.errors import InputError
+from scrimp.memory._profiles import PROFILES
 from scrimp.sparse._sums import RowSums, scattered
 
-ROUND_ELEMENTS = {"cpu": 2**19, "cuda": 2**22}  # the most that a rank sends or receives in one
 _FETCH, _SEND = range(2)
 
 _numbers = count()
@@ -84,7 +84,7 @@ class Shard:
         fault: InputError | None = None,
     ) -> bool:
         ranks = self.ranks
-        most = max(1, ROUND_ELEMENTS[rows.device.type] // (ranks.size * values.shape[1]))
+        most = max(1, rows_in_a_round(values) // ranks.size)
         *starts, _ = _, *ends = torch.searchsorted(rows, rows.new_tensor(self._bounds)).tolist()
         while True:
             spans = [slice(a, min(a + most, b)) for a, b in zip(starts, ends, strict=True)]
@@ -129,6 +129,11 @@ class Shard:
 
     def _nothing(self) -> tuple[Tensor, Tensor]:
         return self.gradient.rows[:0], self.weight[:0]
+
+
+def rows_in_a_round(like: Tensor) -> int:
+    """Return the most rows of this width that a rank sends or receives in one round."""
+    return max(1, PROFILES[like.device.type].exchange_elements // like.shape[1])
 
 
 def _joined(tensor: Tensor, spans: list[slice]) -> Tensor:

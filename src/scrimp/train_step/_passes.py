@@ -28,10 +28,7 @@ from scrimp.utils._pytree import map_tensors
 
 Loss = Callable[[Any, Any], tuple[Tensor, Any]]
 
-# What one more pass wastes, as arithmetic: for each operation, and for each trained weight.
-_FIXED_FLOPS = {"cpu": (1e6, 150), "cuda": (5e8, 6000)}
 _SMALL = 16 * MIB  # allowed even when the budget is gone, for the sake of a true minimum
-_RESERVE = {"cpu": 24 * MIB, "cuda": 128 * MIB}  # for what is allocated out of sight
 
 
 class Passes:
@@ -39,7 +36,7 @@ class Passes:
         self, model: nn.Module, module: nn.Module, loss: Loss, device: Device, budget: int
     ) -> None:
         """`module` is the model without any wrapper."""
-        self.ceiling = budget - _RESERVE[device.torch.type]
+        self.ceiling = budget - device.profile.reserve_bytes
         self._model, self._module, self._loss, self._device = model, module, loss, device
         self.ladder = ladder(module)
         self._shapes = Shapes()
@@ -102,7 +99,7 @@ class Passes:
             raise CannotSplit(BATCH_NORM)
         self.traits.depends_on_values |= probe.depends_on_values
         self.has_run |= not probe.is_hollow
-        per_operation, per_weight = _FIXED_FLOPS[self._device.torch.type]
+        per_operation, per_weight = self._device.profile.pass_flops
         fixed = per_operation * probe.operations + per_weight * sum(w.numel() for w in weights)
         burst = min(1, probe.burst_bytes / max(1, probe.cost_bytes)) if probe.sees_everything else 1
         return Cost(

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from scrimp.distributed._launch import even_sections
 from scrimp.errors import BudgetTooSmall, ScrimpError
 from scrimp.memory._devices import Device
-from scrimp.memory._sizes import MIB, format_size, round_up, where_it_goes
+from scrimp.memory._sizes import MIB, budget_too_small, format_size, round_up, where_it_goes
 from scrimp.memory._workspace import workspace
 from scrimp.planner._estimates import steady
 from scrimp.train_step._choosing import Choice, Cost, choose
@@ -26,7 +26,6 @@ from scrimp.train_step.probing._optimizer_cost import (
 
 _GAPS = 1.1  # what the allocator holds for each byte of tensors
 _STEP = 16 * MIB  # to which the size of the process is rounded
-_FIRST_USE = {"cpu": 96 * MIB, "cuda": 512 * MIB}  # code, threads and buffers of kernels to come
 _CLOSE_ENOUGH = 0.75  # of a measured shape's size, from which a smaller one takes its cost
 _MOST_SHAPES = 256
 
@@ -126,12 +125,15 @@ class StepPlanner:
         rest = max(0, self._device.held_bytes() - state - weights)
         self._runtime = steady(f"step-{kind}", rest, _STEP, self._runtime)
         return {
-            "runtime": self._runtime + (0 if self._passes.has_run else _FIRST_USE[kind]),
+            "runtime": self._runtime + self._first_use_bytes(),
             "weights": weights,
             "gradients": self._gradient_bytes(),
             "optimizer": max(state, self._optimizer_cost.state_bytes),
             "reserve": self._budget - self._passes.ceiling,
         }
+
+    def _first_use_bytes(self) -> int:
+        return 0 if self._passes.has_run else self._device.profile.first_use_bytes
 
     def _gradient_bytes(self) -> int:
         return sum(w.nbytes for w in self._module.parameters() if w.requires_grad)
@@ -141,7 +143,7 @@ class StepPlanner:
             key = rows, rung, rows == batch.count
             if key not in (known := self._costs_like(batch.row_shape, key)):
                 free = self._passes.ceiling - self._device.held_bytes()
-                first_use = 0 if self._passes.has_run else _FIRST_USE[self._device.torch.type]
+                first_use = self._first_use_bytes()
                 free = int((free - first_use - self._gradient_bytes()) / _GAPS)
                 # A whole batch takes as long as an update, so first size it without computing.
                 cost = None if splittable else self._passes.measure(batch, rows, rung, 0)
@@ -168,15 +170,9 @@ class StepPlanner:
     def _refusal(self, parts: dict[str, int], unsplittable: str | None) -> BudgetTooSmall:
         # Another process, or this one after more work, may round the other way.
         minimum = round_up(sum(parts.values()) + 2 * _STEP, MIB)
-        lines = [
-            f"This update needs at least {format_size(minimum)}, but memory is "
-            f"{format_size(self._budget)}. Pass memory={format_size(minimum)!r} or more.",
-            where_it_goes(parts),
-        ]
-        if unsplittable:
-            lines.append(f"The batch is not split, because {unsplittable}.")
+        reason = [f"The batch is not split, because {unsplittable}."] if unsplittable else []
         self.forget()
-        return BudgetTooSmall("\n".join(lines), minimum)
+        return budget_too_small("This update", minimum, self._budget, where_it_goes(parts), *reason)
 
 
 def _barely_covers(larger: RowShape, shape: RowShape) -> bool:

@@ -11,10 +11,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from scrimp.distributed._launch import rank_budget
-from scrimp.errors import BudgetTooSmall, InputError, ScrimpError
+from scrimp.errors import InputError, ScrimpError
 from scrimp.memory._allocator import keeping_freed_memory
 from scrimp.memory._devices import get_device, is_out_of_memory
-from scrimp.memory._sizes import Size, format_size
+from scrimp.memory._sizes import Size, budget_too_small, format_size
 from scrimp.memory._workspace import workspace
 from scrimp.optim._skipping import report_skipped
 from scrimp.sparse._clipping import clip_grad_norm_
@@ -189,5 +189,4 @@ class TrainStep:
 def _from_another_rank(minimum: int) -> ScrimpError:
     if not minimum:
         return ScrimpError("The update failed on another rank. Its own output has the cause.")
-    size = format_size(minimum)
-    return BudgetTooSmall(f"Another rank needs {size}. Pass memory={size!r} or more.", minimum)
+    return budget_too_small("Another rank", minimum, None)

@@ -1,9 +1,22 @@
 """Randomness as a pure function of a key, so that it needs no state and survives any resume."""
 
+from enum import IntEnum, unique
+
 import numpy as np
 from numpy.typing import NDArray
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+@unique
+class Stream(IntEnum):
+    """The id of each random stream. Changing a number changes how saved runs continue."""
+
+    DROPOUT_POOL, DROPOUT_TOKEN, DROPOUT_SITE = 0, 1, 2
+    POOL_ORDER, LENGTH_TIES, BATCH_ORDER = 10, 11, 12
+    WORD_SHUFFLE, WORD_DROP, WORD_BLANK = 20, 21, 22
+    WORD_SWAP, SWAP_LANGUAGE = 30, 31
+    EMBEDDING_INIT = 40
 
 
 def keyed_bits(*key: int | NDArray[np.integer]) -> NDArray[np.uint64]:

@@ -13,17 +13,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from scrimp.data._corpus import Batch
-from scrimp.models._model import FILLER, Model
+from scrimp.models._model import FILLER, Head, Model
 from scrimp.models.recurrent._attention import Attention
 from scrimp.models.recurrent._layout import TimeMajor
 from scrimp.models.recurrent._spec import DIRECTIONS, RecurrentSpec
 from scrimp.ops._compute import Compute
 from scrimp.ops._dropout import KeyedDropout
 from scrimp.ops._geometry import grid_width
-from scrimp.ops._loss import ChunkedLoss
 from scrimp.ops.recurrent._cells import CELLS, CellWeights, State
 from scrimp.ops.recurrent._sweep import StackSweep, running
-from scrimp.planner._plan import Piece
 from scrimp.text._vocabulary import Ids
 
 # From the gradient of a result to the gradient of its input.
@@ -42,28 +40,16 @@ class Recurrent(Model):
         ]
         self.decoder = [self._cell(f"decoder.{layer}") for layer in range(spec.decoder_layers)]
 
-    def score(self, batch: Batch, compute: Compute, piece: Piece) -> Tensor:
-        with compute.stack.frame():
-            hidden, labels, _ = self._forward(batch, compute, None, training=False)
-            loss = ChunkedLoss(self.projection, None, 0.0, FILLER, piece.loss_rows)
-            return loss(hidden, labels, compute).double().sum()
+    def _infer(self, batch: Batch, compute: Compute) -> tuple[Tensor, Tensor]:
+        return self._forward(batch, compute, None, training=False)[:2]
 
-    def add_gradients(
-        self,
-        batch: Batch,
-        compute: Compute,
-        piece: Piece,
-        dropout: KeyedDropout | None,
-        smoothing: float,
-        scale: float,
+    def _train(
+        self, batch: Batch, compute: Compute, dropout: KeyedDropout | None, blocks: int, head: Head
     ) -> Tensor:
-        with compute.stack.frame():
-            hidden, labels, backward = self._forward(batch, compute, dropout, training=True)
-            loss = ChunkedLoss(self.projection, None, smoothing, FILLER, piece.loss_rows)
-            scales = hidden.new_full((len(hidden),), scale)
-            losses = loss(hidden, labels, compute, scales, hidden_grad=hidden)
-            backward(hidden)
-        return losses.double().sum()
+        hidden, labels, backward = self._forward(batch, compute, dropout, training=True)
+        losses = head(hidden, labels)
+        backward(hidden)
+        return losses
 
     def encode(
         self,

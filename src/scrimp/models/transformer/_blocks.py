@@ -7,6 +7,7 @@ run, nothing fragments, and no page is faulted in twice. `_footprint` mirrors wh
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -58,6 +59,18 @@ class Side:
         return dropout.mask(keys, site, self.compute.stack.take(*like.shape))
 
 
+class Cache(Protocol):
+    """The keys and values that a search keeps for each attention block, by the block's name."""
+
+    compute: Compute
+
+    def append(self, block: str, projected: Tensor) -> None:
+        """Store this step's keys and values, which follow the queries in `projected`."""
+
+    def attend(self, block: str, projected: Tensor) -> Tensor:
+        """Return the attention of the queries in `projected` over the stored keys and values."""
+
+
 def layer_norm(weights: Layers, owner: str) -> LayerNorm:
     return LayerNorm(weights[f"{owner}.norm.scale"], weights[f"{owner}.norm.shift"])
 
@@ -68,15 +81,17 @@ class Block(ABC):
     Keeps: x, and unless recomputed, the input projection and the features.
     """
 
-    def __init__(self, weights: Layers, name: str, heads: int, site: int) -> None:
+    def __init__(self, weights: Layers, name: str, heads: int, site: int, causal: bool) -> None:
         self.norm = layer_norm(weights, name)
         self.input = weights[f"{name}.input"]
         self.output = weights[f"{name}.output"]
-        self.heads = heads
-        self.site = site
+        self.name, self.heads, self.site, self.causal = name, heads, site, causal
 
     @abstractmethod
     def features(self, projected: Tensor, side: Side) -> Features: ...
+
+    @abstractmethod
+    def step_features(self, projected: Tensor, cache: Cache) -> Tensor: ...
 
     def project(self, x: Tensor, compute: Compute) -> Tensor:
         out = compute.take(len(x), len(self.input.value))
@@ -91,6 +106,12 @@ class Block(ABC):
         with side.compute.stack.frame():
             features, _ = self.features(self.project(x, side.compute), side)
             x += self.branch(features, side.compute)
+
+    def step(self, x: Tensor, cache: Cache) -> None:
+        """Update `x`, which has one row for each hypothesis, by one step of decoding."""
+        compute = cache.compute
+        with compute.stack.frame():
+            x += self.branch(self.step_features(self.project(x, compute), cache), compute)
 
     def train(self, x: Tensor, side: Side, *, recompute: bool) -> tuple[Tensor, Backward]:
         compute, stack = side.compute, side.compute.stack
@@ -124,15 +145,21 @@ class FeedForward(Block):
         hidden = projected.relu_()
         return hidden, lambda grad: relu_backward_(grad, hidden)
 
+    def step_features(self, projected: Tensor, cache: Cache) -> Tensor:
+        return projected.relu_()
+
 
 class SelfAttention(Block):
+    def step_features(self, projected: Tensor, cache: Cache) -> Tensor:
+        cache.append(self.name, projected)
+        return cache.attend(self.name, projected)
+
     def features(self, projected: Tensor, side: Side) -> Features:
         compute, stack, packing = side.compute, side.compute.stack, side.packing
-        # The decoder's causal mask hides empty slots too, since they follow every real token.
-        bias = packing.key_bias if side.memory is None else None
         out = compute.take(len(projected), projected.shape[1] // 3)
         shape = packing.sentences * self.heads, packing.width, packing.width
-        attention = Attention(shape, bias, stack)
+        # The causal mask hides padding too, since padding follows every real token.
+        attention = Attention(shape, "causal" if self.causal else packing.key_bias, stack)
         with stack.frame():
             q, k, v = packing.to_grid(projected, 3, self.heads).unbind()
             packing.from_grid(attention.forward(q, k, v)[None], out)
@@ -150,9 +177,12 @@ class SelfAttention(Block):
 
 
 class CrossAttention(Block):
-    def __init__(self, weights: Layers, name: str, heads: int, site: int) -> None:
-        super().__init__(weights, name, heads, site)
+    def __init__(self, weights: Layers, name: str, heads: int, site: int, causal: bool) -> None:
+        super().__init__(weights, name, heads, site, causal=False)
         self.memory = weights[f"{name}.memory"]
+
+    def step_features(self, projected: Tensor, cache: Cache) -> Tensor:
+        return cache.attend(self.name, projected)
 
     def features(self, projected: Tensor, side: Side) -> Features:
         compute, stack, memory = side.compute, side.compute.stack, side.memory

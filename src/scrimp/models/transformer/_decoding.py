@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from scrimp.models.transformer._blocks import Block, CrossAttention, SelfAttention
 from scrimp.models.transformer._model import Transformer
 from scrimp.ops._attention import probabilities
 from scrimp.ops._compute import Compute
@@ -30,7 +29,7 @@ class Decoding:
         self, model: Transformer, sources: list[Ids], beam: int, steps: int, compute: Compute
     ) -> None:
         spec, stack = model.spec, compute.stack
-        self._model, self._compute = model, compute
+        self._model, self.compute = model, compute
         self._sentences, self._beam, self._heads = len(sources), beam, spec.heads
         self._step = 0
 
@@ -40,18 +39,19 @@ class Decoding:
         with stack.frame():
             memory = model.encode(sources, compute)
             self._source_bias = memory.packing.key_bias
-            readers = [block for block in model.decoder.blocks if isinstance(block, CrossAttention)]
-            for cache, block in zip(self._source_cache, readers, strict=True):
+            for layer, cache in enumerate(self._source_cache):
                 with stack.frame():
-                    keys_values = compute.linear(memory.states, block.memory)
+                    weight = model.layers[f"decoder.{layer}.cross_attention.memory"]
+                    keys_values = compute.linear(memory.states, weight)
                     cache.flatten(1, 2).copy_(memory.packing.to_grid(keys_values, 2, spec.heads))
         self._target_cache = stack.take(*outer, steps * beam, size)  # the peak
         self._ancestry = stack.take(len(sources), beam, steps * beam)
         self._only_itself = stack.take(beam, beam).fill_(-math.inf).fill_diagonal_(0)
+        self._cached: dict[str, tuple[Tensor, Tensor]] = {}  # each block's cache and mask
 
     def log_probabilities(self, tokens: NDArray[np.int64]) -> Tensor:
         """Feed each hypothesis its last token, (B, K), and get (B × K, classes) on the stack."""
-        compute, decoder = self._compute, self._model.decoder
+        compute, decoder = self.compute, self._model.decoder
         live = tokens.size
         ids = np.zeros(compute.tiling.pad(live), np.int64)
         ids[:live] = tokens.ravel()
@@ -61,12 +61,17 @@ class Decoding:
         self._step += 1
         used = self._step * self._beam
         self._ancestry[: self._sentences, :, used - self._beam : used] = self._only_itself
-        layer = -1
+        sentences, ancestry = slice(self._sentences), self._ancestry[:, None, :, :used]
+        for layer, (own, source) in enumerate(
+            zip(self._target_cache, self._source_cache, strict=True)
+        ):
+            self._cached[f"decoder.{layer}.self_attention"] = own[:, sentences, :, :used], ancestry
+            self._cached[f"decoder.{layer}.cross_attention"] = (
+                source[:, sentences],
+                self._source_bias,
+            )
         for block in decoder.blocks:
-            layer += isinstance(block, SelfAttention)
-            with compute.stack.frame():
-                features = self._features(block, block.project(x, compute), layer)
-                x += block.branch(features, compute)
+            block.step(x, self)
         return self._model.log_probabilities(decoder.norm.forward(x, compute), live, compute)
 
     def advance(self, parents: NDArray[np.int64], survivors: NDArray[np.intp]) -> None:
@@ -74,7 +79,7 @@ class Decoding:
 
         A survivor must stay where it is or move down into the place of one that left.
         """
-        stack, used = self._compute.stack, self._step * self._beam
+        stack, used = self.compute.stack, self._step * self._beam
         ancestry = self._ancestry[: self._sentences, :, :used]
         with stack.frame():
             index = torch.from_numpy(parents).to(stack.device)[:, :, None].expand_as(ancestry)
@@ -87,24 +92,22 @@ class Decoding:
                     mask[place] = mask[sentence]
         self._sentences = len(survivors)
 
-    def _features(self, block: Block, projected: Tensor, layer: int) -> Tensor:
-        if not isinstance(block, SelfAttention | CrossAttention):
-            return projected.relu_()
-        stack, count, used = self._compute.stack, self._sentences, self._step * self._beam
-        live, size = count * self._beam, self._source_cache.shape[-1]
-        parts = projected[:live].view(count, self._beam, -1, self._heads, size)
-        parts = parts.permute(2, 0, 3, 1, 4)  # (parts, B, H, K, d)
-        if isinstance(block, SelfAttention):
-            cache = self._target_cache[layer, :, :count, :, :used]
-            cache[:, :, :, -self._beam :] = parts[1:]
-            bias = self._ancestry[:count, None, :, :used]
-        else:
-            cache, bias = self._source_cache[layer, :, :count], self._source_bias[:count]
+    def append(self, block: str, projected: Tensor) -> None:
+        self._cached[block][0][:, :, :, -self._beam :] = self._by_head(projected)[1:]
+
+    def _by_head(self, projected: Tensor) -> Tensor:
+        """View the rows of the live hypotheses as (projections, B, H, K, d)."""
+        shape = self._sentences, self._beam, -1, self._heads, self._source_cache.shape[-1]
+        return projected[: self._sentences * self._beam].view(shape).permute(2, 0, 3, 1, 4)
+
+    def attend(self, block: str, projected: Tensor) -> Tensor:
+        stack, count, parts = self.compute.stack, self._sentences, self._by_head(projected)
+        (cache, bias), live, size = self._cached[block], count * self._beam, parts.shape[-1]
         q = stack.take(*parts.shape[1:]).copy_(parts[0]).flatten(0, 1)
         k, v = cache.flatten(1, 2)
-        weights = probabilities(q, k.mT, bias, stack.take(*q.shape[:2], k.shape[1]))
+        weights = probabilities(q, k.mT, bias[:count], stack.take(*q.shape[:2], k.shape[1]))
         mixed = stack.take(*q.shape).baddbmm_(weights, v, beta=0).view(parts.shape[1:])
-        out = self._compute.take(len(projected), self._heads * size)
+        out = self.compute.take(len(projected), self._heads * size)
         out[:live].view(count, self._beam, self._heads, size).copy_(mixed.transpose(1, 2))
         out[live:].zero_()
         return out

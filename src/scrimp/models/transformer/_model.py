@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from scrimp.data._corpus import Batch
-from scrimp.models._model import FILLER, Model
+from scrimp.models._model import FILLER, Head, Model
 from scrimp.models.transformer._blocks import (
     Backward,
     Block,
@@ -24,10 +24,8 @@ from scrimp.models.transformer._spec import TransformerSpec
 from scrimp.ops._compute import Compute
 from scrimp.ops._dropout import KeyedDropout
 from scrimp.ops._embeddings import Table
-from scrimp.ops._loss import ChunkedLoss
 from scrimp.ops._packing import Packing
 from scrimp.ops._weights import Weights
-from scrimp.planner._plan import Piece
 from scrimp.text._vocabulary import Ids
 
 _BLOCKS: dict[str, type[Block]] = {
@@ -53,7 +51,7 @@ class Tower:
         self._sinusoids = sinusoids
         self._site = int(is_decoder)  # dropout sites are even in the encoder, odd in the decoder
         self.blocks = [
-            _BLOCKS[kind](weights, block, spec.heads, self._site + 2 * (1 + index))
+            _BLOCKS[kind](weights, block, spec.heads, self._site + 2 * (1 + index), is_decoder)
             for index, (block, kind) in enumerate(spec.blocks(name))
         ]
         self.norm = layer_norm(weights, name)
@@ -114,43 +112,28 @@ class Transformer(Model):
         side = _side(sources, compute)
         return Memory(self.encoder.infer(np.concatenate(sources), side), side.packing, None)
 
-    def score(self, batch: Batch, compute: Compute, piece: Piece) -> Tensor:
-        with compute.stack.frame():
-            memory = self.encode(batch.sources, compute)
-            side = replace(_side(batch.targets, compute), memory=memory)
-            inputs, labels = _shifted(batch.targets, side.packing)
-            loss = ChunkedLoss(self.projection, None, 0.0, FILLER, piece.loss_rows)
-            return loss(self.decoder.infer(inputs, side), labels, compute).double().sum()
+    def _infer(self, batch: Batch, compute: Compute) -> tuple[Tensor, Tensor]:
+        memory = self.encode(batch.sources, compute)
+        side = replace(_side(batch.targets, compute), memory=memory)
+        inputs, labels = _shifted(batch.targets, side.packing)
+        return self.decoder.infer(inputs, side), labels
 
-    def add_gradients(
-        self,
-        batch: Batch,
-        compute: Compute,
-        piece: Piece,
-        dropout: KeyedDropout | None,
-        smoothing: float,
-        scale: float,
+    def _train(
+        self, batch: Batch, compute: Compute, dropout: KeyedDropout | None, blocks: int, head: Head
     ) -> Tensor:
-        stack = compute.stack
-        with stack.frame():
-            source = _with_dropout(_side(batch.sources, compute), batch, dropout)
-            states, encoder_backward = self.encoder.train(
-                np.concatenate(batch.sources), source, piece.recomputed
-            )
-            states_grad = stack.take(*states.shape).zero_()
-            with stack.frame():
-                target = _with_dropout(_side(batch.targets, compute), batch, dropout)
-                target = replace(target, memory=Memory(states, source.packing, states_grad))
-                inputs, labels = _shifted(batch.targets, target.packing)
-                hidden, decoder_backward = self.decoder.train(
-                    inputs, target, piece.recomputed - len(self.encoder.blocks)
-                )
-                loss = ChunkedLoss(self.projection, None, smoothing, FILLER, piece.loss_rows)
-                scales = states_grad.new_full((len(hidden),), scale)
-                losses = loss(hidden, labels, compute, scales, hidden_grad=hidden)
-                decoder_backward(hidden)
-            encoder_backward(states_grad)
-        return losses.double().sum()
+        source = _with_dropout(_side(batch.sources, compute), batch, dropout)
+        states, encoder_backward = self.encoder.train(np.concatenate(batch.sources), source, blocks)
+        states_grad = compute.stack.take(*states.shape).zero_()
+        with compute.stack.frame():
+            target = _with_dropout(_side(batch.targets, compute), batch, dropout)
+            target = replace(target, memory=Memory(states, source.packing, states_grad))
+            inputs, labels = _shifted(batch.targets, target.packing)
+            blocks -= len(self.encoder.blocks)
+            hidden, decoder_backward = self.decoder.train(inputs, target, blocks)
+            losses = head(hidden, labels)
+            decoder_backward(hidden)
+        encoder_backward(states_grad)
+        return losses
 
 
 def _side(sentences: list[Ids], compute: Compute) -> Side:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from scrimp.errors import BudgetTooSmall, InputError
+from scrimp.errors import InputError
 from scrimp.memory._devices import get_device, working_on
-from scrimp.memory._sizes import MIB, Size, budget_bytes, format_size
+from scrimp.memory._sizes import MIB, Size, budget_bytes, budget_too_small
 from scrimp.models._architectures import build_model, footprint_of
 from scrimp.planner._plan import Plan
 from scrimp.planner._planner import Limits, plan_search
@@ -122,17 +122,13 @@ class Translator:
     def _plan(self, search: Search, longest_line: int = 0) -> Plan:
         lists = max(0, _HYPOTHESIS_BYTES * (search.n_best - 1) * longest_line - MIB)
         beam, text_bytes = search.beam, self._held + lists
-        smaller = ", or a smaller --n-best" if lists else ", or a smaller --beam" * (beam > 1)
         plan = plan_search(
             self._footprint, self._machine, self.budget_bytes, self._limits, beam, text_bytes
         )
         if not plan.fits:
-            minimum = format_size(plan.minimum_bytes)
-            raise BudgetTooSmall(
-                f"Translating with a beam of {beam} needs at least {minimum}, but the budget is "
-                f"{format_size(self.budget_bytes)}. Pass --memory {minimum} or more{smaller}.",
-                plan.minimum_bytes,
-            )
+            subject, least = f"Translating with a beam of {beam}", plan.minimum_bytes
+            details = [f"A smaller {'--n-best' if lists else '--beam'} needs less."] * (beam > 1)
+            raise budget_too_small(subject, least, self.budget_bytes, *details, flag=True)
         return plan
 
     def _translate(

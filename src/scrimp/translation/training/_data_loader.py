@@ -20,10 +20,9 @@ from scrimp.translation.backends.native._engine import Engine, Task
 from scrimp.translation.config._config import TrainConfig, batch_size
 from scrimp.translation.config._objectives import Objective, Objectives
 from scrimp.translation.preprocess._texts import Lexicons, Texts
-from scrimp.utils._keys import keyed_bits, keyed_uniform
+from scrimp.utils._keys import Stream, keyed_bits, keyed_uniform
 
 _AHEAD = "128KiB"
-_SWAP, _PARTNER = range(30, 32)  # keys, distinct from those of dropout, batches and noise
 _APART = 2**40  # between the objectives' seeds, and between their sentences' numbers
 
 
@@ -102,8 +101,10 @@ class Feed:
         """Denoising may start from a word-by-word translation, and so from another language."""
         language, key = objective.route[0], (self._config.seed, step)
         partners = [b for a, b in self._swaps if a == language and objective.denoises]
-        if partners and keyed_uniform(*key, _SWAP).item() < (self._config.word_swap or 0):
-            return partners[keyed_bits(*key, _PARTNER).item() % len(partners)], language
+        if partners and keyed_uniform(*key, Stream.WORD_SWAP).item() < (
+            self._config.word_swap or 0
+        ):
+            return partners[keyed_bits(*key, Stream.SWAP_LANGUAGE).item() % len(partners)], language
         return objective.trained
 
     def _batch(self, index: int, step: int) -> Batch:

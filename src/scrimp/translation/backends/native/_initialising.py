@@ -22,11 +22,10 @@ from scrimp.translation.preprocess._inputs import vector_file
 from scrimp.translation.preprocess._texts import Lexicons
 from scrimp.translation.run._folder import FOREIGN_FILE, RunFolder
 from scrimp.translation.run._parent import inherited_names
-from scrimp.utils._keys import keyed_uniform
+from scrimp.utils._keys import Stream, keyed_uniform
 
 _log = logging.getLogger("scrimp")
 _LOW_COVERAGE = 0.5
-_START = 40  # a key, distinct from all others
 
 
 def start_weights(
@@ -104,7 +103,7 @@ def _start_matches_alike(model: Model, tables: list[str], lexicons: Lexicons, se
         if twin[match] == match:
             twin[match] = twin[piece]
     for span in spans(size, max(1, WINDOW // 8 // dim)):
-        draws = keyed_uniform(seed, _START, twin[span, None], np.arange(dim))
+        draws = keyed_uniform(seed, Stream.EMBEDDING_INIT, twin[span, None], np.arange(dim))
         rows = torch.from_numpy(((2 * draws - 1) * (3 / dim) ** 0.5).astype(np.float32))
         for table in tables:
             model.weights.write(table, span.start * dim, rows.view(-1))

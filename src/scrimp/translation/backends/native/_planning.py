@@ -9,10 +9,10 @@ import torch
 
 from scrimp.distributed._group import Ranks
 from scrimp.distributed._launch import launch, rank_budget
-from scrimp.errors import BudgetTooSmall, InputError
+from scrimp.errors import InputError
 from scrimp.memory._devices import Device
 from scrimp.memory._offload import Overflow
-from scrimp.memory._sizes import MIB, format_size, where_it_goes
+from scrimp.memory._sizes import MIB, budget_too_small, where_it_goes
 from scrimp.models._architectures import footprint_of
 from scrimp.planner._plan import Plan
 from scrimp.planner._planner import plan_training
@@ -27,7 +27,6 @@ from scrimp.translation.preprocess._inputs import Inputs
 from scrimp.translation.preprocess._lexicon import LEXICON_RESIDUE, lexicon_bytes
 
 _BUILDING = 8 * MIB  # the vocabulary and a block of lines, while they are turned into token ids
-_GROUP_BYTES = {"cpu": 16 * MIB, "cuda": 1024 * MIB}  # what gloo or NCCL may add to the runtime
 
 
 class TrainingPlanner:
@@ -87,14 +86,8 @@ class TrainingPlanner:
         plan = self.plan
         if plan.fits:
             return plan
-        minimum = format_size(plan.minimum_bytes)
-        lines = [
-            f"This run needs at least {minimum}, but the budget is "
-            f"{format_size(plan.budget_bytes)}. Pass --memory {minimum} or more.",
-            where_it_goes(plan.parts),
-            *advice_lines(self.summary()),
-        ]
-        raise BudgetTooSmall("\n".join(lines), plan.minimum_bytes)
+        details = where_it_goes(plan.parts), *advice_lines(self.summary())
+        raise budget_too_small("This run", plan.minimum_bytes, self._budget, *details, flag=True)
 
     def _advice(self) -> Iterator[Advice]:
         """Single changes that lower the minimum, with or without streaming."""
@@ -118,7 +111,7 @@ class TrainingPlanner:
         """The plan, and what keeps it from streaming the optimizer's state, if anything does."""
         inputs, machine, size = self._inputs, self._machine, batch_size(config)
         if self._ranks == 1 < ranks:
-            added = _GROUP_BYTES[self._device.torch.type]
+            added = self._device.profile.process_group_bytes
             machine = replace(machine, runtime_bytes=machine.runtime_bytes + added)
         spec = model_spec(config, vocab_size)
         footprint, sparse = footprint_of(spec, self.dtype), sparse_tables(config, spec, size)

@@ -1,0 +1,62 @@
+"""The constants that differ between a CPU and a CUDA card. This module does not import torch."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from scrimp.memory._sizes import MIB
+
+
+class RnnLibrary(NamedTuple):
+    """The memory that a fused RNN library holds for each cell."""
+
+    hidden_sizes: int  # for each row, in units of the larger of the input and hidden sizes
+    weight_copies: int
+    fixed_bytes: int
+    runs_backward: bool  # if not, only forward passes that save nothing use it
+
+
+@dataclass(frozen=True)
+class DeviceProfile:
+    """How much work a kind of device should be given at once, and what its libraries allocate."""
+
+    micro_batch_tokens: int  # source tokens beyond which a larger micro-batch is no faster
+    micro_batch_cost: int  # the fixed cost of one more micro-batch, in tokens
+    loss_rows: int  # rows of logits in one chunk of the loss
+    search_rows: int  # hypotheses in one batch of beam search
+    rnn_rows: int  # in one segment of a recurrent layer; on a CPU, more fall out of the cache
+    rnn_library: RnnLibrary  # oneDNN's figures are measured, and cuDNN's are estimates
+    pass_flops: tuple[float, float]  # the overhead of a pass, for each operation and each weight
+    reserve_bytes: int  # for allocations that `TrainStep` cannot see
+    first_use_bytes: int  # code, threads and buffers of kernels that have not run yet
+    exchange_elements: int  # the most embedding values that a rank sends or receives in a round
+    process_group_bytes: int  # what gloo or NCCL may add to the process
+
+
+PROFILES = {
+    "cpu": DeviceProfile(
+        micro_batch_tokens=4096,
+        micro_batch_cost=200,
+        loss_rows=512,
+        search_rows=640,
+        rnn_rows=1024,
+        rnn_library=RnnLibrary(6, 1, MIB, runs_backward=False),
+        pass_flops=(1e6, 150),
+        reserve_bytes=24 * MIB,
+        first_use_bytes=96 * MIB,
+        exchange_elements=2**19,
+        process_group_bytes=16 * MIB,
+    ),
+    "cuda": DeviceProfile(
+        micro_batch_tokens=65536,
+        micro_batch_cost=16000,
+        loss_rows=4096,
+        search_rows=4096,
+        rnn_rows=65536,
+        rnn_library=RnnLibrary(24, 3, 16 * MIB, runs_backward=True),
+        pass_flops=(5e8, 6000),
+        reserve_bytes=128 * MIB,
+        first_use_bytes=512 * MIB,
+        exchange_elements=2**22,
+        process_group_bytes=1024 * MIB,
+    ),
+}
