@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from scrimp.data._corpus import Batch
-from scrimp.memory._arena import Stack
+from scrimp.memory._arena import Arena
 from scrimp.models._architectures import build_model
 from scrimp.models.recurrent._spec import RecurrentSpec
 from scrimp.models.transformer._spec import TransformerSpec
@@ -38,7 +38,7 @@ def make_model(spec, device="cpu", dtype=torch.float32):
 def make_compute(model, tiles=(), nbytes=2**26):
     """Its scratch is all NaN, which would spread from any read of memory that was not written."""
     scratch = torch.full((nbytes,), 255, dtype=torch.uint8, device=model.weights.values.device)
-    return Compute(Stack(scratch), model.dtype, Tiling(tiles))
+    return Compute(Arena(scratch), model.dtype, Tiling(tiles))
 
 
 def make_batch(lengths, vocab_size=37):

@@ -12,11 +12,11 @@ def main(model: str, source: str, out: str, threads: str) -> None:
     import ctranslate2
     import sentencepiece
 
-    pieces = sentencepiece.SentencePieceProcessor(f"{model}/vocab.model")
+    subwords = sentencepiece.SentencePieceProcessor(f"{model}/vocab.model")
     translator = ctranslate2.Translator(model, inter_threads=int(threads), intra_threads=1)
-    lines = pieces.encode(Path(source).read_text().splitlines(), out_type=str)
+    lines = subwords.encode(Path(source).read_text().splitlines(), out_type=str)
     found = translator.translate_batch(lines, beam_size=5, max_batch_size=32)
-    Path(out).write_text("".join(f"{pieces.decode(each.hypotheses[0])}\n" for each in found))
+    Path(out).write_text("".join(f"{subwords.decode(each.hypotheses[0])}\n" for each in found))
 
 
 if __name__ == "__main__":

@@ -49,9 +49,9 @@ def test_every_epoch_has_each_pair_once_and_any_update_can_come_first(tmp_path, 
 
 @given(st.lists(st.integers(1, 40), min_size=1), st.integers(1, 100))
 def test_token_batches_are_as_full_as_they_may_be(lengths, tokens):
-    cuts = BatchSize(tokens, "tokens").cuts(np.array(lengths))
-    assert (cuts[0], cuts[-1]) == (0, len(lengths))
-    for start, end in pairwise(cuts):
+    splits = BatchSize(tokens, "tokens").splits(np.array(lengths))
+    assert (splits[0], splits[-1]) == (0, len(lengths))
+    for start, end in pairwise(splits):
         assert end == start + 1 or sum(lengths[start:end]) <= tokens
         assert end == len(lengths) or sum(lengths[start : end + 1]) > tokens
 

@@ -18,7 +18,7 @@ shares = st.sampled_from([0, 0.3, 1])
 
 def batch_of(sentences):
     words = ([10 * n + i for n, size in enumerate(s, 1) for i in range(size)] for s in sentences)
-    ids = [np.array([*pieces, END], np.int32) for pieces in words]
+    ids = [np.array([*subwords, END], np.int32) for subwords in words]
     return Batch(np.arange(len(ids)), ids, ids)
 
 
@@ -32,8 +32,8 @@ def noised(batch, shuffle=0, dropout=0, blank=0, key=(1, 2)):
 @given(sentences, st.floats(0, 6), shares)
 def test_words_stay_whole_move_little_and_one_is_left(sentences, shuffle, dropout):
     for sizes, ids in zip(sentences, noised(batch_of(sentences), shuffle, dropout), strict=True):
-        words = {n: list(pieces) for n, pieces in groupby(ids, lambda piece: piece // 10)}
-        assert [piece for pieces in words.values() for piece in pieces] == ids
+        words = {n: list(subwords) for n, subwords in groupby(ids, lambda subword: subword // 10)}
+        assert [subword for subwords in words.values() for subword in subwords] == ids
         assert all(p == list(range(10 * n, 10 * n + sizes[n - 1])) for n, p in words.items())
         assert len(words) == {0: len(sizes), 1: 1}.get(dropout, len(words)) > 0
         if not dropout:

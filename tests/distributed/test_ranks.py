@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import scrimp
-from scrimp.distributed._launch import even_sections
+from scrimp.distributed._launch import even_split
 from scrimp.memory._devices import Cpu
 from scrimp.translation.config._config_file import config_from, to_toml
 from tests.support import (
@@ -192,7 +192,7 @@ def test_two_cards_train_what_one_does(tmp_path, case):
 
 @given(st.integers(0, 10_000), st.integers(1, 9), st.integers(1, 300))
 def test_sections_are_even_and_aligned(count, owners, multiple):
-    sections = even_sections(count, owners, multiple)
+    sections = even_split(count, owners, multiple)
     assert (len(sections), sum(sections)) == (owners, count)
     assert max(sections) == sections[0] <= count / owners + multiple
     assert all(sum(sections[:n]) % multiple == 0 or not sum(sections[n:]) for n in range(owners))

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import scrimp
-from scrimp.memory._arena import Stack
+from scrimp.memory._arena import Arena
 
 
 @pytest.fixture
@@ -68,10 +68,10 @@ def test_a_stream_waits_for_the_last_borrowers_work():
 
 
 def test_a_stack_reuses_frames_and_refuses_to_overflow():
-    stack = Stack(torch.empty(1024, dtype=torch.uint8))
-    with stack.frame():
-        first = stack.take(200)
-    assert stack.take(3, 5).data_ptr() == first.data_ptr()
-    assert stack.peak_bytes == 800
+    arena = Arena(torch.empty(1024, dtype=torch.uint8))
+    with arena.frame():
+        first = arena.take(200)
+    assert arena.take(3, 5).data_ptr() == first.data_ptr()
+    assert arena.peak_bytes == 800
     with pytest.raises(RuntimeError, match="planner"):
-        stack.take(200)
+        arena.take(200)

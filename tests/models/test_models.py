@@ -7,9 +7,9 @@ from torch.testing import assert_close
 from scrimp.models._architectures import footprint_of, start_decoding
 from scrimp.ops._dropout import KeyedDropout
 from scrimp.planner._footprint import Shape
-from scrimp.planner._plan import Piece
+from scrimp.planner._plan import MicroBatch
 from scrimp.search._beam_search import beam_search
-from scrimp.search._settings import Search
+from scrimp.search._settings import SearchSettings
 from tests.reference import (
     ARCHS,
     END,
@@ -31,11 +31,11 @@ def arch(request):
 
 def gradients(model, batch, spans=(ALL,), tiles=(), recomputed=0, loss_rows=16, rate=0.5):
     compute = make_compute(model, tiles)
-    dropout = KeyedDropout(rate, 2 * model.spec.dim, (1, 2), compute.stack.device)
+    dropout = KeyedDropout(rate, 2 * model.spec.dim, (1, 2), compute.arena.device)
     model.weights.grads.zero_()
     loss = sum(
         model.add_gradients(
-            batch[span], compute, Piece(span, recomputed, loss_rows), dropout, 0.1, scale=0.25
+            batch[span], compute, MicroBatch(span, recomputed, loss_rows), dropout, 0.1, scale=0.25
         )
         for span in spans
     )
@@ -116,7 +116,7 @@ def test_recomputation_changes_no_bit_and_no_random_state(device):
 
 def test_scoring_matches_plain_pytorch(device, arch):
     model, batch = make_model(make_spec(arch), device), make_batch([*UNEVEN, (200, 140)])
-    found = model.score(batch, make_compute(model, (64, 16)), Piece(ALL, 0, 32))
+    found = model.score(batch, make_compute(model, (64, 16)), MicroBatch(ALL, 0, 32))
     assert_close(found.cpu(), reference_of(model).summed_loss(batch).detach(), rtol=1e-5, atol=0)
 
 
@@ -139,24 +139,26 @@ def test_the_footprint_is_a_tight_upper_bound(
 ):
     spec = make_spec(arch, encoder_layers=layers[0], decoder_layers=layers[1], **sizes)
     model, batch = make_model(spec, dtype=dtype), make_batch(lengths, spec.vocab_size)
-    footprint, piece = footprint_of(spec, dtype), Piece(ALL, recomputed, 64)
+    footprint, micro_batch = footprint_of(spec, dtype), MicroBatch(ALL, recomputed, 64)
     sources, targets = batch.lengths()
     shape = Shape(len(lengths), sum(sources), sum(targets), max(sources), max(targets))
 
     def check(compute, predicted):
-        assert compute.stack.peak_bytes <= predicted <= 1.3 * compute.stack.peak_bytes + 2**15
+        assert compute.arena.peak_bytes <= predicted <= 1.3 * compute.arena.peak_bytes + 2**15
 
     compute = make_compute(model, tiles, 2**24 + 2**23)
     dropout = KeyedDropout(0.1, 2 * spec.dim, (0,), torch.device("cpu"))
-    model.add_gradients(batch, compute, piece, dropout, 0.1, 1.0)
+    model.add_gradients(batch, compute, micro_batch, dropout, 0.1, 1.0)
     check(compute, footprint.training_bytes(shape, compute.tiling, recomputed, 64))
 
     compute = make_compute(model, tiles, 2**24 + 2**23)
-    model.score(batch, compute, piece)
+    model.score(batch, compute, micro_batch)
     check(compute, footprint.scoring_bytes(shape, compute.tiling, 64))
 
     compute, steps = make_compute(model, tiles, 2**24 + 2**23), min(12, shape.longest_target)
     decoder = start_decoding(model, batch.sources, beam, steps, compute)
-    beam_search(decoder, compute.stack, [steps] * len(lengths), Search(beam), END, banned=[END])
+    beam_search(
+        decoder, compute.arena, [steps] * len(lengths), SearchSettings(beam), END, banned=[END]
+    )
     shape = shape._replace(longest_target=steps)
     check(compute, footprint.search_bytes(shape, compute.tiling, beam))

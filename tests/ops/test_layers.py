@@ -45,7 +45,7 @@ def test_the_fast_fp32_product_loses_no_precision():
 @given(st.integers(1, 5000), st.sampled_from([(64,), (256, 64), (512, 128, 64)]))
 def test_padded_rows_are_covered_once_by_whole_tiles(rows, tiles):
     tiling = Tiling(tiles)
-    spans = list(tiling.cut(tiling.pad(rows)))
+    spans = list(tiling.split(tiling.pad(rows)))
     assert [0] + [span.stop for span in spans] == [*(s.start for s in spans), tiling.pad(rows)]
     assert {span.stop - span.start for span in spans} <= set(tiles)
     assert 0 <= tiling.pad(rows) - rows < 64

@@ -15,7 +15,7 @@ from scrimp.memory._windows import windows
 from scrimp.optim import _adamw
 from scrimp.optim._kinds import Kind, state_bytes
 from scrimp.optim._optimizer import Optimizer
-from scrimp.optim._rule import Dense
+from scrimp.optim._rule import FlatParameters
 
 SHAPES = {"tall": (3001, 97), "vector": (50,), "row": (1, 33)}  # more than one window
 SIZES = [math.prod(shape) for shape in SHAPES.values()]
@@ -23,7 +23,7 @@ SIZES = [math.prod(shape) for shape in SHAPES.values()]
 
 def make(kind="adamw", device="cpu", clip_norm=0, **options):
     values = torch.randn(sum(SIZES), generator=torch.Generator().manual_seed(0)).to(device)
-    dense = Dense(SHAPES, values, torch.empty_like(values), ALONE)
+    dense = FlatParameters(SHAPES, values, torch.empty_like(values), ALONE)
     optimizer = Optimizer(dense, {}, kind, weight_decay=0.1, clip_norm=clip_norm, **options)
     return optimizer, values, dense.grads
 
@@ -91,8 +91,8 @@ def test_in_eight_bits_a_small_momentum_dies_out_beside_a_large_one():
 
 @pytest.mark.parametrize("kind", ["adamw", "adamw8bit"])
 def test_streamed_state_gives_the_same_bits_and_leaves_no_file(device, tmp_path, kind):
-    overflow = _offload.Overflow(get_device(device), tmp_path / "not" / "yet")
-    runs = make(kind, device), make(kind, device, streamed=overflow.zeros)
+    offload = _offload.OffloadStorage(get_device(device), tmp_path / "not" / "yet")
+    runs = make(kind, device), make(kind, device, offloaded=offload.zeros)
     for _ in range(3):
         runs[1][2].copy_(runs[0][2].normal_())
         for optimizer, _, _ in runs:
@@ -105,7 +105,7 @@ def test_the_host_holds_a_cards_state_in_the_same_way():
     def zeros(count, dtype):
         return _offload._OnHost(count, dtype, torch.device("cpu"))
 
-    assert_equals_torchs(*make(streamed=zeros), torch_adamw)
+    assert_equals_torchs(*make(offloaded=zeros), torch_adamw)
 
 
 @pytest.mark.parametrize(

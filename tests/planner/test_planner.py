@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scrimp.data._batches import BatchSize
 from scrimp.models._architectures import footprint_of
 from scrimp.optim._kinds import Kind
-from scrimp.planner._estimates import steady
+from scrimp.planner._estimates import stable_estimate
 from scrimp.planner._footprint import Shape
 from scrimp.planner._planner import Limits, Machine, plan_search, plan_training
 from scrimp.planner._state import State
@@ -56,29 +56,35 @@ def test_any_batch_fits_any_budget_from_the_minimum_up(
 ):
     limits = Limits.for_max_len(max_len, back_translates=data.draw(st.booleans()))
     state = State(tuple(model.spec.shapes.values()), data.draw(st.sampled_from(get_args(Kind))))
-    can_stream, size = data.draw(st.booleans()), BatchSize(tokens, "tokens")
+    can_offload, size = data.draw(st.booleans()), BatchSize(tokens, "tokens")
 
     def planned(budget):
-        return plan_training(model, machine, budget, limits, size, state, can_stream=can_stream)
+        return plan_training(model, machine, budget, limits, size, state, can_offload=can_offload)
 
     minimum = planned(1).minimum_bytes
     assert not planned(minimum - 1).fits
     plan = planned(minimum + spare)
     assert plan.fits
-    assert plan.streams == (minimum + spare < plan.in_memory_bytes)
-    assert can_stream or not plan.streams
+    assert plan.offloads == (minimum + spare < plan.in_memory_bytes)
+    assert can_offload or not plan.offloads
     assert plan.predicted_peak_bytes <= minimum + spare
 
     sources, targets = draw_lengths(data, limits.trained_source)
     lengths = sources, [min(length, limits.trained) for length in targets]
-    pieces = plan.training_pieces(lengths)
-    for (_, *how), shape in zip(pieces, shapes(lengths, [p.span for p in pieces]), strict=True):
+    micro_batches = plan.split_for_training(lengths)
+    for (_, *how), shape in zip(
+        micro_batches, shapes(lengths, [p.span for p in micro_batches]), strict=True
+    ):
         assert model.training_bytes(shape, plan.tiling, *how) <= plan.workspace_bytes
 
     lengths = draw_lengths(data, limits.scored)
-    pieces = plan.scoring_pieces(lengths)
-    for piece, shape in zip(pieces, shapes(lengths, [p.span for p in pieces]), strict=True):
-        assert model.scoring_bytes(shape, plan.tiling, piece.loss_rows) <= plan.workspace_bytes
+    micro_batches = plan.split_for_scoring(lengths)
+    for micro_batch, shape in zip(
+        micro_batches, shapes(lengths, [p.span for p in micro_batches]), strict=True
+    ):
+        assert (
+            model.scoring_bytes(shape, plan.tiling, micro_batch.loss_rows) <= plan.workspace_bytes
+        )
 
 
 @given(footprints, machines, spares, st.integers(1, 20), st.data())
@@ -89,7 +95,7 @@ def test_any_search_fits_any_budget_from_the_minimum_up(model, machine, spare, b
     assert plan.predicted_peak_bytes <= budget
     sources = draw_lengths(data, limits.searched)[0]
     lengths = sources, [2 * length + 10 for length in sources]
-    for shape in shapes(lengths, plan.search_spans(lengths, beam)):
+    for shape in shapes(lengths, plan.split_for_search(lengths, beam)):
         assert model.search_bytes(shape, plan.tiling, beam) <= plan.workspace_bytes
 
 
@@ -101,28 +107,32 @@ def test_room_is_used_to_avoid_cutting_and_recomputing():
         for budget in (1, 2**32)
     )
     lengths = [257] * 4, [257] * 4
-    assert [piece.recomputed for piece in roomy.training_pieces(lengths)] == [0]
-    assert all(piece.recomputed for piece in tight.training_pieces(lengths))
+    assert [micro_batch.recomputed for micro_batch in roomy.split_for_training(lengths)] == [0]
+    assert all(micro_batch.recomputed for micro_batch in tight.split_for_training(lengths))
 
 
 def test_a_wobbling_measurement_gives_one_figure(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     for first in range(800, 880, 3):
-        figure = steady(f"from{first}", first, 80)
-        assert {steady(f"from{first}", first + d, 80) for d in (40, -39, 1, 0)} == {figure}
-        assert steady(f"from{first}", figure + 1, 80) > figure
+        figure = stable_estimate(f"from{first}", first, 80)
+        assert {stable_estimate(f"from{first}", first + d, 80) for d in (40, -39, 1, 0)} == {figure}
+        assert stable_estimate(f"from{first}", figure + 1, 80) > figure
 
 
 def test_a_figure_for_later_holds_for_a_slightly_larger_process(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     for planning in range(740, 820, 3):
         name = f"at{planning}"
-        assert steady(name, 750, 80) == 800
-        figure = steady(name, planning, 80, for_later=True)
-        assert {steady(name, planning + d, 80) for d in (20, -19, 0)} == {figure}
+        assert stable_estimate(name, 750, 80) == 800
+        figure = stable_estimate(name, planning, 80, for_later=True)
+        assert {stable_estimate(name, planning + d, 80) for d in (20, -19, 0)} == {figure}
 
 
 def test_an_earlier_figure_holds_even_with_no_cache(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    assert [steady("x", 790, 80, earlier) for earlier in (None, 800, 720)] == [880, 800, 880]
+    assert [stable_estimate("x", 790, 80, earlier) for earlier in (None, 800, 720)] == [
+        880,
+        800,
+        880,
+    ]

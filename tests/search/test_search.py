@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scrimp.models._architectures import start_decoding
 from scrimp.ops._top_k import largest
 from scrimp.search._beam_search import beam_search
-from scrimp.search._settings import Search
+from scrimp.search._settings import SearchSettings
 from tests.reference import (
     ARCHS,
     END,
@@ -57,9 +57,9 @@ def test_batched_cached_search_equals_the_plain_one(device, arch, beam, vocab_si
         best = [plain_search(reference, *job, beam, penalty) for job in jobs]
     assert len(set(map(len, best))) > 1
     for count in {1, beam}:
-        compute, search = make_compute(model, (16,)), Search(beam, penalty, count)
+        compute, search = make_compute(model, (16,)), SearchSettings(beam, penalty, count)
         decoder = start_decoding(model, sources, beam, max(limits), compute)
-        found = beam_search(decoder, compute.stack, limits, search, END, BANNED)
+        found = beam_search(decoder, compute.arena, limits, search, END, BANNED)
         assert [hypotheses[0][1] for hypotheses in found] == best
         assert max(map(len, found)) == count
 
@@ -77,7 +77,9 @@ def test_a_model_that_never_ends_stops_at_each_limit(device):
     model = make_model(make_spec(), device)
     compute = make_compute(model)
     decoder = start_decoding(model, make_batch([(4, 1), (6, 1)]).sources, 3, 30, compute)
-    found = beam_search(decoder, compute.stack, [7, 30], Search(3, n_best=2), END, banned=[END])
+    found = beam_search(
+        decoder, compute.arena, [7, 30], SearchSettings(3, n_best=2), END, banned=[END]
+    )
     assert [[len(ids) for _, ids in each] for each in found] == [[7, 7], [30, 30]]
 
 

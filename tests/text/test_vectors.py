@@ -18,7 +18,7 @@ def read(path, content):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     file = VectorFile(path, 2, "utf-8")
     file.fingerprint()
-    return {VOCABULARY.piece(index): vector[0] for index, vector in file.matches(VOCABULARY)}
+    return {VOCABULARY.subword(index): vector[0] for index, vector in file.matches(VOCABULARY)}
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def read(path, content):
 )
 def test_tokens_are_mapped_to_pieces(tmp_path, tokens, expected):
     found = read(tmp_path / "v", "".join(f"{t} {n} 0\n" for n, t in enumerate(tokens.split(), 1)))
-    assert {piece: found.get(piece) for piece in expected} == expected
+    assert {subword: found.get(subword) for subword in expected} == expected
     assert "</s>" not in found
 
 

@@ -26,7 +26,7 @@ def test_a_small_text_gives_a_small_vocabulary_that_restores_it(kind):
 def test_each_unknown_word_is_one_token_that_is_never_written():
     vocabulary = learned("word")
     ids = vocabulary.encode("Le grand méchant chien")
-    assert [token in vocabulary.unwritable() for token in ids] == [False, True, True, False]
+    assert [token in vocabulary.banned_ids() for token in ids] == [False, True, True, False]
 
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram", "char"])

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import scrimp
-from scrimp.train_step._blocks import ladder
+from scrimp.train_step._blocks import checkpointing_levels
 from tests.support import ROOT, run_python
 from tests.train_step.test_train_step import assert_trains_as_plain, force, sgd
 
@@ -53,7 +53,7 @@ def uneven_batch():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_three_updates_equal_plain_pytorchs(monkeypatch, name):
-    force(monkeypatch, pieces=5, rung=-1)
+    force(monkeypatch, micro_batches=5, level=-1)
     model = build(name)
     plain = copy.deepcopy(model)
     step, theirs = scrimp.TrainStep(model, sgd(model.parameters()), "90%"), sgd(plain.parameters())
@@ -78,7 +78,7 @@ def test_the_model_still_saves_and_generates(tmp_path):
 
 
 def test_a_loss_that_is_no_mean_over_labels_is_not_split(monkeypatch):
-    force(monkeypatch, pieces=5)
+    force(monkeypatch, micro_batches=5)
     model = build("llama")
     model.register_forward_hook(lambda _, __, out: type(out)(loss=out.logits.square().sum()))
     step = scrimp.TrainStep(model, sgd(model.parameters()), "90%")
@@ -101,15 +101,15 @@ def test_layers_that_may_be_dropped_are_all_measured():
 def test_a_resnet_recomputes_its_residual_blocks_and_its_stem(monkeypatch):
     model = hf.ResNetModel(hf.ResNetConfig(hidden_sizes=[64, 64], depths=[2, 2], embedding_size=8))
     blocks = [f"encoder.stages.{s}.layers.{n}" for s in range(2) for n in range(2)]
-    assert [block.name for block in ladder(model)[5]] == ["embedder", *blocks]
+    assert [block.name for block in checkpointing_levels(model)[5]] == ["embedder", *blocks]
 
     def loss(model, pixels):
         return model(pixels).pooler_output.square().sum(), len(pixels)
 
-    force(monkeypatch, 1, rung=0)
+    force(monkeypatch, 1, level=0)
     batches = [torch.randn(4, 3, 64, 64)]
     kept = assert_trains_as_plain(model, loss, batches).plan.parts["working"]
-    force(monkeypatch, 1, rung=4)
+    force(monkeypatch, 1, level=4)
     assert assert_trains_as_plain(model, loss, batches).plan.parts["working"] < kept
 
 

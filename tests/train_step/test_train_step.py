@@ -19,7 +19,7 @@ import scrimp
 from scrimp.memory import _tracking
 from scrimp.memory._devices import get_device
 from scrimp.train_step import _planning
-from scrimp.train_step._blocks import ladder
+from scrimp.train_step._blocks import checkpointing_levels
 from scrimp.train_step._choosing import Choice, Cost, choose
 from scrimp.train_step._passes import Passes
 from scrimp.train_step._rows import RowBatch
@@ -28,13 +28,13 @@ from scrimp.train_step.probing._optimizer_cost import held_bytes, optimizer_cost
 from tests.support import MIB, on_ranks, run_python
 
 
-def force(patch, pieces, rung=0):
+def force(patch, micro_batches, level=0):
     """Measure as usual, but then run in so many pieces, with that rung's blocks recomputed."""
 
     def chosen(measure, shares, rows, room, *, splittable):
-        at = range(len(shares))[rung]
+        at = range(len(shares))[level]
         return Choice(
-            min(pieces, rows) if splittable else 1,
+            min(micro_batches, rows) if splittable else 1,
             at,
             measure(1 if splittable else rows, at).nbytes,
         )
@@ -128,17 +128,17 @@ def assert_trains_as_plain(model, loss, batches, make=sgd, clip=None, around=nul
 
 
 @pytest.mark.parametrize(("pieces", "rung"), [(1, 0), (7, 0), (3, 2), (2, -1)])
-def test_any_plan_equals_the_plain_update(device, monkeypatch, pieces, rung):
-    force(monkeypatch, pieces, rung)
+def test_any_plan_equals_the_plain_update(device, monkeypatch, micro_batches, level):
+    force(monkeypatch, micro_batches, level)
     batches = [tagged(device=device), dict(zip("xy", tagged(device=device), strict=True))]
     plan = assert_trains_as_plain(Tagger().to(device), tagging_loss, batches, clip=0.5).plan
-    assert (len(plan.micro_batches), sum(plan.micro_batches)) == (pieces, 7)
-    assert plan.recomputed == tuple(f"blocks.{n}" for n in range({0: 0, 2: 2, -1: 4}[rung]))
+    assert (len(plan.micro_batches), sum(plan.micro_batches)) == (micro_batches, 7)
+    assert plan.recomputed == tuple(f"blocks.{n}" for n in range({0: 0, 2: 2, -1: 4}[level]))
 
 
 @pytest.mark.parametrize("rung", [0, 1, -1])
-def test_dropout_under_recomputation_and_a_frozen_table(monkeypatch, rung):
-    force(monkeypatch, 1, rung)
+def test_dropout_under_recomputation_and_a_frozen_table(monkeypatch, level):
+    force(monkeypatch, 1, level)
     model = Tagger(dropout=0.5)
     model.table.requires_grad_(False)
     assert_trains_as_plain(model, tagging_loss, [tagged(), tagged()])
@@ -168,10 +168,10 @@ def test_an_optimizers_cost_is_known_before_its_first_step(name, options):
     for weight in weights:
         weight.grad = torch.ones_like(weight)
     optimizer.step()
-    with (tally := _tracking.Tally()).watch():
+    with (tracker := _tracking.TensorTracker()).watch():
         optimizer.step()
     assert predicted.state_bytes == held_bytes(optimizer)
-    assert predicted.step_bytes == pytest.approx(tally.peak_bytes, abs=1000)
+    assert predicted.step_bytes == pytest.approx(tracker.peak_bytes, abs=1000)
 
 
 def test_sparse_gradients_and_autocast(monkeypatch):
@@ -189,13 +189,13 @@ def test_sparse_gradients_and_autocast(monkeypatch):
 
 
 @pytest.mark.parametrize("rung", [0, 4, -1])
-def test_batch_norm_is_never_split_and_its_statistics_move_once(monkeypatch, rung):
-    force(monkeypatch, 4, rung)
+def test_batch_norm_is_never_split_and_its_statistics_move_once(monkeypatch, level):
+    force(monkeypatch, 4, level)
     batches = [(torch.randn(8, 3, 5, 5), torch.arange(8) % 4) for _ in range(2)]
     plan = assert_trains_as_plain(conv_net(), classing_loss, batches).plan
     assert plan.micro_batches == (8,)
     assert "BatchNorm" in plan.unsplit_because
-    assert len(plan.recomputed) == {0: 0, 4: 6, -1: 2}[rung]
+    assert len(plan.recomputed) == {0: 0, 4: 6, -1: 2}[level]
     assert (
         assert_trains_as_plain(conv_net().eval(), classing_loss, batches).plan.micro_batches
         == (2,) * 4
@@ -206,11 +206,14 @@ def test_batch_norm_is_never_split_and_its_statistics_move_once(monkeypatch, run
 def test_scripted_batch_norm_is_seen_and_instance_norm_is_split(monkeypatch):
     force(monkeypatch, 2)
     batch = torch.randn(4, 3, 5), torch.arange(4) % 3
-    for norm, pieces in ((torch.jit.script(nn.BatchNorm1d(3)), 1), (nn.InstanceNorm1d(3), 2)):
+    for norm, micro_batches in (
+        (torch.jit.script(nn.BatchNorm1d(3)), 1),
+        (nn.InstanceNorm1d(3), 2),
+    ):
         model = nn.Sequential(norm, nn.Flatten(), nn.Linear(15, 3))
         step = scrimp.TrainStep(model, sgd(model.parameters()), "90%", classing_loss)
         step(batch)
-        assert len(step.plan.micro_batches) == pieces
+        assert len(step.plan.micro_batches) == micro_batches
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -266,27 +269,27 @@ def test_what_ordinary_code_does(monkeypatch, case):
 def test_a_fault_of_the_model_is_raised_as_it_is_and_split_can_be_turned_off(monkeypatch):
     force(monkeypatch, 2)
     model = Tagger()
-    for split, pieces in ((True, 2), (False, 1)):
+    for split, micro_batches in ((True, 2), (False, 1)):
         step = scrimp.TrainStep(model, sgd(model.parameters()), "90%", tagging_loss, split=split)
         with pytest.raises(IndexError):
             step([100 + part for part in tagged()])
         step(tagged())
-        assert len(step.plan.micro_batches) == pieces
+        assert len(step.plan.micro_batches) == micro_batches
 
 
 def test_repeated_blocks_are_found_in_lists_stages_and_attributes():
     def names(model):
-        return [block.name for block in ladder(model)[-1]]
+        return [block.name for block in checkpointing_levels(model)[-1]]
 
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     assert names(nn.TransformerEncoder(layer, 2)) == ["layers.0", "layers.1"]
     stages = (nn.Sequential(Residual(0), Residual(0)) for _ in range(2))
-    fine = ladder(nn.ModuleDict({"stages": nn.ModuleList(stages)}))[4]
+    fine = checkpointing_levels(nn.ModuleDict({"stages": nn.ModuleList(stages)}))[4]
     assert [block.name for block in fine][1:3] == ["stages.0.1", "stages.1.0"]
     twins = nn.Module()
     twins.first, twins.second = Residual(0), Residual(0)
     assert names(twins) == ["first", "second"]
-    assert ladder(nn.Linear(2, 2)) == [()]
+    assert checkpointing_levels(nn.Linear(2, 2)) == [()]
 
 
 def test_batches_are_cut_with_their_types_and_lists():
@@ -383,15 +386,15 @@ def test_without_torchs_dispatch_mode_it_still_trains(monkeypatch):
     st.booleans(),
 )
 def test_a_choice_fits_whenever_any_does(lines, rows, room, splittable):
-    def measure(count, rung):
-        nbytes = max(fixed + each * count / (1 + rung) for fixed, each in lines)
+    def measure(count, level):
+        nbytes = max(fixed + each * count / (1 + level) for fixed, each in lines)
         return Cost(nbytes * (2 if count == rows else 1), 1, count, 3, unsplit=2)
 
     choice = choose(measure, [0, 0.5, 1], rows, room, splittable=splittable)
     leanest = measure(1 if splittable else rows, 2).nbytes
-    assert measure(-(-rows // choice.pieces), choice.rung).nbytes <= choice.nbytes + 1e-6
+    assert measure(-(-rows // choice.micro_batches), choice.level).nbytes <= choice.nbytes + 1e-6
     assert choice.nbytes <= room + 1e-6 if leanest <= room else choice.nbytes == leanest
-    assert splittable or choice.pieces == 1
+    assert splittable or choice.micro_batches == 1
 
 
 def on_each_rank():
@@ -403,7 +406,7 @@ def on_each_rank():
         scrimp.TrainStep(wrapped, theirs, ["40%", 1][rank], tagging_loss)(batches[0])
     step = scrimp.TrainStep(wrapped, sgd(model.parameters()), "40%", tagging_loss)
     with pytest.MonkeyPatch.context() as patch:
-        force(patch, pieces=1 + 2 * rank, rung=-rank)
+        force(patch, micro_batches=1 + 2 * rank, level=-rank)
         for batch in batches:
             theirs.zero_grad()
             total, count = tagging_loss(plain, batch)
@@ -447,6 +450,6 @@ print(step.plan.budget_bytes, len(step.plan.micro_batches), len(step.plan.recomp
 @pytest.mark.parametrize("kind", ["conv", "attention"])
 def test_the_minimum_of_a_refusal_holds_a_real_process(kind):
     done = run_python("-c", MEMORY_SCRIPT, kind)
-    budget, pieces, recomputed = map(int, done.out.split())
+    budget, micro_batches, recomputed = map(int, done.out.split())
     assert 0.75 * budget <= done.peak_bytes <= budget
-    assert recomputed if kind == "conv" else pieces > 1
+    assert recomputed if kind == "conv" else micro_batches > 1

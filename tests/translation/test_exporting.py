@@ -13,10 +13,10 @@ def export(run, out, *flags):
 
 
 def served(folder, lines, **options):
-    pieces = sentencepiece.SentencePieceProcessor(str(folder / "vocab.model"))
-    sources = pieces.encode(lines, out_type=str)
+    subwords = sentencepiece.SentencePieceProcessor(str(folder / "vocab.model"))
+    sources = subwords.encode(lines, out_type=str)
     results = ctranslate2.Translator(str(folder)).translate_batch(sources, beam_size=1, **options)
-    return [pieces.decode(result.hypotheses[0]) for result in results]
+    return [subwords.decode(result.hypotheses[0]) for result in results]
 
 
 def test_the_export_translates_as_we_do_and_int8_is_smaller(trained, tmp_path):

@@ -170,9 +170,12 @@ def test_vectors_start_the_tables(mono, tmp_path, caplog, output):
     untied = {"share_encdec_emb": False, "share_decpro_emb": False, "sparse_emb": output}
     config = replace(mono, pretrained_emb=file, pretrained_out=output, lr=0, steps=1, **untied)
     weights = load_file(scrimp.train(config).folder / "model.safetensors")
-    (piece,) = read_vocabulary(config).encode(word)
+    (micro_batch,) = read_vocabulary(config).encode(word)
     for table, started in (("source", True), ("target", True), ("output", output)):
-        assert torch.allclose(weights[f"tables.{table}"][piece], torch.tensor(32**-0.5)) == started
+        assert (
+            torch.allclose(weights[f"tables.{table}"][micro_batch], torch.tensor(32**-0.5))
+            == started
+        )
     assert "covers 3% of the 35 pieces. The rest" in caplog.text
 
 

@@ -87,10 +87,10 @@ def test_a_recurrent_model_learns_resumes_and_translates(tmp_path, arch):
 def test_a_kill_between_the_checkpoint_and_the_model(tmp_path, unbroken, monkeypatch):
     config = toy_config(tmp_path)
 
-    def killed_at_the_best(path, arrays, notes, ranks):
-        if notes.get("step") == best:
+    def killed_at_the_best(path, arrays, metadata, ranks):
+        if metadata.get("step") == best:
             raise Killed
-        real(path, arrays, notes, ranks)
+        real(path, arrays, metadata, ranks)
 
     real, best = _loop.save, scrimp.train(replace(config, out=tmp_path / "x")).best["step"]
     with monkeypatch.context() as patch, pytest.raises(Killed):

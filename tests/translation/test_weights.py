@@ -22,18 +22,18 @@ def trained_weights(run):
 @pytest.mark.parametrize("sparse", [False, True])
 def test_the_model_is_the_moving_average_and_training_is_unchanged(tmp_path, sparse):
     config = toy_config(tmp_path, sparse_emb=sparse, share_encdec_emb=not sparse, valid_every=11)
-    plain, averaged, means = replace(config, valid=()), tmp_path / "averaged", None
+    plain, has_ema, means = replace(config, valid=()), tmp_path / "averaged", None
     for step in range(1, 14):
         weights = trained_weights(scrimp.train(replace(plain, steps=step)).folder)
         share = max(1 / 2, 9 / (step + 8))
         means = {name: (means or weights)[name].lerp(t, share) for name, t in weights.items()}
         if step == 11:
             validated = means
-    scrimp.train(replace(config, out=averaged, average=2, steps=11))
-    assert_close(load_file(averaged / "model.safetensors"), validated)
-    scrimp.train(replace(config, out=averaged, average=2, steps=13))
-    assert_close(trained_weights(averaged), weights, rtol=0, atol=0)
-    state = load_file(last_checkpoint(averaged))
+    scrimp.train(replace(config, out=has_ema, average=2, steps=11))
+    assert_close(load_file(has_ema / "model.safetensors"), validated)
+    scrimp.train(replace(config, out=has_ema, average=2, steps=13))
+    assert_close(trained_weights(has_ema), weights, rtol=0, atol=0)
+    state = load_file(last_checkpoint(has_ema))
     assert_close({name: state[f"average/{name}"] for name in means}, means)
 
 

@@ -35,18 +35,18 @@ class Saved:
 
     shapes: Mapping[str, tuple[int, ...]]
     local: Array  # the elements that this rank holds
-    sections: Sequence[int] | None = None  # how many each rank holds, unless all hold all
+    shard_sizes: Sequence[int] | None = None  # how many each rank holds, unless all hold all
 
     def under(self, prefix: str) -> "Saved":
         return replace(self, shapes={f"{prefix}/{name}": s for name, s in self.shapes.items()})
 
 
-def save(path: Path, arrays: Sequence[Saved], notes: Mapping[str, Any], ranks: Ranks) -> None:
+def save(path: Path, arrays: Sequence[Saved], metadata: Mapping[str, Any], ranks: Ranks) -> None:
     data = (_bytes(window.cpu()) for array in arrays for window in _collected(array, ranks))
     with ranks.together():
         try:
-            if ranks.leads:
-                write_tensors(path, _layout(arrays), data, notes)
+            if ranks.is_rank_zero:
+                write_tensors(path, _layout(arrays), data, metadata)
         finally:
             deque(data, maxlen=0)  # the others send even if the disk is full
 
@@ -56,13 +56,17 @@ def load(
 ) -> None:
     """Fill the arrays from a checked file. With `whole`, it must hold nothing else."""
     with ranks.together():
-        reader = TensorReader(path, _layout(arrays), way_out, whole=whole) if ranks.leads else None
+        reader = (
+            TensorReader(path, _layout(arrays), way_out, whole=whole)
+            if ranks.is_rank_zero
+            else None
+        )
     for array in arrays:
         for owner, window in _visit(array, ranks, changing=True):
             host = window.cpu()
             if reader:
                 reader.fill(_bytes(host))
-            if array.sections is None:
+            if array.shard_sizes is None:
                 ranks.broadcast_(host)
             else:
                 ranks.move_(host, 0, owner)
@@ -71,7 +75,7 @@ def load(
 
 def _collected(array: Saved, ranks: Ranks) -> Iterator[Tensor]:
     """All of the array on the leader. The others send their parts as they iterate."""
-    if array.sections is not None or ranks.leads:
+    if array.shard_sizes is not None or ranks.is_rank_zero:
         for owner, window in _visit(array, ranks, changing=False):
             ranks.move_(host := window.cpu(), owner, 0)
             yield host
@@ -81,9 +85,9 @@ def _visit(array: Saved, ranks: Ranks, *, changing: bool) -> Iterator[tuple[int,
     """This rank's windows and then, on the leader, a buffer for each window of each other rank."""
     for window in windows(array.local, changing=changing):
         yield ranks.rank, window
-    if ranks.leads and array.sections is not None and ranks.size > 1:
+    if ranks.is_rank_zero and array.shard_sizes is not None and ranks.size > 1:
         buffer = torch.empty(WINDOW, dtype=array.local.dtype, device="cpu")
-        for owner, count in enumerate(array.sections[1:], start=1):
+        for owner, count in enumerate(array.shard_sizes[1:], start=1):
             for start in range(0, count, WINDOW):
                 yield owner, buffer[: count - start]
 

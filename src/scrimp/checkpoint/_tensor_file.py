@@ -37,11 +37,11 @@ class DamagedFile(InputError):
 
 
 def write_tensors(
-    path: Path, layout: Layout, data: Iterable[NDArray[np.uint8]], notes: Mapping[str, Any]
+    path: Path, layout: Layout, data: Iterable[NDArray[np.uint8]], metadata: Mapping[str, Any]
 ) -> None:
-    """`data` is the tensors' bytes, in order. `notes` go under the metadata key `scrimp`."""
-    metadata = {"crc32": _NO_CRC.decode(), "format": "pt", "scrimp": json.dumps(notes)}
-    entries: dict[str, object] = {"__metadata__": metadata}
+    """`data` is the tensors' bytes, in order. `metadata` go under the metadata key `scrimp`."""
+    fields = {"crc32": _NO_CRC.decode(), "format": "pt", "scrimp": json.dumps(metadata)}
+    entries: dict[str, object] = {"__metadata__": fields}
     for name, span in _spans(layout).items():
         entries[name] = {"dtype": layout[name][0], "shape": layout[name][1], "data_offsets": span}
     header = json.dumps(entries, separators=(",", ":")).encode()
@@ -59,14 +59,14 @@ def write_tensors(
         file.write(b"%08x" % crc)
 
 
-def read_notes(path: Path) -> dict[str, Any]:
+def read_metadata(path: Path) -> dict[str, Any]:
     """Check the whole file and return its notes. One saved by another tool may have none."""
     try:
         with path.open("rb") as raw:
             if int.from_bytes(raw.read(8), "little") > _LARGEST_HEADER:
                 raise ValueError(f"its header is above the limit of {_LARGEST_HEADER >> 20} MiB")
         with safe_open(path, "np") as file:
-            notes = json.loads((file.metadata() or {}).get("scrimp", "{}"))
+            metadata = json.loads((file.metadata() or {}).get("scrimp", "{}"))
         with path.open("rb") as raw:
             start, stated = raw.read(_CRC_AT), raw.read(len(_NO_CRC))
             crc = zlib.crc32(start + _NO_CRC)
@@ -76,7 +76,7 @@ def read_notes(path: Path) -> dict[str, Any]:
         raise DamagedFile(path, error) from error
     if start.endswith(_CRC_PREFIX) and stated != b"%08x" % crc:
         raise DamagedFile(path, "its checksum does not match")
-    return dict(notes) if isinstance(notes, dict) else {}
+    return dict(metadata) if isinstance(metadata, dict) else {}
 
 
 class TensorReader:

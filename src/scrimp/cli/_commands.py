@@ -17,7 +17,7 @@ from scrimp.cli._progress import TrainingDisplay, counting_lines
 from scrimp.distributed._launch import launch
 from scrimp.errors import InputError
 from scrimp.memory._sizes import format_size
-from scrimp.search._settings import Search
+from scrimp.search._settings import SearchSettings
 from scrimp.text._encoding import reader_bytes
 from scrimp.text._reading import stream_blocks
 from scrimp.text._sources import Reading, input_blocks
@@ -76,7 +76,7 @@ def demo(
 @with_training_flags
 def train(*, config: ConfigFile = None, **flags: Any) -> None:
     """Train a translation model, or resume one."""
-    if not launch().leads:
+    if not launch().is_rank_zero:
         _train.train(config_from(config, flags))
         return
     result = _train_showing_progress(config_from(config, flags))
@@ -91,7 +91,7 @@ def plan(*, config: ConfigFile = None, json: _Json = False, **flags: Any) -> Non
     given = given_settings(config, flags)
     sizes_given = given.keys() >= {"vocab_size", "max_len"}
     summary = _train.plan(TrainConfig(**given), sizes_given=sizes_given)
-    if not launch().leads:
+    if not launch().is_rank_zero:
         return
     if json:
         print(json_format.dumps(summary))
@@ -121,7 +121,7 @@ def translate(
 ) -> None:
     """Translate text, one line out for each line in."""
     check_setting("encoding", encoding)
-    search = Search(beam, length_penalty, 1 if n_best is None else n_best)
+    search = SearchSettings(beam, length_penalty, 1 if n_best is None else n_best)
     reading = Reading(encoding, column_names(columns, (0, 1, 2))[:1])
     if columns and not input:
         raise InputError("--columns is for a table, so it needs --input FILE.")
@@ -159,7 +159,7 @@ def score(
 ) -> None:
     """Translate a test set and print its BLEU and chrF."""
     check_setting("encoding", encoding)
-    search, reading = Search(beam, length_penalty), Reading(encoding, column_names(columns))
+    search, reading = SearchSettings(beam, length_penalty), Reading(encoding, column_names(columns))
     from scrimp.translation.inference._scoring import TestSet
 
     text = TestSet(test, reading, RunFolder(run))

@@ -34,16 +34,16 @@ class BatchSize:
         most = pairs or self.pool_pairs
         return 64 * min(self.pool_pairs, most) + 1024 * min(self.most_sentences, most)
 
-    def cuts(self, lengths: NDArray[np.integer]) -> list[int]:
+    def splits(self, lengths: NDArray[np.integer]) -> list[int]:
         """Where batches begin and end along these target lengths."""
         if self.unit == "sentences":
             return [*range(0, len(lengths), self.count), len(lengths)]
         before = np.concatenate([[0], np.cumsum(lengths)])
-        cuts = [0]
-        while (start := cuts[-1]) < len(lengths):
+        splits = [0]
+        while (start := splits[-1]) < len(lengths):
             end = int(np.searchsorted(before, before[start] + self.count, side="right")) - 1
-            cuts.append(max(end, start + 1))
-        return cuts
+            splits.append(max(end, start + 1))
+        return splits
 
 
 class Batches:
@@ -60,7 +60,7 @@ class Batches:
         self._size = size
         self._seed = seed
         self._pools = -(-corpus.counts.pairs // size.pool_pairs)
-        self._batches_in_pool = np.array([len(self._cut(0, pool)) for pool in range(self._pools)])
+        self._batches_in_pool = np.array([len(self._split(0, pool)) for pool in range(self._pools)])
         self.per_epoch = int(self._batches_in_pool.sum())
         self._open: tuple[int, int] | None = None
         self._open_batches: list[NDArray[np.int64]] = []
@@ -73,15 +73,15 @@ class Batches:
         turn = int(np.searchsorted(ends, place, side="right"))
         pool = int(pools[turn])
         if self._open != (epoch, pool):
-            self._open, self._open_batches = (epoch, pool), self._cut(epoch, pool)
+            self._open, self._open_batches = (epoch, pool), self._split(epoch, pool)
         return self._corpus.batch(self._open_batches[place - ends[turn]])  # counts from the end
 
-    def _cut(self, epoch: int, pool: int) -> list[NDArray[np.int64]]:
+    def _split(self, epoch: int, pool: int) -> list[NDArray[np.int64]]:
         numbers = np.arange(pool, self._corpus.counts.pairs, self._pools)
         records = self._corpus.records(numbers)
         ties = keyed_bits(self._seed, epoch, Stream.LENGTH_TIES, numbers)
         order = np.lexsort((ties, records["source"], records["target"]))
         numbers = numbers[order]
-        spans = list(pairwise(self._size.cuts(records["target"][order])))
+        spans = list(pairwise(self._size.splits(records["target"][order])))
         shuffled = keyed_order(len(spans), self._seed, epoch, Stream.BATCH_ORDER, pool)
         return [numbers[slice(*spans[index])] for index in shuffled]

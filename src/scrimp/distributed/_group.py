@@ -24,7 +24,7 @@ _HOST = torch.device("cpu")
 
 
 @contextmanager
-def talking() -> Iterator[None]:
+def reporting_lost_ranks() -> Iterator[None]:
     """gloo reports a lost peer as a plain RuntimeError."""
     try:
         yield
@@ -39,7 +39,7 @@ def reduced(
 ) -> list[float]:
     """The "SUM" or the "MAX" of each number, over a process group."""
     tensor = torch.tensor(numbers, dtype=torch.float64, device=wire)
-    with talking():
+    with reporting_lost_ranks():
         dist.all_reduce(tensor, getattr(dist.ReduceOp, how), group)
     return tensor.tolist()
 
@@ -61,7 +61,7 @@ class Ranks:
         return Ranks(dist.get_rank(), dist.get_world_size(), wire)
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def sum(self, *numbers: float) -> list[float]:
@@ -70,11 +70,11 @@ class Ranks:
     def max(self, *numbers: float) -> list[float]:
         return self._reduce(numbers, "MAX")
 
-    def share(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         """The leader's value, which must be JSON."""
-        return json.loads(self.share_bytes(json.dumps(value).encode()))
+        return json.loads(self.broadcast_bytes(json.dumps(value).encode()))
 
-    def share_bytes(self, data: bytes, sender: int = 0) -> bytes:
+    def broadcast_bytes(self, data: bytes, sender: int = 0) -> bytes:
         if self.size == 1:
             return data
         length = torch.tensor([len(data)], device=_HOST)
@@ -106,7 +106,7 @@ class Ranks:
         report = [isinstance(failure, InputError), getattr(failure, "minimum_bytes", None)]
         data = json.dumps([str(failure), *report]).encode()
         sender = self.size - int(first)
-        message, is_input, minimum = json.loads(self.share_bytes(data, sender))
+        message, is_input, minimum = json.loads(self.broadcast_bytes(data, sender))
         if failure:
             raise failure
         message = f"On rank {sender}: {message}"
@@ -120,13 +120,13 @@ class Ranks:
             return rows
         outgoing = self._ready(rows)
         incoming = outgoing.new_empty(sum(received), *rows.shape[1:])
-        with talking():
+        with reporting_lost_ranks():
             dist.all_to_all_single(incoming, outgoing, list(received), list(sent))
         return incoming.to(rows.device)
 
     def broadcast_(self, tensor: Tensor, sender: int = 0) -> None:
         if self.size > 1:
-            with talking():
+            with reporting_lost_ranks():
                 dist.broadcast(moved := self._ready(tensor), sender)
             tensor.copy_(moved)
 
@@ -134,22 +134,22 @@ class Ranks:
         """Copy one rank's tensor to another's. Only those two call it."""
         if sender != receiver:
             moved = self._ready(tensor)
-            with talking():
+            with reporting_lost_ranks():
                 dist.send(moved, receiver) if self.rank == sender else dist.recv(moved, sender)
             tensor.copy_(moved)
 
     # gloo's reduce-scatter and all-gather copy their whole input. These two work in place.
-    def sum_to_owners_(self, flat: Tensor, sections: Sequence[int]) -> None:
+    def reduce_scatter_(self, flat: Tensor, shard_sizes: Sequence[int]) -> None:
         """Leave the sum over all ranks in each one's own section. The others are undefined."""
-        self._for_each_owner(dist.reduce, flat, sections)
+        self._for_each_owner(dist.reduce, flat, shard_sizes)
 
-    def spread_from_owners_(self, flat: Tensor, sections: Sequence[int]) -> None:
-        self._for_each_owner(dist.broadcast, flat, sections)
+    def all_gather_(self, flat: Tensor, shard_sizes: Sequence[int]) -> None:
+        self._for_each_owner(dist.broadcast, flat, shard_sizes)
 
-    def _for_each_owner(self, collective: Any, flat: Tensor, sections: Sequence[int]) -> None:
+    def _for_each_owner(self, collective: Any, flat: Tensor, shard_sizes: Sequence[int]) -> None:
         if self.size > 1:
-            parts = enumerate(torch.split(flat, list(sections)))
-            with talking():
+            parts = enumerate(torch.split(flat, list(shard_sizes)))
+            with reporting_lost_ranks():
                 for work in [collective(p, owner, async_op=True) for owner, p in parts if len(p)]:
                     work.wait()
 

@@ -11,14 +11,14 @@ from itertools import count
 import torch
 import torch.distributed as dist
 
-from scrimp.distributed._group import ALONE, LOST_A_RANK, Ranks, talking
+from scrimp.distributed._group import ALONE, LOST_A_RANK, Ranks, reporting_lost_ranks
 from scrimp.distributed._launch import launch
 from scrimp.memory._devices import Device
 
 _log = logging.getLogger("scrimp")
 # Ranks may wait hours for the leader to read a corpus. A death is found by the pulse instead.
 _PATIENCE = timedelta(days=1)
-_PULSE_SECONDS = 2
+_HEARTBEAT_SECONDS = 2
 _SILENCE_SECONDS = 40
 _GRACE_SECONDS = 5
 _WORKING, _DONE, _FAILED = range(3)
@@ -33,11 +33,11 @@ def joined(device: Device) -> Iterator[Ranks]:
         return
     device.bind()  # NCCL would otherwise open a context on card 0
     with ExitStack() as stack:
-        with talking():
+        with reporting_lost_ranks():
             if not dist.is_initialized():
                 _form_group(device)
                 stack.callback(dist.destroy_process_group)
-            stack.enter_context(_pulse(device))
+            stack.enter_context(_heartbeat(device))
         yield Ranks.current()
 
 
@@ -55,7 +55,7 @@ def _form_group(device: Device) -> None:
 
 
 @contextmanager
-def _pulse(device: Device) -> Iterator[None]:
+def _heartbeat(device: Device) -> Iterator[None]:
     """End this process if a rank falls silent.
 
     A killed process closes its sockets, and gloo then fails at once. But NCCL waits on, and so
@@ -69,7 +69,7 @@ def _pulse(device: Device) -> Iterator[None]:
         worst = torch.tensor([_WORKING], device="cpu")
         with suppress(RuntimeError):
             while worst.item() == _WORKING:
-                left.wait(_PULSE_SECONDS)
+                left.wait(_HEARTBEAT_SECONDS)
                 dist.all_reduce(worst.fill_(state), dist.ReduceOp.MAX, group)
             if worst.item() == _DONE:
                 return

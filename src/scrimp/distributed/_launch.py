@@ -15,7 +15,7 @@ class Launch:
     local_size: int = 1  # ranks on this machine
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
 
@@ -38,7 +38,7 @@ def rank_budget(memory: Size | None, available: Callable[[], int], *, on_host: b
     return budget_bytes(memory, lambda: available() // (launch().local_size if on_host else 1))
 
 
-def even_sections(count: int, owners: int, multiple: int = 1) -> list[int]:
+def even_split(count: int, owners: int, multiple: int = 1) -> list[int]:
     """Sizes that sum to `count`, the largest first, with every boundary at a `multiple`."""
     each, extra = divmod(-(-count // multiple), owners)
     bounds = [min(count, (i * each + min(i, extra)) * multiple) for i in range(owners + 1)]

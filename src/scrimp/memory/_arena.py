@@ -6,7 +6,7 @@ from torch import Tensor
 from scrimp.memory._sizes import ALIGNMENT, round_up
 
 
-class Stack:
+class Arena:
     """A bump allocator. It cannot fragment, so arithmetic predicts its peak exactly.
 
     A micro-batch takes and frees about a thousand times, so both make as few calls as they can.
@@ -54,14 +54,14 @@ class Stack:
 
 
 class _Frame:
-    __slots__ = ("_keep", "_stack", "_top")
+    __slots__ = ("_arena", "_keep", "_top")
 
-    def __init__(self, stack: Stack, keep: bool) -> None:
-        self._stack, self._keep = stack, keep
+    def __init__(self, arena: Arena, keep: bool) -> None:
+        self._arena, self._keep = arena, keep
 
     def __enter__(self) -> None:
-        self._top = self._stack._top
+        self._top = self._arena._top
 
     def __exit__(self, *_: object) -> None:
         if not self._keep:
-            self._stack._top = self._top
+            self._arena._top = self._top

@@ -13,13 +13,13 @@ from torch import Tensor
 from scrimp.memory import _host
 from scrimp.memory._devices import Device
 from scrimp.memory._sizes import format_size
-from scrimp.memory._windows import Streamed
+from scrimp.memory._windows import Offloaded
 from scrimp.utils._files import writing_to
 
 _IN_RAM = ("tmpfs", "ramfs", "devtmpfs", "rootfs", "hugetlbfs")
 
 
-class Overflow:
+class OffloadStorage:
     """The place for one device's streamed arrays."""
 
     def __init__(self, device: Device, folder: Path) -> None:
@@ -45,7 +45,7 @@ class Overflow:
             )
         return None
 
-    def zeros(self, count: int, dtype: torch.dtype) -> Streamed:
+    def zeros(self, count: int, dtype: torch.dtype) -> Offloaded:
         if self._device.is_host:
             return _OnDisk(count, dtype, self._folder)
         return _OnHost(count, dtype, self._device.torch)
@@ -60,7 +60,7 @@ def is_in_ram(folder: Path) -> bool:
     )
 
 
-class _OnDisk(Streamed):
+class _OnDisk(Offloaded):
     """A file with no name, which the system removes however the process ends.
 
     It is read and written, never mapped, since mapped pages count as resident.
@@ -87,7 +87,7 @@ class _OnDisk(Streamed):
             self._file.flush()
 
 
-class _OnHost(Streamed):
+class _OnHost(Offloaded):
     def __init__(self, count: int, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(count, dtype, device)
         self._values = torch.zeros(count, dtype=dtype, device="cpu")

@@ -15,7 +15,7 @@ except ImportError:
     TorchDispatchMode = None  # type: ignore[assignment,misc]
 
 
-class Tally:
+class TensorTracker:
     """Bytes in the storages that were made under `watch` and are still alive."""
 
     def __init__(self) -> None:
@@ -26,7 +26,7 @@ class Tally:
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def watch(self) -> AbstractContextManager[object]:
-        tally = self
+        tracker = self
 
         def observe(
             mode: object,
@@ -35,10 +35,10 @@ class Tally:
             args: Any = (),
             kwargs: Any = None,
         ) -> Any:
-            tally._known.update(storages([args, list((kwargs or {}).values())]))
-            result = tally.run(func, args, kwargs or {})
+            tracker._known.update(storages([args, list((kwargs or {}).values())]))
+            result = tracker.run(func, args, kwargs or {})
             for storage in storages(result):
-                tally._count(storage)
+                tracker._count(storage)
             return result
 
         if self.sees_everything:

@@ -9,7 +9,7 @@ from torch import Tensor
 WINDOW = 2**18  # elements
 
 
-class Streamed(ABC):
+class Offloaded(ABC):
     """A flat array that is kept outside the budget, and reached only through `windows`."""
 
     def __init__(self, count: int, dtype: torch.dtype, device: torch.device) -> None:
@@ -22,7 +22,7 @@ class Streamed(ABC):
     def write(self, start: int, window: Tensor) -> None: ...
 
 
-Array = Tensor | Streamed
+Array = Tensor | Offloaded
 
 
 def windows(array: Array, *, changing: bool = False) -> Iterator[Tensor]:

@@ -30,7 +30,12 @@ def build_model(
 ) -> Model:
     """Its weights are allocated but not yet filled."""
     weights = Weights(
-        spec.shapes, device, dtype, trainable=trainable, narrowed=spec.narrowed, shards=shards or {}
+        spec.shapes,
+        device,
+        dtype,
+        trainable=trainable,
+        mixed_precision=spec.mixed_precision,
+        shards=shards or {},
     )
     if isinstance(spec, RecurrentSpec):
         return Recurrent(spec, weights)

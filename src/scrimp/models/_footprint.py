@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from scrimp.models._spec import Spec
-from scrimp.ops._geometry import WIDEN_ELEMENTS, weight_block
+from scrimp.ops._geometry import UPCAST_ELEMENTS, weight_block
 
 
 @dataclass(frozen=True)
@@ -31,24 +31,26 @@ class ModelFootprint:
         return _largest_block(shape for shape in self.spec.shapes.values() if len(shape) == 2)
 
     def weight_bytes(self) -> int:
-        narrowed = sum(math.prod(self.spec.shapes[name]) for name in self.spec.narrowed)
-        return 4 * self.parameters + self.narrow_bytes(narrowed)
+        mixed_precision = sum(
+            math.prod(self.spec.shapes[name]) for name in self.spec.mixed_precision
+        )
+        return 4 * self.parameters + self.bf16_bytes(mixed_precision)
 
-    def narrow_bytes(self, elements: int) -> int:
+    def bf16_bytes(self, elements: int) -> int:
         """For the bf16 copy of fp32 values, if products need one."""
         return 0 if self.operand_size == 4 else self.operand_size * elements
 
-    def logits_bytes(self, rows: int, filler_rows: int = 0) -> int:
+    def logits_bytes(self, rows: int, padding_rows: int = 0) -> int:
         """As operands and in fp32, though filler rows are never widened."""
         real = rows * self.vocab_size
-        filler = self.operand_size * filler_rows * self.vocab_size
-        return 4 * real + self.narrow_bytes(real) + filler
+        padding = self.operand_size * padding_rows * self.vocab_size
+        return 4 * real + self.bf16_bytes(real) + padding
 
     def staging_bytes(self, matrices: Iterable[tuple[int, ...]]) -> int:
         """A block of a weight's gradient in bf16, and a slice of it in fp32."""
         block = _largest_block(matrices)
-        narrow = self.narrow_bytes(block)
-        return narrow and narrow + 4 * min(block, WIDEN_ELEMENTS)
+        narrow = self.bf16_bytes(block)
+        return narrow and narrow + 4 * min(block, UPCAST_ELEMENTS)
 
 
 def _largest_block(matrices: Iterable[tuple[int, ...]]) -> int:

@@ -13,14 +13,14 @@ from scrimp.data._corpus import Batch
 from scrimp.models._spec import LANGUAGE_TAG, Spec
 from scrimp.ops._compute import Compute
 from scrimp.ops._dropout import KeyedDropout
-from scrimp.ops._embeddings import TaggedTable
+from scrimp.ops._embeddings import TaggedEmbedding
 from scrimp.ops._geometry import spans
 from scrimp.ops._loss import ChunkedLoss
 from scrimp.ops._weights import Weights
-from scrimp.planner._plan import Piece
+from scrimp.planner._plan import MicroBatch
 from scrimp.text._sources import Direction
 
-FILLER = -100  # the label of a row that holds no token
+IGNORE_INDEX = -100  # the label of a row that holds no token
 # Takes hidden states and labels, returns each row's loss, and turns the states into their gradient.
 Head = Callable[[Tensor, Tensor], Tensor]
 _INIT_ELEMENTS = 2**18
@@ -47,36 +47,36 @@ class Model(ABC):
         spec, weights = self.spec, self.weights
         self.layers = {role: weights[spec.stored(role)] for role in spec.layer_roles}
         self.projection = weights[spec.stored("tables.output")]
-        self.source_table = weights.table(spec.source_table)
-        self.target_table = weights.table(spec.target_table)
+        self.source_embedding = weights.embedding(spec.source_embedding)
+        self.target_embedding = weights.embedding(spec.target_embedding)
         if LANGUAGE_TAG in spec.roles:
             tag = weights[spec.stored(LANGUAGE_TAG)]
-            self.target_table = TaggedTable(self.target_table, tag.value, tag.grad)
+            self.target_embedding = TaggedEmbedding(self.target_embedding, tag.value, tag.grad)
 
-    def score(self, batch: Batch, compute: Compute, piece: Piece) -> Tensor:
+    def score(self, batch: Batch, compute: Compute, micro_batch: MicroBatch) -> Tensor:
         """Return the summed cross-entropy of the targets."""
-        loss = ChunkedLoss(self.projection, None, 0.0, FILLER, piece.loss_rows)
-        with compute.stack.frame():
+        loss = ChunkedLoss(self.projection, None, 0.0, IGNORE_INDEX, micro_batch.loss_rows)
+        with compute.arena.frame():
             return loss(*self._infer(batch, compute), compute).double().sum()
 
     def add_gradients(
         self,
         batch: Batch,
         compute: Compute,
-        piece: Piece,
+        micro_batch: MicroBatch,
         dropout: KeyedDropout | None,
         smoothing: float,
         scale: float,
     ) -> Tensor:
         """Return the summed loss, and add the gradient of `scale` times it to the weights'."""
-        loss = ChunkedLoss(self.projection, None, smoothing, FILLER, piece.loss_rows)
+        loss = ChunkedLoss(self.projection, None, smoothing, IGNORE_INDEX, micro_batch.loss_rows)
 
         def head(hidden: Tensor, labels: Tensor) -> Tensor:
             scales = hidden.new_full((len(hidden),), scale, dtype=torch.float32)
             return loss(hidden, labels, compute, scales, hidden_grad=hidden)
 
-        with compute.stack.frame():
-            return self._train(batch, compute, dropout, piece.recomputed, head).double().sum()
+        with compute.arena.frame():
+            return self._train(batch, compute, dropout, micro_batch.recomputed, head).double().sum()
 
     @abstractmethod
     def _infer(self, batch: Batch, compute: Compute) -> tuple[Tensor, Tensor]:
@@ -106,5 +106,5 @@ class Model(ABC):
 
     def log_probabilities(self, hidden: Tensor, live: int, compute: Compute) -> Tensor:
         """Of each piece, for the first `live` rows."""
-        logits = compute.stack.cast(compute.linear(hidden, self.projection)[:live], torch.float32)
+        logits = compute.arena.cast(compute.linear(hidden, self.projection)[:live], torch.float32)
         return torch.log_softmax(logits, 1, out=logits)

@@ -47,9 +47,9 @@ class Spec(ABC):
 
     @cached_property
     def roles(self) -> Shapes:
-        tables = "tables.output", "tables.target", "tables.source"
+        embeddings = "tables.output", "tables.target", "tables.source"
         tag = {LANGUAGE_TAG: (self.dim,)} if len(self.targets) > 1 else {}
-        return {**dict.fromkeys(tables, (self.vocab_size, self.dim)), **tag, **self.layer_roles}
+        return {**dict.fromkeys(embeddings, (self.vocab_size, self.dim)), **tag, **self.layer_roles}
 
     @cached_property
     def shapes(self) -> Shapes:
@@ -57,16 +57,16 @@ class Spec(ABC):
         return {name: shape for role, shape in self.roles.items() for name in self.stored_as(role)}
 
     @property
-    def narrowed(self) -> list[str]:
+    def mixed_precision(self) -> list[str]:
         """The weights that products read in bf16, if that is the precision."""
         return self.stored_as("tables.output")
 
     @property
-    def source_table(self) -> str:
+    def source_embedding(self) -> str:
         return self.stored("tables.source")
 
     @property
-    def target_table(self) -> str:
+    def target_embedding(self) -> str:
         return self.stored("tables.target")
 
     def toward(self, direction: Direction) -> Self:

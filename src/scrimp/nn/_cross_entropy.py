@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from scrimp.errors import InputError
-from scrimp.memory._arena import Stack
+from scrimp.memory._arena import Arena
 from scrimp.memory._devices import get_device
 from scrimp.memory._sizes import ALIGNMENT, Size, parse_size, require_bytes
 from scrimp.memory._workspace import workspace
 from scrimp.ops._compute import Compute
 from scrimp.ops._gemm import choose_tiling
-from scrimp.ops._geometry import WIDEN_ELEMENTS, Tiling, weight_block
+from scrimp.ops._geometry import UPCAST_ELEMENTS, Tiling, weight_block
 from scrimp.ops._loss import ChunkedLoss
 from scrimp.ops._weights import Weight
 
@@ -126,7 +126,7 @@ class _Job:
         outside += kernel_scratch
         minimum = scratch + outside + per_row
         require_bytes(budget, minimum, f"A loss over {classes} classes")
-        staging = weight_block(classes) * width * size + 4 * min(WIDEN_ELEMENTS, classes * width)
+        staging = weight_block(classes) * width * size + 4 * min(UPCAST_ELEMENTS, classes * width)
         sum_in_fp32 = size < exact and 2 * (4 * weight.numel() + staging) <= budget - minimum
         if sum_in_fp32:
             scratch += staging
@@ -174,7 +174,7 @@ class _Job:
             return loss(
                 hidden.reshape(-1, width),
                 target.reshape(-1).long(),
-                Compute(Stack(scratch), weight.dtype, self.tiling),
+                Compute(Arena(scratch), weight.dtype, self.tiling),
                 scale,
                 None if grads[0] is None else grads[0].view(-1, width),
             )

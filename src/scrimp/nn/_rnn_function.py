@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from scrimp.memory._allocator import trim_heap
-from scrimp.memory._arena import Stack
+from scrimp.memory._arena import Arena
 from scrimp.memory._workspace import workspace
 from scrimp.nn._rnn_network import Key, Network, States, Timeline
 from scrimp.nn._rnn_passes import BothWays, OneWay, Part, Pass
@@ -21,7 +21,7 @@ from scrimp.ops._geometry import Tiling, spans
 from scrimp.ops._weights import Weight
 from scrimp.ops.recurrent._cells import CellWeights
 from scrimp.ops.recurrent._fused_sweep import FusedSweep
-from scrimp.ops.recurrent._sweep import StackSweep
+from scrimp.ops.recurrent._sweep import ArenaSweep
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class RnnJob:
             workspace(like.device).borrow(self.plan.scratch_bytes) as scratch,
             torch.autocast(like.device.type, enabled=False),
         ):
-            yield Compute(Stack(scratch), like.dtype, self.tiling)
+            yield Compute(Arena(scratch), like.dtype, self.tiling)
 
     def split(self, stacked: Sequence[Tensor]) -> States:
         return {key: [part[place] for part in stacked] for place, key in enumerate(self.keys)}
@@ -83,8 +83,8 @@ class _Run:
         self._job, self._x, self._parameters = job, x.detach(), tensors[count:]
         self._first = job.split([tensor.detach() for tensor in tensors[:count]])
         weights = job.cell_weights(self._parameters, [None] * len(self._parameters))
-        plain, taped = (FusedSweep if fused else StackSweep for fused in job.plan.fused)
-        self._network = Network(job.shape.kind, weights, job.timeline, job.dropout, (plain, taped))
+        plain, saving = (FusedSweep if fused else ArenaSweep for fused in job.plan.fused)
+        self._network = Network(job.shape.kind, weights, job.timeline, job.dropout, (plain, saving))
         self._stages: list[tuple[Tensor, list[Pass]]] = []
 
     def forward(self) -> tuple[Tensor, ...]:

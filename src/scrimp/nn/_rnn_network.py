@@ -99,4 +99,4 @@ class Network:
         rows = self.timeline.rows(span)
         numbers = np.arange(rows.start, rows.stop)
         keys = self.dropout.token_keys(numbers, np.zeros_like(numbers))
-        return self.dropout.drop_(x, keys, layer, compute.stack)
+        return self.dropout.drop_(x, keys, layer, compute.arena)

@@ -24,7 +24,7 @@ class Part:
     def run(self, index: int, states: States, compute: Compute, out: Tensor | None) -> None:
         timeline, span = self.network.timeline, self.segments[index]
         keys = [key for key in self.keys if key in states]
-        with compute.stack.frame():
+        with compute.arena.frame():
             x = timeline.load(self.source, span, compute)
             y, _ = self.network.run(keys, x, span, states, compute, keep=False)
             if out is not None:
@@ -42,7 +42,7 @@ class Part:
         """`grads` are of the output, of the states (taken back in place) and of the source."""
         timeline, span = self.network.timeline, self.segments[index]
         out_grad, state_grads, source_grad = grads
-        with compute.stack.frame():
+        with compute.arena.frame():
             x = timeline.load(self.source, span, compute)
             known = None if self.result is None else timeline.part(self.result, span)
             _, backward = self.network.run(self.keys, x, span, states, compute, True, known)
@@ -85,7 +85,7 @@ class OneWay:
     def __init__(self, part: Part, first: States, slots: int) -> None:
         self._part, count = part, len(part.segments)
         self._indices = range(count)[:: -1 if part.keys[0][1] else 1]
-        self._schedule = Schedule(count, slots, state_bytes=1, tape_bytes=slots + 1)
+        self._schedule = Schedule(count, slots, state_bytes=1, graph_bytes=slots + 1)
         self._stored = {0: first}
         self._slots = _shelf(first, part.keys, slots)
 
@@ -98,7 +98,7 @@ class OneWay:
     ) -> States:
         grads = _copy(last_grads, self._part.keys)
         for leg in self._schedule.legs():
-            (place,) = leg.taped
+            (place,) = leg.saved
             states = self._advance(leg, place, compute, None)
             self._part.reverse(
                 self._indices[place], states, compute, (out_grad, grads, source_grad)

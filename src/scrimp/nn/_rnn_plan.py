@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from scrimp.memory._profiles import PROFILES, RnnLibrary
 from scrimp.memory._sizes import ALIGNMENT
-from scrimp.ops._geometry import DROPOUT_POOL, cell_tape
+from scrimp.ops._geometry import DROPOUT_POOL, saved_per_row
 from scrimp.recompute._schedule import fewest_states
 
 _FEWEST_FUSED_ROWS = 256  # below this, a library's set-up for each segment eats its gain
@@ -81,10 +81,10 @@ class _Cost:
         self._state = shape.itemsize * cells * shape.batch * carried  # of all the cells
 
         # Values for each row of a segment: each layer's input, output and tapes, and gradients.
-        tape = (
+        saved = (
             0
             if library and library.runs_backward
-            else cell_tape(shape.kind, shape.hidden_size, shape.proj_size)
+            else saved_per_row(shape.kind, shape.hidden_size, shape.proj_size)
         )
         if shape.directions == 1 or both_ways:
             together, flow = cells, shape.input_size + shape.layers * between
@@ -93,7 +93,7 @@ class _Cost:
         transient = shape.itemsize * shape.hidden_size
         if shape.dropout:
             transient = max(transient, (4 + shape.itemsize) * between)
-        self._row = shape.itemsize * (2 * flow + together * tape) + transient
+        self._row = shape.itemsize * (2 * flow + together * saved) + transient
         self._row_outside = 40 * shape.dropout
 
         # States: the first, the last, one at work, a zero one, and the gradients of those.
@@ -112,8 +112,8 @@ class _Cost:
     def lengths(self, best_steps: int) -> list[int]:
         """Segment lengths worth trying. One above the best pays only by storing fewer states."""
         most = self._shape.steps if self._both_ways else best_steps
-        ladder = (factor << n for n in range(most.bit_length()) for factor in (1, 3))
-        return sorted({best_steps, *(steps for steps in ladder if steps <= most)})
+        lengths = (factor << n for n in range(most.bit_length()) for factor in (1, 3))
+        return sorted({best_steps, *(steps for steps in lengths if steps <= most)})
 
     def scratch(self, steps: int) -> int:
         shape = self._shape

@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from scrimp.memory._arena import Stack
+from scrimp.memory._arena import Arena
 from scrimp.ops._geometry import QUERY_CHUNK, keeps_probabilities, spans
 
 Mask = Tensor | Literal["causal"]  # a tensor is a bias that broadcasts to (B, H, T, S)
@@ -24,48 +24,48 @@ class Attention:
     and a chunk of scores for each.
     """
 
-    def __init__(self, shape: tuple[int, int, int], mask: Mask, stack: Stack) -> None:
+    def __init__(self, shape: tuple[int, int, int], mask: Mask, arena: Arena) -> None:
         """`shape` is (B × H, T, S)."""
-        self._mask, self._stack = mask, stack
-        self._kept = stack.take(*shape) if keeps_probabilities(*shape[1:]) else None
+        self._mask, self._arena = mask, arena
+        self._kept = arena.take(*shape) if keeps_probabilities(*shape[1:]) else None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out = self._stack.take(*q.shape)
-        with self._stack.frame():
+        out = self._arena.take(*q.shape)
+        with self._arena.frame():
             keys = self._transposed(k)
             if self._kept is not None:
                 return out.baddbmm_(probabilities(q, keys, self._mask, self._kept), v, beta=0)
             for queries in spans(q.shape[1], QUERY_CHUNK):
-                with self._stack.frame():
+                with self._arena.frame():
                     out[:, queries].baddbmm_(self._chunk(q, keys, queries), v, beta=0)
         return out
 
     def backward(self, grad: Tensor, qkv: tuple[Tensor, ...], out: tuple[Tensor, ...]) -> None:
         """Write the gradients of q, k and v to `out`."""
-        (q, k, v), (q_grad, k_grad, v_grad), stack = qkv, out, self._stack
+        (q, k, v), (q_grad, k_grad, v_grad), arena = qkv, out, self._arena
         scale = q.shape[2] ** -0.5
-        with stack.frame():
+        with arena.frame():
             values, keys = self._transposed(v), self._transposed(k) if self._kept is None else k
             for queries in spans(q.shape[1], QUERY_CHUNK):
                 earlier, part = int(queries.start > 0), grad[:, queries]
-                with stack.frame():
+                with arena.frame():
                     p = self._chunk(q, keys, queries) if self._kept is None else self._kept
                     v_grad.baddbmm_(p.mT, part, beta=earlier)
                     # Through the softmax: p * (g − sum(p * g)), where g is the gradient of p.
-                    scores = stack.take(*p.shape).baddbmm_(part, values, beta=0).mul_(p)
-                    sums = torch.sum(scores, 2, keepdim=True, out=stack.take(*p.shape[:2], 1))
+                    scores = arena.take(*p.shape).baddbmm_(part, values, beta=0).mul_(p)
+                    sums = torch.sum(scores, 2, keepdim=True, out=arena.take(*p.shape[:2], 1))
                     scores.addcmul_(p, sums, value=-1)
                     q_grad[:, queries].baddbmm_(scores, k, beta=0, alpha=scale)
                     k_grad.baddbmm_(scores.mT, q[:, queries], beta=earlier, alpha=scale)
 
     def _chunk(self, q: Tensor, keys: Tensor, queries: slice) -> Tensor:
-        scores = self._stack.take(len(q), queries.stop - queries.start, keys.shape[2])
+        scores = self._arena.take(len(q), queries.stop - queries.start, keys.shape[2])
         return probabilities(q[:, queries], keys, self._mask, scores, queries.start)
 
-    def _transposed(self, grid: Tensor) -> Tensor:
+    def _transposed(self, padded: Tensor) -> Tensor:
         """MKL's small products take three times as long if they must transpose this operand."""
-        flipped = grid.mT
-        return self._stack.take(*flipped.shape).copy_(flipped)
+        flipped = padded.mT
+        return self._arena.take(*flipped.shape).copy_(flipped)
 
 
 def probabilities(q: Tensor, keys: Tensor, mask: Mask, out: Tensor, first_query: int = 0) -> Tensor:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from scrimp.memory._arena import Stack
+from scrimp.memory._arena import Arena
 from scrimp.ops._gemm import gemm
-from scrimp.ops._geometry import WIDEN_ELEMENTS, Tiling, spans, weight_block
+from scrimp.ops._geometry import UPCAST_ELEMENTS, Tiling, spans, weight_block
 from scrimp.ops._weights import Weight
 
 
@@ -16,12 +16,12 @@ from scrimp.ops._weights import Weight
 class Compute:
     """Where one pass keeps its tensors, and how it multiplies them."""
 
-    stack: Stack
+    arena: Arena
     dtype: torch.dtype  # of the operands of matrix products
     tiling: Tiling
 
     def take(self, *shape: int) -> Tensor:
-        return self.stack.take(*shape, dtype=self.dtype)
+        return self.arena.take(*shape, dtype=self.dtype)
 
     def linear(
         self, x: Tensor, weight: Weight, out: Tensor | None = None, *, add: bool = False
@@ -64,25 +64,25 @@ class Compute:
         height = weight.operand.shape[0]
         for block in spans(height, weight_block(height)):
             total, columns = _rows(weight.grad, block), _columns(grad, block)
-            with self.stack.frame():
+            with self.arena.frame():
                 part = total if total.dtype == self.dtype else self.take(*total.shape).zero_()
                 for rows, tiled in self._tiles(x.shape[0]):
                     gemm(part, _rows(columns, rows).T, _rows(x, rows), add=True, tiled=tiled)
                 if part is not total:
-                    self.add_widened(total, part)
+                    self.add_upcast(total, part)
 
-    def add_widened(self, total: Tensor, part: Tensor) -> None:
+    def add_upcast(self, total: Tensor, part: Tensor) -> None:
         """`total += part`. With mixed types, torch would allocate a whole converted copy."""
         if total.dtype == part.dtype:
             total += part
             return
         total, part = total.view(-1), part.view(-1)
-        for span in spans(len(total), WIDEN_ELEMENTS):
-            with self.stack.frame():
-                total[span].add_(self.stack.cast(part[span], total.dtype))
+        for span in spans(len(total), UPCAST_ELEMENTS):
+            with self.arena.frame():
+                total[span].add_(self.arena.cast(part[span], total.dtype))
 
     def _tiles(self, count: int) -> Iterator[tuple[slice, bool]]:
-        return ((s, s.stop - s.start in self.tiling.tiles) for s in self.tiling.cut(count))
+        return ((s, s.stop - s.start in self.tiling.tiles) for s in self.tiling.split(count))
 
 
 # Most spans cover everything, and inside a recurrence even a view costs time.

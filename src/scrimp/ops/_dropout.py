@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from scrimp.memory._arena import Stack
+from scrimp.memory._arena import Arena
 from scrimp.ops._geometry import DROPOUT_POOL
 from scrimp.utils._keys import Stream, keyed_bits
 
@@ -42,10 +42,10 @@ class KeyedDropout:
         offsets = ((token_keys * _multiplier(site)) >> (64 - _OFFSET_BITS)) & (DROPOUT_POOL - 1)
         return torch.index_select(self._pool.unfold(0, out.shape[1], 1), 0, offsets, out=out)
 
-    def drop_(self, x: Tensor, token_keys: Tensor, site: int, stack: Stack) -> Tensor:
+    def drop_(self, x: Tensor, token_keys: Tensor, site: int, arena: Arena) -> Tensor:
         """Apply the masks in place. The same call on a gradient is the backward pass."""
-        with stack.frame():
-            return x.mul_(stack.cast(self.mask(token_keys, site, stack.take(*x.shape)), x.dtype))
+        with arena.frame():
+            return x.mul_(arena.cast(self.mask(token_keys, site, arena.take(*x.shape)), x.dtype))
 
 
 @cache

@@ -6,56 +6,56 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from scrimp.memory._arena import Stack
+from scrimp.memory._arena import Arena
 from scrimp.ops._geometry import spans
 from scrimp.sparse._rows import add_rows_
 from scrimp.sparse._shard import Shard, rows_in_a_round
 
 
-class Table(Protocol):
-    def embed(self, ids: Tensor, stack: Stack) -> Tensor: ...
+class Embedding(Protocol):
+    def embed(self, ids: Tensor, arena: Arena) -> Tensor: ...
 
     def backward(self, ids: Tensor, grad: Tensor) -> None:
         """Add to the touched rows only. May overwrite `grad`."""
 
 
 @dataclass(frozen=True)
-class WholeTable:
+class DenseEmbedding:
     value: Tensor
     grad: Tensor
 
-    def embed(self, ids: Tensor, stack: Stack) -> Tensor:
+    def embed(self, ids: Tensor, arena: Arena) -> Tensor:
         dim = self.value.shape[1]
-        return torch.index_select(self.value, 0, ids, out=stack.take(len(ids), dim)).mul_(dim**0.5)
+        return torch.index_select(self.value, 0, ids, out=arena.take(len(ids), dim)).mul_(dim**0.5)
 
     def backward(self, ids: Tensor, grad: Tensor) -> None:
         add_rows_(self.grad, ids, grad, gain=grad.shape[1] ** 0.5)
 
 
 @dataclass(frozen=True)
-class TaggedTable:
+class TaggedEmbedding:
     """Adds one learned vector to every row that is looked up."""
 
-    table: Table
+    embedding: Embedding
     tag: Tensor
     tag_grad: Tensor
 
-    def embed(self, ids: Tensor, stack: Stack) -> Tensor:
-        return self.table.embed(ids, stack).add_(self.tag, alpha=len(self.tag) ** 0.5)
+    def embed(self, ids: Tensor, arena: Arena) -> Tensor:
+        return self.embedding.embed(ids, arena).add_(self.tag, alpha=len(self.tag) ** 0.5)
 
     def backward(self, ids: Tensor, grad: Tensor) -> None:
         self.tag_grad.add_(grad.sum(0), alpha=len(self.tag) ** 0.5)
-        self.table.backward(ids, grad)
+        self.embedding.backward(ids, grad)
 
 
 @dataclass(frozen=True)
-class ShardedTable:
+class DistributedEmbedding:
     """Transient: a few rounds' worth of rows, outside the stack."""
 
     shard: Shard
 
-    def embed(self, ids: Tensor, stack: Stack) -> Tensor:
-        out = stack.take(len(ids), self.shard.weight.shape[1])
+    def embed(self, ids: Tensor, arena: Arena) -> Tensor:
+        out = arena.take(len(ids), self.shard.weight.shape[1])
         for span in spans(len(out), rows_in_a_round(out)):
             rows, places = torch.unique(ids[span], return_inverse=True)
             torch.index_select(self.shard.fetch(rows), 0, places, out=out[span])

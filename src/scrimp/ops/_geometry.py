@@ -7,9 +7,9 @@ from scrimp.memory._sizes import round_up
 
 QUERY_CHUNK = 128  # queries scored at once, which keeps attention's memory linear in length
 _SHORT = 64  # up to this width, attention's probabilities are cheaper to keep than to compute again
-WIDEN_ELEMENTS = 2**18  # of a bf16 weight gradient, converted to fp32 at once
+UPCAST_ELEMENTS = 2**18  # of a bf16 weight gradient, converted to fp32 at once
 DROPOUT_POOL = 2**16  # windows that a dropout mask is chosen from
-_NARROWEST_GRID = 16  # torch's CPU softmax is five times slower on rows below one vector
+_NARROWEST_PADDING = 16  # torch's CPU softmax is five times slower on rows below one vector
 _WEIGHT_BLOCK = 4096  # MKL's buffers, and bf16 weight gradients, grow with a matrix's height
 
 
@@ -17,16 +17,16 @@ def spans(total: int, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, total)) for start in range(0, total, step))
 
 
-def grid_width(longest: int) -> int:
+def padded_width(longest: int) -> int:
     """Slots for each sentence when attention lays them side by side."""
-    return max(longest, _NARROWEST_GRID)
+    return max(longest, _NARROWEST_PADDING)
 
 
 def keeps_probabilities(queries: int, keys: int) -> bool:
     return queries <= _SHORT and keys <= _SHORT
 
 
-def cell_tape(kind: str, hidden: int, projected: int) -> int:
+def saved_per_row(kind: str, hidden: int, projected: int) -> int:
     """Values that a recurrent cell keeps for each row."""
     if kind == "lstm":
         return 7 * hidden + 2 * projected
@@ -53,7 +53,7 @@ class Tiling:
         """The fewest rows from `rows` up that the tiles cover exactly."""
         return round_up(rows, self.tiles[-1]) if self.tiles else rows
 
-    def cut(self, rows: int) -> Iterator[slice]:
+    def split(self, rows: int) -> Iterator[slice]:
         """Whole tiles, largest first, then whatever is left."""
         start = 0
         for tile in self.tiles:

@@ -41,18 +41,18 @@ class ChunkedLoss:
         With `scale` (N), also take the gradients of `(scale * loss).sum()`: add the weight's and
         the bias's to their own, and write the rows' to `hidden_grad`, which may be `hidden`.
         """
-        stack = compute.stack
+        arena = compute.arena
         exact = torch.promote_types(compute.dtype, torch.float32)
         losses = torch.empty(len(hidden), dtype=exact, device=hidden.device)
         for rows in spans(len(hidden), self.chunk_rows):
-            with stack.frame():
+            with arena.frame():
                 counted = target[rows] != self.ignore_index
                 classes = (target[rows] * counted)[:, None]
-                x = stack.cast(hidden[rows], compute.dtype)
+                x = arena.cast(hidden[rows], compute.dtype)
                 product = compute.linear(x, self.weight)
                 if self.bias is not None:
                     product += self.bias.operand
-                logits = stack.cast(product, exact)
+                logits = arena.cast(product, exact)
                 losses[rows] = self._log_softmax_and_loss(logits, classes).where(counted, 0)
                 if scale is None:
                     continue

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from scrimp.ops._compute import Compute
-from scrimp.ops._geometry import grid_width
+from scrimp.ops._geometry import padded_width
 
 
 class Packing:
@@ -26,7 +26,7 @@ class Packing:
         self.sentences = len(sizes)
         self.tokens = int(sizes.sum())
         self.rows = compute.tiling.pad(self.tokens)
-        self.width = grid_width(int(sizes.max()))
+        self.width = padded_width(int(sizes.max()))
 
         filled = np.arange(self.width) < sizes[:, None]
         self.sentence_of_token, self.position_of_token = np.nonzero(filled)
@@ -36,43 +36,43 @@ class Packing:
         bias = np.where(filled, 0, -np.inf).astype(np.float32)
         self.key_bias = self._on_device(bias[:, None, None, :])  # hides empty slots as keys
 
-    def fill(self, per_token: NDArray[np.integer], filler: int = 0) -> NDArray[np.int64]:
+    def fill(self, per_token: NDArray[np.integer], pad_value: int = 0) -> NDArray[np.int64]:
         """One value for each row, from one for each token."""
-        per_row = np.full(self.rows, filler, np.int64)
+        per_row = np.full(self.rows, pad_value, np.int64)
         per_row[: self.tokens] = per_token
         return per_row
 
-    def column(self, per_token: NDArray[np.integer], filler: int = 0) -> Tensor:
-        return self._on_device(self.fill(per_token, filler))
+    def column(self, per_token: NDArray[np.integer], pad_value: int = 0) -> Tensor:
+        return self._on_device(self.fill(per_token, pad_value))
 
-    def to_grid(self, packed: Tensor, parts: int, heads: int) -> Tensor:
+    def pad(self, packed: Tensor, parts: int, heads: int) -> Tensor:
         """Spread `parts` side-by-side projections over as many fp32 grids.
 
         Empty slots get the first row, which does no harm to hidden keys or to unused queries.
         """
-        stack, size = self._compute.stack, packed.shape[1] // (parts * heads)
-        grids = stack.take(parts, self.sentences * heads, self.width, size)
-        with stack.frame():
+        arena, size = self._compute.arena, packed.shape[1] // (parts * heads)
+        padded = arena.take(parts, self.sentences * heads, self.width, size)
+        with arena.frame():
             index = self._index("slots", parts, heads)
-            moved = grids if packed.dtype == grids.dtype else self._compute.take(*grids.shape)
+            moved = padded if packed.dtype == padded.dtype else self._compute.take(*padded.shape)
             torch.index_select(packed.view(-1, size), 0, index, out=moved.view(-1, size))
-            return grids.copy_(moved)
+            return padded.copy_(moved)
 
-    def gradient_grid(self, packed: Tensor, heads: int) -> Tensor:
+    def pad_gradient(self, packed: Tensor, heads: int) -> Tensor:
         """One grid, with zeros in its empty slots."""
-        grid = self.to_grid(packed, 1, heads)[0]
+        padded = self.pad(packed, 1, heads)[0]
         if self.tokens < self.sentences * self.width:
-            with self._compute.stack.frame():
+            with self._compute.arena.frame():
                 empty = self._index("empty", 1, heads)
-                grid.view(-1, grid.shape[2]).index_fill_(0, empty, 0)
-        return grid
+                padded.view(-1, padded.shape[2]).index_fill_(0, empty, 0)
+        return padded
 
-    def from_grid(self, grids: Tensor, out: Tensor) -> Tensor:
-        """The inverse of `to_grid`."""
-        stack, (parts, count, _, size) = self._compute.stack, grids.shape
-        with stack.frame():
+    def unpad(self, padded: Tensor, out: Tensor) -> Tensor:
+        """The inverse of `pad`."""
+        arena, (parts, count, _, size) = self._compute.arena, padded.shape
+        with arena.frame():
             index = self._index("tokens", parts, count // self.sentences)
-            slots = stack.cast(grids, out.dtype).view(-1, size)
+            slots = arena.cast(padded, out.dtype).view(-1, size)
             torch.index_select(slots, 0, index, out=out[: self.tokens].view(-1, size))
         if self.tokens < self.rows:
             out[self.tokens :].zero_()
@@ -95,9 +95,9 @@ class Packing:
             shape = np.broadcast_shapes(first.shape, offsets.shape)
             self._indices[key] = self._on_device(first), self._on_device(offsets), shape
         left, right, shape = self._indices[key]
-        return torch.add(left, right, out=self._compute.stack.take(*shape, dtype=torch.int64)).view(
+        return torch.add(left, right, out=self._compute.arena.take(*shape, dtype=torch.int64)).view(
             -1
         )
 
     def _on_device(self, array: NDArray[np.generic]) -> Tensor:
-        return torch.from_numpy(array).to(self._compute.stack.device)
+        return torch.from_numpy(array).to(self._compute.arena.device)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from scrimp.checkpoint._saving import Saved
-from scrimp.ops._embeddings import ShardedTable, Table, WholeTable
+from scrimp.ops._embeddings import DenseEmbedding, DistributedEmbedding, Embedding
 from scrimp.sparse._shard import Shard
 
 
@@ -29,15 +29,15 @@ class Weights:
         operand_dtype: torch.dtype,
         *,
         trainable: bool,
-        narrowed: Collection[str],
+        mixed_precision: Collection[str],
         shards: Mapping[str, Shard],
     ) -> None:
-        """Products read the `narrowed` weights in `operand_dtype`. `shards` stay where they are."""
+        """The `mixed_precision` weights get a copy in `operand_dtype`. `shards` are not copied."""
         self.shapes, self.shards = shapes, shards
         self.dense_shapes = {name: shape for name, shape in shapes.items() if name not in shards}
         self.values = torch.empty(_count(self.dense_shapes), dtype=torch.float32, device=device)
         self.grads = self.values.new_zeros(len(self.values) if trainable else 0)
-        copied = {} if operand_dtype == torch.float32 else {n: shapes[n] for n in narrowed}
+        copied = {} if operand_dtype == torch.float32 else {n: shapes[n] for n in mixed_precision}
         operands = _views(self.values.new_empty(_count(copied), dtype=operand_dtype), copied)
         grads = self.named(self.grads) if trainable else {}
         self._weights = {
@@ -56,10 +56,10 @@ class Weights:
         held = sum(t.nbytes for t in (self.values, *copies, *(shard.weight for shard in shards)))
         return held, self.grads.nbytes + sum(shard.gradient.values.nbytes for shard in shards)
 
-    def table(self, name: str) -> Table:
+    def embedding(self, name: str) -> Embedding:
         if name in self.shards:
-            return ShardedTable(self.shards[name])
-        return WholeTable(self[name].value, self[name].grad)
+            return DistributedEmbedding(self.shards[name])
+        return DenseEmbedding(self[name].value, self[name].grad)
 
     def named(self, flat: Tensor) -> dict[str, Tensor]:
         """View any buffer with one element for each dense parameter under their names."""

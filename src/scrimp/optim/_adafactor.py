@@ -8,7 +8,7 @@ from torch import Tensor
 from scrimp.checkpoint._saving import Saved
 from scrimp.memory._windows import WINDOW, sum_of_squares
 from scrimp.optim._kinds import factors
-from scrimp.optim._rule import Dense, Zeros
+from scrimp.optim._rule import FlatParameters, Zeros
 
 _DECAY = -0.8
 _TINY = 1e-30
@@ -20,14 +20,14 @@ class Adafactor:
     So `--lr` means what it does for AdamW. The state is small, and every rank keeps all of it.
     """
 
-    def __init__(self, dense: Dense, zeros: Zeros) -> None:
+    def __init__(self, dense: FlatParameters, zeros: Zeros) -> None:
         self._dense = dense
         self._counts = {name: (factors(shape),) for name, shape in dense.shapes.items()}
         self._state = dense.values.new_zeros(sum(count for (count,) in self._counts.values()))
 
     def apply(self, rate: float, decay: float, step: int) -> None:
         dense, share = self._dense, step**_DECAY
-        dense.ranks.spread_from_owners_(dense.grads, dense.sections)
+        dense.ranks.all_gather_(dense.grads, dense.shard_sizes)
         sizes = [math.prod(shape) for shape in dense.shapes.values()]
         values, grads = (torch.split(flat, sizes) for flat in (dense.values, dense.grads))
         states = torch.split(self._state, [count for (count,) in self._counts.values()])

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from scrimp.checkpoint._saving import Saved
 from scrimp.memory._windows import windows
-from scrimp.optim._rule import Dense, Zeros
+from scrimp.optim._rule import FlatParameters, Zeros
 
 BETAS = (0.9, 0.98)
 EPS = 1e-8
@@ -18,7 +18,7 @@ _fused_adamw = getattr(torch, "_fused_adamw_", None)
 class AdamW:
     """Equals `torch.optim.AdamW`. Each rank keeps the moments of its own section."""
 
-    def __init__(self, dense: Dense, zeros: Zeros) -> None:
+    def __init__(self, dense: FlatParameters, zeros: Zeros) -> None:
         self._dense = dense
         count = len(dense.own(dense.values))
         self._moments = {name: zeros(count, torch.float32) for name in ("exp_avg", "exp_avg_sq")}
@@ -32,11 +32,13 @@ class AdamW:
             arrays = (windows(array, changing=True) for array in (values, grads, mean, square))
             for value, grad, first, second in zip(*arrays, strict=True):
                 adamw_(value, grad, first, second, rate, decay, step)
-        dense.ranks.spread_from_owners_(dense.values, dense.sections)
+        dense.ranks.all_gather_(dense.values, dense.shard_sizes)
 
     def saved(self) -> list[Saved]:
-        shapes, sections = self._dense.shapes, self._dense.sections
-        return [Saved(shapes, array, sections).under(name) for name, array in self._moments.items()]
+        shapes, shard_sizes = self._dense.shapes, self._dense.shard_sizes
+        return [
+            Saved(shapes, array, shard_sizes).under(name) for name, array in self._moments.items()
+        ]
 
 
 def adamw_(

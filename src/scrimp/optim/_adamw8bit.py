@@ -7,7 +7,7 @@ from scrimp.checkpoint._saving import Saved
 from scrimp.memory._windows import WINDOW, windows
 from scrimp.optim._adamw import adamw_
 from scrimp.optim._kinds import BLOCK
-from scrimp.optim._rule import Dense, Zeros
+from scrimp.optim._rule import FlatParameters, Zeros
 
 _GOLDEN = 0.6180339887498949
 
@@ -19,8 +19,8 @@ class _Moment:
     value, which changes by less than one code at a time, would never decay.
     """
 
-    def __init__(self, dense: Dense, zeros: Zeros, dtype: torch.dtype, roots: int) -> None:
-        self._blocks = [-(-count // BLOCK) for count in dense.sections]
+    def __init__(self, dense: FlatParameters, zeros: Zeros, dtype: torch.dtype, roots: int) -> None:
+        self._blocks = [-(-count // BLOCK) for count in dense.shard_sizes]
         own = self._blocks[dense.ranks.rank]
         self.codes, self.scales = zeros(own * BLOCK, dtype), dense.values.new_zeros(own)
         self._top, self._roots, self._signed = torch.iinfo(dtype).max, roots, dtype.is_signed
@@ -56,7 +56,7 @@ class _Moment:
 class AdamW8bit:
     """Each update is exact, from the rounded moments. Transient: three windows."""
 
-    def __init__(self, dense: Dense, zeros: Zeros) -> None:
+    def __init__(self, dense: FlatParameters, zeros: Zeros) -> None:
         self._dense = dense
         self._mean = _Moment(dense, zeros, torch.int8, roots=2)
         self._square = _Moment(dense, zeros, torch.uint8, roots=3)
@@ -78,7 +78,7 @@ class AdamW8bit:
             self._mean.encode_(mean, mean_codes, start, step)
             self._square.encode_(square, square_codes, start, step)
             del mean, square  # before the next two are made
-        dense.ranks.spread_from_owners_(dense.values, dense.sections)
+        dense.ranks.all_gather_(dense.values, dense.shard_sizes)
 
     def saved(self) -> list[Saved]:
         return self._mean.saved("exp_avg") + self._square.saved("exp_avg_sq")

@@ -7,26 +7,28 @@ from torch import Tensor
 
 from scrimp.checkpoint._saving import Saved
 from scrimp.memory._windows import windows
-from scrimp.optim._rule import Dense, Zeros
+from scrimp.optim._rule import FlatParameters, Zeros
 from scrimp.sparse._shard import Shard
 
 
-class Average:
+class EMA:
     """Exponential, over about the last `updates`, or the last ninth of the run if that is less.
 
     Each rank keeps that of its own section. Transient: two windows.
     """
 
     def __init__(
-        self, dense: Dense, shards: Mapping[str, Shard], updates: int, zeros: Zeros
+        self, dense: FlatParameters, shards: Mapping[str, Shard], updates: int, zeros: Zeros
     ) -> None:
         self._dense, self._shards, self._updates = dense, shards, updates
         self._means = zeros(len(dense.own(dense.values)), torch.float32)
-        self._table_means = {name: torch.zeros_like(each.weight) for name, each in shards.items()}
+        self._embedding_means = {
+            name: torch.zeros_like(each.weight) for name, each in shards.items()
+        }
         for value, mean in self._windows():
             mean.copy_(value)
 
-    def follow(self, step: int) -> None:
+    def update(self, step: int) -> None:
         share = max(1 / self._updates, 9 / (step + 8))
         for value, mean in self._windows():
             mean.lerp_(value, share)
@@ -37,14 +39,18 @@ class Average:
             held = value.clone()
             value.copy_(mean)
             mean.copy_(held)
-        self._dense.ranks.spread_from_owners_(self._dense.values, self._dense.sections)
+        self._dense.ranks.all_gather_(self._dense.values, self._dense.shard_sizes)
 
     def saved(self) -> list[Saved]:
-        dense = Saved(self._dense.shapes, self._means, self._dense.sections)
-        tables = (self._shards[name].saved(name, mean) for name, mean in self._table_means.items())
-        return [part.under("average") for part in (dense, *tables)]
+        dense = Saved(self._dense.shapes, self._means, self._dense.shard_sizes)
+        embeddings = (
+            self._shards[name].saved(name, mean) for name, mean in self._embedding_means.items()
+        )
+        return [part.under("average") for part in (dense, *embeddings)]
 
     def _windows(self) -> Iterator[tuple[Tensor, Tensor]]:
-        tables = ((self._shards[name].weight, mean) for name, mean in self._table_means.items())
-        for values, means in ((self._dense.own(self._dense.values), self._means), *tables):
+        embeddings = (
+            (self._shards[name].weight, mean) for name, mean in self._embedding_means.items()
+        )
+        for values, means in ((self._dense.own(self._dense.values), self._means), *embeddings):
             yield from zip(windows(values), windows(means, changing=True), strict=True)

@@ -10,13 +10,13 @@ from scrimp.memory._windows import sum_of_squares
 from scrimp.optim._adafactor import Adafactor
 from scrimp.optim._adamw import BETAS, EPS, AdamW
 from scrimp.optim._adamw8bit import AdamW8bit
-from scrimp.optim._ema import Average
+from scrimp.optim._ema import EMA
 from scrimp.optim._kinds import Kind
-from scrimp.optim._rule import Dense, Rule, Zeros
+from scrimp.optim._rule import FlatParameters, Rule, Zeros
 from scrimp.sparse._rules import RowRule
 from scrimp.sparse._shard import Shard
 
-_RULES: dict[Kind, Callable[[Dense, Zeros], Rule]] = {
+_RULES: dict[Kind, Callable[[FlatParameters, Zeros], Rule]] = {
     "adamw": AdamW,
     "adamw8bit": AdamW8bit,
     "adafactor": Adafactor,
@@ -31,27 +31,27 @@ class Optimizer:
 
     def __init__(
         self,
-        dense: Dense,
+        dense: FlatParameters,
         shards: Mapping[str, Shard],
         kind: Kind,
         *,
         weight_decay: float,
         clip_norm: float,
-        average: int = 0,
-        streamed: Zeros | None = None,
+        ema: int = 0,
+        offloaded: Zeros | None = None,
     ) -> None:
         self._dense, self._shards = dense, shards
         self._weight_decay, self._clip_norm = weight_decay, clip_norm
-        zeros = streamed or (lambda count, dtype: dense.values.new_zeros(count, dtype=dtype))
+        zeros = offloaded or (lambda count, dtype: dense.values.new_zeros(count, dtype=dtype))
         self._rule = _RULES[kind](dense, zeros)
         self._row_rules = {n: RowRule(shard, "adam", BETAS, EPS) for n, shard in shards.items()}
-        self.average = Average(dense, shards, average, zeros) if average else None
+        self.ema = EMA(dense, shards, ema, zeros) if ema else None
         self.steps = 0
 
     def step(self, rate: float) -> float:
         """Apply the gradients and return their norm. If that is not finite, nothing changes."""
         dense = self._dense
-        dense.ranks.sum_to_owners_(dense.grads, dense.sections)
+        dense.ranks.reduce_scatter_(dense.grads, dense.shard_sizes)
         own = [dense.own(dense.grads), *(shard.gradient.values for shard in self._shards.values())]
         norm = math.sqrt(dense.ranks.sum(sum(map(sum_of_squares, own)))[0])
         if not math.isfinite(norm):
@@ -63,8 +63,8 @@ class Optimizer:
         self._rule.apply(rate, self._weight_decay, self.steps)
         for rule in self._row_rules.values():
             rule.apply(rate, self.steps)
-        if self.average:
-            self.average.follow(self.steps)
+        if self.ema:
+            self.ema.update(self.steps)
         return norm
 
     def held_bytes(self) -> int:
@@ -72,4 +72,4 @@ class Optimizer:
 
     def saved(self) -> list[Saved]:
         rows = [part for name, rule in self._row_rules.items() for part in rule.saved(name)]
-        return self._rule.saved() + rows + (self.average.saved() if self.average else [])
+        return self._rule.saved() + rows + (self.ema.saved() if self.ema else [])

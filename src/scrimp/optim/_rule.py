@@ -10,13 +10,13 @@ from torch import Tensor
 from scrimp.checkpoint._saving import Saved
 from scrimp.distributed._group import Ranks
 from scrimp.memory._windows import Array
-from scrimp.optim._kinds import sections
+from scrimp.optim._kinds import shard_sizes
 
 Zeros = Callable[[int, torch.dtype], Array]  # makes room for state, in memory or streamed
 
 
 @dataclass(frozen=True)
-class Dense:
+class FlatParameters:
     """The weights that every rank holds, end to end, and their gradients."""
 
     shapes: Mapping[str, tuple[int, ...]]
@@ -25,11 +25,11 @@ class Dense:
     ranks: Ranks
 
     @property
-    def sections(self) -> list[int]:
-        return sections(len(self.values), self.ranks.size)
+    def shard_sizes(self) -> list[int]:
+        return shard_sizes(len(self.values), self.ranks.size)
 
     def own(self, flat: Tensor) -> Tensor:
-        return torch.split(flat, self.sections)[self.ranks.rank]
+        return torch.split(flat, self.shard_sizes)[self.ranks.rank]
 
 
 class Rule(Protocol):

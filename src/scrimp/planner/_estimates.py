@@ -13,7 +13,7 @@ from pathlib import Path
 from scrimp.memory._sizes import round_up
 
 
-def steady(
+def stable_estimate(
     name: str, measured: int, step: int, earlier: int | None = None, *, for_later: bool = False
 ) -> int:
     """A multiple of `step` that is at least `measured`, and the same for measurements nearby.

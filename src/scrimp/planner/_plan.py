@@ -16,7 +16,7 @@ _CHUNK_COST = 0.1  # of one more chunk of the loss, against one more piece
 _RECOMPUTE_COST = 0.25  # of a block's forward and backward; its output projection is not redone
 
 
-class Piece(NamedTuple):
+class MicroBatch(NamedTuple):
     """One micro-batch."""
 
     span: slice  # of the batch's sentences
@@ -39,7 +39,7 @@ class Plan:
     smallest_workspace: int  # holds the worst single sentence of every phase
     earlier_peak: int = 0  # of a phase that ends before this one begins
     measured_runtime: int = 0  # before it was rounded up for `fixed_parts`
-    streams: bool = False  # whether the optimizer's state waits outside the budget
+    offloads: bool = False  # whether the optimizer's state waits outside the budget
     in_memory_bytes: int = 0  # the smallest budget at which it does not
 
     @property
@@ -61,43 +61,45 @@ class Plan:
         smaller = max(self.workspace_bytes // 2, self.smallest_workspace)
         return replace(self, workspace_bytes=smaller) if smaller < self.workspace_bytes else None
 
-    def training_pieces(self, lengths: Lengths) -> list[Piece]:
+    def split_for_training(self, lengths: Lengths) -> list[MicroBatch]:
         """The fastest way to run a batch: few pieces with recomputation, or more without."""
         blocks = self.footprint.blocks
 
         def longest_runs(recomputed: int) -> list[slice]:
-            return self._cut(lengths, partial(self._trains, recomputed=recomputed))
+            return self._split(lengths, partial(self._trains, recomputed=recomputed))
 
         plain = longest_runs(0)
         if len(plain) <= 1:
-            return self._training_pieces(lengths, plain)
-        cuts = [plain, *(longest_runs(n) for n in {blocks // 2, blocks} - {0})]
+            return self._micro_batches(lengths, plain)
+        splits = [plain, *(longest_runs(n) for n in {blocks // 2, blocks} - {0})]
         # Filling each piece in turn leaves a short last one, and the others recomputing for it.
-        evened = [_even_runs(lengths, count) for count in sorted({*map(len, cuts)})]
-        cuts += [c for c in evened if all(self._trains(_shape(lengths, s), blocks) for s in c)]
-        options = [self._training_pieces(lengths, spans) for spans in cuts]
+        evened = [_even_split(lengths, count) for count in sorted({*map(len, splits)})]
+        splits += [c for c in evened if all(self._trains(_shape(lengths, s), blocks) for s in c)]
+        options = [self._micro_batches(lengths, spans) for spans in splits]
 
-        def cost(piece: Piece) -> float:
-            tokens = sum(self.tiling.pad(sum(side[piece.span])) for side in lengths) / 2
-            redone = _RECOMPUTE_COST * piece.recomputed / max(1, blocks)
-            chunks = -(-sum(lengths[1][piece.span]) // piece.loss_rows)
+        def cost(micro_batch: MicroBatch) -> float:
+            tokens = sum(self.tiling.pad(sum(side[micro_batch.span])) for side in lengths) / 2
+            redone = _RECOMPUTE_COST * micro_batch.recomputed / max(1, blocks)
+            chunks = -(-sum(lengths[1][micro_batch.span]) // micro_batch.loss_rows)
             return tokens * (1 + redone) + self.profile.micro_batch_cost * (
                 1 + _CHUNK_COST * chunks
             )
 
-        return min(options, key=lambda pieces: sum(map(cost, pieces)))
+        return min(options, key=lambda micro_batches: sum(map(cost, micro_batches)))
 
-    def scoring_pieces(self, lengths: Lengths) -> list[Piece]:
+    def split_for_scoring(self, lengths: Lengths) -> list[MicroBatch]:
         def fits(shape: Shape, loss_rows: int = FEWEST_LOSS_ROWS) -> bool:
             need = self.footprint.scoring_bytes(shape, self.tiling, loss_rows)
             return need <= self.workspace_bytes
 
         return [
-            Piece(span, 0, next(filter(partial(fits, _shape(lengths, span)), self._loss_rows())))
-            for span in self._cut(lengths, fits)
+            MicroBatch(
+                span, 0, next(filter(partial(fits, _shape(lengths, span)), self._loss_rows()))
+            )
+            for span in self._split(lengths, fits)
         ]
 
-    def search_spans(self, lengths: Lengths, beam: int) -> list[slice]:
+    def split_for_search(self, lengths: Lengths, beam: int) -> list[slice]:
         """Batches to search, given each source's length and its translation's longest."""
 
         def fits(shape: Shape) -> bool:
@@ -106,21 +108,21 @@ class Plan:
                 and self.footprint.search_bytes(shape, self.tiling, beam) <= self.workspace_bytes
             )
 
-        return self._cut(lengths, fits)
+        return self._split(lengths, fits)
 
     def _trains(self, shape: Shape, recomputed: int, loss_rows: int = FEWEST_LOSS_ROWS) -> bool:
         need = self.footprint.training_bytes(shape, self.tiling, recomputed, loss_rows)
         return need <= self.workspace_bytes
 
-    def _training_pieces(self, lengths: Lengths, spans: list[slice]) -> list[Piece]:
+    def _micro_batches(self, lengths: Lengths, spans: list[slice]) -> list[MicroBatch]:
         """Each with as little recomputation, and then as large chunks of the loss, as fit."""
-        pieces = []
+        micro_batches = []
         for span in spans:
             fits = partial(self._trains, _shape(lengths, span))
             recomputed = next(filter(fits, range(self.footprint.blocks + 1)))
             rows = next(filter(partial(fits, recomputed), self._loss_rows()))
-            pieces.append(Piece(span, recomputed, rows))
-        return pieces
+            micro_batches.append(MicroBatch(span, recomputed, rows))
+        return micro_batches
 
     def _loss_rows(self) -> Iterator[int]:
         rows = self.profile.loss_rows
@@ -128,7 +130,7 @@ class Plan:
             yield rows
             rows //= 2
 
-    def _cut(self, lengths: Lengths, fits: Callable[[Shape], bool]) -> list[slice]:
+    def _split(self, lengths: Lengths, fits: Callable[[Shape], bool]) -> list[slice]:
         """The longest runs of sentences that fit, one after another, and never an empty one."""
         count, spans, start = len(lengths[0]), [], 0
 
@@ -148,8 +150,8 @@ def _shape(lengths: Lengths, span: slice) -> Shape:
     return Shape(len(sources), sum(sources), sum(targets), max(sources), max(targets))
 
 
-def _even_runs(lengths: Lengths, count: int) -> list[slice]:
+def _even_split(lengths: Lengths, count: int) -> list[slice]:
     """About so many, with about as many tokens each."""
     ends = list(accumulate(map(sum, zip(*lengths, strict=True))))
-    cuts = {bisect_left(ends, ends[-1] * part / count) + 1 for part in range(1, count + 1)}
-    return [slice(*pair) for pair in pairwise(sorted({0, *cuts}))]
+    splits = {bisect_left(ends, ends[-1] * part / count) + 1 for part in range(1, count + 1)}
+    return [slice(*pair) for pair in pairwise(sorted({0, *splits}))]

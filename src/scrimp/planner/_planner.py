@@ -80,7 +80,7 @@ def plan_training(
     batch: BatchSize,
     state: State,
     *,
-    can_stream: bool = False,
+    can_offload: bool = False,
     text_bytes: int = 0,
     earlier_peak: int = 0,
 ) -> Plan:
@@ -106,13 +106,13 @@ def plan_training(
     # Each forward product has two more in backward.
     phase = _Phase(_TRAINING_TILINGS, 3, worst_sentence, whole_batch, earlier_peak)
 
-    def planned(*, streamed: bool) -> Plan:
-        held = state.parts(model, is_host=machine.is_host, streamed=streamed)
+    def planned(*, offloaded: bool) -> Plan:
+        held = state.parts(model, is_host=machine.is_host, offloaded=offloaded)
         parts = _common_parts(model, machine, text_bytes) | held
-        return replace(_share_out(model, machine, budget, parts, phase), streams=streamed)
+        return replace(_share_out(model, machine, budget, parts, phase), offloads=offloaded)
 
-    roomy = planned(streamed=False)
-    lean = min(roomy, planned(streamed=can_stream), key=lambda plan: plan.minimum_bytes)
+    roomy = planned(offloaded=False)
+    lean = min(roomy, planned(offloaded=can_offload), key=lambda plan: plan.minimum_bytes)
     chosen = roomy if roomy.fits else lean
     return replace(chosen, minimum_bytes=lean.minimum_bytes, in_memory_bytes=roomy.minimum_bytes)
 

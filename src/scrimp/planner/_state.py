@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from scrimp.memory._sizes import MIB
-from scrimp.optim._kinds import Kind, sections, state_bytes
+from scrimp.optim._kinds import Kind, shard_sizes, state_bytes
 from scrimp.planner._footprint import Footprint
 
 _WINDOWS = 2 * MIB  # one of each moment, while they are streamed
@@ -17,10 +17,10 @@ class State:
     optimizer: Kind = "adamw"
     ranks: int = 1
     touched_rows: tuple[int, ...] = ()  # for each sharded table, the most in one update
-    averaged: bool = False
+    has_ema: bool = False
 
     @property
-    def streamable_bytes(self) -> int:
+    def offloadable_bytes(self) -> int:
         return self._bytes(self.ranks)[0]
 
     @property
@@ -28,23 +28,25 @@ class State:
         """Of the dense weights' optimizer state in a checkpoint."""
         return sum(self._bytes(1))
 
-    def parts(self, model: Footprint, *, is_host: bool, streamed: bool) -> dict[str, int]:
-        tables, row = len(self.touched_rows), 4 * model.dim
+    def parts(self, model: Footprint, *, is_host: bool, offloaded: bool) -> dict[str, int]:
+        embeddings, row = len(self.touched_rows), 4 * model.dim
         height = -(-model.vocab_size // self.ranks)  # of a rank's section
-        dense = 4 * model.parameters - tables * model.vocab_size * row
+        dense = 4 * model.parameters - embeddings * model.vocab_size * row
         rows = sum((row + 8) * min(height, touched) + 8 * height for touched in self.touched_rows)
-        streamable, held = self._bytes(self.ranks)
-        held += _TRANSIENT[self.optimizer] + (min(streamable, _WINDOWS) if streamed else streamable)
+        offloadable, held = self._bytes(self.ranks)
+        held += _TRANSIENT[self.optimizer] + (
+            min(offloadable, _WINDOWS) if offloaded else offloadable
+        )
         parts = {
-            "weights": model.weight_bytes() - tables * (model.vocab_size - height) * row,
+            "weights": model.weight_bytes() - embeddings * (model.vocab_size - height) * row,
             "gradients": dense + rows,
-            "optimizer": held + (2 + self.averaged) * tables * height * row,
+            "optimizer": held + (2 + self.has_ema) * embeddings * height * row,
         }
         # gloo's buffers for a reduction, and the rows of one round on their way.
-        exchange = (3 if self.ranks > 1 else 0) + ((6 if is_host else 96) if tables else 0)
+        exchange = (3 if self.ranks > 1 else 0) + ((6 if is_host else 96) if embeddings else 0)
         return parts | ({"exchange": exchange * MIB} if exchange else {})
 
     def _bytes(self, ranks: int) -> tuple[int, int]:
-        streamable, held = state_bytes(self.optimizer, self.dense_shapes, ranks)
-        own = sections(sum(map(math.prod, self.dense_shapes)), ranks)[0]
-        return streamable + 4 * own * self.averaged, held
+        offloadable, held = state_bytes(self.optimizer, self.dense_shapes, ranks)
+        own = shard_sizes(sum(map(math.prod, self.dense_shapes)), ranks)[0]
+        return offloadable + 4 * own * self.has_ema, held

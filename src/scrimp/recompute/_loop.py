@@ -10,7 +10,7 @@ from scrimp.errors import InputError
 from scrimp.memory._devices import Device
 from scrimp.recompute._rows import Rows
 from scrimp.recompute._schedule import Leg, Schedule
-from scrimp.recompute._step import Grads, Step, Tape
+from scrimp.recompute._step import Grads, Graph, Step
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -35,10 +35,10 @@ class Loop:
         self.carry, self.xs, self.context = inputs
         self._start = _State(self.carry, device.random_state())
         self._states = {0: self._start}
-        self._tapes: list[Tape] = []  # of the first leg, between forward and backward
+        self._graphs: list[Graph] = []  # of the first leg, between forward and backward
         self._checksum = self._zero()
 
-    def run_step(self, time: int, carry: list[Tensor]) -> Tape:
+    def run_step(self, time: int, carry: list[Tensor]) -> Graph:
         rows = self.rows
         with torch.enable_grad():  # only so that the slices say whether they need a gradient
             x = [rows.at(sequence, time) for sequence in self.xs]
@@ -49,23 +49,23 @@ class Loop:
         """The last carry of each row, and the ys. With no schedule, nothing is kept."""
         rows, final, ys = self.rows, list(self.carry), list[Tensor]()
 
-        def collect(time: int, tape: Tape) -> None:
+        def collect(time: int, graph: Graph) -> None:
             if not time:
                 batch = (len(self.xs[0]), *self.xs[0].shape[1:2]) if rows.ragged else None
-                for y in tape.y:
+                for y in graph.y:
                     shape = (*batch, *y.shape[1:]) if batch else (rows.steps, *y.shape)
                     ys.append(y.new_zeros(shape))
-            for sequence, y in zip(ys, tape.y, strict=True):
+            for sequence, y in zip(ys, graph.y, strict=True):
                 rows.put(sequence, time, y.detach())
             if time == rows.steps - 1 or rows.running(time + 1) != rows.running(time):
-                for place, latest in enumerate(t.detach() for t in tape.carry):
+                for place, latest in enumerate(t.detach() for t in graph.carry):
                     finished = [final[place].detach()[len(latest) :]] if rows.ragged else []
                     final[place] = torch.cat([latest, *finished]) if finished else latest.clone()
             if schedule:
-                _add_checksum(self._checksum, tape)
+                _add_checksum(self._checksum, graph)
 
         leg = next(schedule.legs()) if schedule else Leg(0, [], range(rows.steps, rows.steps))
-        self._tapes = self._run_leg(leg, collect)
+        self._graphs = self._run_leg(leg, collect)
         return final, ys
 
     def backward(self, schedule: Schedule, carry_grads: Grads, y_grads: Grads) -> Grads:
@@ -75,38 +75,38 @@ class Loop:
         checksum, random = self._zero(), self.device.random_state()
         try:
             for leg in schedule.legs():
-                tapes, self._tapes = self._tapes or self._run_leg(leg, lambda *_: None), []
+                graphs, self._graphs = self._graphs or self._run_leg(leg, lambda *_: None), []
                 if len(captures.originals) != len(totals.captured):
                     raise _not_repeatable()
-                for time in reversed(leg.taped):
-                    _add_checksum(checksum, tapes[-1])
+                for time in reversed(leg.saved):
+                    _add_checksum(checksum, graphs[-1])
                     carried = [g if g is None else rows.cut(g, time) for g in totals.carry]
                     given = [g if g is None else rows.at(g, time) for g in y_grads]
-                    totals.add(time, *self.step.reverse(tapes.pop(), carried, given))
-                if leg.taped.start:
-                    self._states.pop(leg.taped.start, None)
+                    totals.add(time, *self.step.reverse(graphs.pop(), carried, given))
+                if leg.saved.start:
+                    self._states.pop(leg.saved.start, None)
         finally:
             self.device.set_random_state(random)
         if not torch.equal(checksum, self._checksum):  # the one time that the host waits
             raise _not_repeatable()
         return [*totals.carry, *totals.xs, *totals.context, *totals.captured]
 
-    def _run_leg(self, leg: Leg, visit: Callable[[int, Tape], None]) -> list[Tape]:
-        state, stores, tapes = self._states[leg.start], set(leg.stores), []
+    def _run_leg(self, leg: Leg, visit: Callable[[int, Graph], None]) -> list[Graph]:
+        state, stores, graphs = self._states[leg.start], set(leg.stores), []
         carry, random = state.carry, state.random
         self.device.set_random_state(random)
-        for time in range(leg.start, leg.taped.stop):
+        for time in range(leg.start, leg.saved.stop):
             if time in stores:
                 now = self.device.random_state()
                 random = random if all(map(torch.equal, random, now)) else now
                 self._states[time] = _State(carry, random)
-            tape = self.run_step(time, carry)
-            visit(time, tape)
-            carry = [tensor.detach() for tensor in tape.carry]
-            if time in leg.taped:
-                tapes.append(tape)
-            del tape  # or it would live through the next step
-        return tapes
+            graph = self.run_step(time, carry)
+            visit(time, graph)
+            carry = [tensor.detach() for tensor in graph.carry]
+            if time in leg.saved:
+                graphs.append(graph)
+            del graph  # or it would live through the next step
+        return graphs
 
     def _zero(self) -> Tensor:
         return torch.zeros((), dtype=torch.int64, device=self.device.torch)
@@ -152,9 +152,9 @@ def _buffer(totals: Grads, place: int, like: Tensor) -> Tensor:
     return total
 
 
-def _add_checksum(checksum: Tensor, tape: Tape) -> None:
+def _add_checksum(checksum: Tensor, graph: Graph) -> None:
     """Integer sums wrap around exactly, so the order of the steps does not matter."""
-    for tensor in (*tape.carry, *tape.y):
+    for tensor in (*graph.carry, *graph.y):
         values = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
         word = _WORDS[values.element_size()]
         checksum += values.view(word).sum(dtype=word)

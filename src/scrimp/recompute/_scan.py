@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from scrimp.errors import InputError
 from scrimp.memory._devices import get_device
 from scrimp.memory._sizes import Size, budget_bytes, require_bytes
-from scrimp.memory._tracking import Tally
+from scrimp.memory._tracking import TensorTracker
 from scrimp.recompute._loop import Loop
 from scrimp.recompute._nesting import flatten, unflatten
 from scrimp.recompute._rows import Rows
@@ -72,9 +72,9 @@ def scan(
     else:
         cost = _measure(loop)
         # With fewer than log₂ of the steps stored, time would grow far faster than length.
-        least = cost.fixed + cost.tape + fewest_states(rows.steps) * cost.state
+        least = cost.fixed + cost.graph + fewest_states(rows.steps) * cost.state
         require_bytes(budget, least, "This scan")
-        schedule = Schedule(rows.steps, budget - cost.fixed - cost.tape, cost.state, cost.tape)
+        schedule = Schedule(rows.steps, budget - cost.fixed - cost.graph, cost.state, cost.graph)
         with torch.no_grad():
             final, ys = loop.forward(schedule)
         inputs = *carries, *sequences, *contexts, *step.captures.originals
@@ -95,30 +95,30 @@ def _batch_size(carries: list[Tensor], sequences: list[Tensor], contexts: list[T
 
 class _Cost(NamedTuple):
     state: int
-    tape: int
+    graph: int
     fixed: int  # whatever the schedule
 
 
 def _measure(loop: Loop) -> _Cost:
     """Run the first step, which has the most rows, forward and backward. It leaves no trace."""
-    device, tally = loop.device, Tally()
+    device, tracker = loop.device, TensorTracker()
     random = device.random_state()
-    with tally.watch():
-        tape = loop.run_step(0, loop.carry)
-    taped, operations = tally.live_bytes, loop.step.captures.operations
+    with tracker.watch():
+        graph = loop.run_step(0, loop.carry)
+    saved, operations = tracker.live_bytes, loop.step.captures.operations
     draws = not all(map(torch.equal, random, device.random_state()))
     device.set_random_state(random)
-    carry = [tensor.detach() for tensor in tape.carry]
-    with tally.watch():
-        loop.step.reverse(tape, [*map(torch.zeros_like, carry)], [*map(torch.zeros_like, tape.y)])
-    del tape
+    carry = [tensor.detach() for tensor in graph.carry]
+    with tracker.watch():
+        loop.step.reverse(graph, [*map(torch.zeros_like, carry)], [*map(torch.zeros_like, graph.y)])
+    del graph
 
     # A carry that is a view keeps its whole storage alive; one that passed through costs nothing.
-    state = max(tally.live_bytes, _bytes(carry))
-    transient = tally.peak_bytes - taped
-    if not tally.sees_everything:
-        taped *= 4
-        transient = 2 * taped + 2 * _bytes([*loop.step.captures.originals, *loop.context])
+    state = max(tracker.live_bytes, _bytes(carry))
+    transient = tracker.peak_bytes - saved
+    if not tracker.sees_everything:
+        saved *= 4
+        transient = 2 * saved + 2 * _bytes([*loop.step.captures.originals, *loop.context])
     random_bytes = _bytes(random)
     # The carry that enters a tape, and three random states: the first, the latest and a restore.
     fixed = transient + state + 3 * random_bytes + 64
@@ -126,7 +126,7 @@ def _measure(loop: Loop) -> _Cost:
         fixed += 2 * state
     if loop.rows.reordered:  # sorted copies and their gradients
         fixed += 2 * (2 * state + _bytes(loop.context)) + 24 * loop.xs[0].shape[1]
-    return _Cost(state + draws * random_bytes, max(taped, state) + _NODE_BYTES * operations, fixed)
+    return _Cost(state + draws * random_bytes, max(saved, state) + _NODE_BYTES * operations, fixed)
 
 
 def _bytes(tensors: Sequence[Tensor]) -> int:

@@ -23,7 +23,7 @@ class Leg(NamedTuple):
 
     start: int  # the latest stored state; any later one is no longer needed
     stores: list[int]  # store the state that enters each of these steps
-    taped: range
+    saved: range
 
 
 def fewest_states(steps: int) -> int:
@@ -32,29 +32,29 @@ def fewest_states(steps: int) -> int:
 
 
 class Schedule:
-    def __init__(self, steps: int, spare_bytes: int, state_bytes: int, tape_bytes: int) -> None:
+    def __init__(self, steps: int, spare_bytes: int, state_bytes: int, graph_bytes: int) -> None:
         """`spare_bytes` is the memory left once the first state and one tape have their room."""
         self._steps = steps
         slots = min(spare_bytes // max(1, state_bytes), steps)
-        tapes = [
-            min(steps, 1 + (spare_bytes - stored * state_bytes) // max(1, tape_bytes))
+        graphs = [
+            min(steps, 1 + (spare_bytes - stored * state_bytes) // max(1, graph_bytes))
             for stored in range(slots, -1, -1)
         ]
         # `_reach[r][s + 1]` is N(r, s). With no slot left, each pass ends in one more tape.
-        self._reach = [[tapes[0], *tapes]]
+        self._reach = [[graphs[0], *graphs]]
         while slots and self._reach[-1][-1] < steps:
-            row = accumulate([tapes[0], *self._reach[-1][1:]])
+            row = accumulate([graphs[0], *self._reach[-1][1:]])
             self._reach.append([min(steps, reach) for reach in row])
 
     def legs(self) -> Iterator[Leg]:
         """The first leg is the forward pass. Together they reverse every step, last to first."""
-        tapes, stored, end = self._reach[0], [0], self._steps
+        graphs, stored, end = self._reach[0], [0], self._steps
         while end:
             start, stores = stored[-1], []
-            while self._worth_storing(end - stored[-1], room := len(tapes) - len(stored)):
+            while self._worth_storing(end - stored[-1], room := len(graphs) - len(stored)):
                 stored.append(stored[-1] + self._left_part(end - stored[-1], room))
                 stores.append(stored[-1])
-            first = max(stored[-1], end - tapes[room])
+            first = max(stored[-1], end - graphs[room])
             yield Leg(start, stores, range(first, end))
             end = first
             if end == stored[-1]:
@@ -62,8 +62,8 @@ class Schedule:
 
     def _worth_storing(self, steps: int, room: int) -> bool:
         """Not if the steps fit one tape; nor two, where a state would make the last one shorter."""
-        tapes = self._reach[0]
-        return room > 1 and steps > tapes[room] * (1 + (tapes[room - 1] < tapes[room]))
+        graphs = self._reach[0]
+        return room > 1 and steps > graphs[room] * (1 + (graphs[room - 1] < graphs[room]))
 
     def _left_part(self, steps: int, room: int) -> int:
         """As many steps as r − 1 passes can reverse, while the right part keeps its fair share."""

@@ -16,7 +16,7 @@ Grads = list[Tensor | None]
 
 
 @dataclass
-class Tape:
+class Graph:
     inputs: list[Tensor]  # the carry, then x, then the context
     carry: list[Tensor]
     y: list[Tensor]
@@ -45,7 +45,7 @@ class Step:
     def y_nesting(self) -> Nesting | None:
         return self._y_form[0] if self._y_form else None
 
-    def run(self, carry: list[Tensor], x: list[Tensor], context: list[Tensor]) -> Tape:
+    def run(self, carry: list[Tensor], x: list[Tensor], context: list[Tensor]) -> Graph:
         """Always records a graph, since some kernels give other bits when none is recorded."""
         if not self._differentiable:
             return self._call(carry, x, context)
@@ -60,15 +60,17 @@ class Step:
         )
         with torch.enable_grad(), autocast:
             with self.captures:
-                tape = self._call(carry, x, context)
-            return Tape(tape.inputs, self.captures.inside(tape.carry), self.captures.inside(tape.y))
+                graph = self._call(carry, x, context)
+            return Graph(
+                graph.inputs, self.captures.inside(graph.carry), self.captures.inside(graph.y)
+            )
 
-    def reverse(self, tape: Tape, carry_grads: Grads, y_grads: Grads) -> tuple[Grads, Grads]:
+    def reverse(self, graph: Graph, carry_grads: Grads, y_grads: Grads) -> tuple[Grads, Grads]:
         """The gradients of the tape's inputs and of the captured tensors. Frees its graph."""
         captures = self.captures
-        wanted = [*tape.inputs, *captures.stand_ins, *captures.originals]
-        grads = gradients([*tape.carry, *tape.y], [*carry_grads, *y_grads], wanted)
-        inputs, count = len(tape.inputs), len(captures.originals)
+        wanted = [*graph.inputs, *captures.stand_ins, *captures.originals]
+        grads = gradients([*graph.carry, *graph.y], [*carry_grads, *y_grads], wanted)
+        inputs, count = len(graph.inputs), len(captures.originals)
         captured = grads[inputs : inputs + count]
         for place, direct in enumerate(grads[inputs + count :]):
             if direct is not None:
@@ -77,7 +79,7 @@ class Step:
                 captured[place] = direct if indirect is None else direct + indirect
         return grads[:inputs], captured
 
-    def _call(self, carry: list[Tensor], x: list[Tensor], context: list[Tensor]) -> Tape:
+    def _call(self, carry: list[Tensor], x: list[Tensor], context: list[Tensor]) -> Graph:
         arguments = [unflatten(carry, self._carry_nesting), unflatten(x, self._x_nesting)]
         if self._context_nesting is not None:
             arguments.append(unflatten(context, self._context_nesting))
@@ -91,7 +93,7 @@ class Step:
                 f"{_shapes(carry)} to {_shapes(new_carry)}. Return it in the form it came in."
             )
         y, y_nesting = flatten(result[1], "y")
-        return Tape([*carry, *x, *context], new_carry, self._same_form(y, y_nesting))
+        return Graph([*carry, *x, *context], new_carry, self._same_form(y, y_nesting))
 
     def _same_form(self, y: list[Tensor], nesting: Nesting | None) -> list[Tensor]:
         form = nesting, [tuple(t.shape[1:]) for t in y]

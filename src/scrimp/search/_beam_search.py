@@ -14,9 +14,9 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from scrimp.memory._arena import Stack
+from scrimp.memory._arena import Arena
 from scrimp.ops._top_k import largest
-from scrimp.search._settings import Search
+from scrimp.search._settings import SearchSettings
 
 Scored = tuple[float, list[int]]  # a score, and the tokens before the end token
 
@@ -29,9 +29,9 @@ class Decoder(Protocol):
 
 def beam_search(
     decoder: Decoder,
-    stack: Stack,
+    arena: Arena,
     limits: Sequence[int],
-    search: Search,
+    search: SearchSettings,
     end: int,
     banned: ArrayLike,
 ) -> list[list[Scored]]:
@@ -41,7 +41,7 @@ def beam_search(
     one, or at its own limit of steps. Neither depends on the other sentences in the batch.
     """
     beam, ended = search.beam, _Ended(len(limits), search.n_best)
-    never = torch.from_numpy(np.asarray(banned, np.int64)).to(stack.device)
+    never = torch.from_numpy(np.asarray(banned, np.int64)).to(arena.device)
     last_step = np.array(limits)
     running = np.arange(len(limits))
     scores = np.full((len(limits), beam), -np.inf, np.float32)
@@ -49,7 +49,7 @@ def beam_search(
     history = np.full((len(limits), beam, 1), end, np.int32)
 
     for step in range(1, max(limits) + 1):
-        with stack.frame():
+        with arena.frame():
             log_probabilities = decoder.log_probabilities(history[:, :, -1].astype(np.int64))
             log_probabilities.index_fill_(1, never, -math.inf)
             if step == 1:

@@ -8,7 +8,7 @@ _WIDEST_BEAM = 1000
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchSettings:
     beam: int
     length_penalty: float = 1.0  # a score is the log-probability over the length to this power
     n_best: int = 1
@@ -28,4 +28,4 @@ class Search:
             )
 
 
-GREEDY = Search(beam=1)
+GREEDY = SearchSettings(beam=1)

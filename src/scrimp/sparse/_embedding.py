@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from scrimp.checkpoint._saving import Saved, load, save
-from scrimp.checkpoint._tensor_file import read_notes
+from scrimp.checkpoint._tensor_file import read_metadata
 from scrimp.distributed._group import Ranks
-from scrimp.distributed._launch import even_sections
+from scrimp.distributed._launch import even_split
 from scrimp.errors import InputError
 from scrimp.memory._devices import DeviceName, get_device
 from scrimp.memory._windows import WINDOW
@@ -99,21 +99,21 @@ class ShardedEmbedding(nn.Module):
     def save(self, path: str | os.PathLike[str], optimizer: "RowOptimizer | None" = None) -> None:
         """Write the whole table to one safetensors file on rank 0. Every rank calls it."""
         self._shard.finish()
-        notes = {"steps": optimizer.steps} if optimizer else {}
-        save(Path(path), self._saved(optimizer), notes, self._shard.ranks)
+        metadata = {"steps": optimizer.steps} if optimizer else {}
+        save(Path(path), self._saved(optimizer), metadata, self._shard.ranks)
 
     def load(self, path: str | os.PathLike[str], optimizer: "RowOptimizer | None" = None) -> None:
         """Read what any number of ranks saved. Every rank calls it; only rank 0 needs the file."""
         ranks = self._shard.ranks
         self._shard.finish()
         with ranks.together():
-            if ranks.leads and not Path(path).is_file():
+            if ranks.is_rank_zero and not Path(path).is_file():
                 raise InputError(f"There is no file {path}. Give one that save() wrote.")
-            notes = read_notes(Path(path)) if ranks.leads else {}
+            metadata = read_metadata(Path(path)) if ranks.is_rank_zero else {}
         way_out = "Give the table the saved sizes, and an optimizer only of the saved kind."
         load(Path(path), self._saved(optimizer), ranks, way_out, whole=False)
         if optimizer:
-            optimizer.steps = ranks.share(notes.get("steps", 0))
+            optimizer.steps = ranks.broadcast(metadata.get("steps", 0))
 
     def get_extra_state(self) -> Tensor:
         """`state_dict` holds this rank's section only."""
@@ -229,7 +229,7 @@ def _checked_sections(
     if height < 1 or width < 1:
         raise InputError(f"A table needs at least one row and column, but got {height} × {width}.")
     if sections is None:
-        return even_sections(height, owners)
+        return even_split(height, owners)
     check_sections(sections, height)
     if len(sections) != owners:
         raise InputError(f"There are {len(sections)} sections for {owners} ranks. Give one each.")

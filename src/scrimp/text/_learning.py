@@ -13,7 +13,7 @@ from scrimp.text._reading import clean
 Words = list[tuple[str, int]]  # each with its count
 
 SAMPLE_CHARS = 5_000_000
-_SPECIAL_PIECES = 3  # unknown, begin and end
+_SPECIAL_TOKENS = 3  # unknown, begin and end
 _LONGEST_WORD = 128  # text without spaces is cut into runs of this many characters
 _COUNTING_BYTES = 24  # for each character of the sample, if no word in it repeats
 # SentencePiece's peak for each character of the distinct words: the worst measured on English,
@@ -83,7 +83,7 @@ def count_words(sample: Sequence[str], kind: str, size: int) -> Words:
             characters[character] += count
     if kind != "word":
         # Every character needs a piece, as does the space. If too many, the rarest are unknown.
-        characters = Counter(dict(characters.most_common(size - _SPECIAL_PIECES - 1)))
+        characters = Counter(dict(characters.most_common(size - _SPECIAL_TOKENS - 1)))
 
     kept, room = {}, _distinct_chars(size)
     # Ties go by hash, since the order of arrival would favour the first language.

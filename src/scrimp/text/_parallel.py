@@ -57,7 +57,7 @@ class ParallelText:
             fitting = [direction for direction, misfit in misfits.items() if not misfit]
             if not fitting:
                 file, expected = next(filter(None, misfits.values()))
-                prefix = ",".join(directions[0]) if file.table else expected
+                prefix = ",".join(directions[0]) if file.tabular else expected
                 raise InputError(
                     f"{file.path} looks like {file.language}, but stands where {expected} belongs: "
                     f"the model translates {listed(directions)}. Give each source before its "
@@ -106,5 +106,5 @@ def _misfit(pair: tuple[TextFile, TextFile], direction: Direction) -> tuple[Text
 def unnamed_language(file: TextFile) -> InputError:
     return InputError(
         f"The name of {file.path} does not tell its language, and there are several. "
-        f"State it, as in {'en,fr' if file.table else 'en'}:{file.path}."
+        f"State it, as in {'en,fr' if file.tabular else 'en'}:{file.path}."
     )

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from scrimp.errors import InputError
 from scrimp.text._encoding import BLOCK, uncompressed_name
 from scrimp.text._reading import LANGUAGE, read_blocks, read_lines, windows
-from scrimp.text.tabular._file import Table, has_table_suffix
+from scrimp.text.tabular._file import TabularFile, has_tabular_suffix
 
 FileName = str | os.PathLike[str]
 Direction = tuple[str, str]  # the source and target languages
@@ -36,7 +36,7 @@ class Reading:
 class TextFile:
     path: Path
     language: str | None  # None if nothing tells
-    table: Table | None = None
+    tabular: TabularFile | None = None
     side: int = 0  # among the columns that are read from the table
 
     @staticmethod
@@ -61,25 +61,25 @@ class TextFile:
 
     def as_one_column(self, reading: Reading, *, warn: bool = True) -> "TextFile":
         """For text with no pairs. Lines of prose can pass for CSV, so that needs --columns."""
-        if not has_table_suffix(self.path) or not self.path.is_file():
+        if not has_tabular_suffix(self.path) or not self.path.is_file():
             return self
         # Two columns were named for the run's pairs. This file's language says which is its own.
         asked = reading.columns if len(reading.columns) == 1 else ()
         languages = (self.language,) if self.language else ()
-        table = Table(self.path, reading.encoding, asked, languages, count=1)
-        if not asked and table.is_plain_text(if_it_can_be=True):
+        tabular = TabularFile(self.path, reading.encoding, asked, languages, count=1)
+        if not asked and tabular.is_plain_text(if_it_can_be=True):
             return self
-        if not table.is_structured and not reading.columns:
+        if not tabular.is_structured and not reading.columns:
             if warn:
                 _log.warning(f"{self.path} is read as whole lines. For a column, use --columns.")
             return self
-        return replace(self, table=table)
+        return replace(self, tabular=tabular)
 
 
 def as_lines(name: str) -> str:
     """A name for the same file that is not taken for a table's."""
     file = TextFile.named(name)
-    return _LINES + str(file.path) if has_table_suffix(file.path) and not file.language else name
+    return _LINES + str(file.path) if has_tabular_suffix(file.path) and not file.language else name
 
 
 def paired_files(
@@ -91,7 +91,7 @@ def paired_files(
         if not languages and len(files) > 1 and files[0].language and files[1].language:
             languages = files[0].language, files[1].language
         alone = index == len(names) - 1 and not len(files) % 2
-        sides = _table_sides(os.fspath(name), reading, tuple(languages), alone=alone)
+        sides = _tabular_sides(os.fspath(name), reading, tuple(languages), alone=alone)
         if len(files) % 2 and sides and sides[0].path.exists():
             raise InputError(
                 f"{files[-1].path} in {flag} has no partner, as {name} is a table with both sides. "
@@ -111,7 +111,7 @@ def absolute_names(files: Sequence[TextFile]) -> list[str]:
     """They state a table's languages, so that a run folder opens without its text."""
     names = []
     for source, target in zip(files[::2], files[1::2], strict=True):
-        if source.table:
+        if source.tabular:
             languages = source.language or UNNAMED[0], target.language or UNNAMED[1]
             names.append(f"{','.join(languages)}:{source.path.absolute()}")
         else:
@@ -119,7 +119,7 @@ def absolute_names(files: Sequence[TextFile]) -> list[str]:
     return names
 
 
-def _table_sides(
+def _tabular_sides(
     name: str, reading: Reading, hint: tuple[str, ...], *, alone: bool
 ) -> list[TextFile]:
     """Nothing, if the name is not a table's."""
@@ -129,24 +129,24 @@ def _table_sides(
         path, hint = Path(stated[3]).expanduser(), tuple(filter(None, languages)) or hint
     else:
         file = TextFile.named(name)
-        if file.language or name.startswith(_LINES) or not (alone or has_table_suffix(file.path)):
+        if file.language or name.startswith(_LINES) or not (alone or has_tabular_suffix(file.path)):
             return []
         path = file.path
-    table = Table(path, reading.encoding, reading.columns, hint)
+    tabular = TabularFile(path, reading.encoding, reading.columns, hint)
     if not stated and path.exists():
-        if table.is_plain_text(if_it_can_be=not alone):
+        if tabular.is_plain_text(if_it_can_be=not alone):
             return []
-        languages = table.layout().languages
-    return [TextFile(path, language, table, side) for side, language in enumerate(languages)]
+        languages = tabular.layout().languages
+    return [TextFile(path, language, tabular, side) for side, language in enumerate(languages)]
 
 
 def input_blocks(path: Path, language: str, reading: Reading) -> Iterator[list[str]]:
     """Lines to translate. Those of a pipe come as they arrive."""
-    if reading.columns and not has_table_suffix(path):
+    if reading.columns and not has_tabular_suffix(path):
         raise InputError(
             f"--columns is for a .tsv, .csv, .jsonl or .tmx file, which {path} is not."
         )
-    if (file := TextFile(path, language).as_one_column(reading)).table:
+    if (file := TextFile(path, language).as_one_column(reading)).tabular:
         return (block.sides[0] for block in read_together([file], reading.encoding))
     return read_blocks(path, reading.encoding)
 
@@ -170,9 +170,9 @@ def read_together(files: Sequence[TextFile], encoding: str) -> Iterator[Block]:
 
 
 def _examples(files: Sequence[TextFile], encoding: str) -> Iterator[tuple[int, int, Sequence[str]]]:
-    if table := files[0].table:
-        keys = [table.layout().keys[file.side] for file in files]
-        for line, chars, cells in table.rows():
+    if tabular := files[0].tabular:
+        keys = [tabular.layout().keys[file.side] for file in files]
+        for line, chars, cells in tabular.rows():
             if cells or len(keys) == 1:  # a blank row is no pair, but it is a line to translate
                 yield line, chars, [cells.get(key, "") for key in keys]
         return

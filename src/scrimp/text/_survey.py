@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from scrimp.errors import InputError
+from scrimp.text._alignment import Misalignment, MisalignmentFinder
 from scrimp.text._encoding import decompressor_bytes
 from scrimp.text._reading import line_bytes, require_regular, shortened
-from scrimp.text._slips import Slip, SlipFinder
 from scrimp.text._sources import Block, TextFile, read_together
 
 _log = logging.getLogger("scrimp")
@@ -53,30 +53,30 @@ def survey(files: Sequence[TextFile], encoding: str, sample_chars: int = 0) -> l
     for file in files:
         require_regular(file.path)
         _refuse_contradiction(file)
-    found, slips, longest, chars = [Survey() for _ in files], SlipFinder(), 0, 0
+    found, finder, longest, chars = [Survey() for _ in files], MisalignmentFinder(), 0, 0
     for block in read_together(files, encoding):
         for side, lines in zip(found, block.sides, strict=True):
             side.add(lines, sample_chars)
         if len(files) == 2:
-            slips.add(block.numbers, *block.sides)
+            finder.add(block.numbers, *block.sides)
         _note_ends(block, found)
         longest, chars = max(longest, block.longest), chars + block.chars
     paths = list(dict.fromkeys(file.path for file in files))
     names = " and ".join(map(str, paths))
     if not found[0].lines:
         raise InputError(f"There is no text in {names}. Give files that are not empty.")
-    if table := files[0].table:
-        _log.info(f"{names}: reading {table.layout().described}.")
+    if tabular := files[0].tabular:
+        _log.info(f"{names}: reading {tabular.layout().described}.")
         chars *= 8  # TMX is mostly markup
     found[0].held_bytes = line_bytes(longest) + sum(decompressor_bytes(p, chars) for p in paths)
-    if slip := slips.finish():
-        _log.warning(_slipped(names, slip))
+    if misalignment := finder.finish():
+        _log.warning(_misaligned(names, misalignment))
     return found
 
 
 def _refuse_contradiction(file: TextFile) -> None:
-    if file.table and file.language and not file.table.asked:
-        layout = file.table.layout()
+    if file.tabular and file.language and not file.tabular.asked:
+        layout = file.tabular.layout()
         if layout.languages[file.side] != file.language and file.language in layout.languages:
             raise InputError(
                 f"The languages given for {file.path} do not match its columns, which are "
@@ -93,13 +93,14 @@ def _note_ends(block: Block, found: list[Survey]) -> None:
                 side.shown[end:] = [(block.numbers[whole], shortened(lines[whole], _SHOWN_CHARS))]
 
 
-def _slipped(names: str, slip: Slip) -> str:
+def _misaligned(names: str, misalignment: Misalignment) -> str:
     sign = "the lengths of sources and targets stop agreeing"
-    if slip.offset:
-        count, where = abs(slip.offset), "below" if slip.offset > 0 else "above"
+    if misalignment.offset:
+        count, where = abs(misalignment.offset), "below" if misalignment.offset > 0 else "above"
         sign = f"each source's length fits the target {count} line{'s' * (count > 1)} {where} it"
     return (
-        f"The sides of {names} may have slipped against each other at about line {slip.line}: from "
+        f"The sides of {names} may have slipped against each other at about line "
+        f"{misalignment.line}: from "
         f"there, {sign}. Look there for a missing or an extra line."
     )
 

@@ -28,12 +28,14 @@ class Vocabulary:
     """The end token closes every sentence, and is also the decoder's first input."""
 
     def __init__(self, model: bytes, kind: str) -> None:
-        self._pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
         self._whole_words = kind == "word"
-        self.unknown: int = self._pieces.unk_id()
-        self.end: int = self._pieces.eos_id()
+        self.unknown: int = self._processor.unk_id()
+        self.end: int = self._processor.eos_id()
         # What hides a piece. No sentence has a begin token, so that one is free.
-        self.blank: int = self._pieces.bos_id() if self._pieces.bos_id() >= 0 else self.unknown
+        self.blank: int = (
+            self._processor.bos_id() if self._processor.bos_id() >= 0 else self.unknown
+        )
 
     @staticmethod
     def read_model(path: Path) -> bytes:
@@ -54,26 +56,26 @@ class Vocabulary:
         return model
 
     def __len__(self) -> int:
-        return int(self._pieces.get_piece_size())
+        return int(self._processor.get_piece_size())
 
-    def piece(self, index: int) -> str:
-        return str(self._pieces.id_to_piece(index))
+    def subword(self, index: int) -> str:
+        return str(self._processor.id_to_piece(index))
 
-    def find(self, piece: str) -> int | None:
-        index = int(self._pieces.piece_to_id(piece))
-        return None if index == self.unknown or self._pieces.is_control(index) else index
+    def find(self, subword: str) -> int | None:
+        index = int(self._processor.piece_to_id(subword))
+        return None if index == self.unknown or self._processor.is_control(index) else index
 
     def word_starts(self) -> NDArray[np.bool_]:
         """Whether each piece begins a word. In a script without spaces, every piece does."""
-        pieces = map(self.piece, range(len(self)))
-        starts = np.array([p[0] == WORD_START or bool(_UNSPACED.match(p)) for p in pieces])
+        subwords = map(self.subword, range(len(self)))
+        starts = np.array([p[0] == WORD_START or bool(_UNSPACED.match(p)) for p in subwords])
         starts[self.unknown] = self._whole_words
         return starts
 
-    def unwritable(self) -> list[int]:
+    def banned_ids(self) -> list[int]:
         """Ids that a translation must not contain: the unknown token and the control tokens."""
-        pieces = self._pieces
-        special = (i for i in range(len(self)) if pieces.is_control(i) or pieces.is_unknown(i))
+        subwords = self._processor
+        special = (i for i in range(len(self)) if subwords.is_control(i) or subwords.is_unknown(i))
         return [i for i in special if i != self.end]
 
     def encode(self, line: str, limit: int | None = None) -> list[int]:
@@ -84,7 +86,7 @@ class Vocabulary:
         """The same for each line. In one call, SentencePiece is several times as quick."""
         if self._whole_words or max(map(len, lines)) > _ENCODE_CHARS:
             return [self.encode(line, limit) for line in lines]
-        return [ids[:limit] for ids in self._pieces.encode(list(lines), num_threads=2)]
+        return [ids[:limit] for ids in self._processor.encode(list(lines), num_threads=2)]
 
     def encode_parts(self, line: str, limit: int) -> Iterator[Ids]:
         """The line as sentences of at most `limit` tokens and an end token each.
@@ -93,21 +95,25 @@ class Vocabulary:
         """
         ids, pending = self._ids(line), list[int]()
         while pending := pending + list(islice(ids, limit + 1 - len(pending))):
-            cut = len(pending) if len(pending) <= limit else self._best_cut(pending)
-            yield self.closed(pending[:cut])
-            pending = pending[cut:]
+            split = len(pending) if len(pending) <= limit else self._best_split(pending)
+            yield self.closed(pending[:split])
+            pending = pending[split:]
 
     def closed(self, ids: Sequence[int]) -> Ids:
         return np.array([*ids, self.end], np.int32)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return clean(self._pieces.decode(list(ids)))
+        return clean(self._processor.decode(list(ids)))
 
-    def _best_cut(self, ids: list[int]) -> int:
-        pieces = self._pieces.id_to_piece(ids)
-        cuts = range(len(ids) - 1, len(ids) // 4, -1)
-        between_words = [cut for cut in cuts if pieces[cut].startswith(WORD_START)] or list(cuts)
-        after_stop = (cut for cut in between_words if pieces[cut - 1].endswith(_SENTENCE_ENDS))
+    def _best_split(self, ids: list[int]) -> int:
+        subwords = self._processor.id_to_piece(ids)
+        splits = range(len(ids) - 1, len(ids) // 4, -1)
+        between_words = [
+            split for split in splits if subwords[split].startswith(WORD_START)
+        ] or list(splits)
+        after_stop = (
+            split for split in between_words if subwords[split - 1].endswith(_SENTENCE_ENDS)
+        )
         return next(after_stop, between_words[0])
 
     def _ids(self, line: str) -> Iterator[int]:
@@ -117,7 +123,7 @@ class Vocabulary:
             if end < len(line) and (space := line.rfind(" ", start + 1, end)) > 0:
                 end = space
             if self._whole_words:  # SentencePiece would merge a run of unknown words into one
-                yield from (self._pieces[WORD_START + word] for word in line[start:end].split())
+                yield from (self._processor[WORD_START + word] for word in line[start:end].split())
             else:
-                yield from self._pieces.encode(line[start:end])
+                yield from self._processor.encode(line[start:end])
             start = end

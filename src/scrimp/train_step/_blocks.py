@@ -29,24 +29,24 @@ class Block:
     layers: range | None = None
 
 
-def ladder(model: nn.Module) -> list[tuple[Block, ...]]:
+def checkpointing_levels(model: nn.Module) -> list[tuple[Block, ...]]:
     """Sets of blocks to recompute, from none to those that may save the most.
 
     The first blocks go first: by their turn in backward, all that came after them is freed.
     """
     fine, coarse = (tuple(dict.fromkeys(_blocks(model, "", grouped=g))) for g in (False, True))
-    rungs = [fine[: math.ceil(len(fine) * quarters / 4)] for quarters in range(5)]
+    levels = [fine[: math.ceil(len(fine) * quarters / 4)] for quarters in range(5)]
     stem = tuple(_stem(model, fine[0])) if fine else ()
-    return list(dict.fromkeys([*rungs, stem + fine, stem + coarse]))
+    return list(dict.fromkeys([*levels, stem + fine, stem + coarse]))
 
 
 @contextmanager
-def recomputing(blocks: Sequence[Block]) -> Iterator[None]:
+def checkpointing(blocks: Sequence[Block]) -> Iterator[None]:
     runs: dict[nn.Module, list[range]] = {}
     with ExitStack() as stack:
         for block in blocks:
             if block.layers is None:
-                twice = partial(_twice, [block.module], block.module.forward)
+                twice = partial(_checkpointed, [block.module], block.module.forward)
                 stack.enter_context(replaced(block.module, "forward", twice))
             else:
                 runs.setdefault(block.module, []).append(block.layers)
@@ -132,7 +132,7 @@ def _sequence(layers: list[nn.Module], runs: list[range], x: Any) -> Any:
     done = 0
     for run in runs:
         x, part = _chain(layers[done : run.start], x), layers[run.start : run.stop]
-        x, done = _twice(part, partial(_chain, part), x), run.stop
+        x, done = _checkpointed(part, partial(_chain, part), x), run.stop
     return _chain(layers[done:], x)
 
 
@@ -142,7 +142,7 @@ def _chain(layers: list[nn.Module], x: Any) -> Any:
     return x
 
 
-def _twice(
+def _checkpointed(
     modules: list[nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """The second run has the same arguments, buffers and random numbers, and changes nothing."""

@@ -21,8 +21,8 @@ class Cost:
 
 @dataclass(frozen=True)
 class Choice:
-    pieces: int
-    rung: int  # of the ladder of blocks to recompute
+    micro_batches: int
+    level: int  # of the ladder of blocks to recompute
     nbytes: float  # at most
     burst: float = 1
 
@@ -39,40 +39,42 @@ def choose(
     """
     best, best_time = None, math.inf
     leanest = Choice(1, 0, math.inf)
-    for rung, share in enumerate(shares):
+    for level, share in enumerate(shares):
         slowdown = 1 + _RECOMPUTE_COST * share
         if best_time <= slowdown:
             break
         least = 1 if splittable else rows
-        cost = measure(least, rung)
+        cost = measure(least, level)
         if cost.nbytes > room:
-            leanest = min(leanest, Choice(rows // least, rung, cost.nbytes), key=lambda c: c.nbytes)
+            leanest = min(
+                leanest, Choice(rows // least, level, cost.nbytes), key=lambda c: c.nbytes
+            )
             continue
-        choice = _fewest_pieces(measure, rung, least, rows, room)
+        choice = _fewest_micro_batches(measure, level, least, rows, room)
         work = max(1, measure(least, 0).flops * rows / least)
-        time = slowdown + (choice.pieces - 1) * cost.fixed_flops / work
+        time = slowdown + (choice.micro_batches - 1) * cost.fixed_flops / work
         if time < best_time:
             best, best_time = choice, time
     return best or leanest
 
 
-def _fewest_pieces(measure: Measure, rung: int, known: int, rows: int, room: int) -> Choice:
+def _fewest_micro_batches(measure: Measure, level: int, known: int, rows: int, room: int) -> Choice:
     """n times the rows cost at most n times as much, so growing by that rule is always safe."""
     slope = 0.0  # more rows add at least what the last ones did
     while True:
-        cost = measure(known, rung)
+        cost = measure(known, level)
         if known == rows:
-            return Choice(1, rung, cost.nbytes, cost.burst)
+            return Choice(1, level, cost.nbytes, cost.burst)
         per_row = max(1, cost.nbytes) / known
-        pieces = -(-rows // max(known, int(room / per_row)))
-        if pieces == 1 and per_row * rows * cost.unsplit <= room:
-            return Choice(1, rung, per_row * rows * cost.unsplit, cost.burst)
-        pieces = max(2, pieces)
-        size = -(-rows // pieces)
+        micro_batches = -(-rows // max(known, int(room / per_row)))
+        if micro_batches == 1 and per_row * rows * cost.unsplit <= room:
+            return Choice(1, level, per_row * rows * cost.unsplit, cost.burst)
+        micro_batches = max(2, micro_batches)
+        size = -(-rows // micro_batches)
         # Part of the cost is fixed, so even where the rule allows no more, more may fit.
-        trial = size if size > _WORTH_A_PROBE * known else -(-rows // (pieces - 1))
+        trial = size if size > _WORTH_A_PROBE * known else -(-rows // (micro_batches - 1))
         trial = max(trial, min(rows, math.ceil(_WORTH_A_PROBE * known)))
         trial = rows if per_row * rows <= room else trial
-        if cost.nbytes + slope * (trial - known) > room or measure(trial, rung).nbytes > room:
-            return Choice(pieces, rung, per_row * size, cost.burst)
-        known, slope = trial, (measure(trial, rung).nbytes - cost.nbytes) / (trial - known)
+        if cost.nbytes + slope * (trial - known) > room or measure(trial, level).nbytes > room:
+            return Choice(micro_batches, level, per_row * size, cost.burst)
+        known, slope = trial, (measure(trial, level).nbytes - cost.nbytes) / (trial - known)

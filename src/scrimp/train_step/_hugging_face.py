@@ -111,7 +111,7 @@ class HuggingFaceLoss:
         return False
 
     @staticmethod
-    def dearest(batch: Any) -> Any:
+    def costliest(batch: Any) -> Any:
         """A batch of this shape that costs the most: with every label, and a mask to apply."""
         labels = _labels(batch).clamp(min=0)
         found: dict[str, Any] = {**batch, "labels": labels}

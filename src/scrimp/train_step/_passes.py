@@ -14,7 +14,7 @@ from scrimp.errors import InputError, ScrimpError
 from scrimp.memory._devices import Device, is_out_of_memory
 from scrimp.memory._sizes import MIB
 from scrimp.memory._workspace import workspace
-from scrimp.train_step._blocks import ladder, recomputing
+from scrimp.train_step._blocks import checkpointing, checkpointing_levels
 from scrimp.train_step._choosing import Choice, Cost
 from scrimp.train_step._hugging_face import every_layer
 from scrimp.train_step._restoring import Snapshot
@@ -22,7 +22,7 @@ from scrimp.train_step._rows import RowBatch
 from scrimp.train_step.interception._calls import BATCH_NORM, Calls, CannotSplit, Traits
 from scrimp.train_step.interception._dropout import UNSPLIT_COST
 from scrimp.train_step.probing._fake_tensors import Shapes
-from scrimp.train_step.probing._pressure import Lookouts, make_room
+from scrimp.train_step.probing._pressure import MemoryChecks, make_room
 from scrimp.train_step.probing._probe import Probe
 from scrimp.utils._pytree import map_tensors
 
@@ -38,7 +38,7 @@ class Passes:
         """`module` is the model without any wrapper."""
         self.ceiling = budget - device.profile.reserve_bytes
         self._model, self._module, self._loss, self._device = model, module, loss, device
-        self.ladder = ladder(module)
+        self.levels = checkpointing_levels(module)
         self._shapes = Shapes()
         self.traits = Traits()
         self.last_fault = ""  # of a pass that could not be measured
@@ -77,20 +77,20 @@ class Passes:
             if room is None:
                 check = partial(make_room, self._device, choice.burst * choice.nbytes, self.ceiling)
                 check()
-                return self._run(batch, span, choice.rung, check)
+                return self._run(batch, span, choice.level, check)
             probe = Probe(room, self.ceiling, self._device, self._shapes, strict=True)
             with probe.watch():
-                return self._run(batch, span, choice.rung, probe.mark)
+                return self._run(batch, span, choice.level, probe.mark)
 
-    def measure(self, batch: RowBatch, rows: int, rung: int, room: int) -> Cost:
+    def measure(self, batch: RowBatch, rows: int, level: int, room: int) -> Cost:
         """Both the cost and the `room` leave out the gradients. The pass leaves no trace."""
         probe = Probe(room, self.ceiling, self._device, self._shapes)
         with _blaming_the_split(batch, rows), self._measuring(probe) as weights:
             try:
                 with every_layer(self._module), probe.watch():
-                    self._run(batch, slice(0, rows), rung, probe.mark, measuring=True)
+                    self._run(batch, slice(0, rows), level, probe.mark, measuring=True)
             except Exception as error:
-                if not (rung or probe.is_hollow or is_out_of_memory(error)):
+                if not (level or probe.is_fake or is_out_of_memory(error)):
                     raise
                 self.last_fault = _described(error)
                 return Cost(math.inf)
@@ -98,7 +98,7 @@ class Passes:
         if probe.takes_statistics and rows < batch.count and not self.traits.has_instance_norm:
             raise CannotSplit(BATCH_NORM)
         self.traits.depends_on_values |= probe.depends_on_values
-        self.has_run |= not probe.is_hollow
+        self.has_run |= not probe.is_fake
         per_operation, per_weight = self._device.profile.pass_flops
         fixed = per_operation * probe.operations + per_weight * sum(w.numel() for w in weights)
         burst = min(1, probe.burst_bytes / max(1, probe.cost_bytes)) if probe.sees_everything else 1
@@ -119,13 +119,15 @@ class Passes:
         self,
         batch: RowBatch,
         span: slice,
-        rung: int,
+        level: int,
         check: Callable[[], None],
         *,
         measuring: bool = False,
     ) -> tuple[float, float]:
-        calls = Calls(self.traits, Lookouts(check), is_split=span.stop - span.start < batch.count)
-        with torch.enable_grad(), recomputing(self.ladder[rung]), calls:
+        calls = Calls(
+            self.traits, MemoryChecks(check), is_split=span.stop - span.start < batch.count
+        )
+        with torch.enable_grad(), checkpointing(self.levels[level]), calls:
             loss, count = _checked(self._loss(self._model, self.on_device(batch.rows(span))))
             if (count or measuring) and loss.requires_grad:
                 # `loss.backward()` would suspend `calls`, which any recomputation has to see again.
@@ -138,7 +140,7 @@ class Passes:
         """With the gradients there already, as they are for every micro-batch but the first."""
         weights: list[Tensor] = [w for w in self._module.parameters() if w.requires_grad]
         for weight in weights:
-            weight.grad = (probe.hollows.twin if probe.is_hollow else torch.zeros_like)(weight)
+            weight.grad = (probe.fakes.twin if probe.is_fake else torch.zeros_like)(weight)
         try:
             yield weights
         finally:

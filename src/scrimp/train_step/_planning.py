@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from scrimp.distributed._launch import even_sections
+from scrimp.distributed._launch import even_split
 from scrimp.errors import BudgetTooSmall, ScrimpError
 from scrimp.memory._devices import Device
 from scrimp.memory._sizes import MIB, budget_too_small, format_size, round_up, where_it_goes
 from scrimp.memory._workspace import workspace
-from scrimp.planner._estimates import steady
+from scrimp.planner._estimates import stable_estimate
 from scrimp.train_step._choosing import Choice, Cost, choose
 from scrimp.train_step._passes import Passes
 from scrimp.train_step._rows import RowBatch, RowShape
@@ -93,8 +93,8 @@ class StepPlanner:
         parts["working"] = math.ceil(working)
         if sum(parts.values()) > self._budget:
             raise self._refusal(parts, reason)
-        blocks = tuple(block.name for block in self._passes.ladder[choice.rung])
-        sizes = tuple(even_sections(batch.count, choice.pieces))
+        blocks = tuple(block.name for block in self._passes.levels[choice.level])
+        sizes = tuple(even_split(batch.count, choice.micro_batches))
         return StepPlan(sizes, blocks, chunked_loss, reason, self._budget, parts), choice, room
 
     def forget(self) -> None:
@@ -123,7 +123,7 @@ class StepPlanner:
         workspace(self._device.torch).release()
         self._device.release_cached()
         rest = max(0, self._device.held_bytes() - state - weights)
-        self._runtime = steady(f"step-{kind}", rest, _STEP, self._runtime)
+        self._runtime = stable_estimate(f"step-{kind}", rest, _STEP, self._runtime)
         return {
             "runtime": self._runtime + self._first_use_bytes(),
             "weights": weights,
@@ -139,22 +139,22 @@ class StepPlanner:
         return sum(w.nbytes for w in self._module.parameters() if w.requires_grad)
 
     def _choose(self, batch: RowBatch, room: int, *, splittable: bool) -> Choice:
-        def measure(rows: int, rung: int) -> Cost:
-            key = rows, rung, rows == batch.count
+        def measure(rows: int, level: int) -> Cost:
+            key = rows, level, rows == batch.count
             if key not in (known := self._costs_like(batch.row_shape, key)):
                 free = self._passes.ceiling - self._device.held_bytes()
                 first_use = self._first_use_bytes()
                 free = int((free - first_use - self._gradient_bytes()) / _GAPS)
                 # A whole batch takes as long as an update, so first size it without computing.
-                cost = None if splittable else self._passes.measure(batch, rows, rung, 0)
+                cost = None if splittable else self._passes.measure(batch, rows, level, 0)
                 if cost is None or not min(free, room + first_use) < cost.nbytes < math.inf:
-                    cost = self._passes.measure(batch, rows, rung, free)
+                    cost = self._passes.measure(batch, rows, level, free)
                 known[key] = cost
             return known[key]
 
-        ladder = self._passes.ladder
-        most = max(1, *map(len, ladder))
-        shares = list(accumulate((len(blocks) / most for blocks in ladder), max))
+        levels = self._passes.levels
+        most = max(1, *map(len, levels))
+        shares = list(accumulate((len(blocks) / most for blocks in levels), max))
         return choose(measure, shares, batch.count, room, splittable=splittable)
 
     def _costs_like(self, shape: RowShape, key: _Key) -> dict[_Key, Cost]:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from scrimp.distributed._group import reduced, talking
+from scrimp.distributed._group import reduced, reporting_lost_ranks
 from scrimp.errors import InputError
 from scrimp.train_step.interception._in_place import gradient_of
 
@@ -38,10 +38,10 @@ class Replicas:
         with self._wrapper.no_sync():
             yield
 
-    def share_buffers(self) -> None:
+    def broadcast_buffers(self) -> None:
         """What the wrapper does before a forward pass."""
         if self._wrapper and self._wrapper.broadcast_buffers:
-            with talking():
+            with reporting_lost_ranks():
                 for buffer in self.module.buffers():
                     dist.broadcast(buffer.data, group=self._wrapper.process_group, group_src=0)
 
@@ -55,7 +55,7 @@ class Replicas:
             return
         own = [0 if w.grad is None else 1 + w.grad.is_sparse for w in weights]
         pending, group = [], self._wrapper.process_group
-        with talking():
+        with reporting_lost_ranks():
             for weight, kind in zip(weights, self.reduce(own, "MAX"), strict=True):
                 if kind == 2 and weight.grad is None:
                     weight.grad = (

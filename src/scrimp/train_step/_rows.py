@@ -44,10 +44,10 @@ class RowBatch:
         if span.stop - span.start == self.count:
             return self._batch
 
-        def cut(leaf: Any) -> Any:
+        def split(leaf: Any) -> Any:
             return leaf[span] if getattr(leaf, "ndim", 1) and len(leaf) == self.count else leaf
 
-        return map_leaves(self._batch, cut, _is_leaf)
+        return map_leaves(self._batch, split, _is_leaf)
 
 
 def _is_leaf(node: Any) -> bool:

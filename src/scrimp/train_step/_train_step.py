@@ -97,7 +97,7 @@ class TrainStep:
     def _set_gradients(self, rows: RowBatch) -> tuple[float, float | None]:
         """To those of the mean loss, which is returned with their norm; None if nothing counted."""
         replicas, failure, sums = self._replicas, None, (0.0, 0.0)
-        replicas.share_buffers()
+        replicas.broadcast_buffers()
         self._passes.begin()
         self._drop_gradients()
         try:
@@ -165,7 +165,7 @@ class TrainStep:
                 loss.check(self._passes.on_device(rows.rows(slice(0, min(2, rows.count)))))
         if loss.adds_up is False:
             reason = "the model's loss is not a mean over its labels; pass loss= to say what it is"
-        return RowBatch(loss.dearest(rows.rows(slice(0, rows.count)))), loss.chunked, reason
+        return RowBatch(loss.costliest(rows.rows(slice(0, rows.count)))), loss.chunked, reason
 
     def _is_usable(self, norm: float | None) -> bool:
         if norm is None or math.isfinite(norm):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from scrimp.memory._arena import Stack
+from scrimp.memory._arena import Arena
 from scrimp.ops._weights import Weight
 
 
@@ -24,12 +24,12 @@ class Attention:
     values: Tensor  # (B, S, 2D)
     bias: Tensor  # (B, 1, S): −inf in empty slots
     score: Weight
-    stack: Stack
+    arena: Arena
 
     def forward(self, queries: Tensor, weights: Tensor, context: Tensor) -> None:
         """From queries (B, K, D), write the weights (B, K, S) and the context (B, K, 2D)."""
         count = len(queries)
-        with self.stack.frame():
+        with self.arena.frame():
             torch.mv(self._tanh(queries).flatten(0, 2), self.score.value[0], out=weights.view(-1))
         torch.softmax(weights.add_(self.bias[:count]), 2, out=weights)
         torch.bmm(weights, self.values[:count], out=context)
@@ -39,9 +39,9 @@ class Attention:
     ) -> None:
         """With K = 1: add to the keys' and values' gradients, and turn `query` into its own."""
         count, (keys_grad, values_grad), score = len(query), grads, self.score.value[0]
-        with self.stack.frame():
+        with self.arena.frame():
             values_grad[:count].addcmul_(weights.mT, context_grad)
-            scores_grad = self.stack.take(*weights.shape)
+            scores_grad = self.arena.take(*weights.shape)
             torch.bmm(context_grad, self.values[:count].mT, out=scores_grad).mul_(weights)
             scores_grad.addcmul_(weights, scores_grad.sum(2, keepdim=True), value=-1)
             tanh = self._tanh(query)
@@ -52,5 +52,5 @@ class Attention:
             torch.sum(inner_grad, 2, out=query)
 
     def _tanh(self, queries: Tensor) -> Tensor:
-        out = self.stack.take(*queries.shape[:2], *self.keys.shape[1:])
+        out = self.arena.take(*queries.shape[:2], *self.keys.shape[1:])
         return torch.add(self.keys[: len(queries), None], queries[:, :, None], out=out).tanh_()

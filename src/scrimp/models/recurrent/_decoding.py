@@ -20,27 +20,27 @@ class RecurrentDecoding:
     def __init__(self, model: Recurrent, sources: list[Ids], beam: int, compute: Compute) -> None:
         self._model, self._beam, self._compute = model, beam, compute
         self._fp32 = fp32 = replace(compute, dtype=torch.float32)
-        layout, order = TimeMajor(sources, compute.stack), np.arange(len(sources))
+        layout, order = TimeMajor(sources, compute.arena), np.arange(len(sources))
         self._attention, start, _ = model.encode(sources, layout, order, fp32, training=False)
         self._states = [model.zero_state(len(sources) * beam, fp32) for _ in model.decoder]
         self._states[0][0].view(len(sources), beam, -1).copy_(start[:, None])
 
     def log_probabilities(self, tokens: NDArray[np.int64]) -> Tensor:
-        model, compute, stack = self._model, self._fp32, self._fp32.stack
+        model, compute, arena = self._model, self._fp32, self._fp32.arena
         weights, dim, live = model.layers, model.spec.dim, tokens.size
-        hidden = stack.take(compute.tiling.pad(live), dim).zero_()
-        with stack.frame():
-            ids = torch.from_numpy(tokens.ravel()).to(stack.device)
-            x = model.target_table.embed(ids, stack)
+        hidden = arena.take(compute.tiling.pad(live), dim).zero_()
+        with arena.frame():
+            ids = torch.from_numpy(tokens.ravel()).to(arena.device)
+            x = model.target_embedding.embed(ids, arena)
             queries = compute.linear(self._states[0][0][:live], weights["attention.query"])
-            context = stack.take(live, 2 * dim)
+            context = arena.take(live, 2 * dim)
             self._attention.forward(
                 queries.view(*tokens.shape, -1),
-                stack.take(*tokens.shape, self._attention.keys.shape[1]),
+                arena.take(*tokens.shape, self._attention.keys.shape[1]),
                 context.view(*tokens.shape, -1),
             )
             for cell_weights, state in zip(model.decoder, self._states, strict=True):
-                with stack.frame():
+                with arena.frame():
                     cell = CELLS[model.spec.cell](cell_weights, x, compute)
                     is_first = state is self._states[0]
                     if is_first:
@@ -49,19 +49,19 @@ class RecurrentDecoding:
                     cell.step(slice(live), [part[:live] for part in state], out)
                     if not is_first:
                         x += out
-            features = torch.cat([x, context], 1, out=stack.take(live, 3 * dim))
+            features = torch.cat([x, context], 1, out=arena.take(live, 3 * dim))
             compute.linear(features, weights["decoder.readout"], hidden[:live]).tanh_()
-        return model.log_probabilities(stack.cast(hidden, model.dtype), live, self._compute)
+        return model.log_probabilities(arena.cast(hidden, model.dtype), live, self._compute)
 
     def advance(self, parents: NDArray[np.int64], survivors: NDArray[np.intp]) -> None:
-        stack, attention = self._compute.stack, self._attention
+        arena, attention = self._compute.arena, self._attention
         rows = (survivors[:, None] * self._beam + parents[survivors]).ravel()
-        index = torch.from_numpy(rows).to(stack.device)
-        with stack.frame():
-            moved = stack.take(len(rows), self._model.spec.dim)
+        index = torch.from_numpy(rows).to(arena.device)
+        with arena.frame():
+            moved = arena.take(len(rows), self._model.spec.dim)
             for part in (part for state in self._states for part in state):
                 part[: len(rows)] = torch.index_select(part, 0, index, out=moved)
         for place, sentence in enumerate(survivors.tolist()):
             if place != sentence:
-                for grid in (attention.keys, attention.values, attention.bias):
-                    grid[place] = grid[sentence]
+                for padded in (attention.keys, attention.values, attention.bias):
+                    padded[place] = padded[sentence]

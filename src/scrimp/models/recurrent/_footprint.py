@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from scrimp.memory._sizes import ALIGNMENT
 from scrimp.models._footprint import ModelFootprint
 from scrimp.models.recurrent._spec import RecurrentSpec
-from scrimp.ops._geometry import Tiling, cell_tape, grid_width
+from scrimp.ops._geometry import Tiling, padded_width, saved_per_row
 from scrimp.planner._footprint import Shape
 
 
@@ -31,29 +31,29 @@ class RecurrentFootprint(ModelFootprint):
         return sum(map(tiling.kernels, (*heights, self.spec.vocab_size)))
 
     def training_bytes(self, shape: Shape, tiling: Tiling, recomputed: int, loss_rows: int) -> int:
-        spec, tape = self.spec, self._tape
+        spec, saved = self.spec, self._saved
         sentences, sources, targets, slots = self._counts(shape)
-        encoder = sources + spec.encoder_layers * 2 * ((tape + 1) * sources + 2 * sentences)
-        decoder = 8 * targets + spec.decoder_layers * ((tape + 1) * targets + 2 * sentences)
-        weights = 4 * (targets + sentences) * grid_width(shape.longest_source)
+        encoder = sources + spec.encoder_layers * 2 * ((saved + 1) * sources + 2 * sentences)
+        decoder = 8 * targets + spec.decoder_layers * ((saved + 1) * targets + 2 * sentences)
+        weights = 4 * (targets + sentences) * padded_width(shape.longest_source)
         held = 3 * slots + 2 * sentences + encoder + decoder + tiling.pad(targets)
 
         decoder_grads = (5 + spec.decoder_layers) * targets + 2 * sentences + slots
         encoder_grads = 2 * spec.encoder_layers * sources + max(sources, 3 * sentences)
         backward = 3 * slots + sentences + max(decoder_grads, encoder_grads)
         rows = min(loss_rows, tiling.pad(targets))
-        loss = self.narrow_bytes(rows * spec.dim) + self.logits_bytes(rows)
-        loss += max(self.operand_size * rows * spec.dim, self.staging_bytes([self._table]))
+        loss = self.bf16_bytes(rows * spec.dim) + self.logits_bytes(rows)
+        loss += max(self.operand_size * rows * spec.dim, self.staging_bytes([self._embedding]))
         return self._bytes(held) + weights + max(self._bytes(backward), loss) + self._alignment
 
     def scoring_bytes(self, shape: Shape, tiling: Tiling, loss_rows: int) -> int:
         sentences, _, targets, slots = self._counts(shape)
         layers, padded = self.spec.decoder_layers, tiling.pad(targets)
-        attending = self._bytes((8 + self._tape) * targets + 2 * sentences + slots)
+        attending = self._bytes((8 + self._saved) * targets + 2 * sentences + slots)
         attending += 4 * slots
-        upper = (4 + layers + self._tape) * targets + 2 * sentences
+        upper = (4 + layers + self._saved) * targets + 2 * sentences
         rows = min(loss_rows, padded)
-        loss = self.narrow_bytes(rows * self.spec.dim) + self.logits_bytes(rows)
+        loss = self.bf16_bytes(rows * self.spec.dim) + self.logits_bytes(rows)
         loss += self._bytes((5 + layers) * targets + padded)
         decoding = self._bytes(2 * sentences) + max(attending, self._bytes(upper), loss)
         return self._bytes(3 * slots) + max(self._encoding(shape), decoding) + self._alignment
@@ -62,17 +62,17 @@ class RecurrentFootprint(ModelFootprint):
         sentences, _, _, slots = self._counts(shape)
         live, rows = sentences * beam, tiling.pad(sentences * beam)
         held = self._bytes(2 * sentences + 2 * self.spec.decoder_layers * live + rows)
-        step = self._bytes(4 * live + max(beam * slots, self._tape * live)) + 4 * beam * slots
-        output = self.narrow_bytes(rows * self.spec.dim) + self.logits_bytes(live, rows - live)
+        step = self._bytes(4 * live + max(beam * slots, self._saved * live)) + 4 * beam * slots
+        output = self.bf16_bytes(rows * self.spec.dim) + self.logits_bytes(live, rows - live)
         searching = held + max(step, output)
         return self._bytes(3 * slots) + max(self._encoding(shape), searching) + self._alignment
 
     @property
-    def _tape(self) -> int:
-        return cell_tape(self.spec.cell, 1, 0)
+    def _saved(self) -> int:
+        return saved_per_row(self.spec.cell, 1, 0)
 
     @property
-    def _table(self) -> tuple[int, int]:
+    def _embedding(self) -> tuple[int, int]:
         return self.spec.vocab_size, self.spec.dim
 
     @property
@@ -83,10 +83,10 @@ class RecurrentFootprint(ModelFootprint):
         return 4 * self.spec.dim * vectors
 
     def _encoding(self, shape: Shape) -> int:
-        per_row = 1 + 2 * self.spec.encoder_layers + self._tape
+        per_row = 1 + 2 * self.spec.encoder_layers + self._saved
         return self._bytes(per_row * shape.source_tokens + 2 * shape.sentences)
 
     @staticmethod
     def _counts(shape: Shape) -> tuple[int, int, int, int]:
-        slots = shape.sentences * grid_width(shape.longest_source)
+        slots = shape.sentences * padded_width(shape.longest_source)
         return shape.sentences, shape.source_tokens, shape.target_tokens, slots

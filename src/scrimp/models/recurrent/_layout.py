@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from scrimp.memory._arena import Stack
+from scrimp.memory._arena import Arena
 from scrimp.ops._dropout import KeyedDropout
 from scrimp.ops.recurrent._sweep import step_rows
 from scrimp.text._vocabulary import Ids
@@ -14,8 +14,8 @@ from scrimp.text._vocabulary import Ids
 class TimeMajor:
     """Row order: every sentence's first token, longest sentence first, then the second tokens."""
 
-    def __init__(self, sentences: list[Ids], stack: Stack) -> None:
-        self._stack = stack
+    def __init__(self, sentences: list[Ids], arena: Arena) -> None:
+        self._arena = arena
         self.lengths = np.array([len(sentence) for sentence in sentences])
         self.order = np.argsort(-self.lengths, kind="stable")
         filled = np.arange(self.lengths.max())[:, None] < self.lengths[self.order]
@@ -30,7 +30,7 @@ class TimeMajor:
         """One id for each row, from the sentences' ids laid end to end."""
         return self.on_device(tokens[self._token].astype(np.int64))
 
-    def grid_rows(self, order: NDArray[np.intp], width: int) -> NDArray[np.int64]:
+    def padded_rows(self, order: NDArray[np.intp], width: int) -> NDArray[np.int64]:
         """For the sentences in `order`, the row at each position, or −1 past the end."""
         rows = np.full((len(self.lengths), width), -1, np.int64)
         rows[self._sentence, self._position] = np.arange(self.rows)
@@ -45,7 +45,7 @@ class TimeMajor:
         if self._dropout is None:
             return x
         dropout, keys = self._dropout
-        return dropout.drop_(x, keys, site, self._stack)
+        return dropout.drop_(x, keys, site, self._arena)
 
     def on_device(self, array: NDArray[np.generic]) -> Tensor:
-        return torch.from_numpy(array).to(self._stack.device)
+        return torch.from_numpy(array).to(self._arena.device)

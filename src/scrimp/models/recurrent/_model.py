@@ -13,15 +13,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from scrimp.data._corpus import Batch
-from scrimp.models._model import FILLER, Head, Model
+from scrimp.models._model import IGNORE_INDEX, Head, Model
 from scrimp.models.recurrent._attention import Attention
 from scrimp.models.recurrent._layout import TimeMajor
 from scrimp.models.recurrent._spec import DIRECTIONS, RecurrentSpec
 from scrimp.ops._compute import Compute
 from scrimp.ops._dropout import KeyedDropout
-from scrimp.ops._geometry import grid_width
+from scrimp.ops._geometry import padded_width
 from scrimp.ops.recurrent._cells import CELLS, CellWeights, State
-from scrimp.ops.recurrent._sweep import StackSweep, running
+from scrimp.ops.recurrent._sweep import ArenaSweep, running
 from scrimp.text._vocabulary import Ids
 
 # From the gradient of a result to the gradient of its input.
@@ -61,22 +61,22 @@ class Recurrent(Model):
         training: bool,
     ) -> tuple[Attention, Tensor, Callable[[Tensor, Tensor, Tensor], None]]:
         """For the sentences in `order`: what the decoder attends to, and its first h."""
-        stack, dim, weights = compute.stack, self.spec.dim, self.layers
-        rows = layout.grid_rows(order, grid_width(int(layout.lengths.max())))
+        arena, dim, weights = compute.arena, self.spec.dim, self.layers
+        rows = layout.padded_rows(order, padded_width(int(layout.lengths.max())))
         row_of_slot = layout.on_device(rows.clip(min=0).ravel())
-        values, keys = stack.take(rows.size, 2 * dim), stack.take(rows.size, dim)
-        with stack.frame(keep=training):
+        values, keys = arena.take(rows.size, 2 * dim), arena.take(rows.size, dim)
+        with arena.frame(keep=training):
             ids = layout.column(np.concatenate(sources))
-            x, steps = self.source_table.embed(ids, stack), []
+            x, steps = self.source_embedding.embed(ids, arena), []
             for layer, cells in enumerate(self._encoder):
                 x, step = self._layer(cells, layout.drop_(x, 2 * layer), layout, compute, training)
                 steps.append(step)
             torch.index_select(x, 0, row_of_slot, out=values)
         compute.linear(values, weights["attention.keys"], keys)
         bias = layout.on_device(np.where(rows < 0, -np.inf, 0).astype(np.float32)[:, None])
-        grids = keys.view(*rows.shape, dim), values.view(*rows.shape, 2 * dim)
+        keys_values = keys.view(*rows.shape, dim), values.view(*rows.shape, 2 * dim)
         # The backward direction has read the whole sentence when it reaches the first token.
-        summary = stack.take(len(rows), dim).copy_(grids[1][:, 0, dim:])
+        summary = arena.take(len(rows), dim).copy_(keys_values[1][:, 0, dim:])
         start = compute.linear(summary, weights["decoder.start"]).tanh_()
 
         def backward(keys_grad: Tensor, values_grad: Tensor, start_grad: Tensor) -> None:
@@ -92,9 +92,9 @@ class Recurrent(Model):
             grad = torch.index_select(values_grad, 0, slot_of_row, out=x)
             for layer, step in reversed(list(enumerate(steps))):
                 grad = layout.drop_(step(grad), 2 * layer)
-            self.source_table.backward(ids, grad)
+            self.source_embedding.backward(ids, grad)
 
-        return Attention(*grids, bias, weights["attention.score"], stack), start, backward
+        return Attention(*keys_values, bias, weights["attention.score"], arena), start, backward
 
     def zero_state(self, count: int, compute: Compute) -> State:
         parts = 2 if self.spec.cell == "lstm" else 1
@@ -105,8 +105,8 @@ class Recurrent(Model):
     ) -> tuple[Tensor, Tensor, Callable[[Tensor], None]]:
         """The rows that go to the output projection, their labels, and their backward pass."""
         compute = replace(compute, dtype=torch.float32)
-        stack, dim, readout = compute.stack, self.spec.dim, self.layers["decoder.readout"]
-        source, target = TimeMajor(batch.sources, stack), TimeMajor(batch.targets, stack)
+        arena, dim, readout = compute.arena, self.spec.dim, self.layers["decoder.readout"]
+        source, target = TimeMajor(batch.sources, arena), TimeMajor(batch.targets, arena)
         for layout in (source, target):
             layout.use_dropout(dropout, batch.numbers)
         attention, start, encoder_backward = self.encode(
@@ -114,10 +114,10 @@ class Recurrent(Model):
         )
 
         # Dropout sites are even in the encoder and odd in the decoder.
-        tokens, table = np.concatenate(batch.targets), self.target_table
+        tokens, embedding = np.concatenate(batch.targets), self.target_embedding
         ids = target.column(np.roll(tokens, 1))  # each sentence starts from an end token
-        features = stack.take(target.rows, 3 * dim)  # the top layer's output, and the context
-        x = target.drop_(table.embed(ids, stack), 1)
+        features = arena.take(target.rows, 3 * dim)  # the top layer's output, and the context
+        x = target.drop_(embedding.embed(ids, arena), 1)
         x, attending_backward = self._attending(
             x, target, attention, start, features[:, dim:], compute, training
         )
@@ -127,24 +127,24 @@ class Recurrent(Model):
             steps.append((layer, step))
         features[:, :dim] = x
         output = compute.linear(features, readout).tanh_()
-        hidden = stack.take(compute.tiling.pad(target.rows), dim).zero_()
+        hidden = arena.take(compute.tiling.pad(target.rows), dim).zero_()
         target.drop_(hidden[: target.rows].copy_(output), 2 * len(self.decoder) + 1)
-        labels = torch.full((len(hidden),), FILLER, device=stack.device)
+        labels = torch.full((len(hidden),), IGNORE_INDEX, device=arena.device)
         labels[: target.rows] = target.column(tokens)
 
         def backward(hidden_grad: Tensor) -> None:
-            grids = stack.take(*attention.keys.shape), stack.take(*attention.values.shape)
-            start_grad = stack.take(*start.shape)
-            with stack.frame():
+            keys_values = arena.take(*attention.keys.shape), arena.take(*attention.values.shape)
+            start_grad = arena.take(*start.shape)
+            with arena.frame():
                 grad = target.drop_(hidden_grad[: target.rows], 2 * len(self.decoder) + 1)
                 grad *= output.square_().neg_().add_(1)
                 features_grad = compute.linear_backward(grad, features, readout)
                 grad = features_grad[:, :dim]
                 for layer, step in reversed(steps):
                     grad = target.drop_(step(grad), 2 * layer + 1)
-                grad = attending_backward(grad, features_grad[:, dim:], grids, start_grad)
-                table.backward(ids, target.drop_(grad, 1))
-            encoder_backward(*grids, start_grad)
+                grad = attending_backward(grad, features_grad[:, dim:], keys_values, start_grad)
+                embedding.backward(ids, target.drop_(grad, 1))
+            encoder_backward(*keys_values, start_grad)
 
         return hidden, labels, backward
 
@@ -157,8 +157,8 @@ class Recurrent(Model):
         for cell, steps, columns in zip(
             cells, (layout.steps, layout.steps[::-1]), out.chunk(len(cells), 1), strict=False
         ):
-            with compute.stack.frame(keep):
-                sweeps.append(StackSweep(self.spec.cell, cell, steps, compute))
+            with compute.arena.frame(keep):
+                sweeps.append(ArenaSweep(self.spec.cell, cell, steps, compute))
                 sweeps[-1].forward(x, self.zero_state(count, compute), columns, keep)
         if residual := out.shape == x.shape:
             out += x
@@ -167,7 +167,7 @@ class Recurrent(Model):
             x_grad = compute.take(*x.shape)
             x_grad[:] = grad if residual else 0
             for sweep, columns in zip(sweeps, grad.chunk(len(cells), 1), strict=True):
-                with compute.stack.frame():
+                with compute.arena.frame():
                     sweep.backward(columns, self.zero_state(count, compute), x_grad, learn=True)
             return x_grad
 
@@ -184,13 +184,13 @@ class Recurrent(Model):
         keep: bool,
     ) -> tuple[Tensor, Callable[[Tensor, Tensor, tuple[Tensor, Tensor], Tensor], Tensor]]:
         """The first decoder layer. Its last h picks a context, which joins its next input."""
-        stack, dim, slots = compute.stack, self.spec.dim, attention.keys.shape[1]
+        arena, dim, slots = compute.arena, self.spec.dim, attention.keys.shape[1]
         to_query, from_context = self.layers["attention.query"], self.layers["decoder.context"]
-        out = stack.take(len(x), dim)
-        with stack.frame(keep):
-            queries, contexts = stack.take(len(x), 1, dim), stack.take(len(x), 1, 2 * dim)
+        out = arena.take(len(x), dim)
+        with arena.frame(keep):
+            queries, contexts = arena.take(len(x), 1, dim), arena.take(len(x), 1, 2 * dim)
             # Without a backward pass, every step can use the same weights' rows.
-            weights = stack.take(len(x) if keep else len(start), 1, slots)
+            weights = arena.take(len(x) if keep else len(start), 1, slots)
             cell = CELLS[self.spec.cell](self.decoder[0], x, compute)
             state = self.zero_state(len(start), compute)
             state[0].copy_(start)
@@ -203,20 +203,23 @@ class Recurrent(Model):
             context_out.copy_(contexts[:, 0])
 
         def backward(
-            grad: Tensor, context_grad: Tensor, grids: tuple[Tensor, Tensor], start_grad: Tensor
+            grad: Tensor,
+            context_grad: Tensor,
+            keys_values: tuple[Tensor, Tensor],
+            start_grad: Tensor,
         ) -> Tensor:
-            context_grad = stack.take(*context_grad.shape).copy_(context_grad)
+            context_grad = arena.take(*context_grad.shape).copy_(context_grad)
             state_grad = self.zero_state(len(start), compute)
-            for grid in grids:
-                grid.zero_()
-            with stack.frame():
+            for padded in keys_values:
+                padded.zero_()
+            with arena.frame():
                 cell.begin_backward()
                 for rows, part in running(layout.steps[::-1], state_grad):
                     part[0].add_(grad[rows])
                     cell.step_backward(rows, part)
                     compute.input_grad(cell.gates[rows], from_context, add_to=context_grad[rows])
                     attention.backward_(
-                        queries[rows], weights[rows], context_grad[rows, None], grids
+                        queries[rows], weights[rows], context_grad[rows, None], keys_values
                     )
                     compute.input_grad(queries[rows, 0], to_query, add_to=part[0])
             start_grad.copy_(state_grad[0])

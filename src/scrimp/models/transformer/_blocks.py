@@ -28,7 +28,7 @@ Layers = Mapping[str, Weight]  # by role
 
 
 @dataclass(frozen=True)
-class Memory:
+class EncoderOutput:
     """The encoder's output, as the decoder sees it."""
 
     states: Tensor
@@ -43,20 +43,20 @@ class Side:
     compute: Compute
     packing: Packing
     dropout: tuple[KeyedDropout, Tensor] | None = None  # with each row's key
-    memory: Memory | None = None  # on the target side only
+    encoded: EncoderOutput | None = None  # on the target side only
 
     def drop_(self, x: Tensor, site: int) -> Tensor:
         """Apply the site's mask. The same call on a gradient is its backward pass."""
         if self.dropout is None:
             return x
         dropout, keys = self.dropout
-        return dropout.drop_(x, keys, site, self.compute.stack)
+        return dropout.drop_(x, keys, site, self.compute.arena)
 
     def mask(self, like: Tensor, site: int) -> Tensor | None:
         if self.dropout is None:
             return None
         dropout, keys = self.dropout
-        return dropout.mask(keys, site, self.compute.stack.take(*like.shape))
+        return dropout.mask(keys, site, self.compute.arena.take(*like.shape))
 
 
 class Cache(Protocol):
@@ -95,30 +95,30 @@ class Block(ABC):
 
     def project(self, x: Tensor, compute: Compute) -> Tensor:
         out = compute.take(len(x), len(self.input.value))
-        with compute.stack.frame():
+        with compute.arena.frame():
             return compute.linear(self.norm.forward(x, compute, briefly=True), self.input, out)
 
     def branch(self, features: Tensor, compute: Compute) -> Tensor:
-        return compute.stack.cast(compute.linear(features, self.output), torch.float32)
+        return compute.arena.cast(compute.linear(features, self.output), torch.float32)
 
     def infer_(self, x: Tensor, side: Side) -> None:
         """Update `x` in place, keeping nothing."""
-        with side.compute.stack.frame():
+        with side.compute.arena.frame():
             features, _ = self.features(self.project(x, side.compute), side)
             x += self.branch(features, side.compute)
 
     def step(self, x: Tensor, cache: Cache) -> None:
         """Update `x`, which has one row for each hypothesis, by one step of decoding."""
         compute = cache.compute
-        with compute.stack.frame():
+        with compute.arena.frame():
             x += self.branch(self.step_features(self.project(x, compute), cache), compute)
 
     def train(self, x: Tensor, side: Side, *, recompute: bool) -> tuple[Tensor, Backward]:
-        compute, stack = side.compute, side.compute.stack
-        y = stack.take(*x.shape)
-        with stack.frame(keep=not recompute):
+        compute, arena = side.compute, side.compute.arena
+        y = arena.take(*x.shape)
+        with arena.frame(keep=not recompute):
             kept = self.features(self.project(x, compute), side)
-            with stack.frame():
+            with arena.frame():
                 branch, mask = self.branch(kept[0], compute), side.mask(x, self.site)
                 if mask is None:
                     torch.add(x, branch, out=y)
@@ -126,12 +126,12 @@ class Block(ABC):
                     torch.addcmul(x, branch, mask, out=y)
 
         def backward(grad: Tensor) -> None:
-            with stack.frame():
+            with arena.frame():
                 features, features_backward = (
                     self.features(self.project(x, compute), side) if recompute else kept
                 )
                 mask = side.mask(grad, self.site)
-                branch_grad = stack.cast(grad if mask is None else mask.mul_(grad), compute.dtype)
+                branch_grad = arena.cast(grad if mask is None else mask.mul_(grad), compute.dtype)
                 features_grad = compute.linear_backward(branch_grad, features, self.output)
                 projected_grad = features_backward(features_grad)
                 normed, norm_backward = self.norm.train(x, compute, briefly=True)
@@ -155,23 +155,23 @@ class SelfAttention(Block):
         return cache.attend(self.name, projected)
 
     def features(self, projected: Tensor, side: Side) -> Features:
-        compute, stack, packing = side.compute, side.compute.stack, side.packing
+        compute, arena, packing = side.compute, side.compute.arena, side.packing
         out = compute.take(len(projected), projected.shape[1] // 3)
         shape = packing.sentences * self.heads, packing.width, packing.width
         # The causal mask hides padding too, since padding follows every real token.
-        attention = Attention(shape, "causal" if self.causal else packing.key_bias, stack)
-        with stack.frame():
-            q, k, v = packing.to_grid(projected, 3, self.heads).unbind()
-            packing.from_grid(attention.forward(q, k, v)[None], out)
+        attention = Attention(shape, "causal" if self.causal else packing.key_bias, arena)
+        with arena.frame():
+            q, k, v = packing.pad(projected, 3, self.heads).unbind()
+            packing.unpad(attention.forward(q, k, v)[None], out)
 
         def backward(grad: Tensor) -> Tensor:
             projected_grad = compute.take(*projected.shape)
-            with stack.frame():
-                qkv = packing.to_grid(projected, 3, self.heads)
-                grid_grad = packing.gradient_grid(grad, self.heads)
-                qkv_grad = stack.take(*qkv.shape)
-                attention.backward(grid_grad, qkv.unbind(), qkv_grad.unbind())
-                return packing.from_grid(qkv_grad, projected_grad)
+            with arena.frame():
+                qkv = packing.pad(projected, 3, self.heads)
+                padded_grad = packing.pad_gradient(grad, self.heads)
+                qkv_grad = arena.take(*qkv.shape)
+                attention.backward(padded_grad, qkv.unbind(), qkv_grad.unbind())
+                return packing.unpad(qkv_grad, projected_grad)
 
         return out, backward
 
@@ -179,40 +179,42 @@ class SelfAttention(Block):
 class CrossAttention(Block):
     def __init__(self, weights: Layers, name: str, heads: int, site: int, causal: bool) -> None:
         super().__init__(weights, name, heads, site, causal=False)
-        self.memory = weights[f"{name}.memory"]
+        self.keys_values = weights[f"{name}.memory"]
 
     def step_features(self, projected: Tensor, cache: Cache) -> Tensor:
         return cache.attend(self.name, projected)
 
     def features(self, projected: Tensor, side: Side) -> Features:
-        compute, stack, memory = side.compute, side.compute.stack, side.memory
-        assert memory is not None
-        target, source = side.packing, memory.packing
-        keys_values = compute.linear(memory.states, self.memory)
+        compute, arena, encoded = side.compute, side.compute.arena, side.encoded
+        assert encoded is not None
+        target, source = side.packing, encoded.packing
+        keys_values = compute.linear(encoded.states, self.keys_values)
         out = compute.take(*projected.shape)
         shape = target.sentences * self.heads, target.width, source.width
-        attention = Attention(shape, source.key_bias, stack)
-        with stack.frame():
-            q = target.to_grid(projected, 1, self.heads)[0]
-            k, v = source.to_grid(keys_values, 2, self.heads).unbind()
-            target.from_grid(attention.forward(q, k, v)[None], out)
+        attention = Attention(shape, source.key_bias, arena)
+        with arena.frame():
+            q = target.pad(projected, 1, self.heads)[0]
+            k, v = source.pad(keys_values, 2, self.heads).unbind()
+            target.unpad(attention.forward(q, k, v)[None], out)
 
         def backward(grad: Tensor) -> Tensor:
-            assert memory.grad is not None
+            assert encoded.grad is not None
             projected_grad = compute.take(*projected.shape)
-            with stack.frame():
+            with arena.frame():
                 keys_values_grad = compute.take(*keys_values.shape)
-                with stack.frame():
-                    q = target.to_grid(projected, 1, self.heads)
-                    kv = source.to_grid(keys_values, 2, self.heads)
-                    grid_grad = target.gradient_grid(grad, self.heads)
-                    q_grad, kv_grad = stack.take(*q.shape), stack.take(*kv.shape)
+                with arena.frame():
+                    q = target.pad(projected, 1, self.heads)
+                    kv = source.pad(keys_values, 2, self.heads)
+                    padded_grad = target.pad_gradient(grad, self.heads)
+                    q_grad, kv_grad = arena.take(*q.shape), arena.take(*kv.shape)
                     out = q_grad[0], *kv_grad.unbind()
-                    attention.backward(grid_grad, (q[0], *kv.unbind()), out)
-                    target.from_grid(q_grad, projected_grad)
-                    source.from_grid(kv_grad, keys_values_grad)
-                states_grad = compute.linear_backward(keys_values_grad, memory.states, self.memory)
-                compute.add_widened(memory.grad, states_grad)
+                    attention.backward(padded_grad, (q[0], *kv.unbind()), out)
+                    target.unpad(q_grad, projected_grad)
+                    source.unpad(kv_grad, keys_values_grad)
+                states_grad = compute.linear_backward(
+                    keys_values_grad, encoded.states, self.keys_values
+                )
+                compute.add_upcast(encoded.grad, states_grad)
             return projected_grad
 
         return out, backward

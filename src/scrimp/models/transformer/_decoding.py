@@ -13,7 +13,7 @@ from torch import Tensor
 from scrimp.models.transformer._model import Transformer
 from scrimp.ops._attention import probabilities
 from scrimp.ops._compute import Compute
-from scrimp.ops._geometry import grid_width
+from scrimp.ops._geometry import padded_width
 from scrimp.text._vocabulary import Ids
 
 
@@ -28,25 +28,25 @@ class Decoding:
     def __init__(
         self, model: Transformer, sources: list[Ids], beam: int, steps: int, compute: Compute
     ) -> None:
-        spec, stack = model.spec, compute.stack
+        spec, arena = model.spec, compute.arena
         self._model, self.compute = model, compute
         self._sentences, self._beam, self._heads = len(sources), beam, spec.heads
         self._step = 0
 
-        slots = grid_width(max(map(len, sources)))
+        slots = padded_width(max(map(len, sources)))
         outer, size = (spec.decoder_layers, 2, len(sources), spec.heads), spec.dim // spec.heads
-        self._source_cache = stack.take(*outer, slots, size)  # (L, 2, B, H, S, d)
-        with stack.frame():
-            memory = model.encode(sources, compute)
-            self._source_bias = memory.packing.key_bias
+        self._source_cache = arena.take(*outer, slots, size)  # (L, 2, B, H, S, d)
+        with arena.frame():
+            encoded = model.encode(sources, compute)
+            self._source_bias = encoded.packing.key_bias
             for layer, cache in enumerate(self._source_cache):
-                with stack.frame():
+                with arena.frame():
                     weight = model.layers[f"decoder.{layer}.cross_attention.memory"]
-                    keys_values = compute.linear(memory.states, weight)
-                    cache.flatten(1, 2).copy_(memory.packing.to_grid(keys_values, 2, spec.heads))
-        self._target_cache = stack.take(*outer, steps * beam, size)  # the peak
-        self._ancestry = stack.take(len(sources), beam, steps * beam)
-        self._only_itself = stack.take(beam, beam).fill_(-math.inf).fill_diagonal_(0)
+                    keys_values = compute.linear(encoded.states, weight)
+                    cache.flatten(1, 2).copy_(encoded.packing.pad(keys_values, 2, spec.heads))
+        self._target_cache = arena.take(*outer, steps * beam, size)  # the peak
+        self._ancestry = arena.take(len(sources), beam, steps * beam)
+        self._only_itself = arena.take(beam, beam).fill_(-math.inf).fill_diagonal_(0)
         self._cached: dict[str, tuple[Tensor, Tensor]] = {}  # each block's cache and mask
 
     def log_probabilities(self, tokens: NDArray[np.int64]) -> Tensor:
@@ -55,7 +55,7 @@ class Decoding:
         live = tokens.size
         ids = np.zeros(compute.tiling.pad(live), np.int64)
         ids[:live] = tokens.ravel()
-        column = torch.from_numpy(ids).to(compute.stack.device)
+        column = torch.from_numpy(ids).to(compute.arena.device)
         x = decoder.embed(column, torch.full_like(column, self._step), compute)
 
         self._step += 1
@@ -79,11 +79,11 @@ class Decoding:
 
         A survivor must stay where it is or move down into the place of one that left.
         """
-        stack, used = self.compute.stack, self._step * self._beam
+        arena, used = self.compute.arena, self._step * self._beam
         ancestry = self._ancestry[: self._sentences, :, :used]
-        with stack.frame():
-            index = torch.from_numpy(parents).to(stack.device)[:, :, None].expand_as(ancestry)
-            ancestry.copy_(torch.gather(ancestry, 1, index, out=stack.take(*ancestry.shape)))
+        with arena.frame():
+            index = torch.from_numpy(parents).to(arena.device)[:, :, None].expand_as(ancestry)
+            ancestry.copy_(torch.gather(ancestry, 1, index, out=arena.take(*ancestry.shape)))
         for place, sentence in enumerate(survivors.tolist()):
             if place != sentence:
                 for cache in (self._source_cache, self._target_cache[..., :used, :]):
@@ -101,12 +101,12 @@ class Decoding:
         return projected[: self._sentences * self._beam].view(shape).permute(2, 0, 3, 1, 4)
 
     def attend(self, block: str, projected: Tensor) -> Tensor:
-        stack, count, parts = self.compute.stack, self._sentences, self._by_head(projected)
+        arena, count, parts = self.compute.arena, self._sentences, self._by_head(projected)
         (cache, bias), live, size = self._cached[block], count * self._beam, parts.shape[-1]
-        q = stack.take(*parts.shape[1:]).copy_(parts[0]).flatten(0, 1)
+        q = arena.take(*parts.shape[1:]).copy_(parts[0]).flatten(0, 1)
         k, v = cache.flatten(1, 2)
-        weights = probabilities(q, k.mT, bias[:count], stack.take(*q.shape[:2], k.shape[1]))
-        mixed = stack.take(*q.shape).baddbmm_(weights, v, beta=0).view(parts.shape[1:])
+        weights = probabilities(q, k.mT, bias[:count], arena.take(*q.shape[:2], k.shape[1]))
+        mixed = arena.take(*q.shape).baddbmm_(weights, v, beta=0).view(parts.shape[1:])
         out = self.compute.take(len(projected), self._heads * size)
         out[:live].view(count, self._beam, self._heads, size).copy_(mixed.transpose(1, 2))
         out[live:].zero_()

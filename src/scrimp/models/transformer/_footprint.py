@@ -1,7 +1,7 @@
 """What the Transformer takes from its stack, in bytes. Tests hold each sum to the real peak.
 
 Symbols: e bytes in an operand (4, or 2 in bf16); `cells` is rows × dim for the packed rows of a
-side, and `grid` is slots × dim for its attention grid.
+side, and `padded` is slots × dim for its attention grid.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from scrimp.memory._sizes import ALIGNMENT
 from scrimp.models._footprint import ModelFootprint
 from scrimp.models.transformer._spec import TransformerSpec
-from scrimp.ops._geometry import QUERY_CHUNK, Tiling, grid_width, keeps_probabilities
+from scrimp.ops._geometry import QUERY_CHUNK, Tiling, keeps_probabilities, padded_width
 from scrimp.planner._footprint import Shape
 
 
@@ -20,7 +20,7 @@ class _Side(NamedTuple):
     rows: int
     width: int
     cells: int
-    grid: int
+    padded: int
 
 
 class _Block(NamedTuple):
@@ -80,7 +80,7 @@ class TransformerFootprint(ModelFootprint):
         e, spec = self.operand_size, self.spec
         source, _ = self._sides(shape, tiling)
         encoder, _ = self._layers(source, source)
-        filling = 3 * e * source.cells + 8 * source.grid + self._moving(2 * source.grid)
+        filling = 3 * e * source.cells + 8 * source.padded + self._moving(2 * source.padded)
         encoding = 4 * source.cells + max(self._inference(encoder), filling)
 
         hypotheses, entries = shape.sentences * beam, shape.longest_target * beam
@@ -93,7 +93,7 @@ class TransformerFootprint(ModelFootprint):
         output = e * rows * spec.dim + self.logits_bytes(hypotheses, rows - hypotheses)
         step = 4 * rows * spec.dim + max(attention, feed_forward, output)
         searching = cache + ancestry + 4 * beam * beam + step
-        return 8 * spec.decoder_layers * source.grid + max(encoding, searching) + self._alignment
+        return 8 * spec.decoder_layers * source.padded + max(encoding, searching) + self._alignment
 
     @cached_property
     def _matrices(self) -> set[tuple[int, ...]]:
@@ -109,11 +109,11 @@ class TransformerFootprint(ModelFootprint):
 
     def _both(self, elements: int) -> int:
         """Bytes for values that are needed as operands and in fp32."""
-        return 4 * elements + self.narrow_bytes(elements)
+        return 4 * elements + self.bf16_bytes(elements)
 
     def _moving(self, elements: int) -> int:
         """To or from a grid: an index for each head's row, and any copy as operands."""
-        return 8 * elements * self.spec.heads // self.spec.dim + self.narrow_bytes(elements)
+        return 8 * elements * self.spec.heads // self.spec.dim + self.bf16_bytes(elements)
 
     @staticmethod
     def _inference(layer: tuple[_Block, ...]) -> int:
@@ -121,7 +121,7 @@ class TransformerFootprint(ModelFootprint):
 
     def _sides(self, shape: Shape, tiling: Tiling) -> tuple[_Side, _Side]:
         def side(tokens: int, longest: int) -> _Side:
-            rows, width, dim = tiling.pad(tokens), grid_width(longest), self.spec.dim
+            rows, width, dim = tiling.pad(tokens), padded_width(longest), self.spec.dim
             return _Side(shape.sentences, rows, width, rows * dim, shape.sentences * width * dim)
 
         return (
@@ -136,19 +136,19 @@ class TransformerFootprint(ModelFootprint):
             (self._attention(target), self._attention(target, source), self._feed_forward(target)),
         )
 
-    def _attention(self, queries: _Side, memory: _Side | None = None) -> _Block:
-        e, keys = self.operand_size, memory or queries
+    def _attention(self, queries: _Side, encoded: _Side | None = None) -> _Block:
+        e, keys = self.operand_size, encoded or queries
         projections = e * (queries.cells + 2 * keys.cells)
-        grids = queries.grid + 2 * keys.grid
+        qkv = queries.padded + 2 * keys.padded
         score_rows = queries.sentences * self.spec.heads * min(queries.width, QUERY_CHUNK)
         scores = 4 * score_rows * keys.width
         kept = scores if keeps_probabilities(queries.width, keys.width) else 0
         # A transposed grid and a chunk of scores: of the keys, and in backward of the values too.
-        scoring, moving = 4 * keys.grid + scores, self._moving(grids)
-        forward = 4 * (grids + queries.grid) + max(scoring - kept, moving)
+        scoring, moving = 4 * keys.padded + scores, self._moving(qkv)
+        forward = 4 * (qkv + queries.padded) + max(scoring - kept, moving)
         scoring = (1 if kept else 2) * scoring + 4 * score_rows
-        backward = 4 * (2 * grids + queries.grid) + max(scoring, moving)
-        after = self._input_backward(queries) + (e * memory.cells if memory else 0)
+        backward = 4 * (2 * qkv + queries.padded) + max(scoring, moving)
+        after = self._input_backward(queries) + (e * encoded.cells if encoded else 0)
         return _Block(
             kept=projections + e * queries.cells + kept,
             forward=max(forward, self._both(queries.cells)),

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from scrimp.data._corpus import Batch
-from scrimp.models._model import FILLER, Head, Model
+from scrimp.models._model import IGNORE_INDEX, Head, Model
 from scrimp.models.transformer._blocks import (
     Backward,
     Block,
     CrossAttention,
+    EncoderOutput,
     FeedForward,
     Layers,
-    Memory,
     SelfAttention,
     Side,
     layer_norm,
@@ -23,7 +23,7 @@ from scrimp.models.transformer._blocks import (
 from scrimp.models.transformer._spec import TransformerSpec
 from scrimp.ops._compute import Compute
 from scrimp.ops._dropout import KeyedDropout
-from scrimp.ops._embeddings import Table
+from scrimp.ops._embeddings import Embedding
 from scrimp.ops._packing import Packing
 from scrimp.ops._weights import Weights
 from scrimp.text._vocabulary import Ids
@@ -42,12 +42,12 @@ class Tower:
         self,
         spec: TransformerSpec,
         weights: Layers,
-        table: Table,
+        embedding: Embedding,
         sinusoids: Tensor,
         name: Literal["encoder", "decoder"],
     ) -> None:
         is_decoder = name == "decoder"
-        self._table = table
+        self._embedding = embedding
         self._sinusoids = sinusoids
         self._site = int(is_decoder)  # dropout sites are even in the encoder, odd in the decoder
         self.blocks = [
@@ -57,11 +57,11 @@ class Tower:
         self.norm = layer_norm(weights, name)
 
     def embed(self, ids: Tensor, positions: Tensor, compute: Compute) -> Tensor:
-        stack = compute.stack
-        x = self._table.embed(ids, stack)
-        with stack.frame():
+        arena = compute.arena
+        x = self._embedding.embed(ids, arena)
+        with arena.frame():
             return x.add_(
-                torch.index_select(self._sinusoids, 0, positions, out=stack.take(*x.shape))
+                torch.index_select(self._sinusoids, 0, positions, out=arena.take(*x.shape))
             )
 
     def infer(self, tokens: Ids, side: Side) -> Tensor:
@@ -82,12 +82,12 @@ class Tower:
         output, norm_backward = self.norm.train(x, side.compute)
 
         def backward(output_grad: Tensor) -> None:
-            grad = side.compute.stack.take(*x.shape).zero_()
+            grad = side.compute.arena.take(*x.shape).zero_()
             norm_backward(output_grad, grad)
             for step in reversed(steps):
                 step(grad)
             real = slice(side.packing.tokens)  # a lazy optimizer would update the fillers' row
-            self._table.backward(ids[real], side.drop_(grad, self._site)[real])
+            self._embedding.backward(ids[real], side.drop_(grad, self._site)[real])
 
         return output, backward
 
@@ -105,16 +105,20 @@ class Transformer(Model):
 
     def _bind(self) -> None:
         super()._bind()
-        self.encoder = Tower(self.spec, self.layers, self.source_table, self.sinusoids, "encoder")
-        self.decoder = Tower(self.spec, self.layers, self.target_table, self.sinusoids, "decoder")
+        self.encoder = Tower(
+            self.spec, self.layers, self.source_embedding, self.sinusoids, "encoder"
+        )
+        self.decoder = Tower(
+            self.spec, self.layers, self.target_embedding, self.sinusoids, "decoder"
+        )
 
-    def encode(self, sources: list[Ids], compute: Compute) -> Memory:
+    def encode(self, sources: list[Ids], compute: Compute) -> EncoderOutput:
         side = _side(sources, compute)
-        return Memory(self.encoder.infer(np.concatenate(sources), side), side.packing, None)
+        return EncoderOutput(self.encoder.infer(np.concatenate(sources), side), side.packing, None)
 
     def _infer(self, batch: Batch, compute: Compute) -> tuple[Tensor, Tensor]:
-        memory = self.encode(batch.sources, compute)
-        side = replace(_side(batch.targets, compute), memory=memory)
+        encoded = self.encode(batch.sources, compute)
+        side = replace(_side(batch.targets, compute), encoded=encoded)
         inputs, labels = _shifted(batch.targets, side.packing)
         return self.decoder.infer(inputs, side), labels
 
@@ -123,10 +127,10 @@ class Transformer(Model):
     ) -> Tensor:
         source = _with_dropout(_side(batch.sources, compute), batch, dropout)
         states, encoder_backward = self.encoder.train(np.concatenate(batch.sources), source, blocks)
-        states_grad = compute.stack.take(*states.shape).zero_()
-        with compute.stack.frame():
+        states_grad = compute.arena.take(*states.shape).zero_()
+        with compute.arena.frame():
             target = _with_dropout(_side(batch.targets, compute), batch, dropout)
-            target = replace(target, memory=Memory(states, source.packing, states_grad))
+            target = replace(target, encoded=EncoderOutput(states, source.packing, states_grad))
             inputs, labels = _shifted(batch.targets, target.packing)
             blocks -= len(self.encoder.blocks)
             hidden, decoder_backward = self.decoder.train(inputs, target, blocks)
@@ -152,14 +156,14 @@ def _with_dropout(side: Side, batch: Batch, dropout: KeyedDropout | None) -> Sid
 def _shifted(targets: list[Ids], packing: Packing) -> tuple[Ids, Tensor]:
     """The decoder's inputs and labels. Each sentence starts from the end token before it."""
     labels = np.concatenate(targets)
-    return np.roll(labels, 1), packing.column(labels, FILLER)
+    return np.roll(labels, 1), packing.column(labels, IGNORE_INDEX)
 
 
 def _sinusoids(positions: int, dim: int) -> Tensor:
     """Sines in the first half of each row and cosines in the second."""
     half = dim // 2
     rates = 10000.0 ** (-np.arange(half) / max(half, 1))
-    table = np.zeros((positions, dim), np.float32)
-    for position, row in enumerate(table):
+    embedding = np.zeros((positions, dim), np.float32)
+    for position, row in enumerate(embedding):
         row[:half], row[half : 2 * half] = np.sin(position * rates), np.cos(position * rates)
-    return torch.from_numpy(table)
+    return torch.from_numpy(embedding)

@@ -25,9 +25,11 @@ class TransformerSpec(Spec):
         return [(f"{side}.{layer}.{kind}", kind) for layer in range(layers) for kind in kinds]
 
     @property
-    def narrowed(self) -> list[str]:
+    def mixed_precision(self) -> list[str]:
         matrices = (name for name, shape in self.shapes.items() if len(shape) == 2)
-        return super().narrowed + [name for name in matrices if not name.startswith("tables")]
+        return super().mixed_precision + [
+            name for name in matrices if not name.startswith("tables")
+        ]
 
     def layer_of(self, role: str) -> tuple[Half, int]:
         """Each side's last norm goes with its last layer."""

@@ -39,7 +39,7 @@ class Cell(ABC):
         # The gates' inputs, then their values, and in the end their gradients.
         self.gates = compute.linear(x, weights.input)
         self.previous = compute.take(len(x), weights.hidden.value.shape[1])
-        self._hidden_gates = self._take_tape()
+        self._hidden_gates = self._take_saved()
         for gates, biases in self._biases():
             gates += sum(bias.value for bias in biases)
 
@@ -86,7 +86,7 @@ class Cell(ABC):
             groups = [(self.gates, first + second)]
         return [group for group in groups if group[1]]
 
-    def _take_tape(self) -> Tensor:
+    def _take_saved(self) -> Tensor:
         """Take the rest of the tape, and return where the hidden product is added."""
         return self.gates
 
@@ -118,7 +118,7 @@ class ReluCell(TanhCell):
 
 
 class GruCell(Cell):
-    def _take_tape(self) -> Tensor:
+    def _take_saved(self) -> Tensor:
         # The reset gate scales only the hidden part of the new gate, so the parts stay apart.
         return self._compute.take(*self.gates.shape).zero_()
 
@@ -150,7 +150,7 @@ class GruCell(Cell):
 
 
 class LstmCell(Cell):
-    def _take_tape(self) -> Tensor:
+    def _take_saved(self) -> Tensor:
         take, shape = self._compute.take, (len(self.gates), self.gates.shape[1] // 4)
         self._c_before, self._tanh_c = take(*shape), take(*shape)
         if self._weights.projection is not None:
@@ -193,7 +193,7 @@ class LstmCell(Cell):
 
     def begin_backward(self) -> None:
         i, f, g, o = self.gates.chunk(4, 1)
-        with self._compute.stack.frame():
+        with self._compute.arena.frame():
             product = self._compute.take(*i.shape)
 
             def rest(whole: Tensor, factor: Tensor, out: Tensor) -> None:
@@ -211,7 +211,7 @@ class LstmCell(Cell):
 
     def step_backward(self, rows: slice, grads: State) -> None:
         h_grad, c_grad = grads
-        with self._compute.stack.frame():
+        with self._compute.arena.frame():
             out_grad = h_grad
             if (projection := self._weights.projection) is not None:
                 out_grad = self._compute.input_grad(self._h_grad[rows].copy_(h_grad), projection)

@@ -43,7 +43,7 @@ class Sweep(Protocol):
         """Take `state_grad` back in place. Add to `x_grad` and, to `learn`, to the weights'."""
 
 
-class StackSweep:
+class ArenaSweep:
     """A sweep on any device, with every tensor on the stack."""
 
     def __init__(
@@ -61,7 +61,7 @@ class StackSweep:
         self._cell.replay(list(running(self._steps, state)), out)
 
     def backward(self, out_grad: Tensor, state_grad: State, x_grad: Tensor, learn: bool) -> None:
-        with self._compute.stack.frame():
+        with self._compute.arena.frame():
             self._cell.begin_backward()
             for rows, part in running(self._steps[::-1], state_grad):
                 part[0].add_(out_grad[rows])

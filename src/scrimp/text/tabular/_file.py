@@ -24,7 +24,7 @@ _PAIR_IN_NAME = re.compile(r"(?:^|[._])([a-z]{2})-([a-z]{2})\.")  # as in news.d
 _Fact = TypeVar("_Fact")
 
 
-def has_table_suffix(path: Path) -> bool:
+def has_tabular_suffix(path: Path) -> bool:
     return _suffix(path) in (*_STRUCTURED, *_DELIMITED)
 
 
@@ -36,7 +36,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Table:
+class TabularFile:
     path: Path
     encoding: str
     asked: tuple[str, ...]  # by --columns
@@ -78,7 +78,7 @@ def _suffix(path: Path) -> str:
     return uncompressed_name(path).suffix.lower()
 
 
-def _facts(table: Table, finding: Callable[[Table], _Fact]) -> _Fact:
+def _facts(table: TabularFile, finding: Callable[[TabularFile], _Fact]) -> _Fact:
     """Settings are built many times over, so what a file's head says is kept until it changes."""
     if not table.path.is_file():
         require_regular(table.path)
@@ -89,11 +89,13 @@ def _facts(table: Table, finding: Callable[[Table], _Fact]) -> _Fact:
 
 
 @lru_cache(maxsize=4096)
-def _remembered(table: Table, finding: Callable[[Table], object], _version: object) -> object:
+def _remembered(
+    table: TabularFile, finding: Callable[[TabularFile], object], _version: object
+) -> object:
     return finding(table)
 
 
-def _form(table: Table) -> Form:
+def _form(table: TabularFile) -> Form:
     usual = "," if _suffix(table.path) == ".csv" else "\t"
     return form_of(table.path, table.encoding, usual, table.asked)
 
@@ -104,12 +106,12 @@ def _code_in(label: str) -> str | None:
     return last if re.fullmatch("[a-z]{2}", last) else None
 
 
-def _opens_as_json(table: Table) -> bool:
+def _opens_as_json(table: TabularFile) -> bool:
     lines = map(str.strip, read_lines(table.path, table.encoding))
     return next(filter(None, lines), "{")[0] in "{["
 
 
-def _layout(table: Table) -> Layout:
+def _layout(table: TabularFile) -> Layout:
     sheet = table.sheet()
     keys = choose(table.path, sheet, table.asked, table.languages, table.count)
     labels, numbers = [sheet.labels[key] for key in keys], list(sheet.labels)

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from scrimp.train_step.interception._dropout import leaner
 from scrimp.train_step.interception._in_place import InPlace
-from scrimp.train_step.probing._pressure import Lookouts
+from scrimp.train_step.probing._pressure import MemoryChecks
 
 BATCH_NORM = "BatchNorm takes its statistics over all of it"
 
@@ -29,9 +29,9 @@ class Traits:
 
 
 class Calls(TorchFunctionMode):
-    def __init__(self, traits: Traits, lookouts: Lookouts, *, is_split: bool) -> None:
+    def __init__(self, traits: Traits, checks: MemoryChecks, *, is_split: bool) -> None:
         super().__init__()
-        self._traits, self._lookouts, self._is_split = traits, lookouts, is_split
+        self._traits, self._checks, self._is_split = traits, checks, is_split
         self._in_place = InPlace()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -50,5 +50,5 @@ class Calls(TorchFunctionMode):
                 result = func(*args, **kwargs)
             finally:
                 self._in_place.adds = adds
-        self._lookouts.note(result)
+        self._checks.note(result)
         return result

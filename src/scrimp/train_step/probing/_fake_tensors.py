@@ -42,7 +42,7 @@ class Shapes:
         return self._known[key]
 
 
-class Hollows:
+class FakeTensors:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._zeros = torch.empty(0, dtype=torch.uint8, device=device)

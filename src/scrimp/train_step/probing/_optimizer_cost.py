@@ -53,10 +53,10 @@ def optimizer_cost(optimizer: Optimizer, device: Device) -> OptimizerCost:
 
 
 def _twin(optimizer: Optimizer, probe: Probe) -> Optimizer:
-    def hollow(tensor: Tensor) -> Tensor:
+    def fake(tensor: Tensor) -> Tensor:
         if not tensor.dim():  # a count of steps, which stays on its own device
             return tensor.detach().clone()
-        return probe.hollows.twin(tensor)
+        return probe.fakes.twin(tensor)
 
     twin: Any = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
@@ -68,9 +68,9 @@ def _twin(optimizer: Optimizer, probe: Probe) -> Optimizer:
     for group in optimizer.param_groups:
         twins = []
         for weight in (weight for weight in group["params"] if weight.requires_grad):
-            twins.append(hollow(weight).requires_grad_())
-            twins[-1].grad = hollow(weight)
-            twin.state[twins[-1]] = map_tensors(dict(optimizer.state.get(weight, {})), hollow)
+            twins.append(fake(weight).requires_grad_())
+            twins[-1].grad = fake(weight)
+            twin.state[twins[-1]] = map_tensors(dict(optimizer.state.get(weight, {})), fake)
         twin.param_groups.append(group | {"params": twins})
     result: Optimizer = twin
     return result

@@ -20,7 +20,7 @@ def make_room(device: Device, nbytes: float, ceiling: int) -> None:
         device.release_cached()
 
 
-class Lookouts:
+class MemoryChecks:
     """Calls `check` at the same places in every pass, forward and backward."""
 
     def __init__(self, check: Callable[[], None]) -> None:

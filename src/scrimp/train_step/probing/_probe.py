@@ -7,8 +7,8 @@ from torch import Tensor
 
 from scrimp.memory._devices import Device
 from scrimp.memory._sizes import KIB
-from scrimp.memory._tracking import Tally, storages
-from scrimp.train_step.probing._fake_tensors import Hollows, Shapes
+from scrimp.memory._tracking import TensorTracker, storages
+from scrimp.train_step.probing._fake_tensors import FakeTensors, Shapes
 from scrimp.train_step.probing._pressure import make_room
 
 # Kernels that copy their operands into a layout of their own, out of a tally's sight.
@@ -23,7 +23,7 @@ class OutOfRoom(MemoryError):
     """The next operation would go over the budget."""
 
 
-class Probe(Tally):
+class Probe(TensorTracker):
     """Operations run for real while they fit in `room` bytes.
 
     From the first one that would not, they are only sized, so the cost comes out all the same
@@ -35,7 +35,7 @@ class Probe(Tally):
     ) -> None:
         """`ceiling` is for all that the process holds."""
         super().__init__()
-        self.hollows, self.is_hollow = Hollows(device.torch), room <= 0
+        self.fakes, self.is_fake = FakeTensors(device.torch), room <= 0
         self._ceiling, self._device = ceiling, device
         self.burst_bytes = self._since_mark = 0  # the most that is allocated between two marks
         self._room, self._shapes, self._strict = room, shapes, strict
@@ -71,9 +71,9 @@ class Probe(Tally):
         if self._most_bytes > self._room:
             if self._strict:
                 raise OutOfRoom
-            self.is_hollow = True
-        if self.is_hollow:
-            result = self.hollows.run(func, args, kwargs, predicted)
+            self.is_fake = True
+        if self.is_fake:
+            result = self.fakes.run(func, args, kwargs, predicted)
         else:
             if needed > _NEGLIGIBLE:
                 make_room(self._device, needed, self._ceiling)

@@ -17,7 +17,7 @@ from scrimp.optim._loss_weight import LossWeight
 from scrimp.text._sources import FileName
 from scrimp.translation.config._naming import column_names, flag, parallel_text
 from scrimp.translation.config._objectives import WEIGHT_SETTINGS, Objectives
-from scrimp.translation.config._shape import model_spec, sizes, sparse_tables, ties
+from scrimp.translation.config._shape import model_spec, sizes, sparse_embeddings, ties
 
 FILE_LISTS = ("train", "valid", "mono")
 FILES = ("out", "init", "vocab", "pretrained_emb")
@@ -155,7 +155,7 @@ class TrainConfig:
             raise InputError("--batch-tokens and --batch-sentences both set the batch. Give one.")
         spec = model_spec(self, self.vocab_size)
         ties_known = not self.init or self.share_encdec_emb is not None
-        if self.sparse_emb and ties_known and not sparse_tables(self, spec, batch_size(self)):
+        if self.sparse_emb and ties_known and not sparse_embeddings(self, spec, batch_size(self)):
             raise InputError(
                 "--sparse-emb needs a table that is not the output projection, whose gradient is "
                 "dense. Add --no-share-encdec-emb or --no-share-decpro-emb, or drop --sparse-emb."

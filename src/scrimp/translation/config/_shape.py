@@ -57,19 +57,21 @@ def length_limits(config: TrainConfig) -> Limits:
     return Limits.for_max_len(config.max_len, back_translates=generates)
 
 
-def sparse_tables(config: TrainConfig, spec: Spec, size: BatchSize) -> dict[str, int]:
+def sparse_embeddings(config: TrainConfig, spec: Spec, size: BatchSize) -> dict[str, int]:
     """The tables on the sparse path, each with the most tokens that an update looks up in it."""
     if not config.sparse_emb:
         return {}
     limits, objectives = length_limits(config), Objectives(config)
     lookups = Counter[str]()
-    for table in dict.fromkeys(spec.toward(each).source_table for each in objectives.used):
+    for embedding in dict.fromkeys(spec.toward(each).source_embedding for each in objectives.used):
         # Any objective may read any source language, as denoising swaps words.
-        lookups[table] = len(objectives.all) * size.most_sentences * limits.trained_source
+        lookups[embedding] = len(objectives.all) * size.most_sentences * limits.trained_source
     for objective in objectives.all:
-        lookups[spec.toward(objective.trained).target_table] += size.most_targets(limits.trained)
-    for table in spec.stored_as("tables.output"):
-        del lookups[table]
+        lookups[spec.toward(objective.trained).target_embedding] += size.most_targets(
+            limits.trained
+        )
+    for embedding in spec.stored_as("tables.output"):
+        del lookups[embedding]
     return dict(lookups)
 
 

@@ -52,7 +52,7 @@ def export_ctranslate2(
             "Install it, or scrimp's export extra: pip install ctranslate2"
         ) from None
     folder.require_model()
-    vocabulary = Vocabulary(pieces := Vocabulary.read_model(folder.vocab), config.tokens)
+    vocabulary = Vocabulary(subwords := Vocabulary.read_model(folder.vocab), config.tokens)
     spec = model_spec(config, len(vocabulary)).toward(direction)
     model = build_model(spec, torch.device("cpu"), torch.float32, trainable=False)
     assert isinstance(model, Transformer)
@@ -68,7 +68,7 @@ def export_ctranslate2(
         out.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(PARTIAL_SUFFIX, ".", out) as staging:
             theirs.save(staging)
-            Path(staging, "vocab.model").write_bytes(pieces)
+            Path(staging, "vocab.model").write_bytes(subwords)
             for name in reversed(_FILES):
                 Path(staging, name).replace(out / name)
 
@@ -122,9 +122,9 @@ def _fill(theirs: Any, model: Transformer, vocabulary: Vocabulary, *, int8: bool
     fill_matrix(theirs.decoder.embeddings, weight("tables.target") + tag)
     fill_matrix(theirs.decoder.projection, weight("tables.output"))
     theirs.decoder.projection.bias = bias = np.zeros(len(vocabulary), np.float32)
-    bias[vocabulary.unwritable()] = _NEVER
+    bias[vocabulary.banned_ids()] = _NEVER
 
-    tokens = list(map(vocabulary.piece, range(len(vocabulary))))
+    tokens = list(map(vocabulary.subword, range(len(vocabulary))))
     theirs.register_source_vocabulary(tokens)
     theirs.register_target_vocabulary(tokens)
     config = theirs.config

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from scrimp.planner._planner import Limits
-from scrimp.search._settings import GREEDY, Search
+from scrimp.search._settings import GREEDY, SearchSettings
 from scrimp.text._reading import clean, windows
 from scrimp.text._sources import Direction
 from scrimp.text._vocabulary import Ids, Vocabulary
@@ -30,13 +30,17 @@ class LineTranslator:
         self.vocabulary = vocabulary
         self.limits = limits
         self.length_ratio = length_ratio
-        self._banned = vocabulary.unwritable()
+        self._banned = vocabulary.banned_ids()
 
     def greedy(self, lines: list[str], direction: Direction) -> list[str]:
         return [found[0].text for found in self.search(lines, direction, GREEDY)]
 
     def search(
-        self, lines: list[str], direction: Direction, search: Search, first_line: int | None = None
+        self,
+        lines: list[str],
+        direction: Direction,
+        search: SearchSettings,
+        first_line: int | None = None,
     ) -> list[list[Hypothesis]]:
         """The best translations of each line. Given `first_line`, warn of each line that is cut."""
         found: list[list[list[Hypothesis]]] = [[] for _ in lines]  # of each part of each line

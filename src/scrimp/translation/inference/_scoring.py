@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import chain
 
 from scrimp.errors import InputError
-from scrimp.search._settings import Search
+from scrimp.search._settings import SearchSettings
 from scrimp.text._metrics import Metrics, metric_bytes
 from scrimp.text._parallel import ParallelText, listed
 from scrimp.text._sources import Reading
@@ -28,7 +28,7 @@ class TestSet:
         self.held_bytes = 2 * max(found.held_bytes for found in surveys)  # it is read twice at once
         self.held_bytes += metric_bytes(max(found.longest for found in surveys[1::2]), chrf=True)
 
-    def score(self, translator: Translator, search: Search) -> dict[str, float | str]:
+    def score(self, translator: Translator, search: SearchSettings) -> dict[str, float | str]:
         """BLEU, chrF and sacreBLEU's signature for the BLEU."""
         metrics = Metrics(self._direction[1], chrf=True)
         sources = [(source for source, _ in self._text)]

@@ -13,11 +13,11 @@ from scrimp.memory._sizes import MIB, Size, budget_bytes, budget_too_small
 from scrimp.models._architectures import build_model, footprint_of
 from scrimp.planner._plan import Plan
 from scrimp.planner._planner import Limits, plan_search
-from scrimp.search._settings import Search
+from scrimp.search._settings import SearchSettings
 from scrimp.text._reading import LONGEST_LINE, windows
 from scrimp.text._sources import Direction, FileName
 from scrimp.text._vocabulary import Vocabulary
-from scrimp.translation.backends.native._calibration import measure_machine
+from scrimp.translation.backends.native._calibration import calibrate
 from scrimp.translation.backends.native._engine import Engine
 from scrimp.translation.backends.native._trained import load_weights, pick_direction
 from scrimp.translation.config._config import check_setting
@@ -58,12 +58,12 @@ class Translator:
         self._limits = Limits.for_max_len(config.max_len)
         self._busy = threading.Lock()  # two searches at once would need two workspaces
         with working_on(self._device, threads):
-            self._machine = measure_machine(config, self._device, torch.float32, training=False)
+            self._machine = calibrate(config, self._device, torch.float32, training=False)
             self.budget_bytes = budget_bytes(memory, self._device.available_bytes)
             vocabulary = Vocabulary(vocabulary_model, config.tokens)
             spec = model_spec(config, len(vocabulary))
             self._footprint = footprint_of(spec, torch.float32)
-            plan = self._plan(Search(beam))
+            plan = self._plan(SearchSettings(beam))
             model = build_model(spec, self._device.torch, torch.float32, trainable=False)
             ratio = load_weights(folder, model)
         engine = Engine(model, plan, self._device)
@@ -95,7 +95,7 @@ class Translator:
 
         If the model has several `directions`, give enough of the two languages to pick one.
         """
-        found = self._search(lines, Search(beam, length_penalty), source, target)
+        found = self._search(lines, SearchSettings(beam, length_penalty), source, target)
         return [hypotheses[0].text for hypotheses in found]
 
     def n_best(
@@ -109,17 +109,17 @@ class Translator:
         length_penalty: float = 1.0,
     ) -> list[list[Hypothesis]]:
         """Up to `n` pairs (text, score) for each line. The first is what `translate` gives."""
-        return list(self._search(lines, Search(beam, length_penalty, n), source, target))
+        return list(self._search(lines, SearchSettings(beam, length_penalty, n), source, target))
 
     def _search(
-        self, lines: Iterable[str], search: Search, source: str | None, target: str | None
+        self, lines: Iterable[str], search: SearchSettings, source: str | None, target: str | None
     ) -> Iterator[list[Hypothesis]]:
         if isinstance(lines, str):
             raise InputError("translate takes a list of lines. Put this string in a list.")
         direction = pick_direction(self.directions, source, target, ("source=", "target="))
         return chain.from_iterable(translate_blocks(self, [_checked(lines)], direction, search))
 
-    def _plan(self, search: Search, longest_line: int = 0) -> Plan:
+    def _plan(self, search: SearchSettings, longest_line: int = 0) -> Plan:
         lists = max(0, _HYPOTHESIS_BYTES * (search.n_best - 1) * longest_line - MIB)
         beam, text_bytes = search.beam, self._held + lists
         plan = plan_search(
@@ -132,7 +132,7 @@ class Translator:
         return plan
 
     def _translate(
-        self, lines: list[str], direction: Direction, search: Search, first: int
+        self, lines: list[str], direction: Direction, search: SearchSettings, first: int
     ) -> list[list[Hypothesis]]:
         """`first` is the number of the first line."""
         with self._busy, working_on(self._device, self._threads):
@@ -141,7 +141,10 @@ class Translator:
 
 
 def translate_blocks(
-    translator: Translator, blocks: Iterable[Iterable[str]], direction: Direction, search: Search
+    translator: Translator,
+    blocks: Iterable[Iterable[str]],
+    direction: Direction,
+    search: SearchSettings,
 ) -> Iterator[list[list[Hypothesis]]]:
     """Translate each block before reading the next, so that output keeps pace with input."""
     first_line = 1

@@ -14,7 +14,7 @@ from pathlib import Path
 from scrimp.memory import _host
 from scrimp.memory._allocator import trim_heap, tune_allocator
 from scrimp.memory._sizes import MIB, budget_bytes
-from scrimp.planner._estimates import steady
+from scrimp.planner._estimates import stable_estimate
 from scrimp.text._learning import (
     SAMPLE_CHARS,
     count_words,
@@ -34,7 +34,7 @@ from scrimp.translation.run._folder import RunFolder
 
 _log = logging.getLogger("scrimp")
 _MOST_EXAMPLES = 8
-_LONGEST_PIECE = 32  # characters, on average over a line
+_LONGEST_SUBWORD = 32  # characters, on average over a line
 _SMALLEST_RUNTIME = 220 * MIB  # no run is smaller than Python with torch
 # The last vocabulary, so that a program that was refused once need not find room to learn it again.
 _learned: dict[tuple[object, ...], bytes] = {}
@@ -53,7 +53,7 @@ class Learning:
         added = self.halved_bytes if halved else self.added_bytes
         if self.after_torch:  # a second call, with the budget that this one names, starts later
             return max(self.start_bytes, runtime_bytes) + added
-        return steady("text", self.start_bytes, 8 * MIB) + added
+        return stable_estimate("text", self.start_bytes, 8 * MIB) + added
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def examine(config: TrainConfig, saved_vocab: Path | None = None) -> Inputs:
     given = Path(config.vocab) if config.vocab else saved_vocab
     if config.init and not given:
         parent = RunFolder(Path(config.init))
-        parent.model_notes()
+        parent.model_metadata()
         given = parent.vocab
     vocabulary = Vocabulary.read_model(given) if given else None
     tune_allocator()
@@ -93,7 +93,7 @@ def examine(config: TrainConfig, saved_vocab: Path | None = None) -> Inputs:
     surveys = pairs + mono
     references = [found.longest for found in (held_out[1::2] if objectives.one_way else held_out)]
     if not held_out:  # round trips score against lines within --max-len
-        references = [min(found.longest, _LONGEST_PIECE * config.max_len) for found in mono]
+        references = [min(found.longest, _LONGEST_SUBWORD * config.max_len) for found in mono]
     vectors = vector_file(config)
     vector_marks = [vectors.fingerprint()] if vectors else []
 

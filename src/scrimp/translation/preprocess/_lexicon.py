@@ -24,7 +24,7 @@ Places = NDArray[np.intp]
 
 LEXICON_RESIDUE = 6 * MIB  # code and buffers that stay in the process
 _SAMPLE_TOKENS = 1_000_000  # of each language
-_PIECES, _NEIGHBOURS = 3000, 600  # the commonest pieces that are matched, and that describe them
+_SUBWORDS, _NEIGHBOURS = 3000, 600  # the commonest pieces that are matched, and that describe them
 _WINDOW = 8
 _CHANNEL_WEIGHTS = (0.4, 0.4, 1.0)  # the piece before, the piece after, and those in the window
 _ROUNDS = (60,) * 6 + (120,) * 6 + (250,) * 6 + (_NEIGHBOURS,) * 6  # pieces matched in each
@@ -37,22 +37,22 @@ _CHUNK = 128
 
 
 def lexicon_bytes(vocab_size: int) -> int:
-    """The most that `match_pieces` adds to the process."""
-    return 14 * MIB + 64 * vocab_size + 26 * KIB * min(vocab_size, _PIECES)
+    """The most that `match_subwords` adds to the process."""
+    return 14 * MIB + 64 * vocab_size + 26 * KIB * min(vocab_size, _SUBWORDS)
 
 
 @dataclass(frozen=True)
 class _Profile:
     """A language's commonest pieces, the commonest first."""
 
-    pieces: Places
+    subwords: Places
     counts: NDArray[np.int64]
     log_frequency: Floats
     company: NDArray[np.float16]  # (channels, pieces, neighbours)
     spelling: Floats
 
 
-def match_pieces(first: Corpus, second: Corpus, vocabulary: Vocabulary) -> list[list[list[int]]]:
+def match_subwords(first: Corpus, second: Corpus, vocabulary: Vocabulary) -> list[list[list[int]]]:
     """For each language: some of its pieces, and the best match of each in the other."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # so that neither the memory nor the result depends on them
@@ -65,13 +65,13 @@ def match_pieces(first: Corpus, second: Corpus, vocabulary: Vocabulary) -> list[
             forth, back = _best_matches(a, b, anchors, count)
             if len(mutual := np.flatnonzero(back[forth] == np.arange(len(forth)))):
                 anchors = mutual, forth[mutual]
-        forth, back = _best_matches(a, b, anchors, _PIECES)
+        forth, back = _best_matches(a, b, anchors, _SUBWORDS)
     finally:
         torch.set_num_threads(threads)
     return [_trusted(a, b, forth, back, vocabulary), _trusted(b, a, back, forth, vocabulary)]
 
 
-def piece_counts(corpus: Corpus, vocab_size: int, tokens: int) -> NDArray[np.int64]:
+def subword_counts(corpus: Corpus, vocab_size: int, tokens: int) -> NDArray[np.int64]:
     """How often each piece occurs in a sample of the targets."""
     counts = np.zeros(vocab_size, np.int64)
     for block in corpus.sample(tokens):
@@ -80,14 +80,14 @@ def piece_counts(corpus: Corpus, vocab_size: int, tokens: int) -> NDArray[np.int
 
 
 def _profile(corpus: Corpus, vocabulary: Vocabulary) -> _Profile:
-    counts = piece_counts(corpus, len(vocabulary), _SAMPLE_TOKENS)
-    pieces = np.argsort(-counts, kind="stable")[: min(_PIECES, int((counts >= 2).sum()))]
-    place = np.full(len(vocabulary), _PIECES)
-    place[pieces] = np.arange(len(pieces))
-    near = np.zeros((3, len(pieces), min(_NEIGHBOURS, len(pieces))), np.float32)
+    counts = subword_counts(corpus, len(vocabulary), _SAMPLE_TOKENS)
+    subwords = np.argsort(-counts, kind="stable")[: min(_SUBWORDS, int((counts >= 2).sum()))]
+    place = np.full(len(vocabulary), _SUBWORDS)
+    place[subwords] = np.arange(len(subwords))
+    near = np.zeros((3, len(subwords), min(_NEIGHBOURS, len(subwords))), np.float32)
 
     def count(channel: int, centres: Places, neighbours: Places) -> None:
-        known = (centres < len(pieces)) & (neighbours < near.shape[2])
+        known = (centres < len(subwords)) & (neighbours < near.shape[2])
         cells = centres[known] * near.shape[2] + neighbours[known]
         np.add.at(near[channel].reshape(-1), cells, np.float32(1))
 
@@ -105,22 +105,22 @@ def _profile(corpus: Corpus, vocabulary: Vocabulary) -> _Profile:
         for rows in spans(len(channel), _CHUNK):
             by_chance = channel[rows].sum(1, keepdims=True) * shares
             channel[rows] = np.log1p(channel[rows] / (by_chance + 1))
-    frequency = np.log(counts[pieces] / counts.sum()).astype(np.float32)
-    spelling = _bigrams([vocabulary.piece(int(piece)) for piece in pieces])
-    return _Profile(pieces, counts[pieces], frequency, near.astype(np.float16), spelling)
+    frequency = np.log(counts[subwords] / counts.sum()).astype(np.float32)
+    spelling = _bigrams([vocabulary.subword(int(subword)) for subword in subwords])
+    return _Profile(subwords, counts[subwords], frequency, near.astype(np.float16), spelling)
 
 
-def _bigrams(pieces: list[str]) -> Floats:
-    found = np.zeros((len(pieces), _SPELLING_WIDTH), np.float32)
-    for row, piece in zip(found, pieces, strict=True):
-        for pair in pairwise(f"{piece.lower()} "):
+def _bigrams(subwords: list[str]) -> Floats:
+    found = np.zeros((len(subwords), _SPELLING_WIDTH), np.float32)
+    for row, subword in zip(found, subwords, strict=True):
+        for pair in pairwise(f"{subword.lower()} "):
             row[zlib.crc32("".join(pair).encode()) % _SPELLING_WIDTH] = 1
     return _unit_(found)
 
 
 def _seeds(a: _Profile, b: _Profile) -> tuple[Places, Places]:
     _, ours, theirs = np.intersect1d(
-        a.pieces[:_NEIGHBOURS], b.pieces[:_NEIGHBOURS], return_indices=True
+        a.subwords[:_NEIGHBOURS], b.subwords[:_NEIGHBOURS], return_indices=True
     )
     alike = np.abs(a.log_frequency[ours] - b.log_frequency[theirs]) < _SEED_GAP
     return ours[alike], theirs[alike]
@@ -173,7 +173,7 @@ def _prior(a: _Profile, b: _Profile, rows: slice, columns: slice) -> Floats:
 def _trusted(
     a: _Profile, b: _Profile, forth: Places, back: Places, vocabulary: Vocabulary
 ) -> list[list[int]]:
-    pairs = np.stack([a.pieces, b.pieces[forth]])
+    pairs = np.stack([a.subwords, b.subwords[forth]])
     sure = (back[forth] == np.arange(len(forth))) | (a.counts >= _COMMON)
     sure &= (pairs[0] != pairs[1]) & (pairs != vocabulary.end).all(0)
     return list(pairs[:, sure].tolist())

@@ -13,7 +13,7 @@ from scrimp.translation.config._config import TrainConfig
 from scrimp.translation.config._naming import text_files
 from scrimp.translation.config._objectives import Objectives, Route
 from scrimp.translation.preprocess._inputs import Inputs
-from scrimp.translation.preprocess._lexicon import match_pieces, piece_counts
+from scrimp.translation.preprocess._lexicon import match_subwords, subword_counts
 
 # By "from to" in languages: some pieces of the first, and the guessed translation of each.
 Lexicons = dict[str, list[list[int]]]
@@ -52,11 +52,11 @@ class Texts:
         found: Lexicons = {}
         for a, b in self._objectives.round_trips:
             if (b,) in self.corpora and f"{a} {b}" not in found:
-                matches = match_pieces(self.corpora[a,], self.corpora[b,], self._vocabulary)
+                matches = match_subwords(self.corpora[a,], self.corpora[b,], self._vocabulary)
                 found[f"{a} {b}"], found[f"{b} {a}"] = matches
         return found
 
-    def foreign_pieces(self, languages: list[str]) -> list[list[int]]:
+    def foreign_subwords(self, languages: list[str]) -> list[list[int]]:
         """Those that each language hardly uses. Back-translation may not write them.
 
         If it could, copying its input would be the easiest way to make the round trip.
@@ -64,7 +64,7 @@ class Texts:
         size = len(self._vocabulary)
         counts: dict[str, NDArray[np.int64]] = {}
         for (*_, target), corpus in self.corpora.items() if languages else ():
-            counts[target] = counts.get(target, 0) + piece_counts(corpus, size, _COUNTED_TOKENS)
+            counts[target] = counts.get(target, 0) + subword_counts(corpus, size, _COUNTED_TOKENS)
         shares = {name: found / found.sum() for name, found in counts.items()}
         least = _FOREIGN * np.max([np.zeros(size), *shares.values()], axis=0)
         least[self._vocabulary.end] = 0

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from scrimp.checkpoint._tensor_file import DamagedFile, read_notes
+from scrimp.checkpoint._tensor_file import DamagedFile, read_metadata
 from scrimp.errors import InputError
 from scrimp.translation.config._config import TrainConfig
 from scrimp.translation.config._config_file import config_from, to_toml
@@ -96,11 +96,11 @@ class RunFolder:
                 f"{self.model} does not exist yet. Let scrimp train reach its first save."
             )
 
-    def model_notes(self) -> dict[str, Any]:
+    def model_metadata(self) -> dict[str, Any]:
         """Check the model's whole file."""
         self.require_model()
         try:
-            return read_notes(self.model)
+            return read_metadata(self.model)
         except DamagedFile as error:
             raise InputError(f"{error}. Copy it again, or restore it from a backup.") from error
 
@@ -108,7 +108,7 @@ class RunFolder:
         """The state in the newest whole checkpoint, if there is one."""
         for path in self._checkpoint_files():
             try:
-                progress = Progress(**read_notes(path)["progress"])
+                progress = Progress(**read_metadata(path)["progress"])
             except (DamagedFile, KeyError, TypeError):
                 _log.warning(f"The checkpoint {path} is damaged, so it is passed over.")
             else:

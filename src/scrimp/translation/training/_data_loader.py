@@ -26,7 +26,7 @@ _AHEAD = "128KiB"
 _APART = 2**40  # between the objectives' seeds, and between their sentences' numbers
 
 
-class Feed:
+class DataLoader:
     def __init__(
         self,
         config: TrainConfig,
@@ -47,14 +47,14 @@ class Feed:
             ]
             counts = {"-".join(route): asdict(c.counts) for route, c in texts.corpora.items()}
             facts = max(batches.per_epoch for batches in self._batches), counts
-        per_epoch, counts = ranks.share(facts)
+        per_epoch, counts = ranks.broadcast(facts)
         self.per_epoch: int = per_epoch  # of the largest text
         self.counts = {name: Counts(**found) for name, found in counts.items()}
         written = list(dict.fromkeys(each.generated[1] for each in objectives if each.generated))
-        foreign = ranks.share(texts and texts.foreign_pieces(written))
+        foreign = ranks.broadcast(texts and texts.foreign_subwords(written))
         self._banned = {
-            language: np.array(vocabulary.unwritable() + pieces, np.int64)
-            for language, pieces in zip(written, foreign, strict=True)
+            language: np.array(vocabulary.banned_ids() + subwords, np.int64)
+            for language, subwords in zip(written, foreign, strict=True)
         }
         if any(each.denoises for each in objectives):
             rates = config.word_shuffle or 0, config.word_dropout or 0, config.word_blank or 0
@@ -83,7 +83,7 @@ class Feed:
             ):
                 objective, batch = (
                     self._objectives[index],
-                    Batch.from_bytes(ranks.share_bytes(data)),
+                    Batch.from_bytes(ranks.broadcast_bytes(data)),
                 )
                 if objective.generated:
                     batch = self._back_translated(batch, objective.generated, engine)
@@ -91,7 +91,7 @@ class Feed:
                 found[objective.name] = Task(batch, direction, objective.weight.at(step))
             return found
 
-        with Prefetcher(packed, device, _AHEAD) if ranks.leads else nullcontext() as ahead:
+        with Prefetcher(packed, device, _AHEAD) if ranks.is_rank_zero else nullcontext() as ahead:
             yield (tasks(step, ahead) for step in count(first_step))
 
     def _active(self, step: int) -> list[int]:
@@ -123,8 +123,8 @@ class Feed:
         found = engine.search(batch.sources, direction, limits, GREEDY, end, banned)
         return replace(batch, sources=[self._vocabulary.closed(ids) for ((_, ids),) in found])
 
-    def _table(self, pieces: list[int], matches: list[int]) -> Ids:
+    def _table(self, subwords: list[int], matches: list[int]) -> Ids:
         """Each piece's match, or the piece itself."""
         table = np.arange(len(self._vocabulary), dtype=np.int32)
-        table[pieces] = matches
+        table[subwords] = matches
         return table

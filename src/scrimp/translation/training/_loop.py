@@ -15,7 +15,7 @@ from scrimp.optim._skipping import report_skipped
 from scrimp.translation.backends.native._engine import Engine, Task
 from scrimp.translation.config._config import TrainConfig, total_updates
 from scrimp.translation.run._folder import FOREIGN_FILE, Progress, RunFolder
-from scrimp.translation.training._data_loader import Feed
+from scrimp.translation.training._data_loader import DataLoader
 from scrimp.translation.training._signals import StopRequest
 from scrimp.translation.training._validation import Validation
 
@@ -28,18 +28,18 @@ class Loop:
         config: TrainConfig,
         engine: Engine,
         optimizer: Optimizer,
-        feed: Feed,
+        loader: DataLoader,
         validation: Validation,
         folder: RunFolder,
         progress: Progress,
         on_event: Callable[[Event], None],
     ) -> None:
         assert config.lr is not None
-        self._config, self._feed, self._validation = config, feed, validation
+        self._config, self._loader, self._validation = config, loader, validation
         self._engine, self._optimizer = engine, optimizer
         self._folder, self._progress, self._on_event = folder, progress, on_event
         self._weights, self._ranks = engine.model.weights, engine.ranks
-        self.total = total_updates(config, feed.per_epoch)
+        self.total = total_updates(config, loader.per_epoch)
         self._schedule = Schedule(config.lr, config.warmup, config.cooldown, self.total)
         self._clock_start = time.monotonic() - progress.seconds
         self._unsaved = False
@@ -52,7 +52,7 @@ class Loop:
     def run(self, stop: StopRequest) -> str | None:
         """Train until a limit is reached and return its name, or None if asked to stop."""
         config, progress = self._config, self._progress
-        with self._feed.reading(progress.step + 1, self._engine) as updates:
+        with self._loader.reading(progress.step + 1, self._engine) as updates:
             while True:
                 validating = bool(self._validation) and progress.validated_step < progress.step
                 scheduled = progress.step % config.valid_every == 0
@@ -107,7 +107,7 @@ class Loop:
             loss=fmean(losses, [task.weight for task in tasks]) if tasks else 0.0,
             target_tokens=sum(task.batch.target_tokens for task in tasks),
             seconds=time.perf_counter() - started,
-            epoch=(step - 1) // self._feed.per_epoch + 1,
+            epoch=(step - 1) // self._loader.per_epoch + 1,
             lr=rate,
             grad_norm=norm,
             skipped=skipped,
@@ -140,10 +140,10 @@ class Loop:
         if self._unsaved:
             self._progress.seconds = self._seconds()
             self._progress.memory_parts = self._memory_parts()
-            self._progress.log_bytes = self._folder.sync_log() if self._ranks.leads else 0
+            self._progress.log_bytes = self._folder.sync_log() if self._ranks.is_rank_zero else 0
             path = self._folder.checkpoint(self._progress.step)
             save(path, self._state(), {"progress": asdict(self._progress)}, self._ranks)
-            if self._ranks.leads:
+            if self._ranks.is_rank_zero:
                 self._folder.drop_checkpoints_before(path)
             self._publish()
             self._unsaved = False
@@ -152,20 +152,20 @@ class Loop:
         """Make these weights the run's model, unless validation found earlier ones better."""
         step, best = self._progress.step, self._progress.best
         if best is None or best["step"] == step:
-            notes = {"step": step, "length_ratio": self._feed.length_ratio}
+            metadata = {"step": step, "length_ratio": self._loader.length_ratio}
             with self._model_weights():
-                save(self._folder.model, self._weights.saved(), notes, self._ranks)
+                save(self._folder.model, self._weights.saved(), metadata, self._ranks)
 
     @contextmanager
     def _model_weights(self) -> Iterator[None]:
         """Put the weights that are validated and published in place of those that are trained."""
-        self._swap_average()
+        self._swap_ema()
         yield
-        self._swap_average()  # not after a failure, which ends the run and saves nothing
+        self._swap_ema()  # not after a failure, which ends the run and saves nothing
 
-    def _swap_average(self) -> None:
-        if self._optimizer.average:
-            self._optimizer.average.swap()
+    def _swap_ema(self) -> None:
+        if self._optimizer.ema:
+            self._optimizer.ema.swap()
             self._weights.refresh_operands()
 
     def _memory_parts(self) -> dict[str, list[int]]:
@@ -192,7 +192,7 @@ class Loop:
         peak, held = map(int, self._ranks.max(device.peak_bytes(), device.held_bytes()))
         event = {"event": kind, "step": self._progress.step, **figures, "peak_bytes": peak}
         event |= {"held_bytes": held, "budget_bytes": self._engine.plan.budget_bytes}
-        if self._ranks.leads:
+        if self._ranks.is_rank_zero:
             self._folder.append_to_log(event)
         self._on_event(event)
 

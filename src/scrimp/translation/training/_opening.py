@@ -39,7 +39,7 @@ def open_run(config: TrainConfig, folder: RunFolder | None) -> Opening:
     """Check the text, and the run in `folder` if there is one. This imports no torch."""
     decided = parents_settings(config)
     for name, files in text_files(config).items():
-        if any(file.table for file in files):
+        if any(file.tabular for file in files):
             decided[name] = absolute_names(files)
     progress = folder.find_progress() if folder else None
     if folder and progress:
@@ -54,22 +54,22 @@ def open_run(config: TrainConfig, folder: RunFolder | None) -> Opening:
     return Opening(inputs, progress, decided)
 
 
-def share_opening(
+def broadcast_opening(
     config: TrainConfig, found: Opening | ScrimpError | None, ranks: Ranks
 ) -> tuple[TrainConfig, Opening]:
     """The resolved settings and what the leader `found`, or its failure, on every rank."""
     with ranks.together():
         if isinstance(found, ScrimpError):
             raise found
-    vocabulary = ranks.share_bytes((found and found.inputs.vocabulary) or b"")
-    inputs, progress, decided = ranks.share(
+    vocabulary = ranks.broadcast_bytes((found and found.inputs.vocabulary) or b"")
+    inputs, progress, decided = ranks.broadcast(
         found
         and [asdict(replace(found.inputs, vocabulary=None)), asdict(found.progress), found.decided]
     )
     with ranks.together():
         config = resolved(replace(config, **decided))
     ours = _common_settings(config)
-    leaders = ranks.share(ours)
+    leaders = ranks.broadcast(ours)
     with ranks.together():
         if other := [flag(name) for name in ours if ours[name] != leaders.get(name)]:
             raise InputError(

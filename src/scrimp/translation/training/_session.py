@@ -10,7 +10,7 @@ import torch
 
 from scrimp.distributed._group import Ranks
 from scrimp.distributed._joining import joined
-from scrimp.distributed._launch import even_sections, launch
+from scrimp.distributed._launch import even_split, launch
 from scrimp.errors import InputError, ScrimpError
 from scrimp.memory._devices import Device, get_device, working_on
 from scrimp.memory._workspace import workspace
@@ -18,7 +18,7 @@ from scrimp.models._architectures import build_model
 from scrimp.models._spec import Spec
 from scrimp.ops._weights import Weights
 from scrimp.optim._optimizer import Optimizer
-from scrimp.optim._rule import Dense
+from scrimp.optim._rule import FlatParameters
 from scrimp.sparse._shard import Shard
 from scrimp.text._vocabulary import Vocabulary
 from scrimp.translation.backends.native._engine import Engine
@@ -26,14 +26,14 @@ from scrimp.translation.backends.native._initialising import start_weights
 from scrimp.translation.backends.native._planning import TrainingPlanner
 from scrimp.translation.config._config import TrainConfig, batch_size
 from scrimp.translation.config._objectives import Objectives
-from scrimp.translation.config._shape import length_limits, model_spec, sparse_tables
+from scrimp.translation.config._shape import length_limits, model_spec, sparse_embeddings
 from scrimp.translation.inference._lines import LineTranslator
 from scrimp.translation.preprocess._texts import Texts
 from scrimp.translation.run._folder import RunFolder
 from scrimp.translation.run._reporting import write_report
-from scrimp.translation.training._data_loader import Feed
+from scrimp.translation.training._data_loader import DataLoader
 from scrimp.translation.training._loop import Event, Loop
-from scrimp.translation.training._opening import Opening, share_opening
+from scrimp.translation.training._opening import Opening, broadcast_opening
 from scrimp.translation.training._signals import deferred_interrupts
 from scrimp.translation.training._train import TrainResult
 from scrimp.translation.training._validation import Validation
@@ -45,7 +45,7 @@ _log = logging.getLogger("scrimp")
 
 def plan_session(config: TrainConfig, found: Found) -> dict[str, Any]:
     with _working(config) as (device, ranks):
-        config, opening = share_opening(config, found, ranks)
+        config, opening = broadcast_opening(config, found, ranks)
         return TrainingPlanner(config, opening.inputs, device, ranks, for_later=True).summary()
 
 
@@ -53,7 +53,7 @@ def run_session(
     config: TrainConfig, found: Found, folder: RunFolder, on_event: Callable[[Event], None]
 ) -> TrainResult:
     with _working(config) as (device, ranks):
-        config, opening = share_opening(config, found, ranks)
+        config, opening = broadcast_opening(config, found, ranks)
         inputs, progress = opening.inputs, opening.progress
         planner = TrainingPlanner(config, inputs, device, ranks, progress.runtime_bytes)
         with ranks.together():
@@ -62,12 +62,12 @@ def run_session(
         assert inputs.vocabulary is not None  # with no room to learn it, the plan does not fit
         vocabulary, texts = Vocabulary(inputs.vocabulary, config.tokens), None
         with ranks.together():
-            if ranks.leads:
+            if ranks.is_rank_zero:
                 folder.begin(config, inputs.vocabulary, progress)
                 texts = Texts(config, inputs, vocabulary, folder.corpus)
         if config.word_swap and not progress.step:
-            progress.lexicons = ranks.share(texts and texts.lexicons())
-        feed = Feed(config, texts, progress.lexicons, vocabulary, ranks)
+            progress.lexicons = ranks.broadcast(texts and texts.lexicons())
+        loader = DataLoader(config, texts, progress.lexicons, vocabulary, ranks)
         device.release_cached()
 
         spec = model_spec(config, len(vocabulary))
@@ -78,13 +78,13 @@ def run_session(
         with ranks.together():
             optimizer = _optimizer(config, model.weights, planner, ranks)
         engine = Engine(model, plan, device, ranks)
-        translator = LineTranslator(engine, vocabulary, length_limits(config), feed.length_ratio)
+        translator = LineTranslator(engine, vocabulary, length_limits(config), loader.length_ratio)
         validation = Validation(Objectives(config), texts, translator)
-        loop = Loop(config, engine, optimizer, feed, validation, folder, progress, on_event)
+        loop = Loop(config, engine, optimizer, loader, validation, folder, progress, on_event)
         with ranks.together():
-            if ranks.leads and loop.total:
+            if ranks.is_rank_zero and loop.total:
                 Objectives(config).check_active(loop.total)
-        texts_read = {name: asdict(counts) for name, counts in feed.counts.items()}
+        texts_read = {name: asdict(counts) for name, counts in loader.counts.items()}
         with deferred_interrupts() as stop:
             on_event(
                 {
@@ -100,7 +100,7 @@ def run_session(
                     "device": str(device.torch),
                     "ranks": ranks.size,
                     "precision": planner.precision,
-                    "streams": plan.streams,
+                    "streams": plan.offloads,
                     "budget_bytes": plan.budget_bytes,
                     "predicted_peak_bytes": plan.predicted_peak_bytes,
                 }
@@ -111,7 +111,7 @@ def run_session(
                 workspace(device.torch).release()
     if limit is None:
         raise KeyboardInterrupt(f"The run is saved at update {progress.step}.")
-    if ranks.leads:
+    if ranks.is_rank_zero:
         try:
             write_report(folder, progress)
         except InputError as error:  # no reason to fail a run that is trained and saved
@@ -136,20 +136,20 @@ def _optimizer(
     config: TrainConfig, weights: Weights, planner: TrainingPlanner, ranks: Ranks
 ) -> Optimizer:
     return Optimizer(
-        Dense(weights.dense_shapes, weights.values, weights.grads, ranks),
+        FlatParameters(weights.dense_shapes, weights.values, weights.grads, ranks),
         weights.shards,
         config.optimizer,
         weight_decay=config.weight_decay,
         clip_norm=config.clip_norm,
-        average=config.average,
-        streamed=planner.overflow.zeros if planner.plan.streams else None,
+        ema=config.average,
+        offloaded=planner.offload.zeros if planner.plan.offloads else None,
     )
 
 
 def _shards(config: TrainConfig, spec: Spec, device: Device, ranks: Ranks) -> dict[str, Shard]:
-    sections = even_sections(spec.vocab_size, ranks.size)
+    sections = even_split(spec.vocab_size, ranks.size)
     shards = {}
-    for name, touched in sparse_tables(config, spec, batch_size(config)).items():
+    for name, touched in sparse_embeddings(config, spec, batch_size(config)).items():
         rows = torch.empty(sections[ranks.rank], spec.dim, dtype=torch.float32, device=device.torch)
         shards[name] = Shard(rows, sections, ranks, room=min(touched, len(rows)))
     return shards

@@ -54,13 +54,13 @@ def train(
             stack.enter_context(folder.claimed())
             return open_run(config, folder)
 
-        found = _on_the_leader(claim_and_open)
+        found = _on_rank_zero(claim_and_open)
 
         with without_collecting():  # torch comes after the vocabulary
             from scrimp.translation.training._session import run_session
 
         def tell(event: dict[str, Any]) -> None:
-            if board and launch().leads:
+            if board and launch().is_rank_zero:
                 board.record(event)
             if on_event:
                 on_event(event)
@@ -86,7 +86,7 @@ def plan(config: TrainConfig, *, sizes_given: bool = False) -> dict[str, Any]:
         sized = open_run(TrainConfig(**{name: getattr(config, name) for name in kept}), None)
         return replace(sized, decided=parents_settings(config))
 
-    found = _on_the_leader(opening)
+    found = _on_rank_zero(opening)
 
     with without_collecting():
         from scrimp.translation.training._session import plan_session
@@ -94,10 +94,10 @@ def plan(config: TrainConfig, *, sizes_given: bool = False) -> dict[str, Any]:
     return plan_session(config, found)
 
 
-def _on_the_leader(opening: Callable[[], Opening]) -> Opening | ScrimpError | None:
+def _on_rank_zero(opening: Callable[[], Opening]) -> Opening | ScrimpError | None:
     """Among several ranks a failure is returned, to be raised once the others can hear of it."""
     try:
-        return opening() if launch().leads else None
+        return opening() if launch().is_rank_zero else None
     except ScrimpError as error:
         if launch().size == 1:
             raise

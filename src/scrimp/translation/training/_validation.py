@@ -55,8 +55,8 @@ class Validation:
         """The first lines of the held-out text or else of the training text, translated."""
         found, directions = [], list(self._held_out or self._objectives.directions)[:_SAMPLES]
         for direction in directions:
-            examples = self._first_examples(direction) if self._ranks.leads else ()
-            pairs = self._ranks.share(list(islice(examples, _SAMPLES // len(directions))))
+            examples = self._first_examples(direction) if self._ranks.is_rank_zero else ()
+            pairs = self._ranks.broadcast(list(islice(examples, _SAMPLES // len(directions))))
             lines = self._translator.greedy([source for source, _ in pairs], direction)
             for (source, reference), line in zip(pairs, lines, strict=True):
                 found.append(["→".join(direction), source, line, reference])
@@ -78,8 +78,8 @@ class Validation:
         translator, ranks = self._translator, self._ranks
         metrics = Metrics(direction[1], chrf=False)
         loss, tokens = 0.0, 0
-        source = windows(text if ranks.leads else (), lambda pair: max(map(len, pair)))
-        while pairs := ranks.share(next(source, None)):
+        source = windows(text if ranks.is_rank_zero else (), lambda pair: max(map(len, pair)))
+        while pairs := ranks.broadcast(next(source, None)):
             if ranks.max(stop())[0]:
                 return None
             batch = _scorable(pairs, translator.vocabulary, translator.limits.scored - 1)
@@ -92,7 +92,7 @@ class Validation:
 
     def _on_round_trip(self, out: Direction, stop: Stop) -> Scores | None:
         """Training lines, translated and brought back. Copying would be perfect, so it counts 0."""
-        lines = self._ranks.share(self._texts and self._texts.round_trip_lines(out[0]))
+        lines = self._ranks.broadcast(self._texts and self._texts.round_trip_lines(out[0]))
         pairs = list(zip(self._translator.greedy(lines, out), lines, strict=True))
         if (scores := self._on_pairs(pairs, (out[1], out[0]), stop)) is None:
             return None

@@ -9,7 +9,7 @@ import torch
 
 from scrimp.data._corpus import Batch
 from scrimp.distributed._group import ALONE, Ranks
-from scrimp.memory._arena import Stack
+from scrimp.memory._arena import Arena
 from scrimp.memory._devices import Device
 from scrimp.memory._host import heap_bytes
 from scrimp.memory._sizes import KIB, MIB
@@ -23,12 +23,12 @@ from scrimp.ops._geometry import Tiling
 from scrimp.ops._top_k import largest
 from scrimp.optim._kinds import Kind
 from scrimp.optim._optimizer import Optimizer
-from scrimp.optim._rule import Dense
-from scrimp.planner._estimates import steady
-from scrimp.planner._plan import Piece
+from scrimp.optim._rule import FlatParameters
+from scrimp.planner._estimates import stable_estimate
+from scrimp.planner._plan import MicroBatch
 from scrimp.planner._planner import Machine
 from scrimp.search._beam_search import beam_search
-from scrimp.search._settings import Search
+from scrimp.search._settings import SearchSettings
 from scrimp.text._metrics import Metrics
 from scrimp.translation.config._config import TrainConfig
 from scrimp.translation.config._shape import model_spec
@@ -45,7 +45,7 @@ def operand_dtype(precision: str, device: Device, ranks: Ranks) -> torch.dtype:
     return torch.bfloat16 if bf16 else torch.float32
 
 
-def measure_machine(
+def calibrate(
     config: TrainConfig,
     device: Device,
     dtype: torch.dtype,
@@ -62,45 +62,49 @@ def measure_machine(
     """
     compiles = compiles_kernels(device.torch, dtype)
     miniature = model_spec(replace(_MINIATURE, arch=config.arch), vocab_size=64)
-    _rehearse(miniature, device, dtype, Tiling((64,) if compiles else ()), training, ranks)
+    _run_miniature(miniature, device, dtype, Tiling((64,) if compiles else ()), training, ranks)
     workspace(device.torch).release()
     gc.collect()
     threads = torch.get_num_threads()
     name = f"{device.torch.type}-{dtype.itemsize * 8}"
     kernel = _kernel_bytes(device, dtype) if compiles else 0
     if compiles:
-        kernel = _KERNEL_BYTES if kernel <= _KERNEL_BYTES else steady(name, kernel, 128 * KIB)
+        kernel = (
+            _KERNEL_BYTES if kernel <= _KERNEL_BYTES else stable_estimate(name, kernel, 128 * KIB)
+        )
     device.release_cached()
     name = f"{'train' if training else 'search'}-{config.arch}-{name}-{threads}"
     name += "-ranks" if ranks.size > 1 else ""
     step = (8 if device.is_host else 16) * MIB
     held = int(ranks.max(device.held_bytes())[0])
-    runtime = ranks.leads and steady(name, held, step, earlier_runtime, for_later=for_later)
-    return Machine(ranks.share(runtime), kernel, threads, device.is_host, held)
+    runtime = ranks.is_rank_zero and stable_estimate(
+        name, held, step, earlier_runtime, for_later=for_later
+    )
+    return Machine(ranks.broadcast(runtime), kernel, threads, device.is_host, held)
 
 
-def _rehearse(
+def _run_miniature(
     spec: Spec, device: Device, dtype: torch.dtype, tiling: Tiling, training: bool, ranks: Ranks
 ) -> None:
     model = build_model(spec, device.torch, dtype, trainable=training)
     model.initialise(seed=0)
     sentences = [np.arange(length, dtype=np.int32) for length in (3, 17, 20)]
     compute = Compute(
-        Stack(torch.empty(2 * MIB, dtype=torch.uint8, device=device.torch)), dtype, tiling
+        Arena(torch.empty(2 * MIB, dtype=torch.uint8, device=device.torch)), dtype, tiling
     )
     if training:
-        batch, piece = Batch(np.arange(3), sentences, sentences), Piece(slice(3), 0, 64)
+        batch, micro_batch = Batch(np.arange(3), sentences, sentences), MicroBatch(slice(3), 0, 64)
         dropout = KeyedDropout(0.1, spec.dim, (0,), device.torch)
-        model.add_gradients(batch, compute, piece, dropout, smoothing=0.1, scale=1)
+        model.add_gradients(batch, compute, micro_batch, dropout, smoothing=0.1, scale=1)
         weights = model.weights
-        dense = Dense(weights.dense_shapes, weights.values, weights.grads, ranks)
+        dense = FlatParameters(weights.dense_shapes, weights.values, weights.grads, ranks)
         for kind in get_args(Kind):  # all of them, so that advice to change it holds exactly
             Optimizer(dense, {}, kind, weight_decay=0, clip_norm=1e-3).step(1e-3)
         ones = [1] * ranks.size  # NCCL makes its buffers for each peer on first use
         ranks.exchange(dense.grads[: ranks.size], ones, ones)
     decoder = start_decoding(model, sentences, 2, 4, compute)
-    beam_search(decoder, compute.stack, [2, 3, 4], Search(2), end=2, banned=[0])
-    largest(compute.stack.take(2, 256).zero_(), 2)  # the miniature has too few pieces for it
+    beam_search(decoder, compute.arena, [2, 3, 4], SearchSettings(2), end=2, banned=[0])
+    largest(compute.arena.take(2, 256).zero_(), 2)  # the miniature has too few pieces for it
     Metrics("en", chrf=False).add("a b c d", "a b c d")
 
 

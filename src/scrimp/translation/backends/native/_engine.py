@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from scrimp.data._corpus import Batch
 from scrimp.distributed._group import ALONE, Ranks
 from scrimp.errors import ScrimpError
-from scrimp.memory._arena import Stack
+from scrimp.memory._arena import Arena
 from scrimp.memory._devices import Device, is_out_of_memory
 from scrimp.memory._sizes import format_size
 from scrimp.memory._workspace import workspace
@@ -25,7 +25,7 @@ from scrimp.ops._compute import Compute
 from scrimp.ops._dropout import KeyedDropout
 from scrimp.planner._plan import Plan
 from scrimp.search._beam_search import Scored, beam_search
-from scrimp.search._settings import Search
+from scrimp.search._settings import SearchSettings
 from scrimp.text._sources import Direction
 from scrimp.text._vocabulary import Ids
 
@@ -71,8 +71,10 @@ class Engine:
             model, batch = self._toward(task.direction), task.batch[self._own]
             scale = task.weight / task.batch.target_tokens
             losses = [
-                model.add_gradients(batch[piece.span], compute, piece, dropout, smoothing, scale)
-                for piece in self.plan.training_pieces(batch.lengths())
+                model.add_gradients(
+                    batch[micro_batch.span], compute, micro_batch, dropout, smoothing, scale
+                )
+                for micro_batch in self.plan.split_for_training(batch.lengths())
             ]
             return float(sum(losses)) / task.batch.target_tokens
 
@@ -88,8 +90,8 @@ class Engine:
         model, batch = self._toward(direction), batch[self._own]
 
         def attempt(compute: Compute) -> float:
-            pieces = self.plan.scoring_pieces(batch.lengths())
-            return float(sum(model.score(batch[p.span], compute, p) for p in pieces))
+            micro_batches = self.plan.split_for_scoring(batch.lengths())
+            return float(sum(model.score(batch[p.span], compute, p) for p in micro_batches))
 
         return self.ranks.sum(self._run(attempt))[0]
 
@@ -98,7 +100,7 @@ class Engine:
         sources: list[Ids],
         direction: Direction,
         limits: list[int],
-        search: Search,
+        search: SearchSettings,
         end: int,
         banned: ArrayLike,
     ) -> list[list[Scored]]:
@@ -108,10 +110,10 @@ class Engine:
 
         def attempt(compute: Compute) -> list[list[Scored]]:
             found = []
-            for span in self.plan.search_spans((list(map(len, sources)), limits), beam):
-                with compute.stack.frame():
+            for span in self.plan.split_for_search((list(map(len, sources)), limits), beam):
+                with compute.arena.frame():
                     decoder = start_decoding(model, sources[span], beam, max(limits[span]), compute)
-                    found += beam_search(decoder, compute.stack, limits[span], search, end, banned)
+                    found += beam_search(decoder, compute.arena, limits[span], search, end, banned)
             return found
 
         shares, size = self.ranks.gather(self._run(attempt)), self.ranks.size
@@ -120,20 +122,20 @@ class Engine:
     def _run(self, attempt: Callable[[Compute], _Result]) -> _Result:
         """Run in the workspace. If the system refuses memory all the same, again in less."""
         while True:
-            repeatable, scratch, stack = True, None, None
+            repeatable, scratch, arena = True, None, None
             try:
                 with workspace(self.device.torch).borrow(self.plan.workspace_bytes) as scratch:
                     # Rows that were sent to another rank cannot be taken back.
                     repeatable = self.ranks.size == 1 or not self.model.weights.shards
-                    stack = Stack(scratch)
-                    result = attempt(Compute(stack, self.model.dtype, self.plan.tiling))
-                self.used_bytes = max(self.used_bytes, stack.peak_bytes)
+                    arena = Arena(scratch)
+                    result = attempt(Compute(arena, self.model.dtype, self.plan.tiling))
+                self.used_bytes = max(self.used_bytes, arena.peak_bytes)
                 self.model.weights.serve()
                 return result
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                del scratch, stack  # so that replanning can free the block
+                del scratch, arena  # so that replanning can free the block
             if not repeatable or (smaller := self.plan.shrunk()) is None:
                 raise ScrimpError(
                     f"There is less free memory on {self.device.torch} than the plan "

@@ -34,24 +34,24 @@ def start_weights(
     model.initialise(config.seed)
     spec = model.spec
     inputs = list(dict.fromkeys(spec.stored_as("tables.source") + spec.stored_as("tables.target")))
-    tables = list(dict.fromkeys(inputs + spec.stored_as("tables.output")))
+    embeddings = list(dict.fromkeys(inputs + spec.stored_as("tables.output")))
     if config.init:
         _inherit(model, config, ranks)
     elif vectors := vector_file(config):
         _load_vectors(
-            model, tables if config.pretrained_out else inputs, vectors, vocabulary, ranks
+            model, embeddings if config.pretrained_out else inputs, vectors, vocabulary, ranks
         )
     elif lexicons:
-        _start_matches_alike(model, tables, lexicons, config.seed)
+        _start_matches_alike(model, embeddings, lexicons, config.seed)
     model.weights.refresh_operands()
 
 
 def _inherit(model: Model, config: TrainConfig, ranks: Ranks) -> None:
     path, weights = RunFolder(Path(config.init or "")).model, model.weights
     with ranks.together():
-        names = inherited_names(config, model.spec) if ranks.leads else {}
-        version = path.stat().st_mtime_ns if ranks.leads else None
-    names = ranks.share(names)
+        names = inherited_names(config, model.spec) if ranks.is_rank_zero else {}
+        version = path.stat().st_mtime_ns if ranks.is_rank_zero else None
+    names = ranks.broadcast(names)
     for name, shape in weights.shapes.items():
         if name in names:
             shard, theirs = weights.shards.get(name), names[name]
@@ -61,30 +61,32 @@ def _inherit(model: Model, config: TrainConfig, ranks: Ranks) -> None:
         elif name.startswith(LANGUAGE_TAG):  # so that the model starts out as its parent
             weights[name].value.zero_()
     with ranks.together():
-        if ranks.leads and path.stat().st_mtime_ns != version:
+        if ranks.is_rank_zero and path.stat().st_mtime_ns != version:
             raise InputError(f"{path} was saved again while it was read. Run the command again.")
 
 
 def _load_vectors(
-    model: Model, tables: list[str], vectors: VectorFile, vocabulary: Vocabulary, ranks: Ranks
+    model: Model, embeddings: list[str], vectors: VectorFile, vocabulary: Vocabulary, ranks: Ranks
 ) -> None:
     """Each vector is scaled to length 1, which is about that of the random rows."""
     row = np.dtype([("piece", np.int64), ("vector", np.float32, (vectors.width,))])
-    matches = vectors.matches(vocabulary) if ranks.leads else iter(())
+    matches = vectors.matches(vocabulary) if ranks.is_rank_zero else iter(())
     covered = np.zeros(len(vocabulary), bool)
     while True:
         with ranks.together():
             latest = dict(islice(matches, max(1, WINDOW // 8 // vectors.width)))
-        block = np.frombuffer(ranks.share_bytes(np.array([*latest.items()], row).tobytes()), row)
+        block = np.frombuffer(
+            ranks.broadcast_bytes(np.array([*latest.items()], row).tobytes()), row
+        )
         if not len(block):
             break
         lengths = np.linalg.norm(block["vector"].astype(np.float64), axis=1, keepdims=True)
         block, lengths = block[lengths[:, 0] > 0], lengths[lengths[:, 0] > 0]
-        pieces, units = block["piece"].copy(), (block["vector"] / lengths).astype(np.float32)
-        covered[pieces] = True
-        for table in tables:
-            model.weights.write_rows(table, torch.from_numpy(pieces), torch.from_numpy(units))
-    if ranks.leads:
+        subwords, units = block["piece"].copy(), (block["vector"] / lengths).astype(np.float32)
+        covered[subwords] = True
+        for embedding in embeddings:
+            model.weights.write_rows(embedding, torch.from_numpy(subwords), torch.from_numpy(units))
+    if ranks.is_rank_zero:
         message = f"{vectors.path} covers {covered.mean():.0%} of the {len(covered):,} pieces."
         if covered.mean() < _LOW_COVERAGE:
             _log.warning(f"{message} The rest start at random. Is it for this text and its pieces?")
@@ -92,25 +94,27 @@ def _load_vectors(
             _log.info(message)
 
 
-def _start_matches_alike(model: Model, tables: list[str], lexicons: Lexicons, seed: int) -> None:
+def _start_matches_alike(
+    model: Model, embeddings: list[str], lexicons: Lexicons, seed: int
+) -> None:
     """Draw the tables again, all alike, with one vector for pieces that are each other's match.
 
     What the model learns of one language then holds for the other from the start.
     """
     size, dim = model.spec.vocab_size, model.spec.dim
     twin = np.arange(size)
-    for piece, match in _mutual(lexicons):
+    for subword, match in _mutual(lexicons):
         if twin[match] == match:
-            twin[match] = twin[piece]
+            twin[match] = twin[subword]
     for span in spans(size, max(1, WINDOW // 8 // dim)):
         draws = keyed_uniform(seed, Stream.EMBEDDING_INIT, twin[span, None], np.arange(dim))
         rows = torch.from_numpy(((2 * draws - 1) * (3 / dim) ** 0.5).astype(np.float32))
-        for table in tables:
-            model.weights.write(table, span.start * dim, rows.view(-1))
+        for embedding in embeddings:
+            model.weights.write(embedding, span.start * dim, rows.view(-1))
 
 
 def _mutual(lexicons: Lexicons) -> Iterator[tuple[int, int]]:
     """Each two languages once."""
-    for key, (pieces, matches) in islice(lexicons.items(), 0, None, 2):
+    for key, (subwords, matches) in islice(lexicons.items(), 0, None, 2):
         back = dict(zip(*lexicons[" ".join(key.split()[::-1])], strict=True))
-        yield from ((a, b) for a, b in zip(pieces, matches, strict=True) if back.get(b) == a)
+        yield from ((a, b) for a, b in zip(subwords, matches, strict=True) if back.get(b) == a)

@@ -11,18 +11,18 @@ from scrimp.distributed._group import Ranks
 from scrimp.distributed._launch import launch, rank_budget
 from scrimp.errors import InputError
 from scrimp.memory._devices import Device
-from scrimp.memory._offload import Overflow
+from scrimp.memory._offload import OffloadStorage
 from scrimp.memory._sizes import MIB, budget_too_small, where_it_goes
 from scrimp.models._architectures import footprint_of
 from scrimp.planner._plan import Plan
 from scrimp.planner._planner import plan_training
 from scrimp.planner._state import State
 from scrimp.text._metrics import metric_bytes
-from scrimp.translation.backends.native._calibration import measure_machine, operand_dtype
+from scrimp.translation.backends.native._calibration import calibrate, operand_dtype
 from scrimp.translation.config._advice import Advice, advice_lines, as_flags, ideas
 from scrimp.translation.config._config import TrainConfig, batch_size
 from scrimp.translation.config._objectives import Objectives
-from scrimp.translation.config._shape import length_limits, model_spec, sparse_tables
+from scrimp.translation.config._shape import length_limits, model_spec, sparse_embeddings
 from scrimp.translation.preprocess._inputs import Inputs
 from scrimp.translation.preprocess._lexicon import LEXICON_RESIDUE, lexicon_bytes
 
@@ -43,9 +43,9 @@ class TrainingPlanner:
         for_later: bool = False,
     ) -> None:
         self.dtype = operand_dtype(config.precision, device, ranks)
-        self.overflow = Overflow(device, Path(config.out or "."))
+        self.offload = OffloadStorage(device, Path(config.out or "."))
         self._config, self._inputs, self._device, self._ranks = config, inputs, device, ranks.size
-        self._machine = measure_machine(
+        self._machine = calibrate(
             config,
             device,
             self.dtype,
@@ -75,7 +75,7 @@ class TrainingPlanner:
             "predicted_peak_bytes": plan.predicted_peak_bytes,
             "parameters": plan.footprint.parameters,
             "precision": self.precision,
-            "streams": plan.streams,
+            "streams": plan.offloads,
             "no_streaming": self._obstacle,
             "parts": plan.parts,
             "advice": [asdict(advice) for advice in lowering],
@@ -114,14 +114,14 @@ class TrainingPlanner:
             added = self._device.profile.process_group_bytes
             machine = replace(machine, runtime_bytes=machine.runtime_bytes + added)
         spec = model_spec(config, vocab_size)
-        footprint, sparse = footprint_of(spec, self.dtype), sparse_tables(config, spec, size)
+        footprint, sparse = footprint_of(spec, self.dtype), sparse_embeddings(config, spec, size)
         dense = tuple(shape for name, shape in spec.shapes.items() if name not in sparse)
         state = State(dense, config.optimizer, ranks, tuple(sparse.values()), bool(config.average))
         obstacle = None
-        if state.streamable_bytes:
+        if state.offloadable_bytes:
             one_save = 8 * footprint.parameters + state.saved_bytes  # a checkpoint and the model
-            obstacle = self.overflow.obstacle(
-                launch().local_size * state.streamable_bytes, one_save
+            obstacle = self.offload.obstacle(
+                launch().local_size * state.offloadable_bytes, one_save
             )
 
         text = inputs.reading_bytes + metric_bytes(inputs.longest_reference, chrf=False)
@@ -140,7 +140,7 @@ class TrainingPlanner:
             length_limits(config),
             size,
             state,
-            can_stream=obstacle is None,
+            can_offload=obstacle is None,
             text_bytes=text,
             earlier_peak=earlier if machine.is_host else 0,
         )

@@ -32,6 +32,6 @@ def pick_direction(
 
 def load_weights(folder: RunFolder, model: Model) -> float:
     """Fill the model, and return the length ratio of its training text."""
-    ratio = folder.model_notes().get("length_ratio")
+    ratio = folder.model_metadata().get("length_ratio")
     load(folder.model, model.weights.saved(), ALONE, FOREIGN_FILE)
     return ratio if isinstance(ratio, float) and 0 < ratio < 2**17 else 1.0

@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from scrimp.text._slips import SlipFinder
+from scrimp.text._alignment import MisalignmentFinder
 from scrimp.text._sources import TextFile
 from scrimp.text._survey import survey
 
@@ -17,7 +17,7 @@ def lengths(count, seed=0, ratio=1.2, noise=0.13):
 
 
 def slip_in(sources, targets, block=100):
-    finder, count = SlipFinder(), min(len(sources), len(targets))
+    finder, count = MisalignmentFinder(), min(len(sources), len(targets))
     for start in range(0, count, block):
         span = slice(start, min(count, start + block))
         sides = (["x" * n for n in side[span]] for side in (sources, targets))
@@ -32,19 +32,19 @@ def slip_in(sources, targets, block=100):
 def test_a_slip_is_found_near_its_line(seed, count, line, offset):
     sources, targets = lengths(count, seed, ratio=(0.3, 1.2, 2)[seed])
     del (sources if offset > 0 else targets)[line - 1 : line - 1 + abs(offset)]
-    slip = slip_in(sources, targets)
-    assert slip.offset == offset
-    assert abs(slip.line - line) <= 5 + abs(offset)
-    assert slip_in(sources, targets, block=7) == slip
+    misalignment = slip_in(sources, targets)
+    assert misalignment.offset == offset
+    assert abs(misalignment.line - line) <= 5 + abs(offset)
+    assert slip_in(sources, targets, block=7) == misalignment
 
 
 def test_a_slip_that_mends_itself_and_one_beyond_reach():
     sources, targets = lengths(6000)
     mended = targets[:2000] + targets[2001:2200] + [50] + targets[2200:]
     assert abs(slip_in(sources, mended).line - 2001) <= 5
-    slip = slip_in(sources, targets[:3000] + targets[3400:])
-    assert slip.offset is None
-    assert abs(slip.line - 3001) <= 30
+    misalignment = slip_in(sources, targets[:3000] + targets[3400:])
+    assert misalignment.offset is None
+    assert abs(misalignment.line - 3001) <= 30
 
 
 @pytest.mark.parametrize("kind", ["usual", "unrelated", "sorted", "joined", "blanks", "constant"])

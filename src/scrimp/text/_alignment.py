@@ -27,16 +27,16 @@ _LEAST_SPREAD = 0.1
 
 
 @dataclass(frozen=True)
-class Slip:
+class Misalignment:
     line: int
     offset: int | None  # from a source to its target, in lines, if that is within reach
 
 
-class SlipFinder:
+class MisalignmentFinder:
     """Holds one window of lengths, whatever the size of the corpus."""
 
     def __init__(self) -> None:
-        self._found: Slip | None = None
+        self._found: Misalignment | None = None
         self._pending = np.zeros((3, _REACH))  # line numbers, and the lengths of each side
         self._sums = np.zeros((len(_DRIFTS), 2 * _REACH + 1, 1))
         self._starts = np.zeros((2 * _REACH + 1, 1))
@@ -49,7 +49,7 @@ class SlipFinder:
             self._pending = np.concatenate([self._pending, [numbers, *lengths]], axis=1)
             self._consume(_WINDOW)
 
-    def finish(self) -> Slip | None:
+    def finish(self) -> Misalignment | None:
         self._pending = np.pad(self._pending, ((0, 0), (0, _REACH)))
         self._consume(_FEWEST)
         return self._found
@@ -97,4 +97,4 @@ class SlipFinder:
         if len(over := np.flatnonzero(sums[0].max(0) > enough)):
             offsets = np.where(np.arange(2 * _REACH + 1) == _REACH, enough / 2, sums[0, :, over[0]])
             row = int(offsets.argmax())  # an offset that is half way there says more than none
-            self._found = Slip(int(starts[row, over[0]]), row - _REACH or None)
+            self._found = Misalignment(int(starts[row, over[0]]), row - _REACH or None)
