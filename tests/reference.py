@@ -36,7 +36,7 @@ def make_model(spec, device="cpu", dtype=torch.float32):
 
 
 def make_compute(model, tiles=(), nbytes=2**26):
-    """Its scratch is all NaN, which would spread from any read of memory that was not written."""
+    """Return a `Compute` whose arena is all NaN, so that any read of unwritten memory shows."""
     scratch = torch.full((nbytes,), 255, dtype=torch.uint8, device=model.weights.values.device)
     return Compute(Arena(scratch), model.dtype, Tiling(tiles))
 

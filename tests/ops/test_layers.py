@@ -36,7 +36,7 @@ def test_masks_are_uncorrelated_along_every_part_of_the_key():
         assert torch.corrcoef(torch.stack([mask.flatten(), other.flatten()]))[0, 1].abs() < 0.015
 
 
-def test_the_fast_fp32_product_loses_no_precision():
+def test_the_fast_fp32_matmul_loses_no_precision():
     a, b, out = torch.randn(256, 512), torch.randn(512, 384), torch.empty(256, 384)
     gemm(out, a, b, add=False, tiled=True)
     assert_close(out.double(), a.double() @ b.double(), rtol=0, atol=2e-4)

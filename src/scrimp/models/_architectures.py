@@ -1,4 +1,4 @@
-"""From a spec to its architecture's model, footprint and decoder."""
+"""Factories that build the model, footprint and decoder of a spec's architecture."""
 
 import torch
 
@@ -28,7 +28,7 @@ def build_model(
     trainable: bool,
     shards: dict[str, Shard] | None = None,
 ) -> Model:
-    """Its weights are allocated but not yet filled."""
+    """Build the model of `spec`, with its weights allocated but not initialised."""
     weights = Weights(
         spec.shapes,
         device,
@@ -44,6 +44,7 @@ def build_model(
 
 
 def footprint_of(spec: Spec, dtype: torch.dtype) -> Footprint:
+    """Return the memory formulas of the model of `spec`."""
     if isinstance(spec, RecurrentSpec):
         return RecurrentFootprint(spec, dtype.itemsize)
     assert isinstance(spec, TransformerSpec)
@@ -53,6 +54,7 @@ def footprint_of(spec: Spec, dtype: torch.dtype) -> Footprint:
 def start_decoding(
     model: Model, sources: list[Ids], beam: int, steps: int, compute: Compute
 ) -> Decoder:
+    """Encode `sources`, and return a decoder for a beam search of at most `steps` steps."""
     if isinstance(model, Recurrent):
         return RecurrentDecoding(model, sources, beam, compute)
     assert isinstance(model, Transformer)

@@ -11,8 +11,10 @@ from scrimp.ops._geometry import UPCAST_ELEMENTS, weight_block
 
 @dataclass(frozen=True)
 class ModelFootprint:
+    """The sizes of a model's weights, logits and gradient buffers."""
+
     spec: Spec
-    operand_size: int  # bytes in an operand of a matrix product: 4, or 2 in bf16
+    operand_size: int  # bytes per element of a matmul operand: 4, or 2 in bf16
 
     @cached_property
     def parameters(self) -> int:
@@ -37,21 +39,22 @@ class ModelFootprint:
         return 4 * self.parameters + self.bf16_bytes(mixed_precision)
 
     def bf16_bytes(self, elements: int) -> int:
-        """For the bf16 copy of fp32 values, if products need one."""
+        """Return the bytes of a bf16 copy of `elements` values, or 0 if matmuls run in fp32."""
         return 0 if self.operand_size == 4 else self.operand_size * elements
 
     def logits_bytes(self, rows: int, padding_rows: int = 0) -> int:
-        """As operands and in fp32, though filler rows are never widened."""
+        """Return the bytes of the logits as operands and in fp32. Padding rows are not upcast."""
         real = rows * self.vocab_size
         padding = self.operand_size * padding_rows * self.vocab_size
         return 4 * real + self.bf16_bytes(real) + padding
 
     def staging_bytes(self, matrices: Iterable[tuple[int, ...]]) -> int:
-        """A block of a weight's gradient in bf16, and a slice of it in fp32."""
+        """Return the bytes of a block of weight gradient in bf16, plus a slice of it in fp32."""
         block = _largest_block(matrices)
         narrow = self.bf16_bytes(block)
         return narrow and narrow + 4 * min(block, UPCAST_ELEMENTS)
 
 
 def _largest_block(matrices: Iterable[tuple[int, ...]]) -> int:
+    """Return the most weight elements that one matmul reads."""
     return max(weight_block(height) * width for height, width in matrices)

@@ -1,4 +1,4 @@
-"""What the engine asks of a model, and the parts that all architectures share."""
+"""The interface that the engine calls, and the parts that all architectures share."""
 
 import copy
 import math
@@ -20,14 +20,14 @@ from scrimp.ops._weights import Weights
 from scrimp.planner._plan import MicroBatch
 from scrimp.text._sources import Direction
 
-IGNORE_INDEX = -100  # the label of a row that holds no token
+IGNORE_INDEX = -100  # the label of a padding row
 # Takes hidden states and labels, returns each row's loss, and turns the states into their gradient.
 Head = Callable[[Tensor, Tensor], Tensor]
 _INIT_ELEMENTS = 2**18
 
 
 class Model(ABC):
-    """Holds the weights of all directions, and runs in one."""
+    """An encoder-decoder that holds the weights of all translation directions and runs in one."""
 
     def __init__(self, spec: Spec, weights: Weights) -> None:
         self.spec = spec
@@ -36,7 +36,7 @@ class Model(ABC):
         self.dtype = self.projection.operand.dtype
 
     def toward(self, direction: Direction) -> Self:
-        """The same weights, running in another direction."""
+        """Return a model that shares these weights and translates in `direction`."""
         other = copy.copy(self)
         other.spec = self.spec.toward(direction)
         other._bind()
@@ -68,7 +68,7 @@ class Model(ABC):
         smoothing: float,
         scale: float,
     ) -> Tensor:
-        """Return the summed loss, and add the gradient of `scale` times it to the weights'."""
+        """Return the summed loss, and accumulate the gradients of `scale` times that loss."""
         loss = ChunkedLoss(self.projection, None, smoothing, IGNORE_INDEX, micro_batch.loss_rows)
 
         def head(hidden: Tensor, labels: Tensor) -> Tensor:
@@ -86,16 +86,19 @@ class Model(ABC):
     def _train(
         self, batch: Batch, compute: Compute, dropout: KeyedDropout | None, blocks: int, head: Head
     ) -> Tensor:
-        """Run forward, `head` and backward, checkpointing `blocks`. Return the head's losses."""
+        """Run the forward pass, `head` and the backward pass, and return the head's losses.
+
+        The first `blocks` blocks use activation checkpointing.
+        """
 
     def initialise(self, seed: int) -> None:
-        """Draw the weights on the host, so that a seed means the same on every device."""
+        """Draw the weights on the CPU, so that a seed gives the same weights on every device."""
         generator = torch.Generator().manual_seed(seed)
         for name, shape in self.weights.shapes.items():
             if len(shape) == 1 and not name.startswith("tables"):
                 self.weights[name].value.fill_(1 if ".scale" in name else 0)
                 continue
-            # All but the tables follow Glorot and Bengio (2010).
+            # All weights but the embeddings follow Glorot and Bengio (2010).
             variance = 1 / self.spec.dim if name.startswith("tables") else 2 / sum(shape)
             bound = math.sqrt(3 * variance)
             for span in spans(math.prod(shape), _INIT_ELEMENTS):
@@ -105,6 +108,6 @@ class Model(ABC):
         self.weights.refresh_operands()
 
     def log_probabilities(self, hidden: Tensor, live: int, compute: Compute) -> Tensor:
-        """Of each piece, for the first `live` rows."""
+        """Return the log-probabilities over the vocabulary for the first `live` rows."""
         logits = compute.arena.cast(compute.linear(hidden, self.projection)[:live], torch.float32)
         return torch.log_softmax(logits, 1, out=logits)

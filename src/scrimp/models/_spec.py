@@ -1,7 +1,7 @@
-"""What the shapes of all architectures have in common, and which weights languages share.
+"""The hyperparameters that all architectures have, and which weights the languages share.
 
-A model reads its weights by role, such as `encoder.0.feed_forward.input`. A role that is not
-shared has one weight for each language, stored with a suffix such as `@en`.
+A model reads its weights by role, such as `encoder.0.feed_forward.input`. A role that is not shared
+has one weight for each language, stored with a suffix such as `@en`.
 """
 
 from abc import ABC, abstractmethod
@@ -20,45 +20,50 @@ LANGUAGE_TAG = "tables.language"  # added to each input of a decoder that writes
 
 @dataclass(frozen=True, kw_only=True)
 class Spec(ABC):
+    """The sizes of a model, and the mapping from the roles of its weights to their stored names.
+
+    With `tie_source`, the encoder uses the decoder's input embedding if there is one for the source
+    language.
+    """
+
     vocab_size: int
     dim: int
     encoder_layers: int
     decoder_layers: int
-    tie_source: (
-        bool  # the encoder reads the decoder's input table, if there is one for its language
-    )
-    tie_output: bool  # the output projection is the decoder's input table
+    tie_source: bool
+    tie_output: bool  # the output projection is the decoder's input embedding
     sources: tuple[str, ...] = UNNAMED[:1]
     targets: tuple[str, ...] = UNNAMED[1:]
-    share_inputs: bool = True  # one input table for all languages
+    share_inputs: bool = True  # one input embedding for all languages
     share_outputs: bool = True
-    own_encoder_layers: int = 0  # the first ones, which each language has for itself
-    own_decoder_layers: int = 0  # the last ones
-    direction: Direction | None = None  # whose weights the roles stand for; by default the first
+    own_encoder_layers: int = 0  # how many of the first layers are separate for each language
+    own_decoder_layers: int = 0  # how many of the last layers are separate for each language
+    direction: Direction | None = None  # the direction that roles refer to; by default the first
 
     @property
     @abstractmethod
     def layer_roles(self) -> Shapes:
-        """The weights of one direction, apart from the tables."""
+        """The shapes of one direction's weights by role, apart from the embeddings."""
 
     @abstractmethod
     def layer_of(self, role: str) -> tuple[Half, int]:
-        """The layer that a weight is shared, or not shared, along with."""
+        """Return the side and the layer whose sharing between languages a weight follows."""
 
     @cached_property
     def roles(self) -> Shapes:
+        """The shapes of all of one direction's weights by role."""
         embeddings = "tables.output", "tables.target", "tables.source"
         tag = {LANGUAGE_TAG: (self.dim,)} if len(self.targets) > 1 else {}
         return {**dict.fromkeys(embeddings, (self.vocab_size, self.dim)), **tag, **self.layer_roles}
 
     @cached_property
     def shapes(self) -> Shapes:
-        """Every weight by the name that it is saved under."""
+        """The shape of every weight, by the name that it is stored under."""
         return {name: shape for role, shape in self.roles.items() for name in self.stored_as(role)}
 
     @property
     def mixed_precision(self) -> list[str]:
-        """The weights that products read in bf16, if that is the precision."""
+        """The names of the weights that get a bf16 copy under mixed precision."""
         return self.stored_as("tables.output")
 
     @property
@@ -70,14 +75,16 @@ class Spec(ABC):
         return self.stored("tables.target")
 
     def toward(self, direction: Direction) -> Self:
+        """Return a copy whose roles refer to the weights of `direction`."""
         return replace(self, direction=direction)
 
     def stored(self, role: str) -> str:
+        """Return the stored name of the weight that has `role` in the current direction."""
         return self._stored(role, *(self.direction or (self.sources[0], self.targets[0])))
 
     def stored_as(self, role: str) -> list[str]:
-        """The weights that have this role in some direction."""
-        # Each depends on the source or on the target, never on both.
+        """Return the stored names of the weights that have `role` in any direction."""
+        # A name depends on the source or on the target language, never on both.
         directions = (
             *product(self.sources[:1], self.targets),
             *product(self.sources, self.targets[:1]),

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Moments = tuple[Tensor, Tensor]  # of each row: its mean, and one over its standard deviation
+Moments = tuple[Tensor, Tensor]  # each row's mean and reciprocal standard deviation
 
 _layer_norm_backward = getattr(torch.ops.aten, "native_layer_norm_backward", None)
 _threshold_backward = getattr(torch.ops.aten, "threshold_backward", None)
@@ -12,7 +12,7 @@ _layer_norm = getattr(torch, "native_layer_norm", None)
 
 
 def layer_norm(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> tuple[Tensor, Moments]:
-    """`F.layer_norm` over the rows of `x`, and the moments that its backward pass needs."""
+    """Return `F.layer_norm` of the rows of `x`, and the moments that its backward pass needs."""
     if _layer_norm is not None:
         normed, mean, inverse = _layer_norm(x, scale.shape, scale, shift, eps)
         return normed, (mean, inverse)
@@ -23,7 +23,7 @@ def layer_norm(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> tuple[Ten
 def layer_norm_backward(
     grad: Tensor, x: Tensor, scale: Tensor, shift: Tensor, moments: Moments
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `x`, `scale` and `shift`."""
+    """Return the gradients of `x`, `scale` and `shift`."""
     mean, inverse = moments
     if _layer_norm_backward is not None:
         grads = _layer_norm_backward(grad, x, scale.shape, mean, inverse, scale, shift, [True] * 3)

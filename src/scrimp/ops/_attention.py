@@ -1,4 +1,4 @@
-"""Scaled dot-product attention on grids, a chunk of queries at a time.
+"""Scaled dot-product attention on padded batches, a chunk of queries at a time.
 
 Shapes: B sentences, H heads, T queries, S keys, d head size. Queries are (B × H, T, d), keys and
 values (B × H, S, d).
@@ -17,15 +17,15 @@ Mask = Tensor | Literal["causal"]  # a tensor is a bias that broadcasts to (B, H
 
 
 class Attention:
-    """Equals `F.scaled_dot_product_attention`.
+    """The equivalent of `F.scaled_dot_product_attention`, with its backward pass.
 
-    Keeps: the probabilities if the sentences are short, and otherwise nothing.
-    Transient: one transposed grid of keys or values, two in a backward pass that kept nothing,
-    and a chunk of scores for each.
+    Keeps: the probabilities if the sentences are short, and otherwise nothing. Transient: a
+    transposed copy of the keys or the values, and a chunk of scores; two of each in a backward pass
+    that recomputes the probabilities.
     """
 
     def __init__(self, shape: tuple[int, int, int], mask: Mask, arena: Arena) -> None:
-        """`shape` is (B × H, T, S)."""
+        """Reserve room for probabilities of `shape`, (B × H, T, S), if they will be saved."""
         self._mask, self._arena = mask, arena
         self._kept = arena.take(*shape) if keeps_probabilities(*shape[1:]) else None
 
@@ -59,17 +59,18 @@ class Attention:
                     k_grad.baddbmm_(scores.mT, q[:, queries], beta=earlier, alpha=scale)
 
     def _chunk(self, q: Tensor, keys: Tensor, queries: slice) -> Tensor:
+        """Return the probabilities of one chunk of queries."""
         scores = self._arena.take(len(q), queries.stop - queries.start, keys.shape[2])
         return probabilities(q[:, queries], keys, self._mask, scores, queries.start)
 
     def _transposed(self, padded: Tensor) -> Tensor:
-        """MKL's small products take three times as long if they must transpose this operand."""
+        """Return a transposed copy: MKL's small matmuls are 3× slower if they must transpose it."""
         flipped = padded.mT
         return self._arena.take(*flipped.shape).copy_(flipped)
 
 
 def probabilities(q: Tensor, keys: Tensor, mask: Mask, out: Tensor, first_query: int = 0) -> Tensor:
-    """Each query's weights over the `keys`, which are (B × H, d, S)."""
+    """Write each query's attention weights to `out` and return it. `keys` is (B × H, d, S)."""
     if isinstance(mask, str):
         out[1:] = out[0].fill_(-math.inf).triu_(first_query + 1)
     else:

@@ -1,4 +1,4 @@
-"""Linear layers, forward and backward, that allocate nothing outside a stack."""
+"""Linear layers, forward and backward, that allocate nothing outside an arena."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,19 +14,20 @@ from scrimp.ops._weights import Weight
 
 @dataclass(frozen=True)
 class Compute:
-    """Where one pass keeps its tensors, and how it multiplies them."""
+    """The arena, matmul dtype and tiling of one forward and backward pass."""
 
     arena: Arena
-    dtype: torch.dtype  # of the operands of matrix products
+    dtype: torch.dtype  # the dtype of matmul operands
     tiling: Tiling
 
     def take(self, *shape: int) -> Tensor:
+        """Take an uninitialised tensor of the operand dtype from the arena."""
         return self.arena.take(*shape, dtype=self.dtype)
 
     def linear(
         self, x: Tensor, weight: Weight, out: Tensor | None = None, *, add: bool = False
     ) -> Tensor:
-        """`x @ weight.T`, written or added to `out`."""
+        """Return `x @ weight.T`, written or added to `out`."""
         count, height = x.shape[0], weight.operand.shape[0]
         out = self.take(count, height) if out is None else out
         for block in spans(height, weight_block(height)):
@@ -41,10 +42,10 @@ class Compute:
         return self.input_grad(grad, weight)
 
     def input_grad(self, grad: Tensor, weight: Weight, add_to: Tensor | None = None) -> Tensor:
-        """`grad @ weight`."""
+        """Return `grad @ weight`, added to `add_to` if that is given."""
         height, width = weight.operand.shape
         out = self.take(len(grad), width) if add_to is None else add_to
-        # Every block adds, the first too, so that they all share one kernel.
+        # Even the first block accumulates, so that all blocks share one kernel.
         add = add_to is not None or weight_block(height) < height
         if add and add_to is None:
             out.zero_()
@@ -55,9 +56,9 @@ class Compute:
         return out
 
     def add_weight_grad(self, grad: Tensor, x: Tensor, weight: Weight) -> None:
-        """`weight.grad += grad.T @ x`, if the weight wants a gradient.
+        """Add `grad.T @ x` to `weight.grad`, if the weight requires a gradient.
 
-        Transient: with bf16 operands, one block of the weight in bf16 and a slice of it in fp32.
+        Transient: with bf16 operands, one block of the gradient in bf16 and a slice of it in fp32.
         """
         if not weight.grad.numel():
             return
@@ -72,7 +73,7 @@ class Compute:
                     self.add_upcast(total, part)
 
     def add_upcast(self, total: Tensor, part: Tensor) -> None:
-        """`total += part`. With mixed types, torch would allocate a whole converted copy."""
+        """Add `part` to `total` in slices, as torch would convert a whole copy for mixed dtypes."""
         if total.dtype == part.dtype:
             total += part
             return
@@ -82,10 +83,11 @@ class Compute:
                 total[span].add_(self.arena.cast(part[span], total.dtype))
 
     def _tiles(self, count: int) -> Iterator[tuple[slice, bool]]:
+        """Yield each span of `count` rows, and whether it is a whole tile."""
         return ((s, s.stop - s.start in self.tiling.tiles) for s in self.tiling.split(count))
 
 
-# Most spans cover everything, and inside a recurrence even a view costs time.
+# Most spans cover the whole matrix, and inside a recurrence even making a view costs time.
 def _rows(matrix: Tensor, span: slice) -> Tensor:
     return matrix if span.stop - span.start == matrix.shape[0] else matrix[span]
 

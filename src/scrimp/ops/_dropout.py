@@ -15,16 +15,17 @@ _OFFSET_BITS = DROPOUT_POOL.bit_length() - 1
 
 
 class KeyedDropout:
-    """The masks of one update.
+    """The dropout masks of one update.
 
-    The update draws one pool of independent keep-or-drop values. A token's mask at a site is the
-    window of that pool at an offset hashed from (sentence, position, site), so it does not depend
-    on which other tokens share its micro-batch. Making a mask is then a plain copy, where drawing
-    one takes a fifth of an update on a CPU. One pair of masks in 65,536 is equal by chance.
+    The update draws one pool of independent keep-or-drop values. A site is a place in the model
+    that applies dropout. A token's mask at a site is the window of the pool at an offset hashed
+    from (sentence, position, site), so it does not depend on which other tokens share its
+    micro-batch. Making a mask is then a plain copy, whereas drawing masks takes a fifth of an
+    update on a CPU. One pair of masks in 65,536 is equal by chance.
     """
 
     def __init__(self, rate: float, width: int, key: tuple[int, ...], device: torch.device) -> None:
-        """`width` is that of the widest mask."""
+        """Draw the pool for masks that are at most `width` wide."""
         self._key = key
         self._device = device
         draws = keyed_bits(*key, Stream.DROPOUT_POOL, np.arange(DROPOUT_POOL + width))
@@ -33,6 +34,7 @@ class KeyedDropout:
         self._pool = torch.from_numpy(kept * gain).to(device)
 
     def token_keys(self, sentences: NDArray[np.int64], positions: NDArray[np.int64]) -> Tensor:
+        """Return a hash of each token's sentence number and position, which selects its masks."""
         bits = keyed_bits(*self._key, Stream.DROPOUT_TOKEN, sentences, positions)
         return torch.from_numpy(bits.view(np.int64)).to(self._device)
 

@@ -1,4 +1,4 @@
-"""Embedding tables, whole or split between ranks. Rows are scaled by √dim, for unit variance."""
+"""Embeddings, dense or sharded over ranks. Rows are scaled by √dim, for unit variance."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -13,14 +13,18 @@ from scrimp.sparse._shard import Shard, rows_in_a_round
 
 
 class Embedding(Protocol):
+    """An embedding lookup with its backward pass."""
+
     def embed(self, ids: Tensor, arena: Arena) -> Tensor: ...
 
     def backward(self, ids: Tensor, grad: Tensor) -> None:
-        """Add to the touched rows only. May overwrite `grad`."""
+        """Add `grad` to the gradient of the rows in `ids` only. May overwrite `grad`."""
 
 
 @dataclass(frozen=True)
 class DenseEmbedding:
+    """An embedding table that this rank holds in full."""
+
     value: Tensor
     grad: Tensor
 
@@ -34,7 +38,7 @@ class DenseEmbedding:
 
 @dataclass(frozen=True)
 class TaggedEmbedding:
-    """Adds one learned vector to every row that is looked up."""
+    """An embedding that adds one learned vector to every row that is looked up."""
 
     embedding: Embedding
     tag: Tensor
@@ -50,7 +54,10 @@ class TaggedEmbedding:
 
 @dataclass(frozen=True)
 class DistributedEmbedding:
-    """Transient: a few rounds' worth of rows, outside the stack."""
+    """An embedding table that is sharded over the ranks.
+
+    Transient: the rows of a few exchange rounds, outside the arena.
+    """
 
     shard: Shard
 

@@ -1,4 +1,4 @@
-"""The fastest exact matrix product on this machine. Chosen by what it is, never by a timing."""
+"""The fastest full-precision matmul for the hardware, chosen by CPU type, never by timing."""
 
 import threading
 from collections.abc import Iterator
@@ -11,16 +11,16 @@ from torch import Tensor
 from scrimp.memory._sizes import KIB
 from scrimp.ops._geometry import Tiling
 
-_SCRATCH_PER_THREAD = 640 * KIB  # the most that oneDNN was seen to take for one product
+_SCRATCH_PER_THREAD = 640 * KIB  # the most that oneDNN was seen to allocate for one matmul
 _switch_lock = threading.Lock()
 
 
 @contextmanager
 def _onednn_fp32() -> Iterator[None]:
-    """Send fp32 products to oneDNN instead of MKL.
+    """Send fp32 matmuls to oneDNN instead of MKL.
 
-    torch does that when it is allowed to lower their precision to bf16. oneDNN only makes use of
-    the permission on AMX hardware, and computes in full fp32 elsewhere.
+    torch uses oneDNN when it is allowed to lower the precision to bf16. oneDNN lowers it only on
+    AMX hardware, and computes in full fp32 elsewhere.
     """
     switch = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     with _switch_lock:
@@ -34,7 +34,7 @@ def _onednn_fp32() -> Iterator[None]:
 
 @cache
 def _onednn_is_better_for_fp32() -> bool:
-    """On AMD's AVX-512 cores MKL runs at half of oneDNN's rate."""
+    """Return whether oneDNN is exact here and faster: on AMD's AVX-512 cores, twice MKL's rate."""
     cpu = torch.cpu.get_capabilities()
     if "AMD" not in cpu.get("cpu_name", "") or not cpu.get("avx512_bf16") or cpu.get("amx_bf16"):
         return False
@@ -46,16 +46,17 @@ def _onednn_is_better_for_fp32() -> bool:
 
 
 def compiles_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the fast product compiles and keeps a kernel for every shape."""
+    """Return whether the fast matmul compiles and caches a kernel for every shape."""
     if device.type != "cpu" or dtype == torch.float64:
         return False
     return dtype != torch.float32 or _onednn_is_better_for_fp32()
 
 
 def choose_tiling(fast: Tiling, like: Tensor, spare: int) -> tuple[Tiling, int]:
-    """For an operation with `spare` bytes: its tiling, and what its products then allocate.
+    """Return the tiling for an operation with `spare` bytes, and its matmuls' scratch bytes.
 
-    In fp32 there is a choice, so the fast path is left out where its scratch would crowd the rest.
+    In fp32 the fast path is optional, so it is skipped if its scratch would take more than a
+    quarter of `spare`.
     """
     scratch = _SCRATCH_PER_THREAD * torch.get_num_threads()
     crowded = like.dtype == torch.float32 and 4 * scratch > spare
@@ -67,10 +68,10 @@ def choose_tiling(fast: Tiling, like: Tensor, spare: int) -> tuple[Tiling, int]:
 
 
 def gemm(out: Tensor, a: Tensor, b: Tensor, *, add: bool, tiled: bool) -> None:
-    """Write or add `a @ b` to `out`. Only `tiled` shapes may take a path that keeps kernels."""
+    """Write or add `a @ b` to `out`. Only `tiled` shapes may take a path that caches kernels."""
     if out.dtype != torch.float32 or not out.is_cpu or not _onednn_is_better_for_fp32():
         out.addmm_(a, b, beta=int(add))
         return
-    # The switch is global, so another thread must not throw it under an untiled product.
+    # The switch is global, so another thread must not flip it during an untiled matmul.
     with _onednn_fp32() if tiled else _switch_lock:
         out.addmm_(a, b, beta=int(add))

@@ -16,10 +16,10 @@ from scrimp.ops._weights import Weight
 
 @dataclass(frozen=True)
 class ChunkedLoss:
-    """Equals `F.cross_entropy(F.linear(hidden, weight, bias), target, reduction="none")`.
+    """A chunked `F.cross_entropy(F.linear(hidden, weight, bias), target, reduction="none")`.
 
-    Keeps: nothing, as each chunk's gradients are taken while its logits exist.
-    Transient: the chunk's logits, twice with bf16 operands, and a few copies of its rows.
+    Keeps: nothing, as each chunk's gradients are computed while its logits exist. Transient: the
+    chunk's logits, twice with bf16 operands, and a few copies of its rows.
     """
 
     weight: Weight
@@ -36,10 +36,11 @@ class ChunkedLoss:
         scale: Tensor | None = None,
         hidden_grad: Tensor | None = None,
     ) -> Tensor:
-        """Each row's loss.
+        """Return each row's loss.
 
-        With `scale` (N), also take the gradients of `(scale * loss).sum()`: add the weight's and
-        the bias's to their own, and write the rows' to `hidden_grad`, which may be `hidden`.
+        With `scale` (N), also compute the gradients of `(scale * loss).sum()`. Those of the weight
+        and the bias are added to their `grad`. The gradient of `hidden` is written to
+        `hidden_grad`, which may be `hidden` itself.
         """
         arena = compute.arena
         exact = torch.promote_types(compute.dtype, torch.float32)
@@ -72,6 +73,7 @@ class ChunkedLoss:
         return -(expected.lerp(logits.mean(1), self.smoothing) if self.smoothing else expected)
 
     def _to_gradient(self, probabilities: Tensor, classes: Tensor, scale: Tensor) -> None:
+        """Turn the probabilities into the scaled gradient of the logits, in place."""
         if self.smoothing:
             probabilities -= self.smoothing / probabilities.shape[1]
         chosen = probabilities.gather(1, classes) - (1 - self.smoothing)

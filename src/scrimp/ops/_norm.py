@@ -1,4 +1,4 @@
-"""Layer normalisation with a bounded footprint."""
+"""Layer normalisation in bounded memory."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,31 +18,37 @@ _CUDA_ELEMENTS = 2**22
 
 @dataclass(frozen=True)
 class LayerNorm:
-    """Equals `F.layer_norm`. Keeps: `x`, and two numbers for each row.
+    """The equivalent of `F.layer_norm`, computed in chunks of rows.
 
-    Transient: two chunks outside the stack, since torch's kernels allocate their own results.
+    Keeps: `x`, and two numbers for each row. Transient: two chunks outside the arena, since torch's
+    kernels allocate their own results.
     """
 
     scale: Weight
     shift: Weight
 
-    def forward(self, x: Tensor, compute: Compute, *, briefly: bool = False) -> Tensor:
-        """The normalised rows of `x`, ready for a matrix product.
+    def forward(self, x: Tensor, compute: Compute, *, transient: bool = False) -> Tensor:
+        """Return the normalised rows of `x` in the operand dtype.
 
-        If they are needed only `briefly` and are one chunk, they are not copied to the stack.
+        With `transient`, the caller needs the result only briefly, so a result that fits in one
+        chunk is not copied to the arena.
         """
-        return self.train(x, compute, briefly=briefly)[0]
+        return self.train(x, compute, transient=transient)[0]
 
     def train(
-        self, x: Tensor, compute: Compute, *, briefly: bool = False
+        self, x: Tensor, compute: Compute, *, transient: bool = False
     ) -> tuple[Tensor, Callable[[Tensor, Tensor], None]]:
-        """The same, and what turns their gradient into that of `x`, adding to the one it gets."""
+        """Return the result of `forward`, and a function for the backward pass.
+
+        That function takes the result's gradient, and adds the gradient of `x` to its second
+        argument.
+        """
         out = compute.take(*x.shape)
         scale, shift, chunks = self.scale.value, self.shift.value, []
         for rows in _chunks(x):
             normed, moments = layer_norm(part := x[rows], scale, shift, _EPS)
             chunks.append((rows, part, moments))
-            if briefly and normed.shape == out.shape and normed.dtype == out.dtype:
+            if transient and normed.shape == out.shape and normed.dtype == out.dtype:
                 out = normed
             else:
                 out[rows] = normed

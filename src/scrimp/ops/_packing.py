@@ -12,11 +12,12 @@ from scrimp.ops._geometry import padded_width
 
 
 class Packing:
-    """Where each token sits: in the packed rows, and in the grid that attention works on.
+    """The position of each token in the packed rows, and in the padded batch that attention uses.
 
-    Layers keep only packed rows. The grid, (sentences × heads, width, head size), exists while
-    one attention call runs. A few filler rows at the end complete the last tile of the matrix
-    products; they hold finite values and get a zero gradient.
+    Layers keep only packed rows. The padded batch, (sentences × heads, width, head size), exists
+    only during one attention call. A slot is one position of one sentence in it. A few padding rows
+    after the packed tokens complete the last matmul tile; they hold finite values and get a zero
+    gradient.
     """
 
     def __init__(self, lengths: Sequence[int], compute: Compute) -> None:
@@ -34,21 +35,23 @@ class Packing:
         self._indices: dict[tuple[str, int, int], tuple[Tensor, Tensor, tuple[int, ...]]] = {}
         self._row_of_slot = np.where(filled, starts[:, None] + np.arange(self.width), 0)
         bias = np.where(filled, 0, -np.inf).astype(np.float32)
-        self.key_bias = self._on_device(bias[:, None, None, :])  # hides empty slots as keys
+        self.key_bias = self._on_device(bias[:, None, None, :])  # masks empty slots as keys
 
     def fill(self, per_token: NDArray[np.integer], pad_value: int = 0) -> NDArray[np.int64]:
-        """One value for each row, from one for each token."""
+        """Extend one value per token to one per row, with `pad_value` in the padding rows."""
         per_row = np.full(self.rows, pad_value, np.int64)
         per_row[: self.tokens] = per_token
         return per_row
 
     def column(self, per_token: NDArray[np.integer], pad_value: int = 0) -> Tensor:
+        """Return the result of `fill` as a tensor on the device."""
         return self._on_device(self.fill(per_token, pad_value))
 
     def pad(self, packed: Tensor, parts: int, heads: int) -> Tensor:
-        """Spread `parts` side-by-side projections over as many fp32 grids.
+        """Convert `parts` side-by-side packed projections into one fp32 padded batch each.
 
-        Empty slots get the first row, which does no harm to hidden keys or to unused queries.
+        Empty slots get a copy of the first row. That is harmless, as they are masked as keys and
+        unused as queries.
         """
         arena, size = self._compute.arena, packed.shape[1] // (parts * heads)
         padded = arena.take(parts, self.sentences * heads, self.width, size)
@@ -59,7 +62,7 @@ class Packing:
             return padded.copy_(moved)
 
     def pad_gradient(self, packed: Tensor, heads: int) -> Tensor:
-        """One grid, with zeros in its empty slots."""
+        """Convert a packed gradient into one padded batch, with zeros in its empty slots."""
         padded = self.pad(packed, 1, heads)[0]
         if self.tokens < self.sentences * self.width:
             with self._compute.arena.frame():
@@ -68,7 +71,7 @@ class Packing:
         return padded
 
     def unpad(self, padded: Tensor, out: Tensor) -> Tensor:
-        """The inverse of `pad`."""
+        """Write padded batches to `out` as packed rows, reversing `pad`."""
         arena, (parts, count, _, size) = self._compute.arena, padded.shape
         with arena.frame():
             index = self._index("tokens", parts, count // self.sentences)
@@ -79,9 +82,10 @@ class Packing:
         return out
 
     def _index(self, of: str, parts: int, heads: int) -> Tensor:
-        """Where each head's values lie: packed for "slots", and in the grids for the others.
+        """Return the index of each head's vector, for moving between the two layouts.
 
-        It is a sum of two short terms. Those are kept, as every layer needs them again.
+        "slots" indexes the packed rows; "tokens" and "empty" index the padded batches. The index is
+        the sum of two small tensors, which are cached because every layer needs them.
         """
         if (key := (of, parts, heads)) not in self._indices:
             part, head = np.ogrid[:parts, :heads]

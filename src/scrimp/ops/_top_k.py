@@ -1,4 +1,4 @@
-"""The few largest entries of each long row."""
+"""A fast top-k for long rows and a small k."""
 
 import math
 
@@ -12,10 +12,12 @@ _FEWEST_FOLDS = 8
 
 
 def largest(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Equals `x.topk(count)`, apart from the order of ties. Transient: two small chunks.
+    """Return `x.topk(count)`, apart from the order of ties.
 
-    On a CPU, `topk` looks at one entry at a time, where `amax` is vectorised. So each row is
-    folded into columns, and only the `count` columns with the largest maxima are searched.
+    On a CPU, `topk` looks at one entry at a time, whereas `amax` is vectorised. So each row is
+    reshaped into a matrix, and only the `count` columns with the largest maxima are searched.
+
+    Transient: two small chunks.
     """
     folds = math.isqrt(x.shape[1] // count)
     if not x.is_cpu or folds < _FEWEST_FOLDS:

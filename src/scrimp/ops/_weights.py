@@ -14,13 +14,15 @@ from scrimp.sparse._shard import Shard
 
 @dataclass(frozen=True)
 class Weight:
+    """One parameter, with the form that matmuls read and its gradient."""
+
     value: Tensor
-    operand: Tensor  # what matrix products read: `value` itself, or its bf16 copy
-    grad: Tensor  # where gradients are added; empty if none is wanted
+    operand: Tensor  # what matmuls read: `value` itself, or its bf16 copy
+    grad: Tensor  # where gradients are added; empty if no gradient is required
 
 
 class Weights:
-    """Named parameters in one buffer, so that an update treats them all in one call."""
+    """Named parameters in one buffer, so that the optimizer updates them all in one call."""
 
     def __init__(
         self,
@@ -32,7 +34,10 @@ class Weights:
         mixed_precision: Collection[str],
         shards: Mapping[str, Shard],
     ) -> None:
-        """The `mixed_precision` weights get a copy in `operand_dtype`. `shards` are not copied."""
+        """Allocate the buffers, with a copy in `operand_dtype` of each `mixed_precision` weight.
+
+        The sharded embeddings in `shards` are referenced, not copied.
+        """
         self.shapes, self.shards = shapes, shards
         self.dense_shapes = {name: shape for name, shape in shapes.items() if name not in shards}
         self.values = torch.empty(_count(self.dense_shapes), dtype=torch.float32, device=device)
@@ -50,23 +55,24 @@ class Weights:
         return self._weights[name]
 
     def held_bytes(self) -> tuple[int, int]:
-        """By the weights in all their forms, and by their gradients."""
+        """Return the bytes of the weights with their bf16 copies, and of the gradients."""
         copies = [weight.operand for weight in self._copied]
         shards = self.shards.values()
         held = sum(t.nbytes for t in (self.values, *copies, *(shard.weight for shard in shards)))
         return held, self.grads.nbytes + sum(shard.gradient.values.nbytes for shard in shards)
 
     def embedding(self, name: str) -> Embedding:
+        """Return the dense or sharded embedding that is stored under `name`."""
         if name in self.shards:
             return DistributedEmbedding(self.shards[name])
         return DenseEmbedding(self[name].value, self[name].grad)
 
     def named(self, flat: Tensor) -> dict[str, Tensor]:
-        """View any buffer with one element for each dense parameter under their names."""
+        """Split a flat buffer with one element for each dense parameter into views by name."""
         return _views(flat, self.dense_shapes)
 
     def write(self, name: str, start: int, elements: Tensor) -> None:
-        """Set a weight from its element `start` on, as far as this rank holds it."""
+        """Write `elements` to a weight from flat index `start`, skipping other ranks' parts."""
         if shard := self.shards.get(name):
             held, start = shard.weight.view(-1), start - shard.start * shard.weight.shape[1]
         else:
@@ -75,14 +81,17 @@ class Weights:
         target.copy_(elements[max(0, -start) :][: len(target)])
 
     def write_rows(self, name: str, rows: Tensor, values: Tensor) -> None:
-        """Set some distinct rows of a table, as far as this rank holds them."""
+        """Write `values` to distinct `rows` of an embedding, skipping other ranks' rows."""
         shard = self.shards.get(name)
         held, rows = (shard.weight, rows - shard.start) if shard else (self[name].value, rows)
         own = (rows >= 0) & (rows < len(held))
         held.index_copy_(0, rows[own].to(held.device), values[own].to(held.device))
 
     def refresh_operands(self) -> None:
-        """Call after the values change: weights are cast once an update, not once a product."""
+        """Recast the mixed-precision copies. Call this whenever the values have changed.
+
+        The weights are then cast once per update instead of once per matmul.
+        """
         for weight in self._copied:
             weight.operand.copy_(weight.value)
 
@@ -92,12 +101,12 @@ class Weights:
             shard.gradient.clear()
 
     def serve(self) -> None:
-        """Lend rows of the sharded tables until every rank has finished with them."""
+        """Answer requests for rows of the sharded embeddings until every rank has finished."""
         if self.shards:
             next(iter(self.shards.values())).finish()
 
     def saved(self) -> list[Saved]:
-        """The dense weights, and then each sharded table."""
+        """Return the tensors to save: the dense weights, then each sharded embedding."""
         shards = (shard.saved(name, shard.weight) for name, shard in self.shards.items())
         return [Saved(self.dense_shapes, self.values), *shards]
 

@@ -1,6 +1,6 @@
 """Additive attention (Bahdanau, Cho and Bengio, 2015), one decoder step at a time.
 
-Shapes: B sentences, K queries for each, S source slots, D width.
+Shapes: B sentences, K queries per sentence, S padded source length, D width.
 """
 
 from dataclasses import dataclass
@@ -14,15 +14,15 @@ from scrimp.ops._weights import Weight
 
 @dataclass(frozen=True)
 class Attention:
-    """softmax(score · tanh(keys + query)) @ values, for the first sentences of a batch.
+    """softmax(score · tanh(keys + query)) @ values, for the first B sentences of a batch.
 
-    Keeps: nothing. Transient: the tanh, (B, K, S, D). Keeping it for every step is what makes
-    this attention large elsewhere, so backward computes it again.
+    Keeps: nothing. Transient: the tanh, (B, K, S, D). Saving it for every step is what makes other
+    implementations use so much memory, so the backward pass recomputes it.
     """
 
     keys: Tensor  # (B, S, D)
     values: Tensor  # (B, S, 2D)
-    bias: Tensor  # (B, 1, S): −inf in empty slots
+    bias: Tensor  # (B, 1, S): −inf at padding positions
     score: Weight
     arena: Arena
 
@@ -37,7 +37,7 @@ class Attention:
     def backward_(
         self, query: Tensor, weights: Tensor, context_grad: Tensor, grads: tuple[Tensor, Tensor]
     ) -> None:
-        """With K = 1: add to the keys' and values' gradients, and turn `query` into its own."""
+        """Add to the key and value `grads`, and overwrite `query` with its gradient. K is 1."""
         count, (keys_grad, values_grad), score = len(query), grads, self.score.value[0]
         with self.arena.frame():
             values_grad[:count].addcmul_(weights.mT, context_grad)

@@ -1,4 +1,4 @@
-"""The recurrent decoder one step at a time. Shapes: B sentences, K hypotheses for each."""
+"""Incremental decoding for the recurrent model."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from scrimp.text._vocabulary import Ids
 
 
 class RecurrentDecoding:
-    """The state of a search over some sentences. It does not grow with the steps."""
+    """The decoder's state during a beam search. Its size does not grow with the steps."""
 
     def __init__(self, model: Recurrent, sources: list[Ids], beam: int, compute: Compute) -> None:
         self._model, self._beam, self._compute = model, beam, compute
@@ -26,6 +26,7 @@ class RecurrentDecoding:
         self._states[0][0].view(len(sources), beam, -1).copy_(start[:, None])
 
     def log_probabilities(self, tokens: NDArray[np.int64]) -> Tensor:
+        """Decode the last `tokens`, (sentences, beam). Return a row for each hypothesis."""
         model, compute, arena = self._model, self._fp32, self._fp32.arena
         weights, dim, live = model.layers, model.spec.dim, tokens.size
         hidden = arena.take(compute.tiling.pad(live), dim).zero_()
@@ -45,7 +46,7 @@ class RecurrentDecoding:
                     is_first = state is self._states[0]
                     if is_first:
                         compute.linear(context, weights["decoder.context"], cell.gates, add=True)
-                    out = x if is_first else queries  # which are no longer needed
+                    out = x if is_first else queries  # reuses the spent queries' memory
                     cell.step(slice(live), [part[:live] for part in state], out)
                     if not is_first:
                         x += out
@@ -54,6 +55,7 @@ class RecurrentDecoding:
         return model.log_probabilities(arena.cast(hidden, model.dtype), live, self._compute)
 
     def advance(self, parents: NDArray[np.int64], survivors: NDArray[np.intp]) -> None:
+        """Give each hypothesis its parent's state, then move sentence `survivors[i]` to index i."""
         arena, attention = self._compute.arena, self._attention
         rows = (survivors[:, None] * self._beam + parents[survivors]).ravel()
         index = torch.from_numpy(rows).to(arena.device)

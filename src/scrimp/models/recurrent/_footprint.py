@@ -1,7 +1,7 @@
-"""What the recurrent model takes from its stack, in bytes. Tests hold each sum to the real peak.
+"""The bytes that the recurrent model takes from its arena. Tests check them against the real peak.
 
-Most sums count vectors of `dim` fp32 values: one for each source row, target row, attention slot
-or sentence, so many times over.
+Most sums count vectors of `dim` fp32 values, as multiples of the numbers of source rows, target
+rows, attention slots (padded source positions) and sentences.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,11 @@ from scrimp.planner._footprint import Shape
 
 @dataclass(frozen=True)
 class RecurrentFootprint(ModelFootprint):
-    """Only attention's tanh is recomputed: one sentence's tape is small beside the tables."""
+    """The memory formulas of the recurrent model.
+
+    Only attention's tanh is recomputed, since one sentence's saved activations are small compared
+    with the embeddings.
+    """
 
     spec: RecurrentSpec
 
@@ -24,7 +28,7 @@ class RecurrentFootprint(ModelFootprint):
         return 0
 
     def kernels(self, tiling: Tiling) -> int:
-        # Weights of one shape may differ in whether their product is written or added.
+        # Weights of one shape may differ in whether their matmul's result is written or added.
         roles = self.spec.layer_roles.items()
         kinds = {(role.split(".")[-1], shape) for role, shape in roles if len(shape) == 2}
         heights = [shape[0] for name, shape in kinds if name != "score"]
@@ -69,6 +73,7 @@ class RecurrentFootprint(ModelFootprint):
 
     @property
     def _saved(self) -> int:
+        """The number of vectors that a cell saves for each row."""
         return saved_per_row(self.spec.cell, 1, 0)
 
     @property
@@ -83,10 +88,12 @@ class RecurrentFootprint(ModelFootprint):
         return 4 * self.spec.dim * vectors
 
     def _encoding(self, shape: Shape) -> int:
+        """Return the encoder's peak bytes when no activations are saved."""
         per_row = 1 + 2 * self.spec.encoder_layers + self._saved
         return self._bytes(per_row * shape.source_tokens + 2 * shape.sentences)
 
     @staticmethod
     def _counts(shape: Shape) -> tuple[int, int, int, int]:
+        """Return the numbers of sentences, source rows, target rows and attention slots."""
         slots = shape.sentences * padded_width(shape.longest_source)
         return shape.sentences, shape.source_tokens, shape.target_tokens, slots

@@ -12,7 +12,7 @@ from scrimp.text._vocabulary import Ids
 
 
 class TimeMajor:
-    """Row order: every sentence's first token, longest sentence first, then the second tokens."""
+    """A row order: all first tokens, longest sentence first, then all second tokens, and so on."""
 
     def __init__(self, sentences: list[Ids], arena: Arena) -> None:
         self._arena = arena
@@ -27,21 +27,22 @@ class TimeMajor:
         self._dropout: tuple[KeyedDropout, Tensor] | None = None
 
     def column(self, tokens: Ids) -> Tensor:
-        """One id for each row, from the sentences' ids laid end to end."""
+        """Reorder the sentences' concatenated token ids into one id per row, on the device."""
         return self.on_device(tokens[self._token].astype(np.int64))
 
     def padded_rows(self, order: NDArray[np.intp], width: int) -> NDArray[np.int64]:
-        """For the sentences in `order`, the row at each position, or −1 past the end."""
+        """Return the row of each position of the sentences in `order`, or −1 past their ends."""
         rows = np.full((len(self.lengths), width), -1, np.int64)
         rows[self._sentence, self._position] = np.arange(self.rows)
         return rows[order]
 
     def use_dropout(self, dropout: KeyedDropout | None, numbers: NDArray[np.int64]) -> None:
+        """Derive each row's dropout key from the sentence `numbers`, if there is dropout."""
         if dropout is not None:
             self._dropout = dropout, dropout.token_keys(numbers[self._sentence], self._position)
 
     def drop_(self, x: Tensor, site: int) -> Tensor:
-        """Apply the site's mask. The same call on a gradient is its backward pass."""
+        """Apply the site's dropout mask in place. On a gradient, this is the backward pass."""
         if self._dropout is None:
             return x
         dropout, keys = self._dropout

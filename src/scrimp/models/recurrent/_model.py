@@ -1,7 +1,7 @@
 """A bidirectional encoder, and a decoder whose first layer is fed by attention at every step.
 
 Like the Transformer, it has its backward pass beside its forward pass and takes every tensor from
-one stack. Recurrences always run in fp32; bf16 applies to the output projection.
+one arena. Recurrences always run in fp32; bf16 applies to the output projection.
 """
 
 from collections.abc import Callable
@@ -24,7 +24,7 @@ from scrimp.ops.recurrent._cells import CELLS, CellWeights, State
 from scrimp.ops.recurrent._sweep import ArenaSweep, running
 from scrimp.text._vocabulary import Ids
 
-# From the gradient of a result to the gradient of its input.
+# Maps the gradient of a result to the gradient of its input.
 Backward = Callable[[Tensor], Tensor]
 
 
@@ -60,7 +60,10 @@ class Recurrent(Model):
         *,
         training: bool,
     ) -> tuple[Attention, Tensor, Callable[[Tensor, Tensor, Tensor], None]]:
-        """For the sentences in `order`: what the decoder attends to, and its first h."""
+        """Return the attention over `sources`, the decoder's initial h, and the backward pass.
+
+        The results list the sentences in `order`.
+        """
         arena, dim, weights = compute.arena, self.spec.dim, self.layers
         rows = layout.padded_rows(order, padded_width(int(layout.lengths.max())))
         row_of_slot = layout.on_device(rows.clip(min=0).ravel())
@@ -103,7 +106,7 @@ class Recurrent(Model):
     def _forward(
         self, batch: Batch, compute: Compute, dropout: KeyedDropout | None, *, training: bool
     ) -> tuple[Tensor, Tensor, Callable[[Tensor], None]]:
-        """The rows that go to the output projection, their labels, and their backward pass."""
+        """Return the input of the output projection, its rows' labels, and the backward pass."""
         compute = replace(compute, dtype=torch.float32)
         arena, dim, readout = compute.arena, self.spec.dim, self.layers["decoder.readout"]
         source, target = TimeMajor(batch.sources, arena), TimeMajor(batch.targets, arena)
@@ -151,7 +154,10 @@ class Recurrent(Model):
     def _layer(
         self, cells: list[CellWeights], x: Tensor, layout: TimeMajor, compute: Compute, keep: bool
     ) -> tuple[Tensor, Backward]:
-        """A plain layer of one or two directions, with a residual path if its widths agree."""
+        """Run a layer of one or two directions, and return its output and backward pass.
+
+        The layer has a residual connection if its input and output have the same width.
+        """
         count, dim = len(layout.order), self.spec.dim
         out, sweeps = compute.take(len(x), len(cells) * dim), []
         for cell, steps, columns in zip(
@@ -183,13 +189,16 @@ class Recurrent(Model):
         compute: Compute,
         keep: bool,
     ) -> tuple[Tensor, Callable[[Tensor, Tensor, tuple[Tensor, Tensor], Tensor], Tensor]]:
-        """The first decoder layer. Its last h picks a context, which joins its next input."""
+        """Run the first decoder layer, and return its output and backward pass.
+
+        At each step, the previous h queries attention for a context, which joins the step's input.
+        """
         arena, dim, slots = compute.arena, self.spec.dim, attention.keys.shape[1]
         to_query, from_context = self.layers["attention.query"], self.layers["decoder.context"]
         out = arena.take(len(x), dim)
         with arena.frame(keep):
             queries, contexts = arena.take(len(x), 1, dim), arena.take(len(x), 1, 2 * dim)
-            # Without a backward pass, every step can use the same weights' rows.
+            # Without a backward pass, every step can reuse the same rows of attention weights.
             weights = arena.take(len(x) if keep else len(start), 1, slots)
             cell = CELLS[self.spec.cell](self.decoder[0], x, compute)
             state = self.zero_state(len(start), compute)

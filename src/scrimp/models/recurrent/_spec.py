@@ -15,10 +15,14 @@ class RecurrentSpec(Spec):
 
     @property
     def gates(self) -> int:
+        """The total width of a cell's gates."""
         return self.dim * (4 if self.cell == "lstm" else 3)
 
     def layer_of(self, role: str) -> tuple[Half, int]:
-        """The readout goes with the decoder's last layer, and attention with its first."""
+        """Return a weight's side and layer.
+
+        The readout belongs to the decoder's last layer, and attention to its first.
+        """
         side, part, *_ = role.split(".")
         if part.isdigit():
             return "encoder" if side == "encoder" else "decoder", int(part)
@@ -26,7 +30,7 @@ class RecurrentSpec(Spec):
 
     @cached_property
     def layer_roles(self) -> Shapes:
-        """Matrices are (outputs, inputs), with the gates in torch's order."""
+        """The shapes by role. Matrices are (outputs, inputs), with the gates in torch's order."""
         dim, shapes = self.dim, Shapes()
 
         def add_cell(name: str, inputs: int) -> None:

@@ -1,7 +1,7 @@
 """Residual blocks, each with its backward pass beside its forward pass.
 
-They do not use autograd. With every tensor taken from one stack, the peak is known before the
-run, nothing fragments, and no page is faulted in twice. `_footprint` mirrors what they take.
+They do not use autograd. With every tensor taken from one arena, the peak is known before the run,
+nothing fragments, and no page is faulted in twice. `_footprint` mirrors their allocations.
 """
 
 from abc import ABC, abstractmethod
@@ -38,7 +38,7 @@ class EncoderOutput:
 
 @dataclass(frozen=True)
 class Side:
-    """The source or the target tokens of one micro-batch, on their way through the blocks."""
+    """What the blocks need in order to process the source or target tokens of one micro-batch."""
 
     compute: Compute
     packing: Packing
@@ -46,13 +46,14 @@ class Side:
     encoded: EncoderOutput | None = None  # on the target side only
 
     def drop_(self, x: Tensor, site: int) -> Tensor:
-        """Apply the site's mask. The same call on a gradient is its backward pass."""
+        """Apply the site's dropout mask in place. On a gradient, this is the backward pass."""
         if self.dropout is None:
             return x
         dropout, keys = self.dropout
         return dropout.drop_(x, keys, site, self.compute.arena)
 
     def mask(self, like: Tensor, site: int) -> Tensor | None:
+        """Return the site's dropout mask in the shape of `like`, or None without dropout."""
         if self.dropout is None:
             return None
         dropout, keys = self.dropout
@@ -76,9 +77,9 @@ def layer_norm(weights: Layers, owner: str) -> LayerNorm:
 
 
 class Block(ABC):
-    """x + dropout(output(features(input(norm(x))))).
+    """A pre-norm residual block: x + dropout(output(features(input(norm(x))))).
 
-    Keeps: x, and unless recomputed, the input projection and the features.
+    Keeps: x and, without activation checkpointing, the input projection and the features.
     """
 
     def __init__(self, weights: Layers, name: str, heads: int, site: int, causal: bool) -> None:
@@ -94,15 +95,17 @@ class Block(ABC):
     def step_features(self, projected: Tensor, cache: Cache) -> Tensor: ...
 
     def project(self, x: Tensor, compute: Compute) -> Tensor:
+        """Normalise `x` and apply the input projection."""
         out = compute.take(len(x), len(self.input.value))
         with compute.arena.frame():
-            return compute.linear(self.norm.forward(x, compute, briefly=True), self.input, out)
+            return compute.linear(self.norm.forward(x, compute, transient=True), self.input, out)
 
     def branch(self, features: Tensor, compute: Compute) -> Tensor:
+        """Apply the output projection, and return the residual branch in fp32."""
         return compute.arena.cast(compute.linear(features, self.output), torch.float32)
 
     def infer_(self, x: Tensor, side: Side) -> None:
-        """Update `x` in place, keeping nothing."""
+        """Apply the block to `x` in place, saving no activations."""
         with side.compute.arena.frame():
             features, _ = self.features(self.project(x, side.compute), side)
             x += self.branch(features, side.compute)
@@ -114,6 +117,7 @@ class Block(ABC):
             x += self.branch(self.step_features(self.project(x, compute), cache), compute)
 
     def train(self, x: Tensor, side: Side, *, recompute: bool) -> tuple[Tensor, Backward]:
+        """Return the block's output and its backward pass, which may `recompute` the features."""
         compute, arena = side.compute, side.compute.arena
         y = arena.take(*x.shape)
         with arena.frame(keep=not recompute):
@@ -134,7 +138,7 @@ class Block(ABC):
                 branch_grad = arena.cast(grad if mask is None else mask.mul_(grad), compute.dtype)
                 features_grad = compute.linear_backward(branch_grad, features, self.output)
                 projected_grad = features_backward(features_grad)
-                normed, norm_backward = self.norm.train(x, compute, briefly=True)
+                normed, norm_backward = self.norm.train(x, compute, transient=True)
                 norm_backward(compute.linear_backward(projected_grad, normed, self.input), grad)
 
         return y, backward

@@ -1,6 +1,7 @@
-"""The decoder one step at a time, with a key-value cache.
+"""Incremental decoding for the Transformer, with a key-value cache.
 
-Shapes: L layers, B sentences, H heads, K hypotheses a sentence, S source slots, d head size.
+Shapes: L layers, B sentences, H heads, K hypotheses per sentence, S padded source length, d head
+size.
 """
 
 import math
@@ -18,11 +19,12 @@ from scrimp.text._vocabulary import Ids
 
 
 class Decoding:
-    """The state of a search over some sentences.
+    """The decoder's state during a beam search over a batch of sentences.
 
-    Step t adds K entries to a sentence's cache, one for each hypothesis, and they never move. A
-    hypothesis attends to all t × K of them through a mask that shows only its ancestors. Choosing
-    survivors then reorders that small mask, where the usual design copies the whole cache.
+    Step t adds K entries to a sentence's cache, one for each hypothesis, and they are never
+    reordered. A hypothesis attends to all t × K entries through a mask that shows only its
+    ancestors. Selecting the next beam then reorders that small mask, whereas the usual design
+    copies the whole cache.
     """
 
     def __init__(
@@ -44,13 +46,13 @@ class Decoding:
                     weight = model.layers[f"decoder.{layer}.cross_attention.memory"]
                     keys_values = compute.linear(encoded.states, weight)
                     cache.flatten(1, 2).copy_(encoded.packing.pad(keys_values, 2, spec.heads))
-        self._target_cache = arena.take(*outer, steps * beam, size)  # the peak
+        self._target_cache = arena.take(*outer, steps * beam, size)  # memory peaks here
         self._ancestry = arena.take(len(sources), beam, steps * beam)
         self._only_itself = arena.take(beam, beam).fill_(-math.inf).fill_diagonal_(0)
         self._cached: dict[str, tuple[Tensor, Tensor]] = {}  # each block's cache and mask
 
     def log_probabilities(self, tokens: NDArray[np.int64]) -> Tensor:
-        """Feed each hypothesis its last token, (B, K), and get (B × K, classes) on the stack."""
+        """Decode each hypothesis's last token, (B, K). Return (B × K, classes) in the arena."""
         compute, decoder = self.compute, self._model.decoder
         live = tokens.size
         ids = np.zeros(compute.tiling.pad(live), np.int64)
@@ -75,9 +77,9 @@ class Decoding:
         return self._model.log_probabilities(decoder.norm.forward(x, compute), live, compute)
 
     def advance(self, parents: NDArray[np.int64], survivors: NDArray[np.intp]) -> None:
-        """Give each hypothesis its parent's past, then make sentence `survivors[i]` the i-th.
+        """Give each hypothesis its parent's history, then move sentence `survivors[i]` to index i.
 
-        A survivor must stay where it is or move down into the place of one that left.
+        A surviving sentence must keep its index, or move down to the index of a finished sentence.
         """
         arena, used = self.compute.arena, self._step * self._beam
         ancestry = self._ancestry[: self._sentences, :, :used]

@@ -1,7 +1,8 @@
-"""What the Transformer takes from its stack, in bytes. Tests hold each sum to the real peak.
+"""The bytes that the Transformer takes from its arena. Tests check each sum against the real peak.
 
-Symbols: e bytes in an operand (4, or 2 in bf16); `cells` is rows × dim for the packed rows of a
-side, and `padded` is slots × dim for its attention grid.
+Symbols: e is the bytes in an operand (4, or 2 in bf16). For the source or the target side, `cells`
+is the elements in its packed rows (rows × dim), and `padded` is the elements in its padded batch
+(sentences × width × dim).
 """
 
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from scrimp.planner._footprint import Shape
 
 
 class _Side(NamedTuple):
+    """The sizes of the source or the target side of a micro-batch."""
+
     sentences: int
     rows: int
     width: int
@@ -24,8 +27,10 @@ class _Side(NamedTuple):
 
 
 class _Block(NamedTuple):
-    kept: int  # from forward to backward, unless recomputed
-    forward: int  # on top of what it keeps
+    """The bytes that one residual block needs."""
+
+    kept: int  # saved for the backward pass, unless the block is checkpointed
+    forward: int  # in addition to `kept`
     backward: int
 
 
@@ -80,7 +85,7 @@ class TransformerFootprint(ModelFootprint):
         e, spec = self.operand_size, self.spec
         source, _ = self._sides(shape, tiling)
         encoder, _ = self._layers(source, source)
-        filling = 3 * e * source.cells + 8 * source.padded + self._moving(2 * source.padded)
+        filling = 3 * e * source.cells + 8 * source.padded + self._repacking(2 * source.padded)
         encoding = 4 * source.cells + max(self._inference(encoder), filling)
 
         hypotheses, entries = shape.sentences * beam, shape.longest_target * beam
@@ -107,16 +112,17 @@ class TransformerFootprint(ModelFootprint):
     def _alignment(self) -> int:
         return ALIGNMENT * (5 * self.blocks + 32)
 
-    def _both(self, elements: int) -> int:
-        """Bytes for values that are needed as operands and in fp32."""
+    def _mixed(self, elements: int) -> int:
+        """Return the bytes of values that are needed both as operands and in fp32."""
         return 4 * elements + self.bf16_bytes(elements)
 
-    def _moving(self, elements: int) -> int:
-        """To or from a grid: an index for each head's row, and any copy as operands."""
+    def _repacking(self, elements: int) -> int:
+        """Return the bytes to pad or unpad: an index per head's vector, and any bf16 copy."""
         return 8 * elements * self.spec.heads // self.spec.dim + self.bf16_bytes(elements)
 
     @staticmethod
     def _inference(layer: tuple[_Block, ...]) -> int:
+        """Return the peak bytes of a layer's forward pass when no activations are saved."""
         return max(block.kept + block.forward for block in layer)
 
     def _sides(self, shape: Shape, tiling: Tiling) -> tuple[_Side, _Side]:
@@ -130,38 +136,45 @@ class TransformerFootprint(ModelFootprint):
         )
 
     def _layers(self, source: _Side, target: _Side) -> tuple[tuple[_Block, ...], ...]:
-        """The blocks of an encoder layer and of a decoder layer."""
+        """Return the costs of the blocks of an encoder layer and of a decoder layer."""
         return (
             (self._attention(source), self._feed_forward(source)),
             (self._attention(target), self._attention(target, source), self._feed_forward(target)),
         )
 
     def _attention(self, queries: _Side, encoded: _Side | None = None) -> _Block:
+        """Return the cost of a self-attention block, or of cross-attention over `encoded`."""
         e, keys = self.operand_size, encoded or queries
         projections = e * (queries.cells + 2 * keys.cells)
         qkv = queries.padded + 2 * keys.padded
         score_rows = queries.sentences * self.spec.heads * min(queries.width, QUERY_CHUNK)
         scores = 4 * score_rows * keys.width
         kept = scores if keeps_probabilities(queries.width, keys.width) else 0
-        # A transposed grid and a chunk of scores: of the keys, and in backward of the values too.
-        scoring, moving = 4 * keys.padded + scores, self._moving(qkv)
+        # Transposed keys and a chunk of scores. The backward pass needs the same for the values.
+        scoring, moving = 4 * keys.padded + scores, self._repacking(qkv)
         forward = 4 * (qkv + queries.padded) + max(scoring - kept, moving)
         scoring = (1 if kept else 2) * scoring + 4 * score_rows
         backward = 4 * (2 * qkv + queries.padded) + max(scoring, moving)
         after = self._input_backward(queries) + (e * encoded.cells if encoded else 0)
         return _Block(
             kept=projections + e * queries.cells + kept,
-            forward=max(forward, self._both(queries.cells)),
-            backward=self._both(queries.cells)
+            forward=max(forward, self._mixed(queries.cells)),
+            backward=self._mixed(queries.cells)
             + e * queries.cells
             + projections
             + max(backward, after),
         )
 
     def _feed_forward(self, side: _Side) -> _Block:
-        hidden, branch = self.operand_size * side.rows * self.spec.ffn, self._both(side.cells)
+        hidden, branch = (
+            self.operand_size * side.rows * self.spec.ffn,
+            self._mixed(side.cells),
+        )
         return _Block(hidden, branch, branch + hidden + self._input_backward(side))
 
     def _input_backward(self, side: _Side) -> int:
-        """The normalised input and its gradient; this also covers a dropout mask."""
+        """Return the bytes of the normalised input, its gradient and the weight-gradient buffers.
+
+        This also covers a dropout mask.
+        """
         return 2 * self.operand_size * side.cells + self._weight_staging

@@ -36,7 +36,7 @@ _BLOCKS: dict[str, type[Block]] = {
 
 
 class Tower:
-    """The encoder or the decoder: an embedding, residual blocks and a last norm."""
+    """The encoder or the decoder: an embedding, residual blocks and a final norm."""
 
     def __init__(
         self,
@@ -65,14 +65,14 @@ class Tower:
             )
 
     def infer(self, tokens: Ids, side: Side) -> Tensor:
-        """The normalised output for each row."""
+        """Return the normalised output for each row."""
         x = self.embed(*self._columns(tokens, side.packing), side.compute)
         for block in self.blocks:
             block.infer_(x, side)
         return self.norm.forward(x, side.compute)
 
     def train(self, tokens: Ids, side: Side, recomputed: int) -> tuple[Tensor, Backward]:
-        """The same, with its backward pass. The first `recomputed` blocks keep only their input."""
+        """Return the output and its backward pass, checkpointing the first `recomputed` blocks."""
         ids, positions = self._columns(tokens, side.packing)
         x = side.drop_(self.embed(ids, positions, side.compute), self._site)
         steps = []
@@ -86,13 +86,14 @@ class Tower:
             norm_backward(output_grad, grad)
             for step in reversed(steps):
                 step(grad)
-            real = slice(side.packing.tokens)  # a lazy optimizer would update the fillers' row
+            real = slice(side.packing.tokens)  # or a lazy optimizer updates the padding id's row
             self._embedding.backward(ids[real], side.drop_(grad, self._site)[real])
 
         return output, backward
 
     @staticmethod
     def _columns(tokens: Ids, packing: Packing) -> tuple[Tensor, Tensor]:
+        """Return the token id and the position of each row."""
         return packing.column(tokens), packing.column(packing.position_of_token)
 
 
@@ -145,6 +146,7 @@ def _side(sentences: list[Ids], compute: Compute) -> Side:
 
 
 def _with_dropout(side: Side, batch: Batch, dropout: KeyedDropout | None) -> Side:
+    """Return `side` with the dropout key of each row attached, if there is dropout."""
     if dropout is None:
         return side
     packing = side.packing
@@ -154,13 +156,13 @@ def _with_dropout(side: Side, batch: Batch, dropout: KeyedDropout | None) -> Sid
 
 
 def _shifted(targets: list[Ids], packing: Packing) -> tuple[Ids, Tensor]:
-    """The decoder's inputs and labels. Each sentence starts from the end token before it."""
+    """Return the decoder's inputs and labels. A sentence starts from the end token before it."""
     labels = np.concatenate(targets)
     return np.roll(labels, 1), packing.column(labels, IGNORE_INDEX)
 
 
 def _sinusoids(positions: int, dim: int) -> Tensor:
-    """Sines in the first half of each row and cosines in the second."""
+    """Return position encodings: sines in the first half of a row, cosines in the second."""
     half = dim // 2
     rates = 10000.0 ** (-np.arange(half) / max(half, 1))
     embedding = np.zeros((positions, dim), np.float32)

@@ -16,7 +16,7 @@ class TransformerSpec(Spec):
     positions: int
 
     def blocks(self, side: Half) -> list[tuple[str, BlockKind]]:
-        """The name and kind of each residual block, in order."""
+        """Return the name and kind of each residual block, in order."""
         kinds: tuple[BlockKind, ...] = ("self_attention", "feed_forward")
         layers = self.encoder_layers
         if side == "decoder":
@@ -32,7 +32,7 @@ class TransformerSpec(Spec):
         ]
 
     def layer_of(self, role: str) -> tuple[Half, int]:
-        """Each side's last norm goes with its last layer."""
+        """Return a weight's side and layer. A side's final norm belongs to its last layer."""
         side, layer, _ = role.split(".", 2)
         if side == "encoder":
             return "encoder", self.encoder_layers - 1 if layer == "norm" else int(layer)
@@ -40,7 +40,7 @@ class TransformerSpec(Spec):
 
     @cached_property
     def layer_roles(self) -> Shapes:
-        """Matrices are (outputs, inputs) and have no bias: the norms supply one."""
+        """The shapes by role. Matrices are (outputs, inputs), and the norms supply their bias."""
         dim, ffn, shapes = self.dim, self.ffn, Shapes()
         norm = {"norm.scale": (dim,), "norm.shift": (dim,)}
         matrices = {

@@ -1,10 +1,10 @@
 """Recurrent cells over a run of time steps, with their backward passes.
 
-Only what depends on the previous step runs step by step. The input product, the weight gradients
-and the derivatives of the activations are each done once, for all the rows of the run.
+Only what depends on the previous step runs step by step. The input matmul, the weight gradients and
+the derivatives of the activations are each computed once, for all the rows of the run.
 
-Shapes: R rows in the run, one for each sequence at each step; H hidden size. A state is a list,
-[h] or [h, c], that holds the running sequences and is updated in place.
+Shapes: R rows in the run, one for each sequence at each step; H hidden size. A state is a list, [h]
+or [h, c], that has a row for each running sequence and is updated in place.
 """
 
 from abc import ABC, abstractmethod
@@ -22,7 +22,7 @@ State = list[Tensor]
 
 @dataclass(frozen=True)
 class CellWeights:
-    """Laid out as torch's are, with the gates in the same order."""
+    """The weights of one cell, in torch's layout and gate order."""
 
     input: Weight
     hidden: Weight
@@ -32,11 +32,15 @@ class CellWeights:
 
 
 class Cell(ABC):
-    """Keeps: `_geometry.cell_tape` values a row. Backward overwrites them and takes H more."""
+    """A recurrent cell with its saved activations for one run of time steps.
+
+    Keeps: `_geometry.saved_per_row` values for each row. The backward pass overwrites them, and
+    takes H more for each row.
+    """
 
     def __init__(self, weights: CellWeights, x: Tensor, compute: Compute) -> None:
         self._weights, self._x, self._compute = weights, x, compute
-        # The gates' inputs, then their values, and in the end their gradients.
+        # This holds the gates' pre-activations, then their values, and finally their gradients.
         self.gates = compute.linear(x, weights.input)
         self.previous = compute.take(len(x), weights.hidden.value.shape[1])
         self._hidden_gates = self._take_saved()
@@ -51,13 +55,13 @@ class Cell(ABC):
         out.copy_(state[0])
 
     def replay(self, steps: Sequence[tuple[slice, State]], out: Tensor) -> None:
-        """Make the tape of steps that have run before, and whose results `out` still holds."""
+        """Recompute the saved activations of earlier steps, whose outputs are still in `out`."""
         for rows, state in steps:
             self.step(rows, state, out[rows])
 
     @abstractmethod
     def begin_backward(self) -> None:
-        """Turn the tape into the factors that `step_backward` multiplies by."""
+        """Turn the saved activations into the factors that `step_backward` multiplies by."""
 
     @abstractmethod
     def step_backward(self, rows: slice, grads: State) -> None:
@@ -77,7 +81,7 @@ class Cell(ABC):
         self._compute.input_grad(self.gates, self._weights.input, add_to=total)
 
     def _biases(self) -> list[tuple[Tensor, list[Weight]]]:
-        """Each block of gates with the biases that go to it, so that it is passed over once."""
+        """Pair each tensor of gates with all its biases, so that one pass over it handles them."""
         first, second = (
             [b] if b else [] for b in (self._weights.input_bias, self._weights.hidden_bias)
         )
@@ -87,7 +91,7 @@ class Cell(ABC):
         return [group for group in groups if group[1]]
 
     def _take_saved(self) -> Tensor:
-        """Take the rest of the tape, and return where the hidden product is added."""
+        """Allocate the other saved activations, and return the tensor the hidden matmul adds to."""
         return self.gates
 
     @abstractmethod
@@ -159,7 +163,7 @@ class LstmCell(Cell):
 
     def _activate(self, rows: slice, state: State) -> None:
         h, c = state
-        i, f, g, o = self._open_gates(rows)
+        i, f, g, o = self._activate_gates(rows)
         self._c_before[rows] = c
         tanh_c = torch.tanh(c.mul_(f).addcmul_(i, g), out=self._tanh_c[rows])
         if (projection := self._weights.projection) is None:
@@ -168,7 +172,10 @@ class LstmCell(Cell):
             self._compute.linear(torch.mul(o, tanh_c, out=self._unprojected[rows]), projection, h)
 
     def replay(self, steps: Sequence[tuple[slice, State]], out: Tensor) -> None:
-        """With every h known, the hidden product is one call, and only c goes step by step."""
+        """Recompute the saved activations with one hidden matmul, since every h is known.
+
+        Only c is computed step by step. A cell with a projection reruns every step in full.
+        """
         if self._weights.projection is not None:
             super().replay(steps, out)
             return
@@ -176,17 +183,18 @@ class LstmCell(Cell):
             self.previous[rows] = h
             h.copy_(out[rows])
         self._compute.linear(self.previous, self._weights.hidden, self.gates, add=True)
-        i, f, g, _ = self._open_gates(slice(None))
+        i, f, g, _ = self._activate_gates(slice(None))
         written = torch.mul(i, g, out=self._tanh_c)
         for rows, (_, c) in steps:
             self._c_before[rows] = c
             torch.addcmul(written[rows], f[rows], c, out=c)
         written.addcmul_(f, self._c_before).tanh_()
 
-    def _open_gates(self, rows: slice) -> tuple[Tensor, ...]:
+    def _activate_gates(self, rows: slice) -> tuple[Tensor, ...]:
+        """Apply the gates' activation functions in place, and return i, f, g and o."""
         gates = self.gates[rows]
         i, f, g, o = gates.chunk(4, 1)
-        # tanh is only fast on contiguous rows, and one sigmoid over all four beats two over three.
+        # tanh is fast only on contiguous rows. One sigmoid on four gates beats two calls on three.
         tanh_g = self._tanh_c[rows].copy_(g).tanh_()
         gates.sigmoid_()
         return i, f, g.copy_(tanh_g), o

@@ -13,7 +13,10 @@ from scrimp.recompute._seeded import gradients
 
 
 class FusedSweep:
-    """Keeps: the library's own copy of the weights and its own tape, outside the stack."""
+    """A `Sweep` that calls torch's fused recurrent layer.
+
+    Keeps: the library's own copy of the weights and its saved activations, outside the arena.
+    """
 
     def __init__(
         self, kind: str, weights: CellWeights, steps: Sequence[slice], compute: Compute
@@ -24,7 +27,7 @@ class FusedSweep:
         for name, weight in zip(names, self._weights, strict=True):
             setattr(self._layer, name, nn.Parameter(weight.value.data))
         self._layer.flatten_parameters()  # for cuDNN; it moves these aliases, not the weights
-        # One call for each run of steps with the same batch, since in reverse the batch grows.
+        # Each run of steps with one batch size is a call, since in reverse the batch grows.
         runs = groupby(steps, key=lambda rows: rows.stop - rows.start)
         self._runs = [(batch, list(run)) for batch, run in runs]
         self._graphs: list[tuple[list[Tensor], list[Tensor]]] = []
@@ -60,7 +63,7 @@ class FusedSweep:
 
 
 def _layer(kind: str, weights: CellWeights) -> nn.RNNBase:
-    """Built on the meta device, so that it draws no random numbers."""
+    """Build torch's layer on the meta device, so that it draws no random numbers."""
     like, size = weights.input.value, weights.hidden.value.shape[1]
     options: dict[str, Any] = {"bias": bool(weights.input_bias), "dtype": like.dtype}
     if weights.projection is not None:
@@ -72,14 +75,16 @@ def _layer(kind: str, weights: CellWeights) -> nn.RNNBase:
 
 
 def _rows(packed: Tensor, run: list[slice]) -> Tensor:
-    """A run's rows as (time, batch, width), earliest first."""
+    """View a run's rows as (time, batch, width), earliest first."""
     start, stop = min(run[0].start, run[-1].start), max(run[0].stop, run[-1].stop)
     return packed[start:stop].view(len(run), -1, packed.shape[1])
 
 
 def _flipped(by_time: Tensor, run: list[slice]) -> Tensor:
+    """Reverse the time axis if the run goes backwards in time."""
     return by_time.flip(0) if run[0].start > run[-1].start else by_time
 
 
 def _in_order(packed: Tensor, run: list[slice]) -> Tensor:
+    """Return a run's rows as (time, batch, width), in the order in which its steps run."""
     return _flipped(_rows(packed, run), run)

@@ -1,8 +1,8 @@
-"""One direction of one recurrent layer, over a segment of time.
+"""Sweeps, which run one direction of one recurrent layer over a segment of time.
 
 Rows are packed by time step, longest sequence first, as in a `PackedSequence`. A state holds the
-whole batch; a step touches only its first rows. So a finished sequence keeps its last state, and
-in reverse a sequence that has not begun keeps its first.
+whole batch, but a step updates only its first rows. So a finished sequence keeps its final state,
+and in reverse a sequence that has not begun keeps its initial state.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,35 +16,40 @@ from scrimp.ops.recurrent._cells import CELLS, CellWeights, State
 
 
 def step_rows(sizes: Sequence[int]) -> list[slice]:
-    """The rows of each step, given how many sequences each has."""
+    """Return the slice of rows of each time step, given each step's batch size."""
     return [slice(*bounds) for bounds in pairwise(accumulate(sizes, initial=0))]
 
 
 def running(steps: Sequence[slice], state: State) -> Iterator[tuple[slice, State]]:
-    """Each step's rows, with the part of the state that is running then."""
+    """Yield each step's rows, with the state of the sequences that are running at that step."""
     for rows in steps:
         count = rows.stop - rows.start
         yield rows, state if count == len(state[0]) else [part[:count] for part in state]
 
 
 class Sweep(Protocol):
+    """One direction of one recurrent layer over a segment of time, with its backward pass."""
+
     def __init__(
         self, kind: str, weights: CellWeights, steps: Sequence[slice], compute: Compute
     ) -> None:
-        """`steps` are in the order in which they run."""
+        """Prepare a sweep over `steps`, which are listed in the order in which they run."""
 
     def forward(self, x: Tensor, state: State, out: Tensor, keep: bool) -> None:
-        """Advance `state` in place, and write each row's h to `out`. `keep` allows backward."""
+        """Advance `state` in place, and write each row's h to `out`. `backward` needs `keep`."""
 
     def replay(self, x: Tensor, state: State, out: Tensor) -> None:
-        """`forward` with `keep`, when `out` already holds the result."""
+        """Do the same as `forward` with `keep`, given that `out` already holds the result."""
 
     def backward(self, out_grad: Tensor, state_grad: State, x_grad: Tensor, learn: bool) -> None:
-        """Take `state_grad` back in place. Add to `x_grad` and, to `learn`, to the weights'."""
+        """Backpropagate `state_grad` in place, and add the input's gradient to `x_grad`.
+
+        With `learn`, also add to the gradients of the weights.
+        """
 
 
 class ArenaSweep:
-    """A sweep on any device, with every tensor on the stack."""
+    """A sweep on any device, with every tensor in the arena."""
 
     def __init__(
         self, kind: str, weights: CellWeights, steps: Sequence[slice], compute: Compute
