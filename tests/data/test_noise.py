@@ -11,7 +11,7 @@ from scrimp.text._learning import learn_vocabulary
 from scrimp.text._vocabulary import Vocabulary
 
 BLANK, END = 1, 2
-STARTS = np.arange(10_000) % 10 == 0  # word n has the pieces 10n, 10n + 1, ...
+STARTS = np.arange(10_000) % 10 == 0  # word n has the subwords 10n, 10n + 1, ...
 sentences = st.lists(st.lists(st.integers(1, 4), min_size=1, max_size=12), min_size=1, max_size=6)
 shares = st.sampled_from([0, 0.3, 1])
 
@@ -47,7 +47,7 @@ def test_a_sentences_noise_does_not_depend_on_its_batch(sentences, dropout, blan
     assert noised(batch, 3, dropout, blank) == alone
 
 
-def test_the_rates_hold_and_each_piece_of_a_blanked_word_is_a_blank():
+def test_the_rates_hold_and_each_subword_of_a_blanked_word_is_a_blank():
     batch = batch_of([[2] * 50] * 100)
     words = np.concatenate(noised(batch, dropout=0.1, blank=0.2)).reshape(-1, 2)
     assert len(words) == pytest.approx(4500, rel=0.02)
@@ -56,7 +56,7 @@ def test_the_rates_hold_and_each_piece_of_a_blanked_word_is_a_blank():
     assert noised(batch, 3) != noised(batch, 3, key=(1, 3))
 
 
-def test_in_a_script_without_spaces_each_piece_is_a_word():
+def test_in_a_script_without_spaces_each_subword_is_a_word():
     vocabulary = Vocabulary(learn_vocabulary([("ab", 1), ("日本語", 1)], "char", 20), "char")
     starts = vocabulary.word_starts()[vocabulary.encode("ab 日本語")]
     assert starts.tolist() == [True, False, False, True, True, True, True]

@@ -65,7 +65,7 @@ def test_it_runs_ahead_as_far_as_its_bytes_allow(memory, ahead):
     assert not loaders()
 
 
-def test_an_exception_comes_in_its_place():
+def test_an_exception_is_raised_after_the_earlier_batches():
     found = []
     with pytest.raises(ZeroDivisionError):
         found.extend(scrimp.Prefetcher(n + 0 // (7 - n) for n in count()))
@@ -80,8 +80,8 @@ def test_a_consumer_that_breaks_early_leaves_no_thread():
     assert not loaders()
 
 
-def test_no_thread_of_rank_1_touches_card_0(monkeypatch):
-    """A stand-in for the driver, in which each thread starts on card 0, as real ones do."""
+def test_no_thread_of_rank_1_touches_gpu_0(monkeypatch):
+    """Use a fake CUDA driver in which each thread starts on GPU 0, as real threads do."""
     local, touched = threading.local(), []
 
     def touch(what, where=None):
@@ -124,7 +124,7 @@ def test_no_thread_of_rank_1_touches_card_0(monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA cards")
-def test_no_context_opens_on_a_real_card_0(tmp_path):
+def test_no_context_opens_on_a_real_gpu_0(tmp_path):
     script = """
 import os, pathlib, sys, torch, scrimp
 from tests.support import toy_config

@@ -24,7 +24,7 @@ for mib in (200, 80):
     done = run_python("-c", script)
     first, peak, second, _ = map(int, done.out.split())
     assert (first / MIB, second / MIB) == pytest.approx((200, 80), abs=8)
-    assert peak <= done.peak_bytes + MIB  # the outside view was not reset
+    assert peak <= done.peak_bytes + MIB  # the system's high-water mark was not reset
 
 
 def test_the_meters_thread_binds_its_device_and_ends(monkeypatch):
@@ -41,7 +41,7 @@ def test_training_on_the_cpu_makes_no_cuda_call(tmp_path, monkeypatch):
     assert scrimp.train(toy_config(tmp_path, steps=2)).steps == 2
 
 
-def test_a_bare_cuda_is_the_ranks_card(monkeypatch):
+def test_a_bare_cuda_is_the_ranks_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setenv("LOCAL_RANK", "3")
     assert get_device("cuda").torch == torch.device("cuda", 3)

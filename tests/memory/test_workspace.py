@@ -67,7 +67,7 @@ def test_a_stream_waits_for_the_last_borrowers_work():
     assert total == 2**20
 
 
-def test_a_stack_reuses_frames_and_refuses_to_overflow():
+def test_an_arena_reuses_frames_and_refuses_to_overflow():
     arena = Arena(torch.empty(1024, dtype=torch.uint8))
     with arena.frame():
         first = arena.take(200)

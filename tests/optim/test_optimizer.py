@@ -90,7 +90,7 @@ def test_in_eight_bits_a_small_momentum_dies_out_beside_a_large_one():
 
 
 @pytest.mark.parametrize("kind", ["adamw", "adamw8bit"])
-def test_streamed_state_gives_the_same_bits_and_leaves_no_file(device, tmp_path, kind):
+def test_offloaded_state_gives_the_same_bits_and_leaves_no_file(device, tmp_path, kind):
     offload = _offload.OffloadStorage(get_device(device), tmp_path / "not" / "yet")
     runs = make(kind, device), make(kind, device, offloaded=offload.zeros)
     for _ in range(3):
@@ -101,7 +101,7 @@ def test_streamed_state_gives_the_same_bits_and_leaves_no_file(device, tmp_path,
     assert not list(tmp_path.iterdir())
 
 
-def test_the_host_holds_a_cards_state_in_the_same_way():
+def test_state_offloaded_to_the_host_equals_torchs_adamw():
     def zeros(count, dtype):
         return _offload._OnHost(count, dtype, torch.device("cpu"))
 

@@ -1,7 +1,7 @@
-"""One file for tensors that are split between ranks, whatever their number.
+"""Saving and loading of sharded tensors in one file, whatever the number of ranks.
 
-Only the leader touches the file, so the machines need no common file system. No rank holds more
-than one window beyond its own part.
+Only rank 0 opens the file, so the machines need no shared file system. No rank holds more than
+one window beyond its own shard.
 """
 
 from collections import deque
@@ -31,30 +31,36 @@ _TYPE_NAMES = {
 
 @dataclass(frozen=True)
 class Saved:
-    """Named tensors that lie end to end."""
+    """Named tensors that are concatenated in one flat array, which may be sharded over ranks."""
 
     shapes: Mapping[str, tuple[int, ...]]
     local: Array  # the elements that this rank holds
-    shard_sizes: Sequence[int] | None = None  # how many each rank holds, unless all hold all
+    shard_sizes: Sequence[int] | None = None  # elements on each rank; None if replicated
 
     def under(self, prefix: str) -> "Saved":
+        """Return the same array with `prefix/` before each tensor's name."""
         return replace(self, shapes={f"{prefix}/{name}": s for name, s in self.shapes.items()})
 
 
 def save(path: Path, arrays: Sequence[Saved], metadata: Mapping[str, Any], ranks: Ranks) -> None:
+    """Write `arrays` and `metadata` to one safetensors file. Every rank must call this."""
     data = (_bytes(window.cpu()) for array in arrays for window in _collected(array, ranks))
     with ranks.together():
         try:
             if ranks.is_rank_zero:
                 write_tensors(path, _layout(arrays), data, metadata)
         finally:
-            deque(data, maxlen=0)  # the others send even if the disk is full
+            deque(data, maxlen=0)  # finish receiving: other ranks send even if the disk is full
 
 
 def load(
     path: Path, arrays: Sequence[Saved], ranks: Ranks, way_out: str, *, whole: bool = True
 ) -> None:
-    """Fill the arrays from a checked file. With `whole`, it must hold nothing else."""
+    """Fill `arrays` from a file that `read_metadata` has verified. Every rank must call this.
+
+    With `whole`, the file must hold no other tensors. `way_out` is the advice to give if the file
+    does not match.
+    """
     with ranks.together():
         reader = (
             TensorReader(path, _layout(arrays), way_out, whole=whole)
@@ -74,7 +80,7 @@ def load(
 
 
 def _collected(array: Saved, ranks: Ranks) -> Iterator[Tensor]:
-    """All of the array on the leader. The others send their parts as they iterate."""
+    """Yield every window of `array` on rank 0. The other ranks send theirs as they iterate."""
     if array.shard_sizes is not None or ranks.is_rank_zero:
         for owner, window in _visit(array, ranks, changing=False):
             ranks.move_(host := window.cpu(), owner, 0)
@@ -82,7 +88,10 @@ def _collected(array: Saved, ranks: Ranks) -> Iterator[Tensor]:
 
 
 def _visit(array: Saved, ranks: Ranks, *, changing: bool) -> Iterator[tuple[int, Tensor]]:
-    """This rank's windows and then, on the leader, a buffer for each window of each other rank."""
+    """Yield (owner, window) for this rank's windows.
+
+    Rank 0 then also yields a reused buffer for each window of every other rank's shard.
+    """
     for window in windows(array.local, changing=changing):
         yield ranks.rank, window
     if ranks.is_rank_zero and array.shard_sizes is not None and ranks.size > 1:

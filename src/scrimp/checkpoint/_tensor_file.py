@@ -1,7 +1,7 @@
-"""safetensors files, written and read as streams of bytes.
+"""Reading and writing of safetensors files as streams of bytes.
 
-The library checks the header. It does not move the data, because it would map or copy whole
-tensors, and both count against the budget.
+The safetensors library only checks the header. It is not used to move the data, because it would
+map or copy whole tensors, and both count against the budget.
 """
 
 import json
@@ -25,13 +25,15 @@ Layout = Mapping[str, tuple[str, tuple[int, ...]]]  # each tensor's element type
 _ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "U8": 1, "I8": 1}
 _BLOCK = 2**18
 _LARGEST_HEADER = 2**24  # room for over 100,000 tensors
-# The header opens with the file's CRC-32, taken while these eight digits are zeros.
+# The header opens with the file's CRC-32, computed with its own eight digits set to zero.
 _CRC_PREFIX = b'{"__metadata__":{"crc32":"'
 _CRC_AT = 8 + len(_CRC_PREFIX)
 _NO_CRC = b"0" * 8
 
 
 class DamagedFile(InputError):
+    """A tensor file is unreadable, truncated or fails its checksum."""
+
     def __init__(self, path: Path, reason: object) -> None:
         super().__init__(f"{path} is damaged ({reason})")
 
@@ -39,7 +41,11 @@ class DamagedFile(InputError):
 def write_tensors(
     path: Path, layout: Layout, data: Iterable[NDArray[np.uint8]], metadata: Mapping[str, Any]
 ) -> None:
-    """`data` is the tensors' bytes, in order. `metadata` go under the metadata key `scrimp`."""
+    """Write a safetensors file atomically, with a checksum.
+
+    `data` yields the tensors' bytes in the order of `layout`. `metadata` is stored as JSON under
+    the metadata key `scrimp`.
+    """
     fields = {"crc32": _NO_CRC.decode(), "format": "pt", "scrimp": json.dumps(metadata)}
     entries: dict[str, object] = {"__metadata__": fields}
     for name, span in _spans(layout).items():
@@ -60,7 +66,7 @@ def write_tensors(
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
-    """Check the whole file and return its notes. One saved by another tool may have none."""
+    """Verify the whole file and return its metadata, which another tool's file may lack."""
     try:
         with path.open("rb") as raw:
             if int.from_bytes(raw.read(8), "little") > _LARGEST_HEADER:
@@ -80,10 +86,13 @@ def read_metadata(path: Path) -> dict[str, Any]:
 
 
 class TensorReader:
-    """The bytes of some tensors of a checked file, as if they lay end to end."""
+    """A reader of the `wanted` tensors of a verified file, as one concatenated stream of bytes.
+
+    With `whole`, the file must hold no other tensors. `way_out` is the advice to give if the file
+    does not match.
+    """
 
     def __init__(self, path: Path, wanted: Layout, way_out: str, *, whole: bool) -> None:
-        """With `whole`, the file must hold nothing else."""
         with safe_open(path, "np") as file:
             stored = {name: file.get_slice(name) for name in file.offset_keys()}
             found = {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in stored.items()}
@@ -101,20 +110,21 @@ class TensorReader:
         self._unread = deque((base + spans[name][0], base + spans[name][1]) for name in wanted)
 
     def fill(self, buffer: NDArray[np.uint8]) -> None:
-        """Read the next bytes."""
+        """Fill `buffer` with the next bytes of the stream."""
         with self._path.open("rb") as file:
             while len(buffer):
                 start, end = self._unread.popleft()
                 count = min(len(buffer), end - start)
                 file.seek(start)
                 if file.readinto(buffer[:count].data) != count:
-                    raise DamagedFile(self._path, "it was cut short while in use")
+                    raise DamagedFile(self._path, "it was truncated while in use")
                 if start + count < end:
                     self._unread.appendleft((start + count, end))
                 buffer = buffer[count:]
 
 
 def _spans(layout: Layout) -> dict[str, tuple[int, int]]:
+    """Return each tensor's start and end, in bytes from the start of the data."""
     sizes = [_ITEM_BYTES[dtype] * math.prod(shape) for dtype, shape in layout.values()]
     bounds = list(accumulate(sizes, initial=0))
     return dict(zip(layout, pairwise(bounds), strict=True))

@@ -1,1 +1,1 @@
-"""From token ids on disk to batches on a device."""
+"""The data pipeline, from token ids on disk to batches on a device."""

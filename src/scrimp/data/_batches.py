@@ -1,4 +1,4 @@
-"""Which pairs each update trains on: a function of the seed and the update's number."""
+"""The choice of sentence pairs for each update, as a function of the seed and the update number."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -13,12 +13,14 @@ from scrimp.utils._keys import Stream, keyed_bits, keyed_order
 
 @dataclass(frozen=True)
 class BatchSize:
+    """The size of a batch, in target tokens or in sentences."""
+
     count: int
-    unit: Literal["tokens", "sentences"]  # tokens are the targets', with their end tokens
+    unit: Literal["tokens", "sentences"]  # target tokens, including end tokens
 
     @property
     def pool_pairs(self) -> int:
-        """Pairs that are sorted together: enough for dozens of batches."""
+        """The number of pairs that are sorted by length together: enough for dozens of batches."""
         return max(2**15, self.count * (2 if self.unit == "tokens" else 32))
 
     @property
@@ -26,16 +28,16 @@ class BatchSize:
         return max(1, self.count // 2) if self.unit == "tokens" else self.count
 
     def most_targets(self, longest: int) -> int:
-        """Target tokens in a batch, if no sentence has more than `longest`."""
+        """Return the most target tokens in a batch, if no sentence has more than `longest`."""
         return max(self.count, longest) if self.unit == "tokens" else self.count * longest
 
     def host_bytes(self, pairs: int | None) -> int:
-        """For one sorted pool and one batch, neither larger than a corpus of that many `pairs`."""
+        """Return the host bytes of one sorted pool and one batch, for a corpus of `pairs`."""
         most = pairs or self.pool_pairs
         return 64 * min(self.pool_pairs, most) + 1024 * min(self.most_sentences, most)
 
     def splits(self, lengths: NDArray[np.integer]) -> list[int]:
-        """Where batches begin and end along these target lengths."""
+        """Return the batch boundaries for consecutive pairs with these target `lengths`."""
         if self.unit == "sentences":
             return [*range(0, len(lengths), self.count), len(lengths)]
         before = np.concatenate([[0], np.cumsum(lengths)])
@@ -47,12 +49,12 @@ class BatchSize:
 
 
 class Batches:
-    """Batches of similar length, from a corpus of any size, in constant memory.
+    """Batches of pairs of similar length, from a corpus of any size, in constant memory.
 
-    Pair i belongs to pool i mod P, so every pool spans the whole corpus. A pool is sorted by
-    length and cut into batches. Each epoch shuffles the pools, the pairs of equal length, and the
-    batches within a pool. None of that changes how many batches a pool has, so any update's
-    batch is found without going through the earlier ones.
+    With P pools, pair i belongs to pool i mod P, so every pool spans the whole corpus. A pool is
+    sorted by length and split into batches. Each epoch shuffles the pools, the pairs of equal
+    length, and the batches within a pool. Shuffling does not change how many batches a pool has,
+    so any update's batch can be found without generating the earlier batches.
     """
 
     def __init__(self, corpus: Corpus, size: BatchSize, seed: int) -> None:
@@ -66,7 +68,7 @@ class Batches:
         self._open_batches: list[NDArray[np.int64]] = []
 
     def for_update(self, step: int) -> Batch:
-        """The batch of update `step`, counted from 1."""
+        """Return the batch of update `step`, counted from 1."""
         epoch, place = divmod(step - 1, self.per_epoch)
         pools = keyed_order(self._pools, self._seed, epoch, Stream.POOL_ORDER)
         ends = np.cumsum(self._batches_in_pool[pools])
@@ -74,9 +76,10 @@ class Batches:
         pool = int(pools[turn])
         if self._open != (epoch, pool):
             self._open, self._open_batches = (epoch, pool), self._split(epoch, pool)
-        return self._corpus.batch(self._open_batches[place - ends[turn]])  # counts from the end
+        return self._corpus.batch(self._open_batches[place - ends[turn]])  # a negative index
 
     def _split(self, epoch: int, pool: int) -> list[NDArray[np.int64]]:
+        """Return the pair numbers of each batch in `pool`, in the shuffled order of `epoch`."""
         numbers = np.arange(pool, self._corpus.counts.pairs, self._pools)
         records = self._corpus.records(numbers)
         ties = keyed_bits(self._seed, epoch, Stream.LENGTH_TIES, numbers)

@@ -1,4 +1,4 @@
-"""The damage that a denoising model learns to undo (Lample et al., 2018)."""
+"""The input noise that a denoising model learns to undo (Lample et al., 2018)."""
 
 from dataclasses import dataclass
 
@@ -12,16 +12,19 @@ from scrimp.utils._keys import Stream, keyed_uniform
 
 @dataclass(frozen=True)
 class Noise:
-    """Shuffles, drops and blanks whole words, in that order."""
+    """Noise that shuffles, drops and blanks whole words, in that order."""
 
-    shuffle: float  # a word's position gets up to this much added before they are sorted
+    shuffle: float  # the largest random offset added to a word's position before sorting
     dropout: float
     blank: float
     blank_id: int
-    word_starts: NDArray[np.bool_]  # for each piece
+    word_starts: NDArray[np.bool_]  # whether each subword id begins a word
 
     def applied(self, batch: Batch, key: tuple[int, ...]) -> Batch:
-        """The batch with damaged sources. Each depends on the key and its own number alone."""
+        """Return `batch` with noisy sources.
+
+        A sentence's noise depends only on `key` and the sentence's number, not on its batch.
+        """
         ids = np.concatenate([source[:-1] for source in batch.sources])
         lengths = np.array([len(source) - 1 for source in batch.sources])
         firsts = np.cumsum(lengths) - lengths
@@ -32,12 +35,12 @@ class Noise:
         word -= word[firsts][sentence]
 
         def draws(stream: Stream) -> NDArray[np.float64]:
-            """One for each piece, and the same for all pieces of a word."""
+            """Return a uniform number for each subword, the same for all subwords of a word."""
             return keyed_uniform(*key, stream, batch.numbers[sentence], word)
 
         order = np.lexsort((word + self.shuffle * draws(Stream.WORD_SHUFFLE), sentence))
-        luck = draws(Stream.WORD_DROP)
-        kept = luck >= np.minimum(self.dropout, np.maximum.reduceat(luck, firsts))[sentence]
+        draw = draws(Stream.WORD_DROP)
+        kept = draw >= np.minimum(self.dropout, np.maximum.reduceat(draw, firsts))[sentence]
         ids = np.where(draws(Stream.WORD_BLANK) < self.blank, np.int32(self.blank_id), ids)
         bounds = np.add.reduceat(kept, firsts, dtype=np.int64).cumsum()
         parts = np.split(ids[order[kept[order]]], bounds[:-1])

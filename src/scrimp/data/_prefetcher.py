@@ -1,4 +1,4 @@
-"""`scrimp.Prefetcher`: a thread that keeps the next batches ready, within a number of bytes."""
+"""`scrimp.Prefetcher`: a thread that loads the next batches ahead, within a memory budget."""
 
 import threading
 import weakref
@@ -13,27 +13,44 @@ from scrimp.memory._sizes import Size, parse_size
 from scrimp.utils._pytree import batch_bytes, map_tensors
 
 _Batch = TypeVar("_Batch")
-_MOST_BATCHES = 256  # what is not a tensor, an array or text has no known size
-_FORGOTTEN_WAIT_SECONDS = 5
+_MOST_BATCHES = 256  # a cap on the count, because only tensors, arrays and text have a known size
+_FINALISER_WAIT_SECONDS = 5
 
 
 class Prefetcher(Generic[_Batch]):
-    """Yields `batches` in order, with their tensors on `device`.
+    """An iterator that loads `batches` ahead in a thread, and moves their tensors to `device`.
 
-    A batch's size is only known once it exists. So the next one is asked for when there is room
-    for the largest so far, or else when the consumer is waiting for it. An exception in the source
-    is raised in its place in the order. The thread ends with the source, on `close`, on leaving
-    a `with` block, and when the prefetcher is dropped.
+    Batches arrive in order. A batch's size is known only once the batch exists. The thread
+    therefore requests the next batch when the budget has room for the largest batch so far, or
+    when the consumer is waiting. An exception from `batches` is raised after the batches that
+    came before it.
+
+    The thread ends when `batches` is exhausted, on `close`, on leaving a `with` block, and when
+    the prefetcher is garbage-collected.
+
+    Args:
+        batches: Any iterable of batches. Tensors may be nested in tuples, lists, mappings and
+            dataclasses.
+        device: Where to move the tensors: "cpu", "cuda", "cuda:N", "auto" or a `torch.device`.
+        memory: The budget for batches that are loaded ahead, in bytes or as text such as "64MiB"
+            or "10%". Tensors, NumPy arrays and strings count towards it.
+
+    Attributes:
+        device: The `torch.device` to which the tensors are moved.
+
+    Raises:
+        InputError: If `device` is not the CPU or an available CUDA GPU, or if `memory` is not a
+            valid size.
     """
 
     def __init__(
         self, batches: Iterable[_Batch], device: DeviceName = "cpu", memory: Size = "64MiB"
     ) -> None:
-        target = get_device(device)  # here, since a bare `cuda` means this thread's card
+        target = get_device(device)  # resolved here: a bare `cuda` means this thread's GPU
         self.device = target.torch
-        # The thread sees only the queue, so that dropping this object can end it.
+        # The thread refers only to the queue, so that collecting this object can end the thread.
         self._queue = _Queue(batches, target, parse_size(memory, target.available_bytes))
-        weakref.finalize(self, self._queue.close, _FORGOTTEN_WAIT_SECONDS)
+        weakref.finalize(self, self._queue.close, _FINALISER_WAIT_SECONDS)
 
     def __iter__(self) -> Self:
         return self
@@ -48,11 +65,13 @@ class Prefetcher(Generic[_Batch]):
         self.close()
 
     def close(self) -> None:
-        """Drop what is ready, and wait for the source to finish the batch that it is making."""
+        """Discard the loaded batches, and wait for the thread to finish its current batch."""
         self._queue.close()
 
 
 class _Queue(Generic[_Batch]):
+    """The loading thread and the batches that it has ready."""
+
     def __init__(self, batches: Iterable[_Batch], device: Device, budget: int) -> None:
         self._device, self._budget = device, budget
         self._changed = threading.Condition()
@@ -66,6 +85,7 @@ class _Queue(Generic[_Batch]):
         self._thread.start()
 
     def take(self) -> _Batch:
+        """Wait for and return the next batch. At the end, raise the source's error if any."""
         with self._changed:
             self._waiting += 1
             self._changed.notify_all()
@@ -88,10 +108,11 @@ class _Queue(Generic[_Batch]):
             self._ended, self._failure = True, None
             self._ready.clear()
             self._changed.notify_all()
-        if self._thread is not threading.current_thread():  # the collector may run anywhere
+        if self._thread is not threading.current_thread():  # a finaliser may run on any thread
             self._thread.join(timeout)
 
     def _fill(self, batches: Iterable[_Batch]) -> None:
+        """Load batches until the source ends or fails, or the queue is closed."""
         failure = None
         try:
             self._device.bind()
@@ -107,7 +128,8 @@ class _Queue(Generic[_Batch]):
             self._changed.notify_all()
 
     def _wait_for_room(self) -> bool:
-        # On its way to a card, a batch exists as it came, pinned, and on the card.
+        """Wait until another batch fits or is needed. Return False if the queue is closed."""
+        # During a GPU upload, a batch has three copies: the original, a pinned one and the GPU's.
         copies = 1 if self._device.is_host else 3
 
         def may_go_on() -> bool:
@@ -120,6 +142,7 @@ class _Queue(Generic[_Batch]):
             return not self._ended
 
     def _put(self, batch: _Batch) -> None:
+        """Move the tensors of `batch` to the device, and add it to the queue."""
         size, uploaded = batch_bytes(batch), []
         with self._device.uploading() as upload:
 

@@ -1,4 +1,4 @@
-"""The collectives that scrimp uses. A lone process runs the same code, with nothing to send.
+"""The collectives that scrimp uses. A single process runs the same code and sends nothing.
 
 Messages are JSON or raw bytes, because torch's object collectives unpickle what they receive.
 """
@@ -25,7 +25,7 @@ _HOST = torch.device("cpu")
 
 @contextmanager
 def reporting_lost_ranks() -> Iterator[None]:
-    """gloo reports a lost peer as a plain RuntimeError."""
+    """Turn the plain `RuntimeError` that gloo raises for a lost peer into a `ScrimpError`."""
     try:
         yield
     except RuntimeError as error:
@@ -37,7 +37,7 @@ def reporting_lost_ranks() -> Iterator[None]:
 def reduced(
     numbers: Sequence[float], how: str, wire: torch.device, group: Any = None
 ) -> list[float]:
-    """The "SUM" or the "MAX" of each number, over a process group."""
+    """All-reduce each number over a process group. `how` is "SUM" or "MAX"."""
     tensor = torch.tensor(numbers, dtype=torch.float64, device=wire)
     with reporting_lost_ranks():
         dist.all_reduce(tensor, getattr(dist.ReduceOp, how), group)
@@ -46,15 +46,21 @@ def reduced(
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every rank must make the same calls in the same order. Rank 0 leads."""
+    """A process group and its collectives. Every rank must make the same calls in the same order.
+
+    Attributes:
+        rank: The index of this process. Rank 0 coordinates the others.
+        size: The number of processes.
+        wire: The device through which CPU data is sent. NCCL alone accepts no CPU tensors.
+    """
 
     rank: int = 0
     size: int = 1
-    wire: torch.device = _HOST  # where host data must be to travel: NCCL alone takes no CPU tensor
+    wire: torch.device = _HOST
 
     @staticmethod
     def current() -> "Ranks":
-        """torch's default process group, or this process alone if there is none."""
+        """Return torch's default process group, or this process alone if there is none."""
         if not dist.is_available() or not dist.is_initialized():
             return ALONE
         wire = _HOST if "cpu" in dist.get_backend_config() else get_device("cuda").torch
@@ -71,7 +77,7 @@ class Ranks:
         return self._reduce(numbers, "MAX")
 
     def broadcast(self, value: Any) -> Any:
-        """The leader's value, which must be JSON."""
+        """Return rank 0's `value`, which must be serialisable as JSON."""
         return json.loads(self.broadcast_bytes(json.dumps(value).encode()))
 
     def broadcast_bytes(self, data: bytes, sender: int = 0) -> bytes:
@@ -85,7 +91,7 @@ class Ranks:
         return bytes(buffer)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, which must be JSON."""
+        """Return every rank's `value`, which must be serialisable as JSON."""
         data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
         ones, sent = [1] * self.size, [len(data)] * self.size
         received = self.exchange(torch.tensor(sent, device=_HOST), ones, ones).tolist()
@@ -94,7 +100,7 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """If the block fails on any rank it fails on all, so that none is left waiting."""
+        """Raise on every rank if the block raises `ScrimpError` on any, so that no rank hangs."""
         failure = None
         try:
             yield
@@ -115,7 +121,10 @@ class Ranks:
         raise InputError(message) if is_input else ScrimpError(message)
 
     def exchange(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        """Send so many of `rows` to each rank in turn. Return those that came, by sender."""
+        """Send consecutive runs of `rows` to the ranks, and return the rows received, by sender.
+
+        Rank i gets `sent[i]` rows from this rank, and sends it `received[i]` rows.
+        """
         if self.size == 1:
             return rows
         outgoing = self._ready(rows)
@@ -131,22 +140,24 @@ class Ranks:
             tensor.copy_(moved)
 
     def move_(self, tensor: Tensor, sender: int, receiver: int) -> None:
-        """Copy one rank's tensor to another's. Only those two call it."""
+        """Copy the sender's `tensor` into the receiver's. Only these two ranks call this method."""
         if sender != receiver:
             moved = self._ready(tensor)
             with reporting_lost_ranks():
                 dist.send(moved, receiver) if self.rank == sender else dist.recv(moved, sender)
             tensor.copy_(moved)
 
-    # gloo's reduce-scatter and all-gather copy their whole input. These two work in place.
+    # gloo's reduce-scatter and all-gather copy their whole input. These versions work in place.
     def reduce_scatter_(self, flat: Tensor, shard_sizes: Sequence[int]) -> None:
-        """Leave the sum over all ranks in each one's own section. The others are undefined."""
+        """Sum `flat` over ranks into each rank's own shard, leaving other shards undefined."""
         self._for_each_owner(dist.reduce, flat, shard_sizes)
 
     def all_gather_(self, flat: Tensor, shard_sizes: Sequence[int]) -> None:
+        """Copy each rank's own shard of `flat` to every other rank."""
         self._for_each_owner(dist.broadcast, flat, shard_sizes)
 
     def _for_each_owner(self, collective: Any, flat: Tensor, shard_sizes: Sequence[int]) -> None:
+        """Run `collective` on each non-empty shard of `flat`, with the shard's owner as root."""
         if self.size > 1:
             parts = enumerate(torch.split(flat, list(shard_sizes)))
             with reporting_lost_ranks():
@@ -159,6 +170,7 @@ class Ranks:
         return reduced(numbers, how, self.wire)
 
     def _ready(self, tensor: Tensor) -> Tensor:
+        """Return `tensor` on a device from which the backend can send it."""
         return tensor.to(self.wire) if tensor.is_cpu else tensor
 
 

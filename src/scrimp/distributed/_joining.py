@@ -1,4 +1,4 @@
-"""Forming the process group that torchrun describes, and noticing when a rank is gone."""
+"""Creation of the process group that torchrun describes, and detection of lost ranks."""
 
 import logging
 import os
@@ -16,8 +16,8 @@ from scrimp.distributed._launch import launch
 from scrimp.memory._devices import Device
 
 _log = logging.getLogger("scrimp")
-# Ranks may wait hours for the leader to read a corpus. A death is found by the pulse instead.
-_PATIENCE = timedelta(days=1)
+# Ranks may wait hours for rank 0 to read a corpus, so the heartbeat detects lost ranks instead.
+_TIMEOUT = timedelta(days=1)
 _HEARTBEAT_SECONDS = 2
 _SILENCE_SECONDS = 40
 _GRACE_SECONDS = 5
@@ -27,11 +27,11 @@ _groups_formed = count()
 
 @contextmanager
 def joined(device: Device) -> Iterator[Ranks]:
-    """The ranks of this launch. A group that the program has formed itself is used as it is."""
+    """Join and yield the ranks of this launch, reusing an existing process group if any."""
     if launch().size == 1:
         yield ALONE
         return
-    device.bind()  # NCCL would otherwise open a context on card 0
+    device.bind()  # NCCL would otherwise open a context on GPU 0
     with ExitStack() as stack:
         with reporting_lost_ranks():
             if not dist.is_initialized():
@@ -42,24 +42,24 @@ def joined(device: Device) -> Iterator[Ranks]:
 
 
 def _form_group(device: Device) -> None:
-    store, rank, size = next(dist.rendezvous("env://", timeout=_PATIENCE))  # type: ignore[attr-defined]
-    # torchrun's store outlives a group, and still holds its addresses.
+    store, rank, size = next(dist.rendezvous("env://", timeout=_TIMEOUT))  # type: ignore[attr-defined]
+    # torchrun's store outlives a group and keeps its addresses, so each group needs a new prefix.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
     dist.init_process_group(
         "gloo" if device.is_host else "cpu:gloo,cuda:nccl",
         store=dist.PrefixStore(f"scrimp/{attempt}/{next(_groups_formed)}", store),  # type: ignore[attr-defined]
         rank=rank,
         world_size=size,
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT,
     )
 
 
 @contextmanager
 def _heartbeat(device: Device) -> Iterator[None]:
-    """End this process if a rank falls silent.
+    """End this process if another rank stops answering.
 
-    A killed process closes its sockets, and gloo then fails at once. But NCCL waits on, and so
-    does gloo when a whole machine is gone, and Python cannot interrupt either of them.
+    A killed process closes its sockets, and gloo then fails at once. But NCCL keeps waiting, as
+    does gloo when a whole machine is lost, and Python cannot interrupt either wait.
     """
     group = dist.new_group(backend="gloo", timeout=timedelta(seconds=_SILENCE_SECONDS))
     left, state = threading.Event(), _WORKING
@@ -77,7 +77,7 @@ def _heartbeat(device: Device) -> Iterator[None]:
             _log.error(LOST_A_RANK)
             os._exit(1)
 
-    thread = threading.Thread(target=beat, name="scrimp-pulse", daemon=True)
+    thread = threading.Thread(target=beat, name="scrimp-heartbeat", daemon=True)
     thread.start()
     try:
         yield

@@ -1,4 +1,4 @@
-"""What torchrun says about this process. It can be read before torch is imported."""
+"""The environment that torchrun gives this process. It can be read before torch is imported."""
 
 import os
 from collections.abc import Callable
@@ -10,6 +10,8 @@ from scrimp.memory._sizes import Size, budget_bytes
 
 @dataclass(frozen=True)
 class Launch:
+    """This process's rank, and the number of ranks in all and on this machine."""
+
     rank: int = 0
     size: int = 1
     local_size: int = 1  # ranks on this machine
@@ -20,6 +22,7 @@ class Launch:
 
 
 def launch() -> Launch:
+    """Read torchrun's environment variables. Without them, describe a single process."""
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         return Launch()
     words = [os.environ.get(name, "1") for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")]
@@ -34,12 +37,15 @@ def launch() -> Launch:
 
 
 def rank_budget(memory: Size | None, available: Callable[[], int], *, on_host: bool) -> int:
-    """The ranks of one machine share its memory, but each has a card of its own."""
+    """Return one rank's budget in bytes.
+
+    The ranks of one machine divide its available host memory, but each rank has its own GPU.
+    """
     return budget_bytes(memory, lambda: available() // (launch().local_size if on_host else 1))
 
 
 def even_split(count: int, owners: int, multiple: int = 1) -> list[int]:
-    """Sizes that sum to `count`, the largest first, with every boundary at a `multiple`."""
+    """Split `count` into `owners` near-equal sizes, largest first, at multiples of `multiple`."""
     each, extra = divmod(-(-count // multiple), owners)
     bounds = [min(count, (i * each + min(i, extra)) * multiple) for i in range(owners + 1)]
     return [bounds[i + 1] - bounds[i] for i in range(owners)]

@@ -1,1 +1,1 @@
-"""Sizes, meters, devices and scratch space: all that knows where bytes live. Private."""
+"""Memory sizes, measurement, devices, scratch space and offload. Private."""

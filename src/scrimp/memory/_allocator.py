@@ -1,4 +1,4 @@
-"""Control of the host's allocators. What is meant for glibc does nothing with another C library."""
+"""Control of the host's allocators. The glibc calls do nothing with another C library."""
 
 import ctypes
 import gc
@@ -25,11 +25,11 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 def tune_allocator(threads: int = 1) -> None:
-    """Keep small blocks for reuse and hand large ones straight back, for the whole process.
+    """Make glibc keep small blocks for reuse and free large ones at once, process-wide.
 
-    Left alone, glibc raises its threshold to 32 MiB and strands freed tensors in its heap. A low
-    threshold costs a page fault for every page of every temporary. This one sits just above the
-    scratch that kernels allocate on each call, which grows with the threads.
+    By default, glibc raises its mmap threshold to 32 MiB and strands freed tensors in its heap. A
+    low threshold costs a page fault for every page of every temporary. The threshold set here is
+    just above the scratch that kernels allocate on each call, which grows with `threads`.
     """
     if libc := _glibc():
         threshold = min(max(2, threads), 32) * MIB
@@ -40,7 +40,10 @@ def tune_allocator(threads: int = 1) -> None:
 
 @contextmanager
 def keeping_freed_memory(threads: int) -> Iterator[None]:
-    """For a caller that trims the heap itself. Afterwards it is as `tune_allocator` leaves it."""
+    """Make glibc keep freed memory for reuse, for a caller that trims the heap itself.
+
+    On exit, apply the settings of `tune_allocator` and trim the heap.
+    """
     if libc := _glibc():
         libc.mallopt(_M_MMAP_MAX, 0)  # so that the largest blocks are reused too
         libc.mallopt(_M_TRIM_THRESHOLD, 2047 * MIB)
@@ -55,21 +58,21 @@ def keeping_freed_memory(threads: int) -> Iterator[None]:
 
 @contextmanager
 def without_collecting() -> Iterator[None]:
-    """For importing torch, a quarter of which is Python searching its new objects for garbage."""
+    """Pause the garbage collector, which otherwise takes a quarter of the time to import torch."""
     was_on = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
         if was_on and not gc.get_freeze_count():
-            gc.freeze()  # these two count all objects as old, which spares the young searches too
+            gc.freeze()  # freezing and unfreezing ages all objects, so young scans skip them
             gc.unfreeze()
         if was_on:
             gc.enable()
 
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:
-    """For a block that is yet to be filled, and will then be read at random places."""
+    """Request huge pages for a block that is not filled yet and will be read in random order."""
     start = round_up(address, _HUGE_PAGE)
     length = (address + nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
     if (libc := _glibc()) and length > 0:
@@ -77,7 +80,10 @@ def prefer_huge_pages(address: int, nbytes: int) -> None:
 
 
 def untouched_zeros(nbytes: int) -> mmap.mmap:
-    """Pages that take no memory while they are only read. Linux needs them to be private."""
+    """Return zeroed pages that take no memory until they are written.
+
+    On Linux, this holds only for a private mapping.
+    """
     private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
     return mmap.mmap(-1, nbytes, **private)
 

@@ -1,4 +1,4 @@
-"""Tensors carved from one block of scratch, last in and first out."""
+"""A last-in, first-out allocator of tensors inside one block of scratch memory."""
 
 import torch
 from torch import Tensor
@@ -7,9 +7,10 @@ from scrimp.memory._sizes import ALIGNMENT, round_up
 
 
 class Arena:
-    """A bump allocator. It cannot fragment, so arithmetic predicts its peak exactly.
+    """A bump allocator. It cannot fragment, so its peak can be computed exactly in advance.
 
-    A micro-batch takes and frees about a thousand times, so both make as few calls as they can.
+    A micro-batch allocates and frees about a thousand times, so `take` and `frame` make as few
+    calls as they can.
     """
 
     def __init__(self, scratch: Tensor) -> None:
@@ -20,7 +21,7 @@ class Arena:
         self.peak_bytes = 0
 
     def take(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """An uninitialised tensor that is valid until the enclosing frame ends."""
+        """Return an uninitialised tensor that is valid until the enclosing frame ends."""
         strides, count = [], 1
         for size in reversed(shape):
             strides.append(count)
@@ -39,21 +40,27 @@ class Arena:
         return typed.as_strided(shape, strides[::-1], offset + start // dtype.itemsize)
 
     def cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        """`tensor` itself if it has this type, or else a converted copy on the stack."""
+        """Return `tensor` if it has type `dtype`, or else a converted copy in the arena."""
         if tensor.dtype == dtype:
             return tensor
         return self.take(*tensor.shape, dtype=dtype).copy_(tensor)
 
     def frame(self, keep: bool = False) -> "_Frame":
-        """Free what the block takes when it ends; with `keep`, leave it to the outer frame."""
+        """Return a context manager that frees the tensors taken inside it.
+
+        With `keep`, the tensors stay valid until the outer frame ends.
+        """
         return _Frame(self, keep)
 
     def _view_as(self, dtype: torch.dtype) -> tuple[Tensor, int]:
+        """Cache and return a `dtype` view of the scratch memory, with its storage offset."""
         typed = self._scratch[: self._size - self._size % dtype.itemsize].view(dtype)
         return self._typed.setdefault(dtype, (typed, int(typed.storage_offset())))
 
 
 class _Frame:
+    """A scope that restores the top of the arena on exit, unless `keep` is set."""
+
     __slots__ = ("_arena", "_keep", "_top")
 
     def __init__(self, arena: Arena, keep: bool) -> None:

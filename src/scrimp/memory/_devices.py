@@ -1,4 +1,4 @@
-"""One interface to the CPU and to CUDA cards. No other module calls `torch.cuda`."""
+"""One interface to the CPU and to CUDA GPUs. No other module calls `torch.cuda`."""
 
 import os
 import subprocess
@@ -20,7 +20,7 @@ Upload = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Device(ABC):
-    """A place where tensors live, and the account of what this process holds there."""
+    """A CPU or GPU, with measurements of the memory that this process holds on it."""
 
     def __init__(self, where: torch.device) -> None:
         self.torch = where
@@ -29,41 +29,47 @@ class Device(ABC):
 
     @abstractmethod
     def held_bytes(self) -> int:
-        """What a budget counts, right now."""
+        """Return the bytes that currently count against a budget."""
 
     @abstractmethod
     def peak_bytes(self) -> int:
-        """The most that `held_bytes` has ever been."""
+        """Return the highest value that `held_bytes` has ever had."""
 
     @abstractmethod
     def available_bytes(self) -> int:
-        """The most that `held_bytes` could be."""
+        """Return the highest value that `held_bytes` could reach."""
 
     @abstractmethod
     def release_cached(self) -> None:
-        """Give back what the allocator keeps for reuse."""
+        """Release the memory that the allocator keeps for reuse."""
 
     @abstractmethod
     def has_fast_bf16(self) -> bool: ...
 
     @abstractmethod
     def bind(self) -> None:
-        """Make this the calling thread's device. A new thread does this before anything else."""
+        """Make this the calling thread's current device. A new thread must call this first."""
 
     @abstractmethod
     def fence(self, used: torch.Tensor) -> Callable[[], None]:
-        """Mark the work queued so far on `used`. The result makes its caller's work follow it."""
+        """Mark the work queued so far on the tensor `used`.
+
+        Calling the returned function makes the caller's later work wait for the marked work.
+        """
 
     @abstractmethod
     def uploading(self) -> AbstractContextManager[Upload]:
-        """Copy tensors here without holding up other work. They have arrived when it ends."""
+        """Return a context that yields a function which copies a tensor to this device.
+
+        The copies do not block other work, and are complete when the context exits.
+        """
 
     @abstractmethod
     def adopt(self, uploaded: list[torch.Tensor]) -> None:
-        """Take over what another thread uploaded, for the calling thread's work."""
+        """Make tensors that another thread uploaded safe for the calling thread to use."""
 
     def random_state(self) -> list[torch.Tensor]:
-        """Of each global generator that work on this device may draw from."""
+        """Return the state of each global generator that work on this device may draw from."""
         return [torch.get_rng_state()]
 
     def set_random_state(self, state: list[torch.Tensor]) -> None:
@@ -71,6 +77,8 @@ class Device(ABC):
 
 
 class Cpu(Device):
+    """The host. A budget counts the resident memory of the whole process."""
+
     def held_bytes(self) -> int:
         return _host.resident_bytes()
 
@@ -89,21 +97,24 @@ class Cpu(Device):
         return bool(native) and bool(torch.backends.mkldnn.is_available())  # type: ignore[no-untyped-call]
 
     def bind(self) -> None:
-        """The CPU needs no binding."""
+        """Do nothing, because the CPU needs no binding."""
 
     def fence(self, used: torch.Tensor) -> Callable[[], None]:
-        """CPU work is done when its call returns."""
+        """Return a no-op, because CPU work is complete when its call returns."""
         return lambda: None
 
     def uploading(self) -> AbstractContextManager[Upload]:
         return nullcontext(torch.Tensor.cpu)
 
     def adopt(self, uploaded: list[torch.Tensor]) -> None:
-        """Any thread may use the CPU's tensors."""
+        """Do nothing, because any thread may use a CPU tensor."""
 
 
 class Cuda(Device):
-    """Every call names the card, because an unnamed one opens a context on card 0."""
+    """One CUDA GPU. A budget counts the CUDA context and the memory that torch has reserved.
+
+    Every `torch.cuda` call names the GPU, because a call that does not opens a context on GPU 0.
+    """
 
     _LARGEST_CONTEXT = GIB
 
@@ -142,7 +153,7 @@ class Cuda(Device):
         stream, origin = self._side_stream, torch.cuda.current_stream(self.torch)
 
         def upload(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.is_cuda:  # made on a card by the source, perhaps not yet finished
+            if tensor.is_cuda:  # the kernels that produce it may still be running
                 stream.wait_stream(origin)
             elif not tensor.is_sparse:
                 tensor = tensor.pin_memory()
@@ -153,7 +164,7 @@ class Cuda(Device):
         stream.synchronize()
 
     def adopt(self, uploaded: list[torch.Tensor]) -> None:
-        # Or the side stream could reuse their memory while this one still reads it.
+        # Otherwise the side stream could reuse their memory while the current stream reads it.
         for tensor in uploaded:
             tensor.record_stream(torch.cuda.current_stream(self.torch))
 
@@ -169,18 +180,18 @@ class Cuda(Device):
         return torch.cuda.Stream(self.torch)  # type: ignore[no-untyped-call]
 
     def _context(self) -> int:
-        """What the process holds on the card outside torch's allocator."""
+        """Return the bytes that the process holds on the GPU outside torch's allocator."""
         if self._context_bytes is None:
             free, total = torch.cuda.mem_get_info(self.torch)
             reserved = torch.cuda.memory_reserved(self.torch)
             if (reported := self._reported_bytes()) is not None:
                 self._context_bytes = max(0, reported - reserved)
-            else:  # exact on a card of our own, and too high on a shared one
+            else:  # exact if no other process uses the GPU, and too high otherwise
                 self._context_bytes = min(total - free - reserved, self._LARGEST_CONTEXT)
         return self._context_bytes
 
     def _reported_bytes(self) -> int | None:
-        """The driver's figure for this process. Most containers hide it."""
+        """Return this process's usage according to nvidia-smi, or None. Most containers hide it."""
         query = "--query-compute-apps=pid,gpu_uuid,used_memory"
         command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
         try:
@@ -195,7 +206,10 @@ class Cuda(Device):
 
 
 def get_device(name: DeviceName = "auto") -> Device:
-    """The device called `name`. A bare `cuda` is this rank's card, or else the thread's."""
+    """Return the device called `name`.
+
+    A bare `cuda` means the GPU of `LOCAL_RANK`, or else the calling thread's current GPU.
+    """
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -223,7 +237,10 @@ def _device(where: torch.device) -> Device:
 
 @contextmanager
 def working_on(device: Device, threads: int | None) -> Iterator[None]:
-    """Set the process up for budgeted work, and put the thread count back afterwards."""
+    """Set the process up for budgeted work, and restore the thread count on exit.
+
+    Autograd and autocast are off inside the block.
+    """
     before = torch.get_num_threads()
     device.bind()
     tune_allocator(threads or before)

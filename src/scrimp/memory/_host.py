@@ -1,4 +1,4 @@
-"""What the operating system says about this process and the memory left for it."""
+"""The memory that this process uses and has left, according to the operating system."""
 
 import sys
 from collections.abc import Iterator
@@ -18,13 +18,13 @@ def resident_bytes() -> int:
 
 
 def heap_bytes() -> int:
-    """Resident bytes that no file backs, which unlike code pages do not vary with the cache."""
+    """Return the anonymous resident bytes, which unlike code pages do not vary with the cache."""
     kib = _field(Path("/proc/self/status"), "RssAnon:")
     return resident_bytes() if kib is None else kib * KIB
 
 
 def peak_resident_bytes() -> int:
-    """The most this process has ever had resident."""
+    """Return the highest resident size that this process has ever had."""
     # Linux's ru_maxrss starts at the parent's size after a fork, so prefer VmHWM.
     if (peak := _field(Path("/proc/self/status"), "VmHWM:")) is not None:
         return peak * KIB
@@ -37,13 +37,13 @@ def peak_resident_bytes() -> int:
 
 
 def available_bytes() -> int:
-    """What this process could hold in all: what it has, plus what is free for it."""
+    """Return the most that this process could hold: its resident bytes plus the free memory."""
     free = min([psutil.virtual_memory().available, *cgroup_headrooms(Path("/"))])
     return resident_bytes() + free
 
 
 def cgroup_headrooms(root: Path) -> Iterator[int]:
-    """The room left under each memory limit that applies to this process."""
+    """Yield the bytes left under each cgroup memory limit that applies to this process."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers:
@@ -52,7 +52,7 @@ def cgroup_headrooms(root: Path) -> Iterator[int]:
             mount, (limit_file, usage_file, cache) = root / "sys/fs/cgroup/memory", _CGROUP_V1
         else:
             continue
-        # Any ancestor may hold the limit, and a container may see only the last of them.
+        # Any ancestor may hold the limit, and a container may see only the topmost one.
         leaf = Path(group.lstrip("/"))
         for folder in (mount / level for level in (leaf, *leaf.parents)):
             limit, usage = _read(folder / limit_file).strip(), _read(folder / usage_file).strip()
@@ -69,5 +69,6 @@ def _read(path: Path) -> str:
 
 
 def _field(path: Path, name: str) -> int | None:
+    """Return the number after `name` in a file of "name value" lines, or None if it is absent."""
     rows = map(str.split, _read(path).splitlines())
     return next((int(row[1]) for row in rows if row[:1] == [name]), None)

@@ -1,4 +1,4 @@
-"""The peak memory of a block of code."""
+"""Measurement of the peak memory of a block of code."""
 
 import threading
 from collections.abc import Iterator
@@ -12,23 +12,45 @@ _SAMPLE_SECONDS = 0.001
 
 @dataclass
 class Usage:
-    """What the whole process held on a device, counted as a budget counts it."""
+    """The memory that the whole process held on a device, counted as a budget counts it.
+
+    On the CPU, this is resident memory. On a GPU, it is the CUDA context plus the memory that
+    torch has reserved. `scrimp.measure` creates this object.
+
+    Args:
+        start_bytes: The initial value of `start_bytes`.
+        peak_bytes: The initial value of `peak_bytes`.
+
+    Attributes:
+        start_bytes: The bytes held when the measured block began.
+        peak_bytes: The most bytes held during the block. It is final once the block has ended.
+    """
 
     start_bytes: int
     peak_bytes: int
 
     @property
     def added_bytes(self) -> int:
-        """How far the peak rose above the start."""
+        """The growth during the block: `peak_bytes` minus `start_bytes`."""
         return self.peak_bytes - self.start_bytes
 
 
 @contextmanager
 def measure(device: DeviceName = "cpu") -> Iterator[Usage]:
-    """Measure the peak memory of this process on `device` while the block runs.
+    """Measure the peak memory of this process on `device` while a `with` block runs.
 
-    A peak above all earlier ones is exact. A lower one is sampled every millisecond, because
-    resetting the system's own high-water mark would hide earlier peaks from other tools.
+    A peak above all earlier peaks of the process is exact. A lower peak is sampled every
+    millisecond, because resetting the system's own high-water mark would hide earlier peaks from
+    other tools.
+
+    Args:
+        device: The device to measure: "cpu", "cuda", "cuda:N", "auto" or a `torch.device`.
+
+    Yields:
+        A `Usage`, whose peak is final once the block has ended.
+
+    Raises:
+        InputError: If `device` is not the CPU or an available CUDA GPU.
     """
     target = get_device(device)
     start, earlier_peak = target.held_bytes(), target.peak_bytes()

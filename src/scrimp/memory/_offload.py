@@ -1,4 +1,4 @@
-"""Where arrays wait when the budget has no room for them: on disk, or for a card, on the host."""
+"""Storage for arrays that do not fit in the budget: disk for a CPU, host memory for a GPU."""
 
 import os
 import shutil
@@ -20,16 +20,21 @@ _IN_RAM = ("tmpfs", "ramfs", "devtmpfs", "rootfs", "hugetlbfs")
 
 
 class OffloadStorage:
-    """The place for one device's streamed arrays."""
+    """The storage for one device's offloaded arrays.
+
+    `folder` need not exist yet, because only its file system matters.
+    """
 
     def __init__(self, device: Device, folder: Path) -> None:
-        """`folder` need not exist yet: only its file system matters."""
         self._device = device
         folder = folder.resolve()
         self._folder = next(path for path in (folder, *folder.parents) if path.is_dir())
 
     def obstacle(self, nbytes: int, saved_bytes: int) -> str | None:
-        """Why so many bytes cannot go here, with room left for a save, if they cannot."""
+        """Return the reason why `nbytes` cannot be offloaded, or None if they can.
+
+        A disk must also have room for one save of `saved_bytes`.
+        """
         if not self._device.is_host:
             place, free = "host memory", _host.available_bytes() - _host.resident_bytes()
         elif is_in_ram(self._folder):
@@ -46,14 +51,16 @@ class OffloadStorage:
         return None
 
     def zeros(self, count: int, dtype: torch.dtype) -> Offloaded:
+        """Return an offloaded array of `count` zeros."""
         if self._device.is_host:
             return _OnDisk(count, dtype, self._folder)
         return _OnHost(count, dtype, self._device.torch)
 
 
 def is_in_ram(folder: Path) -> bool:
+    """Return whether `folder` is on a file system that is backed by RAM."""
     mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
-    # Of two mounts at one place, the later one hides the other.
+    # If two mounts have the same mount point, the later mount hides the earlier.
     mount = max(reversed(mounts), key=lambda m: len(m.mountpoint), default=None)
     return mount is not None and (
         mount.fstype in _IN_RAM or mount.device.startswith(("/dev/zram", "/dev/ram"))
@@ -61,9 +68,9 @@ def is_in_ram(folder: Path) -> bool:
 
 
 class _OnDisk(Offloaded):
-    """A file with no name, which the system removes however the process ends.
+    """An array in an unnamed file, which the system removes however the process ends.
 
-    It is read and written, never mapped, since mapped pages count as resident.
+    The file is read and written but never mapped, because mapped pages count as resident.
     """
 
     def __init__(self, count: int, dtype: torch.dtype, folder: Path) -> None:
@@ -73,7 +80,7 @@ class _OnDisk(Offloaded):
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
             self._file.truncate(count * dtype.itemsize)
-            if count and hasattr(os, "posix_fallocate"):  # so that it cannot run out later
+            if count and hasattr(os, "posix_fallocate"):  # reserve the disk space up front
                 os.posix_fallocate(self._file.fileno(), 0, count * dtype.itemsize)
 
     def read(self, start: int, window: Tensor) -> None:
@@ -88,6 +95,8 @@ class _OnDisk(Offloaded):
 
 
 class _OnHost(Offloaded):
+    """A GPU's array, kept in host memory."""
+
     def __init__(self, count: int, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(count, dtype, device)
         self._values = torch.zeros(count, dtype=dtype, device="cpu")

@@ -1,4 +1,4 @@
-"""The constants that differ between a CPU and a CUDA card. This module does not import torch."""
+"""The constants that differ between a CPU and a CUDA GPU. This module does not import torch."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +12,7 @@ class RnnLibrary(NamedTuple):
     hidden_sizes: int  # for each row, in units of the larger of the input and hidden sizes
     weight_copies: int
     fixed_bytes: int
-    runs_backward: bool  # if not, only forward passes that save nothing use it
+    runs_backward: bool  # if False, it runs only forward passes that save no activations
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,9 @@ class DeviceProfile:
     micro_batch_cost: int  # the fixed cost of one more micro-batch, in tokens
     loss_rows: int  # rows of logits in one chunk of the loss
     search_rows: int  # hypotheses in one batch of beam search
-    rnn_rows: int  # in one segment of a recurrent layer; on a CPU, more fall out of the cache
+    rnn_rows: int  # rows in one segment of a recurrent layer; more would not fit a CPU's cache
     rnn_library: RnnLibrary  # oneDNN's figures are measured, and cuDNN's are estimates
-    pass_flops: tuple[float, float]  # the overhead of a pass, for each operation and each weight
+    pass_flops: tuple[float, float]  # a pass's overhead in FLOPs: (per operation, per weight)
     reserve_bytes: int  # for allocations that `TrainStep` cannot see
     first_use_bytes: int  # code, threads and buffers of kernels that have not run yet
     exchange_elements: int  # the most embedding values that a rank sends or receives in a round

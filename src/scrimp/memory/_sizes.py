@@ -1,4 +1,4 @@
-"""Memory sizes as people write them."""
+"""Parsing and formatting of memory sizes such as "512MiB", and errors for too small a budget."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -11,7 +11,7 @@ KIB = 2**10
 MIB = 2**20
 GIB = 2**30
 
-ALIGNMENT = 256  # of tensors in scratch memory; what CUDA kernels prefer
+ALIGNMENT = 256  # bytes, for tensors in scratch memory; CUDA kernels prefer this alignment
 
 Size = int | str
 
@@ -25,7 +25,7 @@ _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*([a-z]*|%)"
 
 
 def parse_size(size: Size, available: Callable[[], int]) -> int:
-    """Bytes in `size`. `available` is only called for a percentage."""
+    """Return `size` in bytes. `available` is called only if `size` is a percentage."""
     if isinstance(size, Integral) and not isinstance(size, bool):
         count = int(size)
     elif isinstance(size, str) and (match := _SIZE.fullmatch(size.strip().lower())):
@@ -52,12 +52,12 @@ def _bytes_in(number: str, unit: str, available: Callable[[], int]) -> int:
 
 
 def check_size(size: Size) -> None:
-    """Refuse a malformed size without asking any device."""
+    """Raise `InputError` if `size` is malformed, without querying any device."""
     parse_size(size, lambda: GIB)
 
 
 def budget_bytes(memory: Size | None, available: Callable[[], int]) -> int:
-    """The budget that a `memory` setting stands for."""
+    """Return the budget for a `memory` setting. None means 80% of the available memory."""
     return parse_size(_DEFAULT_SHARE if memory is None else memory, available)
 
 
@@ -77,7 +77,7 @@ def budget_too_small(
 
 
 def require_bytes(budget: int, minimum: int, subject: str) -> None:
-    """Refuse the `memory=` of one operation if it is below the minimum."""
+    """Raise `BudgetTooSmall` if the `memory=` budget of one operation is below `minimum`."""
     if budget < minimum:
         raise budget_too_small(subject, minimum, budget)
 
@@ -87,6 +87,7 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def where_it_goes(parts: Mapping[str, int]) -> str:
+    """Format a breakdown of memory use, largest part first, without the empty parts."""
     largest_first = sorted(parts, key=parts.__getitem__, reverse=True)
     return "It goes to: " + ", ".join(
         f"{n} {format_size(parts[n])}" for n in largest_first if parts[n]
@@ -94,7 +95,7 @@ def where_it_goes(parts: Mapping[str, int]) -> str:
 
 
 def format_size(count: int) -> str:
-    """A size that `parse_size` reads back as no less than `count`."""
+    """Format `count` bytes, rounding up so that `parse_size` reads back at least `count`."""
     for unit, name in ((MIB, "MiB"), (KIB, "KiB")):
         if count >= unit:
             return f"{round_up(count, unit) // unit}{name}"

@@ -1,4 +1,4 @@
-"""Counting the tensor bytes that some code holds. The only user of torch's dispatch modes."""
+"""Counting of the tensor bytes that code holds. No other module uses torch's dispatch modes."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,16 +16,17 @@ except ImportError:
 
 
 class TensorTracker:
-    """Bytes in the storages that were made under `watch` and are still alive."""
+    """A count of the bytes in storages that were created under `watch` and are still alive."""
 
     def __init__(self) -> None:
         self.live_bytes = 0
         self.peak_bytes = 0
-        # The public mode sees neither inside composite operations nor the backward pass.
+        # The fallback, TorchFunctionMode, misses the backward pass and composite ops' internals.
         self.sees_everything = TorchDispatchMode is not None
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def watch(self) -> AbstractContextManager[object]:
+        """Return a context manager that counts the storages which operations create inside it."""
         tracker = self
 
         def observe(
@@ -42,13 +43,13 @@ class TensorTracker:
             return result
 
         if self.sees_everything:
-            # By default a mode wraps itself for the compiler, and importing that takes 100 MiB.
+            # By default a mode wraps itself for torch's compiler, whose import takes 100 MiB.
             members = {"__torch_dispatch__": observe, "_should_skip_dynamo": lambda: False}
             return type("Watch", (TorchDispatchMode,), members)()  # type: ignore[no-any-return]
         return type("Watch", (TorchFunctionMode,), {"__torch_function__": observe})()  # type: ignore[no-any-return]
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Called for each operation that is watched."""
+        """Run one watched operation. Subclasses override this method to intercept operations."""
         return func(*args, **kwargs)
 
     def _count(self, storage: torch.UntypedStorage) -> None:
@@ -63,6 +64,7 @@ class TensorTracker:
 
 
 def storages(value: object) -> Iterator[torch.UntypedStorage]:
+    """Yield the storage of each strided tensor in `value`, descending into tuples and lists."""
     if isinstance(value, tuple | list):
         for item in value:
             yield from storages(item)

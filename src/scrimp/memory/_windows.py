@@ -1,4 +1,4 @@
-"""Going through a long array a window at a time, so that nothing as long is ever made."""
+"""Iteration over a long array in fixed-size windows, which avoids full-length temporaries."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ WINDOW = 2**18  # elements
 
 
 class Offloaded(ABC):
-    """A flat array that is kept outside the budget, and reached only through `windows`."""
+    """A flat array that is stored outside the budget and accessed only through `windows`."""
 
     def __init__(self, count: int, dtype: torch.dtype, device: torch.device) -> None:
         self.count, self.dtype, self.device = count, dtype, device
@@ -26,7 +26,11 @@ Array = Tensor | Offloaded
 
 
 def windows(array: Array, *, changing: bool = False) -> Iterator[Tensor]:
-    """Each window is valid until the next. If it is `changing`, iterate to the very end."""
+    """Yield consecutive flat slices of `array`, each valid until the next is yielded.
+
+    With `changing`, each window of an offloaded array is written back when the iterator advances,
+    so the caller must exhaust the iterator.
+    """
     if isinstance(array, Tensor):
         flat = array.view(-1)
         yield from (flat[start : start + WINDOW] for start in range(0, len(flat), WINDOW))
@@ -40,7 +44,7 @@ def windows(array: Array, *, changing: bool = False) -> Iterator[Tensor]:
 
 
 def sum_of_squares(tensor: Tensor) -> float:
-    """By windows, because one fp32 sum over millions of squares loses several digits."""
+    """Sum the squares window by window, because one fp32 sum of millions loses several digits."""
     exact = torch.promote_types(tensor.dtype, torch.float32)
     parts = (window.to(exact) for window in windows(tensor.contiguous()))
     squares = [part.dot(part) for part in parts]

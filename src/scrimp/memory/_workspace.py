@@ -1,4 +1,4 @@
-"""One block of scratch memory for each device, lent to whoever needs it."""
+"""One reusable block of scratch memory for each device."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -12,11 +12,15 @@ from scrimp.memory._devices import Device, DeviceName, get_device
 
 
 class Workspace:
-    """Scratch that grows to the largest request, never to their sum.
+    """A block of scratch memory that grows to the largest request, never to the sum of requests.
 
-    A loan's contents are undefined at the start and lost at the end. A borrower that arrives
-    while the block is out, from a nested call or another thread, gets memory of its own for the
-    length of its loan. On CUDA, a borrower's stream waits for the previous borrower's work.
+    Get a device's workspace from `scrimp.workspace`. Borrowed memory has undefined contents at the
+    start of a loan, and loses its contents at the end. If the block is already on loan, a nested
+    call or another thread gets a separate allocation that lasts for its own loan. On CUDA, a
+    borrower's stream waits for the previous borrower's work.
+
+    Args:
+        device: The device that holds the block.
     """
 
     def __init__(self, device: Device) -> None:
@@ -27,13 +31,23 @@ class Workspace:
 
     @property
     def nbytes(self) -> int:
-        """The size of the block that is kept between loans."""
+        """The size in bytes of the block that is kept between loans, or 0 if there is none."""
         block = self._block
         return 0 if block is None else block.numel()
 
     @contextmanager
     def borrow(self, nbytes: int) -> Iterator[Tensor]:
-        """Lend a 1-D uint8 tensor of `nbytes` for the length of the block."""
+        """Lend scratch memory for the duration of a `with` block.
+
+        Args:
+            nbytes: The number of bytes to borrow.
+
+        Yields:
+            An uninitialised 1-D uint8 tensor of `nbytes` elements on the workspace's device.
+
+        Raises:
+            InputError: If `nbytes` is negative.
+        """
         if nbytes < 0:
             raise InputError(f"Cannot borrow {nbytes} bytes: the size must not be negative.")
         if not self._lent.acquire(blocking=False):
@@ -41,7 +55,7 @@ class Workspace:
             return
         try:
             if self._block is None or self.nbytes < nbytes:
-                self._drop()  # first, so that the old and the new are never held together
+                self._drop()  # free the old block first, so that both are never held at once
                 self._block = self._allocate(nbytes)
             self._follow_last_loan()
             try:
@@ -53,7 +67,7 @@ class Workspace:
             self._lent.release()
 
     def release(self) -> None:
-        """Give the block back to the system, unless it is out on loan."""
+        """Return the block's memory to the system. Do nothing if the block is on loan."""
         if self._lent.acquire(blocking=False):
             try:
                 self._drop()
@@ -66,7 +80,7 @@ class Workspace:
             self._device.release_cached()
 
     def _allocate(self, nbytes: int) -> Tensor:
-        with torch.inference_mode(False):  # or later borrowers outside it could not write
+        with torch.inference_mode(False):  # inference tensors are read-only outside that mode
             return torch.empty(nbytes, dtype=torch.uint8, device=self._device.torch)
 
 
@@ -74,6 +88,16 @@ _workspaces: dict[Device, Workspace] = {}
 
 
 def workspace(device: DeviceName = "cpu") -> Workspace:
-    """The workspace of `device`."""
+    """Return the scratch memory that the whole process shares on `device`.
+
+    Args:
+        device: "cpu", "cuda", "cuda:N", "auto" or a `torch.device`.
+
+    Returns:
+        The device's `Workspace`. Every call for the same device returns the same object.
+
+    Raises:
+        InputError: If `device` is not the CPU or an available CUDA GPU.
+    """
     target = get_device(device)
     return _workspaces.setdefault(target, Workspace(target))

@@ -15,9 +15,10 @@ _TINY = 1e-30
 
 
 class Adafactor:
-    """Equals `torch.optim.Adafactor`, but a step does not grow with the size of its weight.
+    """The same update as `torch.optim.Adafactor`, but not scaled by the size of the weight.
 
-    So `--lr` means what it does for AdamW. The state is small, and every rank keeps all of it.
+    As a result, `--lr` means the same as for AdamW. The state is small, so every rank keeps all
+    of it.
     """
 
     def __init__(self, dense: FlatParameters, zeros: Zeros) -> None:
@@ -46,7 +47,10 @@ class Adafactor:
 
 
 def _divide_by_factors_(grad: Tensor, state: Tensor, share: float) -> None:
-    """Bring the mean squares of the rows and the columns up to date, and scale `grad` by them."""
+    """Update the row and column mean squares in `state`, and normalise `grad` by them in place.
+
+    `share` is the weight of the new gradient in the moving averages.
+    """
     rows, columns = torch.split(state, list(grad.shape))
     height, sums = max(1, WINDOW // grad.shape[1]), torch.zeros_like(columns)
     for block, means in zip(torch.split(grad, height), torch.split(rows, height), strict=True):

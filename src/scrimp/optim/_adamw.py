@@ -16,7 +16,7 @@ _fused_adamw = getattr(torch, "_fused_adamw_", None)
 
 
 class AdamW:
-    """Equals `torch.optim.AdamW`. Each rank keeps the moments of its own section."""
+    """The same update as `torch.optim.AdamW`. Each rank keeps its own ZeRO-1 shard of moments."""
 
     def __init__(self, dense: FlatParameters, zeros: Zeros) -> None:
         self._dense = dense
@@ -44,7 +44,7 @@ class AdamW:
 def adamw_(
     value: Tensor, grad: Tensor, mean: Tensor, square: Tensor, rate: float, decay: float, step: int
 ) -> None:
-    """Equals one step of `torch.optim.AdamW`. `step` counts from 1."""
+    """Apply one step of `torch.optim.AdamW` in place. `step` counts from 1."""
     if _fused_adamw is not None:
         _fused_adamw(
             [value],

@@ -13,10 +13,12 @@ _GOLDEN = 0.6180339887498949
 
 
 class _Moment:
-    """A code stands for its block's scale times (code / top) ** 2 ** `roots`, with its sign.
+    """One Adam moment, quantised to 8-bit codes with one scale for each block.
 
-    The power spends most codes on small values. Rounding is dithered over the updates, or a small
-    value, which changes by less than one code at a time, would never decay.
+    A code stands for its block's scale times (code / top) ** 2 ** `roots`, with the code's sign,
+    where top is the largest code. The power spends most codes on small values. Rounding is
+    dithered over the updates. Otherwise a small value, which changes by less than one code in an
+    update, would never decay.
     """
 
     def __init__(self, dense: FlatParameters, zeros: Zeros, dtype: torch.dtype, roots: int) -> None:
@@ -26,19 +28,21 @@ class _Moment:
         self._top, self._roots, self._signed = torch.iinfo(dtype).max, roots, dtype.is_signed
 
     def decode(self, codes: Tensor, start: int) -> Tensor:
+        """Return the fp32 values of `codes`, a window that begins at element `start`."""
         values = codes.view(-1, BLOCK).float().div_(self._top)
         for _ in range(self._roots):
             values.mul_(values.abs())
         return values.mul_(self._scales_of(codes, start)).view(-1)
 
     def encode_(self, values: Tensor, codes: Tensor, start: int, step: int) -> None:
+        """Quantise `values` into `codes`, and update the scales of their blocks."""
         values, scales = values.view(-1, BLOCK), self._scales_of(codes, start)
         sizes = values.abs()
         torch.amax(sizes, 1, keepdim=True, out=scales)
         sizes.div_(scales.clamp(min=torch.finfo().tiny))
         for _ in range(self._roots):
             sizes.sqrt_()
-        # A second moment of 0 under a first one that is not would make a huge step.
+        # Unsigned codes stay above 0: a zero second moment with a non-zero first gives a huge step.
         sizes.mul_(self._top).add_(step * _GOLDEN % 1).floor_().clamp_(1 - self._signed, self._top)
         codes.copy_(sizes.copysign_(values).view(-1))
 
@@ -54,7 +58,10 @@ class _Moment:
 
 
 class AdamW8bit:
-    """Each update is exact, from the rounded moments. Transient: three windows."""
+    """AdamW that computes each update exactly from the quantised moments.
+
+    An update needs three windows of temporary memory.
+    """
 
     def __init__(self, dense: FlatParameters, zeros: Zeros) -> None:
         self._dense = dense
@@ -77,7 +84,7 @@ class AdamW8bit:
             adamw_(value, grad, mean[: len(value)], square[: len(value)], rate, decay, step)
             self._mean.encode_(mean, mean_codes, start, step)
             self._square.encode_(square, square_codes, start, step)
-            del mean, square  # before the next two are made
+            del mean, square  # free them before the next window is decoded
         dense.ranks.all_gather_(dense.values, dense.shard_sizes)
 
     def saved(self) -> list[Saved]:

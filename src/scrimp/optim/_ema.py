@@ -1,4 +1,4 @@
-"""A moving average of the weights, kept as the optimizer's moments are."""
+"""An exponential moving average (EMA) of the weights, stored like the optimizer's moments."""
 
 from collections.abc import Iterator, Mapping
 
@@ -12,9 +12,9 @@ from scrimp.sparse._shard import Shard
 
 
 class EMA:
-    """Exponential, over about the last `updates`, or the last ninth of the run if that is less.
+    """An average over about the last `updates` updates, or the last ninth of the run if shorter.
 
-    Each rank keeps that of its own section. Transient: two windows.
+    Each rank keeps the average of its own shard. It needs two windows of temporary memory.
     """
 
     def __init__(
@@ -34,7 +34,7 @@ class EMA:
             mean.lerp_(value, share)
 
     def swap(self) -> None:
-        """Exchange the weights and their average, so that neither needs a third copy."""
+        """Exchange the weights and their EMA in place, which avoids a third copy."""
         for value, mean in self._windows():
             held = value.clone()
             value.copy_(mean)
@@ -49,6 +49,7 @@ class EMA:
         return [part.under("average") for part in (dense, *embeddings)]
 
     def _windows(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield matching windows of this rank's weights and of their EMA."""
         embeddings = (
             (self._shards[name].weight, mean) for name, mean in self._embedding_means.items()
         )

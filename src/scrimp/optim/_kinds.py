@@ -1,4 +1,4 @@
-"""The optimizers by name, and the size of their state. Plain arithmetic, for the planner too."""
+"""The optimizers' names and state sizes. This is plain arithmetic, which the planner uses too."""
 
 import math
 from collections.abc import Iterable
@@ -8,21 +8,21 @@ from scrimp.distributed._launch import even_split
 
 Kind = Literal["adamw", "adamw8bit", "adafactor"]
 
-BLOCK = 256  # elements that share a scale in 8 bits
+BLOCK = 256  # elements that share one scale in 8-bit AdamW
 
 
 def shard_sizes(count: int, ranks: int) -> list[int]:
-    """Each rank's share of the dense weights. No block is split."""
+    """Return the size of each rank's ZeRO-1 shard of the dense weights. No block is split."""
     return even_split(count, ranks, BLOCK)
 
 
 def factors(shape: tuple[int, ...]) -> int:
-    """Numbers that Adafactor keeps for a weight: a matrix's row and column means, or a vector."""
+    """Return the size of Adafactor's state: a matrix's rows plus columns, or a vector's length."""
     return sum(shape)
 
 
 def state_bytes(kind: Kind, shapes: Iterable[tuple[int, ...]], ranks: int) -> tuple[int, int]:
-    """On one rank: what could be streamed, and what could not."""
+    """Return one rank's bytes of optimizer state as (can be offloaded, must stay in memory)."""
     if kind == "adafactor":
         return 0, 4 * sum(map(factors, shapes))
     own = shard_sizes(sum(map(math.prod, shapes)), ranks)[0]

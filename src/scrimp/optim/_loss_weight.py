@@ -1,4 +1,4 @@
-"""The weight of one objective, as a function of the update's number."""
+"""The loss weight of one objective, as a function of the update number."""
 
 import math
 from bisect import bisect_right
@@ -8,13 +8,13 @@ from itertools import pairwise
 
 @dataclass(frozen=True)
 class LossWeight:
-    """Linear between its points, and constant before the first and after the last."""
+    """A weight that is linear between its points, and constant outside them."""
 
-    points: tuple[tuple[int, float], ...]  # each an update and its weight
+    points: tuple[tuple[int, float], ...]  # (update number, weight) pairs
 
     @staticmethod
     def parse(text: str) -> "LossWeight":
-        """Read `0.5` or `0:1,1000:0.1`. Raises `ValueError` for anything else."""
+        """Parse text like `0.5` or `0:1,1000:0.1`. Raise `ValueError` for anything else."""
         parts = (part.split(":") for part in (text if ":" in text else f"0:{text}").split(","))
         points = tuple((int(step), float(weight)) for step, weight in parts)
         rising = all(a[0] < b[0] for a, b in pairwise(points))
@@ -31,10 +31,12 @@ class LossWeight:
         return not any(weight for _, weight in self.points)
 
     def is_zero_until(self, last: int) -> bool:
+        """Return whether the weight is zero at every update from 1 to `last`."""
         corners = (step for step, _ in self.points if 1 < step < last)
         return not any(map(self.at, (1, *corners, last)))
 
     def at(self, step: int) -> float:
+        """Return the weight at update `step`."""
         after = bisect_right(self.points, (step, math.inf))
         if after in (0, len(self.points)):
             return self.points[max(0, after - 1)][1]

@@ -1,4 +1,4 @@
-"""One update of a whole model, by one rank or several."""
+"""The optimizer step for a whole model, on one rank or several."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -24,9 +24,10 @@ _RULES: dict[Kind, Callable[[FlatParameters, Zeros], Rule]] = {
 
 
 class Optimizer:
-    """Equals summing the ranks' gradients, `clip_grad_norm_`, and one step of its `kind`.
+    """An optimizer that sums the ranks' gradients, clips them and takes one step of `kind`.
 
-    Sharded tables always get `torch.optim.SparseAdam`, which has no weight decay.
+    Clipping matches `clip_grad_norm_`. Sharded embeddings always get the update of
+    `torch.optim.SparseAdam`, which has no weight decay.
     """
 
     def __init__(
@@ -49,7 +50,7 @@ class Optimizer:
         self.steps = 0
 
     def step(self, rate: float) -> float:
-        """Apply the gradients and return their norm. If that is not finite, nothing changes."""
+        """Apply the gradients and return their norm. Skip the update if the norm is not finite."""
         dense = self._dense
         dense.ranks.reduce_scatter_(dense.grads, dense.shard_sizes)
         own = [dense.own(dense.grads), *(shard.gradient.values for shard in self._shards.values())]
@@ -68,8 +69,10 @@ class Optimizer:
         return norm
 
     def held_bytes(self) -> int:
+        """Return the bytes of this rank's optimizer and EMA state that are not offloaded."""
         return sum(part.local.nbytes for part in self.saved() if isinstance(part.local, Tensor))
 
     def saved(self) -> list[Saved]:
+        """Return the optimizer and EMA state that a checkpoint stores."""
         rows = [part for name, rule in self._row_rules.items() for part in rule.saved(name)]
         return self._rule.saved() + rows + (self.ema.saved() if self.ema else [])

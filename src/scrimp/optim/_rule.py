@@ -1,4 +1,4 @@
-"""What `Optimizer` asks of each kind of update."""
+"""The interface between `Optimizer` and each update rule."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ from scrimp.distributed._group import Ranks
 from scrimp.memory._windows import Array
 from scrimp.optim._kinds import shard_sizes
 
-Zeros = Callable[[int, torch.dtype], Array]  # makes room for state, in memory or streamed
+Zeros = Callable[[int, torch.dtype], Array]  # allocates zeroed state, in memory or offloaded
 
 
 @dataclass(frozen=True)
 class FlatParameters:
-    """The weights that every rank holds, end to end, and their gradients."""
+    """The dense weights, which every rank holds in one flat buffer, and their gradients."""
 
     shapes: Mapping[str, tuple[int, ...]]
     values: Tensor
@@ -29,11 +29,17 @@ class FlatParameters:
         return shard_sizes(len(self.values), self.ranks.size)
 
     def own(self, flat: Tensor) -> Tensor:
+        """Return this rank's ZeRO-1 shard of `flat`."""
         return torch.split(flat, self.shard_sizes)[self.ranks.rank]
 
 
 class Rule(Protocol):
+    """An update rule for the dense weights, together with its state."""
+
     def apply(self, rate: float, decay: float, step: int) -> None:
-        """Each rank has the gradient of its own section, and ends with all the new values."""
+        """Update the weights.
+
+        Each rank starts with the summed gradient of its own shard, and ends with all new weights.
+        """
 
     def saved(self) -> list[Saved]: ...

@@ -1,4 +1,4 @@
-"""The learning rate as a function of the update's number, and of nothing else."""
+"""The learning rate as a function of the update number alone."""
 
 import math
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ class Schedule:
 
     peak: float
     warmup: int  # updates; 0 also turns the decay off
-    cooldown: float  # a share of `total`
+    cooldown: float  # a fraction of `total`
     total: int | None  # None if the run has no set length, and so no cool-down
 
     def rate(self, step: int) -> float:
-        """The rate of update `step`, counted from 1."""
+        """Return the learning rate of update `step`, counted from 1."""
         rate = self.peak
         if self.warmup:
             rate *= min(step / self.warmup, math.sqrt(self.warmup / step))

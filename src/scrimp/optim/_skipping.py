@@ -1,4 +1,4 @@
-"""What follows from a gradient that is not finite."""
+"""Reporting of updates that are skipped because their gradient is not finite."""
 
 import logging
 
@@ -9,7 +9,7 @@ _log = logging.getLogger("scrimp")
 
 
 def report_skipped(gradient: str, so_far: int, in_a_row: int, way_out: str) -> None:
-    """Warn of an update that was left out, and end a run that has diverged."""
+    """Warn of a skipped update, and raise `ScrimpError` if too many in a row were skipped."""
     _log.warning(
         f"{gradient} is not finite, so the weights stay as they were ({so_far} skipped so far)."
     )

@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves either the old contents or the new."""
+"""Atomic file writes: a crash leaves either the old contents or the new."""
 
 import os
 import zlib
@@ -26,7 +26,7 @@ def writing_to(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of `path` once the block ends and it is on disk."""
+    """Open a temporary file that is synced to disk and replaces `path` when the block ends."""
     partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
     with writing_to(path):
         try:
@@ -37,7 +37,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-        if os.name == "posix":  # elsewhere a folder cannot be opened
+        if os.name == "posix":  # other systems cannot open a folder to sync it
             folder = os.open(path.parent, os.O_RDONLY)
             try:
                 os.fsync(folder)
@@ -46,6 +46,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_whole(path: Path, contents: bytes) -> None:
+    """Replace the contents of `path` atomically."""
     with replacing(path) as file:
         file.write(contents)
 

@@ -1,4 +1,4 @@
-"""Randomness as a pure function of a key, so that it needs no state and survives any resume."""
+"""Random numbers as a pure function of a key, so that a resumed run needs no generator state."""
 
 from enum import IntEnum, unique
 
@@ -20,7 +20,7 @@ class Stream(IntEnum):
 
 
 def keyed_bits(*key: int | NDArray[np.integer]) -> NDArray[np.uint64]:
-    """64 well-mixed bits for each key. Array parts broadcast against each other.
+    """Return 64 well-mixed bits for each key. Array parts of `key` broadcast together.
 
     Every part goes through the SplitMix64 finaliser (Steele, Lea and Flood, 2014). Data order
     and dropout masks depend on these exact bits: changing them changes how saved runs continue.
@@ -36,10 +36,10 @@ def keyed_bits(*key: int | NDArray[np.integer]) -> NDArray[np.uint64]:
 
 
 def keyed_uniform(*key: int | NDArray[np.integer]) -> NDArray[np.float64]:
-    """A number in [0, 1) for each key."""
+    """Return a uniform number in [0, 1) for each key."""
     return (keyed_bits(*key) >> np.uint64(11)).astype(np.float64) / 2**53
 
 
 def keyed_order(count: int, *key: int) -> NDArray[np.intp]:
-    """A permutation of `range(count)`."""
+    """Return the permutation of `range(count)` that `key` determines."""
     return np.argsort(keyed_bits(*key, np.arange(count)), kind="stable")

@@ -1,4 +1,4 @@
-"""Holding a folder for one process. The system lets go however the process ends."""
+"""An exclusive lock on a folder, which the system releases however the process ends."""
 
 import logging
 import os
@@ -11,7 +11,10 @@ _log = logging.getLogger("scrimp")
 
 @contextmanager
 def locked(folder: Path) -> Iterator[bool]:
-    """False if another process holds it. Where there are no locks, it warns and goes on."""
+    """Try to lock `folder`, and yield False if another process holds the lock.
+
+    Where locks are not supported, log a warning and yield True.
+    """
     with ExitStack() as stack:
         is_ours = True
         try:

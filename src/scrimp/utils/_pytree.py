@@ -1,4 +1,4 @@
-"""Batches as people build them: tensors inside tuples, lists, mappings and dataclasses."""
+"""Traversal of nested batches: tensors inside tuples, lists, mappings and dataclasses."""
 
 import copy
 import sys
@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 
 def map_tensors(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """A batch of the same types, with each tensor changed and all else as it was."""
+    """Return a batch of the same structure, with `change` applied to each tensor only."""
 
     def changed(leaf: Tensor | PackedSequence) -> Tensor | PackedSequence:
         if isinstance(leaf, Tensor):
@@ -24,6 +24,10 @@ def map_tensors(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 def map_leaves(batch: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any], bool]) -> Any:
+    """Return a batch of the same structure, with `change` applied wherever `is_leaf` is true.
+
+    A read-only mapping becomes a dict.
+    """
     if is_leaf(batch):
         return change(batch)
     children = {key: map_leaves(child, change, is_leaf) for key, child in _children(batch)}
@@ -39,12 +43,12 @@ def map_leaves(batch: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any]
         if isinstance(changed, MutableMapping):
             changed[key] = child
         else:
-            object.__setattr__(changed, key, child)  # it may be frozen
+            object.__setattr__(changed, key, child)  # the dataclass may be frozen
     return changed
 
 
 def batch_bytes(batch: Any) -> int:
-    """Of its tensors, arrays and text."""
+    """Return the total bytes of the tensors, arrays and strings in `batch`."""
     if isinstance(batch, Tensor):
         if batch.is_sparse:
             batch = batch.coalesce()
@@ -58,6 +62,7 @@ def batch_bytes(batch: Any) -> int:
 
 
 def _children(node: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield the (key, child) pairs of a container, or nothing for any other object."""
     if isinstance(node, Mapping):
         yield from node.items()
     elif isinstance(node, tuple | list):
