@@ -43,7 +43,7 @@ def draw_lengths(data, longest):
 
 
 def shapes(lengths, spans):
-    """The shape of each span, once they are known to cover the batch exactly."""
+    """Check that the spans cover the batch exactly, and return the shape of each."""
     indices = range(len(lengths[0]))
     assert [index for span in spans for index in indices[span]] == list(indices)
     sides = ((lengths[0][span], lengths[1][span]) for span in spans)
@@ -99,7 +99,7 @@ def test_any_search_fits_any_budget_from_the_minimum_up(model, machine, spare, b
         assert model.search_bytes(shape, plan.tiling, beam) <= plan.workspace_bytes
 
 
-def test_room_is_used_to_avoid_cutting_and_recomputing():
+def test_spare_memory_is_used_to_avoid_splitting_and_checkpointing():
     model = footprint_of(make_spec(dim=256, ffn=1024, heads=4, encoder_layers=6), torch.float32)
     machine, size = Machine(0, 0, 1, is_host=True), BatchSize(2048, "tokens")
     tight, roomy = (
@@ -111,24 +111,24 @@ def test_room_is_used_to_avoid_cutting_and_recomputing():
     assert all(micro_batch.recomputed for micro_batch in tight.split_for_training(lengths))
 
 
-def test_a_wobbling_measurement_gives_one_figure(tmp_path, monkeypatch):
+def test_a_noisy_measurement_gives_one_estimate(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     for first in range(800, 880, 3):
-        figure = stable_estimate(f"from{first}", first, 80)
-        assert {stable_estimate(f"from{first}", first + d, 80) for d in (40, -39, 1, 0)} == {figure}
-        assert stable_estimate(f"from{first}", figure + 1, 80) > figure
+        stable = stable_estimate(f"from{first}", first, 80)
+        assert {stable_estimate(f"from{first}", first + d, 80) for d in (40, -39, 1, 0)} == {stable}
+        assert stable_estimate(f"from{first}", stable + 1, 80) > stable
 
 
-def test_a_figure_for_later_holds_for_a_slightly_larger_process(tmp_path, monkeypatch):
+def test_an_estimate_for_later_holds_for_a_slightly_larger_process(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     for planning in range(740, 820, 3):
         name = f"at{planning}"
         assert stable_estimate(name, 750, 80) == 800
-        figure = stable_estimate(name, planning, 80, for_later=True)
-        assert {stable_estimate(name, planning + d, 80) for d in (20, -19, 0)} == {figure}
+        stable = stable_estimate(name, planning, 80, for_later=True)
+        assert {stable_estimate(name, planning + d, 80) for d in (20, -19, 0)} == {stable}
 
 
-def test_an_earlier_figure_holds_even_with_no_cache(tmp_path, monkeypatch):
+def test_an_earlier_estimate_holds_even_with_no_cache(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     assert [stable_estimate("x", 790, 80, earlier) for earlier in (None, 800, 720)] == [

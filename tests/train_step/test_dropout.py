@@ -29,7 +29,7 @@ def test_masks_keep_their_share_and_follow_torchs_seed():
     assert torch.equal(mask((1001, 999)), first)
 
 
-def test_dropout_equals_a_product_with_its_mask():
+def test_dropout_equals_multiplying_by_its_mask():
     x = torch.randn(9, 5).requires_grad_()
     options = {"p": 0.3, "training": True, "inplace": False}
     ours = with_gradients(lambda: leaner(F.dropout, (x.T,), options), x)

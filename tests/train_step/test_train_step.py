@@ -29,7 +29,7 @@ from tests.support import MIB, on_ranks, run_python
 
 
 def force(patch, micro_batches, level=0):
-    """Measure as usual, but then run in so many pieces, with that rung's blocks recomputed."""
+    """Measure as usual, but force the number of micro-batches and the checkpointing level."""
 
     def chosen(measure, shares, rows, room, *, splittable):
         at = range(len(shares))[level]
@@ -127,7 +127,7 @@ def assert_trains_as_plain(model, loss, batches, make=sgd, clip=None, around=nul
     return step
 
 
-@pytest.mark.parametrize(("pieces", "rung"), [(1, 0), (7, 0), (3, 2), (2, -1)])
+@pytest.mark.parametrize(("micro_batches", "level"), [(1, 0), (7, 0), (3, 2), (2, -1)])
 def test_any_plan_equals_the_plain_update(device, monkeypatch, micro_batches, level):
     force(monkeypatch, micro_batches, level)
     batches = [tagged(device=device), dict(zip("xy", tagged(device=device), strict=True))]
@@ -136,8 +136,8 @@ def test_any_plan_equals_the_plain_update(device, monkeypatch, micro_batches, le
     assert plan.recomputed == tuple(f"blocks.{n}" for n in range({0: 0, 2: 2, -1: 4}[level]))
 
 
-@pytest.mark.parametrize("rung", [0, 1, -1])
-def test_dropout_under_recomputation_and_a_frozen_table(monkeypatch, level):
+@pytest.mark.parametrize("level", [0, 1, -1])
+def test_dropout_under_recomputation_and_a_frozen_embedding(monkeypatch, level):
     force(monkeypatch, 1, level)
     model = Tagger(dropout=0.5)
     model.table.requires_grad_(False)
@@ -188,7 +188,7 @@ def test_sparse_gradients_and_autocast(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("rung", [0, 4, -1])
+@pytest.mark.parametrize("level", [0, 4, -1])
 def test_batch_norm_is_never_split_and_its_statistics_move_once(monkeypatch, level):
     force(monkeypatch, 4, level)
     batches = [(torch.randn(8, 3, 5, 5), torch.arange(8) % 4) for _ in range(2)]
@@ -292,7 +292,7 @@ def test_repeated_blocks_are_found_in_lists_stages_and_attributes():
     assert checkpointing_levels(nn.Linear(2, 2)) == [()]
 
 
-def test_batches_are_cut_with_their_types_and_lists():
+def test_batches_are_split_with_their_types_and_lists():
     Pair = namedtuple("Pair", "x rest")
     batch = Pair(torch.arange(3), {"ids": ["a", "b", "c"], "all": torch.ones(1, 2), "k": 5})
     x, rest = part = RowBatch(batch).rows(slice(1, 3))
@@ -302,7 +302,7 @@ def test_batches_are_cut_with_their_types_and_lists():
 
 
 @pytest.mark.parametrize("kind", ["conv", "lstm", "attention"])
-def test_a_pass_with_no_room_is_priced_like_a_real_one_and_changes_nothing(kind):
+def test_a_pass_on_fake_tensors_is_measured_like_a_real_one_and_changes_nothing(kind):
     model, x = {
         "conv": lambda: (conv_net(), torch.randn(4, 3, 80, 80)),
         "lstm": lambda: (nn.LSTM(64, 64, batch_first=True), torch.randn(4, 300, 64)),
@@ -331,7 +331,7 @@ def test_a_pass_with_no_room_is_priced_like_a_real_one_and_changes_nothing(kind)
     assert not model.caches
 
 
-def test_a_batch_that_costs_more_than_its_first_row_says_is_cut_finer(monkeypatch):
+def test_a_batch_that_costs_more_than_its_first_row_says_is_split_further(monkeypatch):
     def loss(model, lengths):
         wide = torch.ones(len(lengths), int(lengths.max()), 2)
         return model(wide).tanh().sum() / lengths.max(), len(lengths)

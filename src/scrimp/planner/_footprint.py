@@ -6,7 +6,7 @@ from scrimp.ops._geometry import Tiling
 
 
 class Shape(NamedTuple):
-    """The size of some sentence pairs, end tokens included."""
+    """The size of a group of sentence pairs, end tokens included."""
 
     sentences: int
     source_tokens: int
@@ -20,7 +20,7 @@ class Shape(NamedTuple):
 
 
 class Footprint(Protocol):
-    """A model's memory in bytes. Every figure is an upper bound, and grows with its arguments."""
+    """A model's memory in bytes. Every result is an upper bound that grows with the arguments."""
 
     @property
     def parameters(self) -> int: ...
@@ -30,27 +30,27 @@ class Footprint(Protocol):
 
     @property
     def dim(self) -> int:
-        """The width of the tables."""
+        """The embedding dimension."""
 
     @property
     def largest_block(self) -> int:
-        """Elements in the largest part of a weight that one matrix product reads."""
+        """The number of elements in the largest part of a weight that one matmul reads."""
 
     @property
     def blocks(self) -> int:
-        """How many parts of the model can be recomputed instead of kept."""
+        """The number of blocks to which activation checkpointing can apply."""
 
     def weight_bytes(self) -> int:
-        """The parameters, any bf16 copy of them, and constant tables."""
+        """Return the bytes of the parameters, any bf16 copy of them, and constant tensors."""
 
     def kernels(self, tiling: Tiling) -> int:
-        """Distinct shapes among the matrix products of a forward pass."""
+        """Return the number of distinct matmul shapes in a forward pass."""
 
     def training_bytes(self, shape: Shape, tiling: Tiling, recomputed: int, loss_rows: int) -> int:
-        """Workspace for a forward and a backward pass."""
+        """Return the workspace needed for a forward and a backward pass."""
 
     def scoring_bytes(self, shape: Shape, tiling: Tiling, loss_rows: int) -> int:
-        """Workspace for the loss alone."""
+        """Return the workspace needed to compute the loss without gradients."""
 
     def search_bytes(self, shape: Shape, tiling: Tiling, beam: int) -> int:
-        """Workspace for a search that runs for all of `shape.longest_target` steps."""
+        """Return the workspace needed for a search that runs all `shape.longest_target` steps."""

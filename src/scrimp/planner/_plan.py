@@ -1,4 +1,4 @@
-"""A plan: the memory of a run by part, and how it cuts any batch to fit."""
+"""The memory plan of a run, which splits any batch into micro-batches that fit."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -12,23 +12,25 @@ from scrimp.ops._geometry import Tiling
 from scrimp.planner._footprint import Footprint, Shape
 
 FEWEST_LOSS_ROWS = 64
-_CHUNK_COST = 0.1  # of one more chunk of the loss, against one more piece
-_RECOMPUTE_COST = 0.25  # of a block's forward and backward; its output projection is not redone
+_CHUNK_COST = 0.1  # the cost of one more loss chunk, relative to one more micro-batch
+_RECOMPUTE_COST = 0.25  # share of a block's forward and backward; its output projection runs once
 
 
 class MicroBatch(NamedTuple):
-    """One micro-batch."""
+    """A span of a batch, and the settings with which it fits in the workspace."""
 
-    span: slice  # of the batch's sentences
-    recomputed: int  # blocks that are computed again in backward instead of kept
+    span: slice  # indexes the batch's sentences
+    recomputed: int  # the number of blocks that use activation checkpointing
     loss_rows: int  # rows of logits held at once
 
 
-Lengths = tuple[Sequence[int], Sequence[int]]  # of each source and each target
+Lengths = tuple[Sequence[int], Sequence[int]]  # the token counts of the sources and the targets
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The division of a memory budget between the parts of a run."""
+
     footprint: Footprint
     profile: DeviceProfile
     tiling: Tiling
@@ -37,10 +39,10 @@ class Plan:
     fixed_parts: dict[str, int]
     workspace_bytes: int
     smallest_workspace: int  # holds the worst single sentence of every phase
-    earlier_peak: int = 0  # of a phase that ends before this one begins
-    measured_runtime: int = 0  # before it was rounded up for `fixed_parts`
-    offloads: bool = False  # whether the optimizer's state waits outside the budget
-    in_memory_bytes: int = 0  # the smallest budget at which it does not
+    earlier_peak: int = 0  # the peak of a phase that ends before this one begins
+    measured_runtime: int = 0  # the runtime before it was rounded up for `fixed_parts`
+    offloads: bool = False  # whether the optimizer state is offloaded, outside the budget
+    in_memory_bytes: int = 0  # the smallest budget that needs no offloading
 
     @property
     def fits(self) -> bool:
@@ -48,6 +50,7 @@ class Plan:
 
     @property
     def parts(self) -> dict[str, int]:
+        """The bytes that each part of the run adds to the predicted peak."""
         parts = self.fixed_parts | {"workspace": self.workspace_bytes}
         beyond = self.earlier_peak - sum(parts.values())
         return parts | ({"start-up": beyond} if beyond > 0 else {})
@@ -57,22 +60,25 @@ class Plan:
         return sum(self.parts.values())
 
     def shrunk(self) -> "Plan | None":
-        """The same plan with half the workspace, or None if it can shrink no more."""
+        """Return this plan with half the workspace, or None if the workspace cannot shrink."""
         smaller = max(self.workspace_bytes // 2, self.smallest_workspace)
         return replace(self, workspace_bytes=smaller) if smaller < self.workspace_bytes else None
 
     def split_for_training(self, lengths: Lengths) -> list[MicroBatch]:
-        """The fastest way to run a batch: few pieces with recomputation, or more without."""
+        """Split a batch into the micro-batches that train fastest.
+
+        The choice is between few micro-batches with activation checkpointing, and more without.
+        """
         blocks = self.footprint.blocks
 
-        def longest_runs(recomputed: int) -> list[slice]:
+        def greedy_split(recomputed: int) -> list[slice]:
             return self._split(lengths, partial(self._trains, recomputed=recomputed))
 
-        plain = longest_runs(0)
+        plain = greedy_split(0)
         if len(plain) <= 1:
             return self._micro_batches(lengths, plain)
-        splits = [plain, *(longest_runs(n) for n in {blocks // 2, blocks} - {0})]
-        # Filling each piece in turn leaves a short last one, and the others recomputing for it.
+        splits = [plain, *(greedy_split(n) for n in {blocks // 2, blocks} - {0})]
+        # Equal micro-batches need less checkpointing than full ones followed by a small remainder.
         evened = [_even_split(lengths, count) for count in sorted({*map(len, splits)})]
         splits += [c for c in evened if all(self._trains(_shape(lengths, s), blocks) for s in c)]
         options = [self._micro_batches(lengths, spans) for spans in splits]
@@ -88,6 +94,8 @@ class Plan:
         return min(options, key=lambda micro_batches: sum(map(cost, micro_batches)))
 
     def split_for_scoring(self, lengths: Lengths) -> list[MicroBatch]:
+        """Split a batch into the largest micro-batches whose loss can be computed."""
+
         def fits(shape: Shape, loss_rows: int = FEWEST_LOSS_ROWS) -> bool:
             need = self.footprint.scoring_bytes(shape, self.tiling, loss_rows)
             return need <= self.workspace_bytes
@@ -100,7 +108,7 @@ class Plan:
         ]
 
     def split_for_search(self, lengths: Lengths, beam: int) -> list[slice]:
-        """Batches to search, given each source's length and its translation's longest."""
+        """Split sentences into search batches, given source lengths and output length limits."""
 
         def fits(shape: Shape) -> bool:
             return (
@@ -111,11 +119,12 @@ class Plan:
         return self._split(lengths, fits)
 
     def _trains(self, shape: Shape, recomputed: int, loss_rows: int = FEWEST_LOSS_ROWS) -> bool:
+        """Return whether a training pass with these settings fits in the workspace."""
         need = self.footprint.training_bytes(shape, self.tiling, recomputed, loss_rows)
         return need <= self.workspace_bytes
 
     def _micro_batches(self, lengths: Lengths, spans: list[slice]) -> list[MicroBatch]:
-        """Each with as little recomputation, and then as large chunks of the loss, as fit."""
+        """Give each span the least checkpointing, and then the largest loss chunk, that fit."""
         micro_batches = []
         for span in spans:
             fits = partial(self._trains, _shape(lengths, span))
@@ -125,13 +134,14 @@ class Plan:
         return micro_batches
 
     def _loss_rows(self) -> Iterator[int]:
+        """Yield the possible numbers of rows in a loss chunk, largest first."""
         rows = self.profile.loss_rows
         while rows >= FEWEST_LOSS_ROWS:
             yield rows
             rows //= 2
 
     def _split(self, lengths: Lengths, fits: Callable[[Shape], bool]) -> list[slice]:
-        """The longest runs of sentences that fit, one after another, and never an empty one."""
+        """Split a batch greedily into the longest spans that fit, of at least one sentence each."""
         count, spans, start = len(lengths[0]), [], 0
 
         def too_far(end: int) -> bool:
@@ -151,7 +161,7 @@ def _shape(lengths: Lengths, span: slice) -> Shape:
 
 
 def _even_split(lengths: Lengths, count: int) -> list[slice]:
-    """About so many, with about as many tokens each."""
+    """Split the batch into about `count` micro-batches with similar token counts."""
     ends = list(accumulate(map(sum, zip(*lengths, strict=True))))
     splits = {bisect_left(ends, ends[-1] * part / count) + 1 for part in range(1, count + 1)}
     return [slice(*pair) for pair in pairwise(sorted({0, *splits}))]

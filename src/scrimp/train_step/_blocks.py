@@ -1,4 +1,4 @@
-"""Finding a model's repeated blocks, and running some of them twice instead of keeping them."""
+"""Finding a model's repeated blocks, and applying activation checkpointing to some of them."""
 
 import math
 from collections import Counter
@@ -17,12 +17,12 @@ from scrimp.memory._sizes import MIB
 from scrimp.train_step._restoring import Buffers, replaced
 from scrimp.utils._pytree import map_tensors
 
-_LARGEST_BUFFER = MIB  # that a block copies; larger ones are tables and masks
+_LARGEST_BUFFER = MIB  # the largest that a block copies; larger ones are lookup tables and masks
 
 
 @dataclass(frozen=True)
 class Block:
-    """A module, or a run of the layers of a `Sequential`."""
+    """A unit of activation checkpointing: a module, or consecutive layers of a `Sequential`."""
 
     name: str
     module: nn.Module
@@ -30,9 +30,10 @@ class Block:
 
 
 def checkpointing_levels(model: nn.Module) -> list[tuple[Block, ...]]:
-    """Sets of blocks to recompute, from none to those that may save the most.
+    """Return the blocks to checkpoint at each level, from none to the set that may save the most.
 
-    The first blocks go first: by their turn in backward, all that came after them is freed.
+    The earliest blocks are checkpointed first: by the time the backward pass recomputes them, the
+    activations of all later blocks have been freed.
     """
     fine, coarse = (tuple(dict.fromkeys(_blocks(model, "", grouped=g))) for g in (False, True))
     levels = [fine[: math.ceil(len(fine) * quarters / 4)] for quarters in range(5)]
@@ -42,12 +43,13 @@ def checkpointing_levels(model: nn.Module) -> list[tuple[Block, ...]]:
 
 @contextmanager
 def checkpointing(blocks: Sequence[Block]) -> Iterator[None]:
+    """Apply activation checkpointing to `blocks` inside the context."""
     runs: dict[nn.Module, list[range]] = {}
     with ExitStack() as stack:
         for block in blocks:
             if block.layers is None:
-                twice = partial(_checkpointed, [block.module], block.module.forward)
-                stack.enter_context(replaced(block.module, "forward", twice))
+                wrapped = partial(_checkpointed, [block.module], block.module.forward)
+                stack.enter_context(replaced(block.module, "forward", wrapped))
             else:
                 runs.setdefault(block.module, []).append(block.layers)
         for module, ranges in runs.items():
@@ -57,7 +59,7 @@ def checkpointing(blocks: Sequence[Block]) -> Iterator[None]:
 
 
 def _blocks(module: nn.Module, name: str, *, grouped: bool) -> Iterator[Block]:
-    """With `grouped`, a `Sequential` of n blocks is cut into √n runs."""
+    """Yield the repeated blocks. With `grouped`, n blocks of a `Sequential` form √n groups."""
     children = [(f"{name}.{key}".lstrip("."), child) for key, child in module.named_children()]
     if _is_sequence(module) and not any(_is_stage(child) for _, child in children):
         layers = list(module)  # type: ignore[call-overload]
@@ -66,7 +68,7 @@ def _blocks(module: nn.Module, name: str, *, grouped: bool) -> Iterator[Block]:
         starts = starts[:: math.ceil(math.sqrt(len(starts)))] if grouped and starts else starts
         if len(starts) > 1:
             for start, end in pairwise([*starts, len(layers)]):
-                # A block is taken alone where it can be, as its owner may call the layers itself.
+                # Wrap a single module where possible, as its parent may call the layers directly.
                 if any(layers[start].children()) and (not grouped or end == start + 1):
                     yield Block(paths[layers[start]], layers[start])
                 else:
@@ -84,7 +86,7 @@ def _blocks(module: nn.Module, name: str, *, grouped: bool) -> Iterator[Block]:
 
 
 def _stem(model: nn.Module, first: Block) -> Iterator[Block]:
-    """Convolutions that come before the blocks, and so see the input at its full size."""
+    """Yield the convolutional modules before the first block, which see the full-size input."""
     covered = {model, first.module}
     for name, module in model.named_modules():
         if module is first.module:
@@ -98,12 +100,13 @@ def _stem(model: nn.Module, first: Block) -> Iterator[Block]:
 
 
 def _is_sequence(module: nn.Module) -> bool:
+    """Return whether the module is a `Sequential` with the standard `forward`."""
     plain = isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward
     return plain and "forward" not in vars(module)
 
 
 def _is_stage(module: nn.Module) -> bool:
-    """Whether it is mostly a list of blocks, which are then the better unit."""
+    """Return whether the module is mostly a list of blocks, each of which is a better unit."""
     for inner in (module, *module.children()):
         if _is_sequence(inner) or isinstance(inner, nn.ModuleList):
             blocks = [child for child in inner.children() if _matrices(child) > 1]
@@ -114,21 +117,27 @@ def _is_stage(module: nn.Module) -> bool:
 
 
 def _matrices(module: nn.Module) -> int:
+    """Count the module's parameters that have more than one dimension."""
     return sum(weight.dim() > 1 for weight in module.parameters())
 
 
 def _size(module: nn.Module) -> int:
+    """Count the elements of the module's parameters, excluding embeddings."""
     layers = (layer for layer in module.modules() if not isinstance(layer, nn.Embedding))
     return sum(weight.numel() for layer in layers for weight in layer.parameters(recurse=False))
 
 
 def _can_start(layer: nn.Module) -> bool:
-    """A block's input is kept, so its first layer must not be one that works in place."""
+    """Return whether a checkpointed block can start at this layer.
+
+    The layer needs a weight matrix, and must not start in place, as a block's input is saved.
+    """
     first = next(inner for inner in layer.modules() if not any(inner.children()))
     return _matrices(layer) > 0 and not (_is_sequence(layer) and getattr(first, "inplace", False))
 
 
 def _sequence(layers: list[nn.Module], runs: list[range], x: Any) -> Any:
+    """Run the layers in order, checkpointing each range in `runs`."""
     done = 0
     for run in runs:
         x, part = _chain(layers[done : run.start], x), layers[run.start : run.stop]
@@ -145,11 +154,14 @@ def _chain(layers: list[nn.Module], x: Any) -> Any:
 def _checkpointed(
     modules: list[nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """The second run has the same arguments, buffers and random numbers, and changes nothing."""
+    """Call `forward` with activation checkpointing.
+
+    The recomputation sees the same arguments, buffers and random numbers, and changes no buffer.
+    """
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     before, is_first = Buffers(modules, _LARGEST_BUFFER), True
-    # The first run may change a dict or a list that it is given.
+    # The first call may change a dict or a list that it is given.
     again = map_tensors([args, kwargs], lambda tensor: tensor)
 
     def run(*_: Any) -> Any:
@@ -164,5 +176,5 @@ def _checkpointed(
         finally:
             after.restore_values()
 
-    # Given the tensors, torch checks that they stay unchanged, and keeps their card's random state.
+    # Given the tensors, torch checks that they stay unchanged, and saves their GPU's random state.
     return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)

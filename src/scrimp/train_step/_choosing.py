@@ -1,41 +1,43 @@
-"""From measured costs to micro-batches and blocks to recompute. Plain arithmetic."""
+"""Choosing the number of micro-batches and the checkpointing level from measured costs."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-_RECOMPUTE_COST = 1 / 3  # of a block's forward and backward
-_WORTH_A_PROBE = 1.15  # times the rows that are known to fit
+_RECOMPUTE_COST = 1 / 3  # relative to a block's forward and backward
+_WORTH_A_PROBE = 1.15  # measure again only for this multiple of the rows known to fit
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one pass over some rows."""
+    """The measured cost of one forward and backward pass over a micro-batch."""
 
     nbytes: float  # infinite if the pass cannot run this way
-    burst: float = 1  # the share of that which may be allocated between two looks at the process
+    burst: float = 1  # the share of `nbytes` that may be allocated between two memory checks
     flops: int = 0
-    fixed_flops: float = 0  # what any pass wastes, however few its rows, as so much arithmetic
-    unsplit: float = 1  # at most how many times dearer a row is in a batch that is left whole
+    fixed_flops: float = 0  # the overhead of a pass of any size, expressed in FLOPs
+    unsplit: float = 1  # a row of an unsplit batch needs at most this many times the memory
 
 
 @dataclass(frozen=True)
 class Choice:
+    """A way to run a batch, and the memory that it needs."""
+
     micro_batches: int
-    level: int  # of the ladder of blocks to recompute
-    nbytes: float  # at most
+    level: int  # the activation checkpointing level
+    nbytes: float  # an upper bound
     burst: float = 1
 
 
-Measure = Callable[[int, int], Cost]  # of so many rows, on a rung
+Measure = Callable[[int, int], Cost]  # takes a number of rows and a checkpointing level
 
 
 def choose(
     measure: Measure, shares: list[float], rows: int, room: int, *, splittable: bool
 ) -> Choice:
-    """The fastest way that fits in `room` or, if none does, the leanest.
+    """Return the fastest choice that fits in `room` bytes or, if none fits, the smallest.
 
-    `shares` is how much of the model each rung recomputes.
+    `shares` gives the fraction of the model that each checkpointing level recomputes.
     """
     best, best_time = None, math.inf
     leanest = Choice(1, 0, math.inf)
@@ -59,8 +61,11 @@ def choose(
 
 
 def _fewest_micro_batches(measure: Measure, level: int, known: int, rows: int, room: int) -> Choice:
-    """n times the rows cost at most n times as much, so growing by that rule is always safe."""
-    slope = 0.0  # more rows add at least what the last ones did
+    """Return the choice with the fewest micro-batches that fit, given that `known` rows fit.
+
+    n times the rows cost at most n times as much, so extrapolating by that rule is always safe.
+    """
+    slope = 0.0  # bytes for each extra row; further rows add at least as much
     while True:
         cost = measure(known, level)
         if known == rows:

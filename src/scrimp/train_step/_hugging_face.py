@@ -1,6 +1,6 @@
-"""The loss of a Hugging Face model, without its logits where that is the same loss.
+"""The loss of a Hugging Face model, computed in chunks of logits where that gives the same loss.
 
-Nothing here imports transformers: a model is known by what it does.
+Nothing here imports transformers: a model is recognised by its behaviour.
 """
 
 import math
@@ -22,16 +22,16 @@ from scrimp.train_step.interception._in_place import gradient_of, takes_gradient
 
 _IGNORED = -100
 _CHECKED_TOKENS = 8
-_CHUNK_ROWS = 256, 128, 64  # of logits: the first that fits in `_CHUNK_BYTES`, or else the last
+_CHUNK_ROWS = 256, 128, 64  # rows of logits; use the first within `_CHUNK_BYTES`, else the last
 _CHUNK_BYTES = 64 * MIB
 
 
 class _AtTheHead(BaseException):
-    """Ends a forward pass early. Not an `Exception`, so that no model catches it."""
+    """A signal to stop at the output head. Not an `Exception`, so that no model catches it."""
 
 
 class HuggingFaceLoss:
-    """`loss=` for a model that takes `labels` and returns their mean loss."""
+    """The default `loss=`, for a model that takes `labels` and returns their mean loss."""
 
     def __init__(self, model: Any) -> None:
         if not hasattr(model, "config") or not hasattr(model, "get_output_embeddings"):
@@ -41,14 +41,16 @@ class HuggingFaceLoss:
             )
         self._model = model
         self._head: Any = model.get_output_embeddings()
-        # A model that goes on from its input predicts each label from the tokens before it.
+        # A causal language model predicts each label from the tokens before it.
         generates = getattr(model, "can_generate", bool)()
         self._shifted = generates and not getattr(model.config, "is_encoder_decoder", False)
         self.chunked = False
-        self.adds_up: bool | None = None  # over rows; None until it is checked
+        self.adds_up: bool | None = (
+            None  # whether the loss is additive over rows; None until checked
+        )
 
     def check(self, rows: Any) -> None:
-        """Find out what kind of loss the model has, from a few tokens of one or two rows."""
+        """Set `chunked` and `adds_up` by running the model on a few tokens of one or two rows."""
         short = {**rows, "labels": _labels(rows).clamp(min=0)}
         if any(_is_tokens(value) for name, value in short.items() if "input_ids" in name):
             short |= {n: v[:, :_CHECKED_TOKENS].clone() for n, v in short.items() if _is_tokens(v)}
@@ -59,7 +61,7 @@ class HuggingFaceLoss:
                 self.adds_up = self.chunked or self._adds_up(batch)
 
     def _adds_up(self, batch: RowBatch) -> bool:
-        """Whether the loss of two rows with different numbers of labels is the sum of theirs."""
+        """Return whether the summed loss is additive over two rows with different label counts."""
         both, modes = dict(batch.rows(slice(0, 2))), {m: m.training for m in self._model.modules()}
         if _is_tokens(labels := both["labels"]):
             both["labels"] = labels.clone()
@@ -81,7 +83,10 @@ class HuggingFaceLoss:
         return math.isclose(whole, sum(parts), rel_tol=max(1e-4, 3 * coarsest))
 
     def _is_plain_cross_entropy(self, row: Any) -> bool:
-        """The head is made to return large random logits, as a cap would not show on small ones."""
+        """Return whether the model's loss is plain cross-entropy of its head's logits.
+
+        The head is made to return large random logits, as a soft cap would not affect small ones.
+        """
         labels, head = _labels(row), self._head
         if type(head) is not nn.Linear or not _is_tokens(labels):
             return False
@@ -90,7 +95,7 @@ class HuggingFaceLoss:
         logits = 10 * torch.randn(*labels.shape, head.out_features, device=labels.device)
         found = []
 
-        def loud(hidden: Tensor) -> Tensor:
+        def large_logits(hidden: Tensor) -> Tensor:
             found.append(hidden.shape[:-1])
             return logits.clone()
 
@@ -98,10 +103,10 @@ class HuggingFaceLoss:
             suppress(RuntimeError, ValueError, IndexError),  # a model that cannot take so few
             torch.enable_grad(),
             saved_tensors_hooks(lambda _: None, torch.as_tensor),  # there will be no backward
-            replaced(head, "forward", loud),
+            replaced(head, "forward", large_logits),
         ):
             own = self._model(**row).loss
-            # If it has a gradient, some weight reaches it by another way than through the head.
+            # If the loss has a gradient, some weight affects it other than through the head.
             for shifted in () if own.requires_grad else (self._shifted, not self._shifted):
                 targets = _targets(labels, shifted).flatten()
                 plain = F.cross_entropy((logits + self._added_bias()).flatten(0, 1), targets)
@@ -112,7 +117,7 @@ class HuggingFaceLoss:
 
     @staticmethod
     def costliest(batch: Any) -> Any:
-        """A batch of this shape that costs the most: with every label, and a mask to apply."""
+        """Return the costliest batch of this shape: no ignored labels, and a mask to apply."""
         labels = _labels(batch).clamp(min=0)
         found: dict[str, Any] = {**batch, "labels": labels}
         if _is_tokens(mask := found.get("attention_mask")) and mask.shape[1] > 1:
@@ -131,6 +136,7 @@ class HuggingFaceLoss:
         return self._chunked_loss(self._hidden(batch), targets), count
 
     def _hidden(self, batch: Any) -> Tensor:
+        """Run the model as far as its output head, and return the head's input."""
         found = []
 
         def stop(hidden: Tensor) -> Tensor:
@@ -142,7 +148,11 @@ class HuggingFaceLoss:
         return found.pop()
 
     def _chunked_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """The head gets its gradients at once. Backward takes the rest from `hidden` on."""
+        """Return the summed loss, computed in chunks of logits.
+
+        The head's gradients are accumulated immediately. Backpropagating the result computes the
+        remaining gradients, starting from `hidden`.
+        """
         weight, bias = self._head.weight, self._head.bias
         with torch.no_grad():
             grads = [
@@ -170,23 +180,23 @@ class HuggingFaceLoss:
         return loss + (through - through.detach())
 
     def _added_bias(self) -> Tensor | float:
-        """BART and its relatives add a constant to the head's logits."""
+        """Return the constant that BART and its relatives add to the head's logits, or 0."""
         bias = getattr(self._model, "final_logits_bias", None)
         return bias.view(-1) if isinstance(bias, Tensor) and not bias.requires_grad else 0.0
 
 
 def without_cache(model: nn.Module) -> AbstractContextManager[object]:
-    """Training has no use for a cache of keys and values, and a second run would add to it."""
+    """Turn off the key-value cache, which training does not use and recomputation would extend."""
     return _set_to(model, "use_cache", False)
 
 
 def every_layer(model: nn.Module) -> AbstractContextManager[object]:
-    """LayerDrop skips layers at random, and a cost has to hold for all of them."""
+    """Turn off LayerDrop, so that a measured cost covers every layer."""
     return _set_to(model, "layerdrop", 0.0)
 
 
 def _set_to(model: nn.Module, name: str, value: object) -> ExitStack:
-    """On each module and each config that has it turned on."""
+    """Override `name` inside the context on each module and config that has it turned on."""
     owners = {id(o): o for m in model.modules() for o in (m, vars(m).get("config"))}
     stack = ExitStack()
     for owner in owners.values():
@@ -206,7 +216,7 @@ def _labels(batch: Any) -> Tensor:
 
 
 def _count(targets: Tensor) -> int:
-    """Through `tolist`, as a probe takes `item` for a sign that sizes depend on values."""
+    """Count the labels, avoiding `item`, which a probe treats as a sign of data-dependent sizes."""
     return int((targets != _IGNORED).sum()[None].tolist()[0])
 
 

@@ -1,4 +1,4 @@
-"""One forward and backward pass over some rows, for real or to learn its cost."""
+"""Running a forward and backward pass over a micro-batch, to train or to measure its cost."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -28,35 +28,40 @@ from scrimp.utils._pytree import map_tensors
 
 Loss = Callable[[Any, Any], tuple[Tensor, Any]]
 
-_SMALL = 16 * MIB  # allowed even when the budget is gone, for the sake of a true minimum
+_SMALL = 16 * MIB  # allowed even over budget, so that the reported minimum is accurate
 
 
 class Passes:
+    """The runner of a model's forward and backward passes.
+
+    `model` is what the loss function receives, and `module` is that model without any wrapper.
+    """
+
     def __init__(
         self, model: nn.Module, module: nn.Module, loss: Loss, device: Device, budget: int
     ) -> None:
-        """`module` is the model without any wrapper."""
         self.ceiling = budget - device.profile.reserve_bytes
         self._model, self._module, self._loss, self._device = model, module, loss, device
         self.levels = checkpointing_levels(module)
         self._shapes = Shapes()
         self.traits = Traits()
-        self.last_fault = ""  # of a pass that could not be measured
-        self.has_run = False  # whether a whole pass was real, so that its kernels are loaded
+        self.last_fault = ""  # the error of the last pass that could not be measured
+        self.has_run = False  # whether a pass ran without fake tensors, and so loaded its kernels
 
     def begin(self) -> None:
-        """Note the state that `undo` goes back to."""
+        """Save the state that `undo` restores."""
         self.snapshot = Snapshot(self._module, self._device)
 
     def undo(self) -> None:
+        """Restore the state that `begin` saved, and release cached memory."""
         self.snapshot.restore()
-        torch.clear_autocast_cache()  # these two may hold hollow tensors
+        torch.clear_autocast_cache()  # this cache and the workspace may hold fake tensors
         workspace(self._device.torch).release()
         self._device.release_cached()
 
     @contextmanager
     def trying(self) -> Iterator[None]:
-        """For a small experiment. It raises `OutOfRoom` if it would not fit, and is undone."""
+        """Run a small experiment and then undo it. Raise `OutOfRoom` if it would not fit."""
         room = max(_SMALL, self.ceiling - self._device.held_bytes())
         try:
             with Probe(room, self.ceiling, self._device, self._shapes, strict=True).watch():
@@ -67,11 +72,11 @@ class Passes:
     def run(
         self, batch: RowBatch, span: slice, choice: Choice, room: int | None = None
     ) -> tuple[float, float]:
-        """Add the summed loss's gradients, and return that loss and its count.
+        """Accumulate the gradients of a micro-batch's summed loss, and return the loss and count.
 
-        Given `room`, raise `OutOfRoom` rather than take more.
+        If `room` is given, raise `OutOfRoom` instead of allocating more than that many bytes.
         """
-        if span.start:  # so that what a pass moves, as spectral norm does, moves once an update
+        if span.start:  # buffers that a pass changes, as in spectral norm, change once an update
             self.snapshot.buffers.restore_values()
         with _blaming_the_split(batch, span.stop - span.start):
             if room is None:
@@ -83,7 +88,10 @@ class Passes:
                 return self._run(batch, span, choice.level, probe.mark)
 
     def measure(self, batch: RowBatch, rows: int, level: int, room: int) -> Cost:
-        """Both the cost and the `room` leave out the gradients. The pass leaves no trace."""
+        """Return the cost of a pass over the first `rows` rows, and undo the pass's effects.
+
+        Both the cost and `room` exclude the gradients.
+        """
         probe = Probe(room, self.ceiling, self._device, self._shapes)
         with _blaming_the_split(batch, rows), self._measuring(probe) as weights:
             try:
@@ -94,7 +102,7 @@ class Passes:
                     raise
                 self.last_fault = _described(error)
                 return Cost(math.inf)
-        # Scripted code hides its calls, but not its operations. Instance norm has the same ones.
+        # Scripted BatchNorm shows only in its operations, which instance norm also uses.
         if probe.takes_statistics and rows < batch.count and not self.traits.has_instance_norm:
             raise CannotSplit(BATCH_NORM)
         self.traits.depends_on_values |= probe.depends_on_values
@@ -137,7 +145,7 @@ class Passes:
 
     @contextmanager
     def _measuring(self, probe: Probe) -> Iterator[list[Tensor]]:
-        """With the gradients there already, as they are for every micro-batch but the first."""
+        """Preallocate gradients, as every micro-batch but the first finds them; undo on exit."""
         weights: list[Tensor] = [w for w in self._module.parameters() if w.requires_grad]
         for weight in weights:
             weight.grad = (probe.fakes.twin if probe.is_fake else torch.zeros_like)(weight)
@@ -151,7 +159,10 @@ class Passes:
 
 @contextmanager
 def _blaming_the_split(batch: RowBatch, rows: int) -> Iterator[None]:
-    """Code that works on a whole batch may fail on part of it, as `squeeze()` does on one row."""
+    """Turn an error in a pass over part of a batch into `CannotSplit`.
+
+    Code that works on a whole batch may fail on part of it, as `squeeze()` does on one row.
+    """
     try:
         yield
     except Exception as error:
@@ -165,10 +176,11 @@ def _described(error: Exception) -> str:
 
 
 def _checked(result: Any) -> tuple[Tensor, float]:
+    """Validate the result of the user's loss function, and return its loss and count."""
     if isinstance(result, tuple | list) and len(result) == 2:
         loss, count = result
         if isinstance(loss, Tensor) and loss.numel() == 1:
-            # `tolist`, as a probe takes `item` for a sign that sizes depend on values.
+            # Avoid `item`, which a probe treats as a sign of data-dependent sizes.
             count = count.tolist() if hasattr(count, "tolist") else count
             if isinstance(count, int | float) and count >= 0:
                 return loss, float(count)

@@ -1,4 +1,4 @@
-"""Sharing a budget out for each batch, from what the process holds and what passes cost."""
+"""Dividing the budget for each batch, from the process's memory and the measured cost of passes."""
 
 import math
 from dataclasses import dataclass
@@ -24,27 +24,38 @@ from scrimp.train_step.probing._optimizer_cost import (
     trained_by,
 )
 
-_GAPS = 1.1  # what the allocator holds for each byte of tensors
-_STEP = 16 * MIB  # to which the size of the process is rounded
-_CLOSE_ENOUGH = 0.75  # of a measured shape's size, from which a smaller one takes its cost
+_GAPS = 1.1  # bytes that the allocator holds for each byte of tensors
+_STEP = 16 * MIB  # the size of the process is rounded up to a multiple of this
+_CLOSE_ENOUGH = 0.75  # a shape at least this share of a measured shape's size reuses its costs
 _MOST_SHAPES = 256
 
-_Key = tuple[int, int, bool]  # the rows, the rung, and whether that is the whole batch
+_Key = tuple[int, int, bool]  # the rows, the checkpointing level, and whether the batch is unsplit
 
 
 @dataclass(frozen=True)
 class StepPlan:
-    """How the last batch was run."""
+    """How `TrainStep` ran its last batch. `str(plan)` gives a one-line summary.
 
-    micro_batches: tuple[int, ...]  # the rows in each
-    recomputed: tuple[str, ...]  # names of the blocks that ran twice instead of being kept
+    Attributes:
+        micro_batches: The number of rows in each micro-batch.
+        recomputed: The names of the blocks that used activation checkpointing.
+        chunked_loss: Whether the loss was computed in chunks, without holding all the logits.
+        unsplit_because: Why the batch could not be split, or None if splitting was allowed.
+        budget_bytes: The memory budget of this process, in bytes.
+        parts: The bytes that each part adds to the predicted peak. The keys are "runtime",
+            "weights", "gradients", "optimizer", "reserve" and "working".
+    """
+
+    micro_batches: tuple[int, ...]
+    recomputed: tuple[str, ...]
     chunked_loss: bool
     unsplit_because: str | None
     budget_bytes: int
-    parts: dict[str, int]  # of the peak
+    parts: dict[str, int]
 
     @property
     def predicted_peak_bytes(self) -> int:
+        """The predicted peak memory of the update in bytes, which is the sum of `parts`."""
         return sum(self.parts.values())
 
     def __str__(self) -> str:
@@ -57,6 +68,8 @@ class StepPlan:
 
 
 class StepPlanner:
+    """A planner of micro-batches and checkpointing levels that caches the costs it measures."""
+
     def __init__(
         self, module: nn.Module, optimizer: Optimizer, passes: Passes, device: Device, budget: int
     ) -> None:
@@ -66,19 +79,19 @@ class StepPlanner:
         self._costs: dict[RowShape, dict[_Key, Cost]] = {}
         self._optimizer_cost = OptimizerCost(0, 0)
         self._runtime: int | None = None
-        self.caution = 1.0  # raised when an allocation fails all the same
+        self.caution = 1.0  # a safety factor, raised when an allocation fails despite the plan
 
     def plan(
         self, batch: RowBatch, reason: str | None, *, chunked_loss: bool
     ) -> tuple[StepPlan, Choice, int]:
-        """The plan, the choice behind it, and its room for tensors. No gradient may be held.
+        """Return the plan for a batch, the choice behind it, and the bytes left for tensors.
 
-        `reason` is why the batch must stay whole, if it must.
+        `reason` says why the batch must not be split, or is None. Call this with no gradients held.
         """
         if not self._passes.has_run:
             self._choose(batch, 2**62, splittable=not reason)  # a small pass loads the kernels
         parts = self._fixed_parts()
-        while True:  # measuring may load more, and so change the room
+        while True:  # measuring may load more kernels, and so leave less room
             room = int((self._budget - sum(parts.values())) / _GAPS / self.caution)
             choice = self._choose(batch, room, splittable=not reason)
             before, parts = parts, self._fixed_parts()
@@ -86,8 +99,8 @@ class StepPlanner:
                 break
         if choice.nbytes == math.inf:
             raise ScrimpError(
-                f"No pass over this batch fits in {format_size(self._budget)}, and one that was "
-                f"only sized failed ({self._passes.last_fault}). Try a larger budget."
+                f"No pass over this batch fits in {format_size(self._budget)}, and a pass on "
+                f"fake tensors failed ({self._passes.last_fault}). Try a larger budget."
             )
         working = max(choice.nbytes * _GAPS * self.caution, self._optimizer_cost.step_bytes)
         parts["working"] = math.ceil(working)
@@ -98,10 +111,14 @@ class StepPlanner:
         return StepPlan(sizes, blocks, chunked_loss, reason, self._budget, parts), choice, room
 
     def forget(self) -> None:
+        """Clear the cached costs."""
         self._costs.clear()
 
     def follow_changes(self) -> bool:
-        """Whether the model was frozen, thawed or put in another mode, which voids all costs."""
+        """Clear the cached costs if the training setup has changed, and return whether it has.
+
+        The setup is the modules' modes, the weights' dtypes, which weights train, and autocast.
+        """
         kind = self._device.torch.type
         setting = (
             [module.training for module in self._module.modules()],
@@ -114,10 +131,11 @@ class StepPlanner:
             self._optimizer_cost = optimizer_cost(self._optimizer, self._device)
             self.forget()
             for weight in self._module.parameters():
-                weight.detach().sum()  # one that is mapped from a file is not resident until read
+                weight.detach().sum()  # a memory-mapped weight is not resident until it is read
         return changed
 
     def _fixed_parts(self) -> dict[str, int]:
+        """Return the bytes of the parts whose size does not depend on the batch."""
         kind, state = self._device.torch.type, held_bytes(self._optimizer)
         weights = sum(weight.nbytes for weight in self._module.parameters())
         workspace(self._device.torch).release()
@@ -139,13 +157,15 @@ class StepPlanner:
         return sum(w.nbytes for w in self._module.parameters() if w.requires_grad)
 
     def _choose(self, batch: RowBatch, room: int, *, splittable: bool) -> Choice:
+        """Choose how to run the batch in `room` bytes, measuring costs that are not cached."""
+
         def measure(rows: int, level: int) -> Cost:
             key = rows, level, rows == batch.count
             if key not in (known := self._costs_like(batch.row_shape, key)):
                 free = self._passes.ceiling - self._device.held_bytes()
                 first_use = self._first_use_bytes()
                 free = int((free - first_use - self._gradient_bytes()) / _GAPS)
-                # A whole batch takes as long as an update, so first size it without computing.
+                # An unsplit batch takes as long as an update, so try fake tensors first.
                 cost = None if splittable else self._passes.measure(batch, rows, level, 0)
                 if cost is None or not min(free, room + first_use) < cost.nbytes < math.inf:
                     cost = self._passes.measure(batch, rows, level, free)
@@ -158,7 +178,7 @@ class StepPlanner:
         return choose(measure, shares, batch.count, room, splittable=splittable)
 
     def _costs_like(self, shape: RowShape, key: _Key) -> dict[_Key, Cost]:
-        """Those of a shape that is a little larger if they have this one, or else its own."""
+        """Return a slightly larger shape's cached costs if they include `key`, else `shape`'s."""
         if key not in self._costs.get(shape, ()):
             for other, costs in self._costs.items():
                 if key in costs and _barely_covers(other, shape):
@@ -169,6 +189,7 @@ class StepPlanner:
 
     def _refusal(self, parts: dict[str, int], unsplittable: str | None) -> BudgetTooSmall:
         # Another process, or this one after more work, may round the other way.
+        """Clear the cached costs, and return the error that states the minimum budget."""
         minimum = round_up(sum(parts.values()) + 2 * _STEP, MIB)
         reason = [f"The batch is not split, because {unsplittable}."] if unsplittable else []
         self.forget()
@@ -176,6 +197,7 @@ class StepPlanner:
 
 
 def _barely_covers(larger: RowShape, shape: RowShape) -> bool:
+    """Return whether each dimension of `larger` equals or slightly exceeds that of `shape`."""
     if list(map(len, larger)) != list(map(len, shape)):
         return False
     sizes = zip(sum(larger, ()), sum(shape, ()), strict=True)

@@ -1,7 +1,7 @@
-"""`DistributedDataParallel`, with one exchange of gradients for each update.
+"""Support for `DistributedDataParallel`, with one gradient all-reduce for each update.
 
-Ranks may cut their batches differently, or try again in smaller pieces. So every pass runs with
-the wrapper's own exchange off, and the sums are taken here, in its process group.
+Ranks may split their batches differently, or retry with smaller micro-batches. So every pass runs
+with the wrapper's synchronisation off, and gradients are summed here, in its process group.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from scrimp.train_step.interception._in_place import gradient_of
 
 
 class Replicas:
-    """For any other model, this does nothing."""
+    """The collectives of a `DistributedDataParallel` model. They do nothing for other models."""
 
     def __init__(self, model: nn.Module) -> None:
         self._wrapper: Any = model if isinstance(model, DistributedDataParallel) else None
@@ -31,6 +31,7 @@ class Replicas:
 
     @contextmanager
     def apart(self) -> Iterator[None]:
+        """Turn off the wrapper's synchronisation of buffers and gradients inside the context."""
         if self._wrapper is None:
             yield
             return
@@ -39,18 +40,20 @@ class Replicas:
             yield
 
     def broadcast_buffers(self) -> None:
-        """What the wrapper does before a forward pass."""
+        """Broadcast rank 0's buffers, as the wrapper does before a forward pass."""
         if self._wrapper and self._wrapper.broadcast_buffers:
             with reporting_lost_ranks():
                 for buffer in self.module.buffers():
                     dist.broadcast(buffer.data, group=self._wrapper.process_group, group_src=0)
 
     def reduce(self, numbers: Sequence[float], how: str = "SUM") -> list[float]:
+        """All-reduce `numbers` with the operation that `how` names."""
         if self._wrapper is None:
             return list(numbers)
         return reduced(numbers, how, self._wrapper.device, self._wrapper.process_group)
 
     def sum_gradients(self, weights: list[Tensor]) -> None:
+        """Sum each gradient over the ranks, using zeros on a rank that has none."""
         if self._wrapper is None:
             return
         own = [0 if w.grad is None else 1 + w.grad.is_sparse for w in weights]

@@ -1,4 +1,4 @@
-"""Putting back what a pass over a model changes."""
+"""Restoring the state that a pass over a model changes."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ _LARGEST_BUFFER = 64 * MIB
 
 
 class Buffers:
-    """The values of those up to some size, such as BatchNorm's running statistics."""
+    """Copies of the buffers of up to `largest` bytes, such as BatchNorm's running statistics."""
 
     def __init__(self, modules: Iterable[nn.Module], largest: int) -> None:
         self._values = [
@@ -29,11 +29,11 @@ class Buffers:
         for buffer, value in self._values:
             is_view = buffer.layout != torch.strided or 0 in buffer.stride()
             if buffer.shape == value.shape and not is_view and not buffer.is_inference():
-                buffer.data.copy_(value)  # through `data`, or autograd would refuse what it saved
+                buffer.data.copy_(value)  # `data` avoids autograd's check of saved tensors
 
 
 class Snapshot:
-    """The random state, and a model's buffers, attributes, dicts and lists."""
+    """A copy of the random state, and of a model's buffers, attributes, dicts and lists."""
 
     def __init__(self, model: nn.Module, device: Device) -> None:
         self._device, self._random = device, device.random_state()
@@ -55,7 +55,7 @@ class Snapshot:
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Set an attribute of this one object for a while."""
+    """Override an attribute of this one instance inside the context."""
     own = vars(owner)
     before = {name: own[name]} if name in own else {}
     own[name] = value

@@ -1,4 +1,4 @@
-"""A user's batch as rows that can be cut apart."""
+"""Splitting a user's batch by rows."""
 
 from typing import Any
 
@@ -9,13 +9,14 @@ from torch.nn.utils.rnn import PackedSequence
 from scrimp.errors import InputError
 from scrimp.utils._pytree import map_leaves
 
-RowShape = tuple[tuple[int, ...], ...]  # of each part of a batch, without the rows
+RowShape = tuple[tuple[int, ...], ...]  # each tensor's shape, without the batch dimension
 
 
 class RowBatch:
-    """Rows are the first dimension of tensors and arrays, and the items of lists of plain values.
+    """A batch of any nested structure that can be sliced by rows.
 
-    What has no dimension, or a first one of 1, goes whole into every micro-batch.
+    Rows are the first dimension of tensors and arrays, and the items of lists of plain values. A
+    value with no dimensions, or a first dimension of 1, is passed whole to every micro-batch.
     """
 
     def __init__(self, batch: Any) -> None:
@@ -31,7 +32,7 @@ class RowBatch:
             )
         heights = sorted({shape[0] for shape in shapes} - {1}) or [1]
         self.count = heights[-1]
-        self.unsplittable: str | None = None  # the reason
+        self.unsplittable: str | None = None  # why the batch cannot be split, if it cannot
         if any(
             isinstance(leaf, PackedSequence) or getattr(leaf, "is_sparse", 0) for leaf in leaves
         ):
@@ -41,6 +42,7 @@ class RowBatch:
         self.row_shape: RowShape = tuple(s if self.unsplittable else s[1:] for s in shapes)
 
     def rows(self, span: slice) -> Any:
+        """Return the micro-batch of the rows in `span`, with the same structure as the batch."""
         if span.stop - span.start == self.count:
             return self._batch
 

@@ -1,4 +1,4 @@
-"""Watching each call that a model makes to torch, and taking some over."""
+"""Intercepting a model's torch calls, and replacing some with forms that need less memory."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,12 +16,15 @@ BATCH_NORM = "BatchNorm takes its statistics over all of it"
 
 
 class CannotSplit(BaseException):
-    """Its argument is the reason. Not an `Exception`, so that no model catches it."""
+    """A signal that the batch must not be split, with the reason as its argument.
+
+    It is not an `Exception`, so that no model catches it.
+    """
 
 
 @dataclass
 class Traits:
-    """What passes have shown about a model."""
+    """The properties of a model that its passes have revealed."""
 
     has_dropout: bool = False
     has_instance_norm: bool = False
@@ -29,6 +32,8 @@ class Traits:
 
 
 class Calls(TorchFunctionMode):
+    """A torch function mode that substitutes leaner operations and triggers memory checks."""
+
     def __init__(self, traits: Traits, checks: MemoryChecks, *, is_split: bool) -> None:
         super().__init__()
         self._traits, self._checks, self._is_split = traits, checks, is_split

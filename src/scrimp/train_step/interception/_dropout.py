@@ -1,7 +1,7 @@
-"""Dropout for a batch that is split, and so draws other masks than the whole one in any case.
+"""Faster, smaller dropout for a split batch, whose masks differ from the whole batch's anyway.
 
-On a CPU, torch takes a seventh of a Transformer's update to draw its masks, and keeps them as
-floats. These come from a faster generator, which torch's own seeds, and take a byte an element.
+On a CPU, torch spends a seventh of a Transformer's update drawing masks, and saves them as floats.
+The masks here come from a faster generator, seeded from torch's, and take one byte an element.
 """
 
 import math
@@ -14,12 +14,12 @@ from torch import Tensor
 
 from scrimp.memory._windows import windows
 
-UNSPLIT_COST = 3  # at most how many times more torch's own forms hold
-_LEVELS = 2**16  # a rate is rounded to one of these
+UNSPLIT_COST = 3  # torch's own dropout and attention hold at most this many times as much memory
+_LEVELS = 2**16  # a dropout rate is rounded to a multiple of 1 / _LEVELS
 
 
 def leaner(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """The result of the call, if it is one that has a leaner form here."""
+    """Run a dropout or attention call with less memory, or return None if it is unsupported."""
     if func is not F.dropout and func is not F.scaled_dot_product_attention:
         return None
     x = args[0] if args else None
@@ -37,7 +37,7 @@ def _is_usable(rate: float) -> bool:
 
 
 def _draw(like: Tensor, rate: float) -> tuple[Tensor, float]:
-    """1 where an element is kept, and the gain that makes up for the others."""
+    """Return a mask that is 1 where an element is kept, and the scale for the kept elements."""
     dropped = round(rate * _LEVELS)
     bits = np.random.SFC64(torch.randint(2**62, (1,), device="cpu").tolist())
     kept = like.new_empty(like.shape, dtype=torch.bool)
@@ -55,6 +55,8 @@ def _masked(x: Tensor, kept: Tensor, gain: float) -> Tensor:
 
 
 class _Dropout(torch.autograd.Function):
+    """Dropout that saves its mask as bytes."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, rate: float) -> Tensor:
         kept, ctx.gain = _draw(x, rate)
@@ -66,8 +68,8 @@ class _Dropout(torch.autograd.Function):
         return _masked(grad, ctx.saved_tensors[0], ctx.gain), None
 
 
-class _DroppedProduct(torch.autograd.Function):
-    """`dropout(weights) @ values`, without keeping the dropped weights."""
+class _DropoutMatmul(torch.autograd.Function):
+    """`dropout(weights) @ values`, without saving the weights after dropout."""
 
     @staticmethod
     def forward(ctx: Any, weights: Tensor, values: Tensor, rate: float) -> Tensor:
@@ -99,7 +101,10 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    """With dropout, torch's CPU attention keeps three copies of the weights."""
+    """Compute attention with dropout, or return None if the arguments are unsupported.
+
+    With dropout, torch's own CPU attention saves three copies of the attention weights.
+    """
     plain = query.element_size() >= 4 and not torch.is_autocast_enabled("cpu")
     same_heads = query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
     if not (_is_usable(dropout_p) and plain and same_heads) or (
@@ -107,14 +112,14 @@ def _attention(
     ):
         return None
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
-    blind = None  # queries that may see no key get zeros
+    fully_masked = None  # queries that may see no key get zeros
     if is_causal:
         scores += scores.new_full(scores.shape[-2:], -math.inf).triu_(1)
     elif attn_mask is not None:
         if attn_mask.dtype == torch.bool:
             attn_mask = scores.new_full(attn_mask.shape, -math.inf).masked_fill_(attn_mask, 0)
-        blind = attn_mask.detach().amax(-1, keepdim=True) == -math.inf
-        blind = blind if blind.any() else None
-        scores += attn_mask if blind is None else attn_mask.masked_fill(blind, 0)
-    out: Tensor = _DroppedProduct.apply(scores.softmax(-1), value, dropout_p)  # type: ignore[no-untyped-call]
-    return out if blind is None else out.masked_fill(blind, 0)
+        fully_masked = attn_mask.detach().amax(-1, keepdim=True) == -math.inf
+        fully_masked = fully_masked if fully_masked.any() else None
+        scores += attn_mask if fully_masked is None else attn_mask.masked_fill(fully_masked, 0)
+    out: Tensor = _DropoutMatmul.apply(scores.softmax(-1), value, dropout_p)  # type: ignore[no-untyped-call]
+    return out if fully_masked is None else out.masked_fill(fully_masked, 0)

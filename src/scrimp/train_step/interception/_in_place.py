@@ -1,7 +1,7 @@
-"""Weight gradients that are added where they belong, as they are computed.
+"""Accumulating weight gradients directly into `.grad`.
 
-Autograd would make each one anew for every micro-batch. For an embedding that is a whole table of
-zeros, and often the peak.
+Autograd would allocate a new gradient for every micro-batch. For an embedding, that is a whole
+embedding table of zeros, and often sets the peak.
 """
 
 from typing import Any
@@ -12,17 +12,21 @@ from torch import Tensor, nn
 
 from scrimp.sparse._rows import add_rows_
 
-_SMALLEST = 2**16  # elements in a weight for which this is worth a call into Python
+_SMALLEST = 2**16  # the fewest elements in a weight that justify the overhead of Python
 
 
 def gradient_of(weight: Tensor) -> Tensor:
+    """Return `weight.grad`, first setting it to zeros if it is None."""
     if weight.grad is None:
         weight.grad = torch.zeros_like(weight)
     return weight.grad
 
 
 def takes_gradient_in_place(weight: Any) -> bool:
-    """Hooks on a weight expect to see its gradient go by."""
+    """Return whether the weight's gradient can be accumulated without autograd.
+
+    A weight with hooks does not qualify, as they expect to receive its gradient.
+    """
     return (
         type(weight) is nn.Parameter
         and weight.requires_grad
@@ -33,23 +37,23 @@ def takes_gradient_in_place(weight: Any) -> bool:
 
 
 class InPlace:
-    """Takes over embeddings and linear layers."""
+    """Replacements for embedding and linear calls that accumulate weight gradients in place."""
 
     def __init__(self) -> None:
         self.adds = True  # False while the model asks autograd for gradients of its own
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The result, if this is a call that can work this way."""
+        """Run the call with in-place weight gradients, or return None if it is unsupported."""
         if func is F.embedding and _is_large(args[1]):
             options = (kwargs.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse"))
             if not any(options):
                 return _Lookup.apply(*args, kwargs.get("padding_idx"), self)  # type: ignore[no-untyped-call]
-        elif func is F.linear and not kwargs and _is_plain_product(args[0], args[1]):
-            return _Product.apply(*(*args, None)[:3], False, self)  # type: ignore[no-untyped-call]
-        elif func is torch.addmm and not kwargs and _is_plain_product(*args[1:3]):
+        elif func is F.linear and not kwargs and _is_plain_matmul(args[0], args[1]):
+            return _Linear.apply(*(*args, None)[:3], False, self)  # type: ignore[no-untyped-call]
+        elif func is torch.addmm and not kwargs and _is_plain_matmul(*args[1:3]):
             bias, x, weight = args
             if bias.shape == weight.shape[1:]:
-                return _Product.apply(x, weight, bias, True, self)  # type: ignore[no-untyped-call]
+                return _Linear.apply(x, weight, bias, True, self)  # type: ignore[no-untyped-call]
         return None
 
 
@@ -58,12 +62,14 @@ def _is_large(weight: Any) -> bool:
     return wanted and weight.dim() == 2 and weight.numel() >= _SMALLEST
 
 
-def _is_plain_product(x: Any, weight: Any) -> bool:
+def _is_plain_matmul(x: Any, weight: Any) -> bool:
     plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
     return plain and _is_large(weight) and not torch.is_autocast_enabled(x.device.type)
 
 
 class _Lookup(torch.autograd.Function):
+    """`F.embedding`, with the weight's gradient accumulated in place."""
+
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None, how: InPlace) -> Tensor:
         ctx.save_for_backward(ids)
@@ -81,7 +87,7 @@ class _Lookup(torch.autograd.Function):
         return None, None, None, None
 
 
-class _Product(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
     """`F.linear`, for a weight that is (outputs, inputs) or, if `flipped`, (inputs, outputs)."""
 
     @staticmethod
@@ -90,7 +96,7 @@ class _Product(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x)
         ctx.weight, ctx.flipped, ctx.how = weight, flipped, how
-        # Not a view, which the model could not then change in place.
+        # Detached, because the model could not modify a view in place.
         return F.linear(x, weight.T if flipped else weight, bias).detach()
 
     @staticmethod

@@ -1,7 +1,7 @@
-"""Running operations for the sizes of their results alone.
+"""Running operations on fake (shape-only) tensors, to find the sizes of their results.
 
-A hollow tensor is a real one on the real device, so any code accepts it. But it lies on zeros that
-are never written, and that a CPU does not even make resident.
+A fake tensor here is an ordinary tensor on the real device, so any code accepts it. Its storage is
+a shared buffer of zeros that is never written, and on a CPU never becomes resident.
 """
 
 from typing import Any
@@ -16,19 +16,19 @@ from scrimp.utils._pytree import map_tensors
 
 Predicted = tuple[Any, int] | None
 
-_LARGEST_REAL = 256 * KIB  # below this a result is made for real, as it may steer the code
-_MOST_KNOWN = 1024  # operations; layers repeat theirs, and each new shape of batch brings more
-_LSTM_TAPE = 16  # oneDNN keeps up to this many times its output; its meta kernel says nothing
+_LARGEST_REAL = 256 * KIB  # smaller results are really computed, as control flow may depend on them
+_MOST_KNOWN = 1024  # cached operations; layers share entries, but each batch shape adds more
+_LSTM_SAVED = 16  # oneDNN saves up to this multiple of its output; the meta kernel omits that
 
 
 class Shapes:
-    """What an operation would allocate, from torch's meta kernels."""
+    """A cache of what each operation would allocate, according to torch's meta kernels."""
 
     def __init__(self) -> None:
         self._known: dict[object, Predicted] = {}
 
     def of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Predicted:
-        """Its result on the meta device and the new bytes in that, or None if they are unknown."""
+        """Return an operation's meta result and the bytes that it allocates, or None if unknown."""
         if func._schema.is_mutable:
             return None
         key = func, repr(map_tensors([args, kwargs], _described))
@@ -43,24 +43,29 @@ class Shapes:
 
 
 class FakeTensors:
+    """A factory of fake tensors that share one buffer of zeros."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._zeros = torch.empty(0, dtype=torch.uint8, device=device)
         self._addresses: set[int] = set()
 
-    def like(self, model: Tensor) -> Tensor:
-        nbytes = model.untyped_storage().nbytes()
-        tensor = torch.empty(0, dtype=model.dtype, device=self._device)
+    def like(self, template: Tensor) -> Tensor:
+        """Return a fake tensor with the shape, strides and storage size of `template`."""
+        nbytes = template.untyped_storage().nbytes()
+        tensor = torch.empty(0, dtype=template.dtype, device=self._device)
         if nbytes <= _LARGEST_REAL:
             storage = self._zeros.new_zeros(nbytes).untyped_storage()
         else:
             storage = self._at_least(nbytes).untyped_storage()[:nbytes]
-        return tensor.set_(storage, model.storage_offset(), model.shape, model.stride())
+        return tensor.set_(storage, template.storage_offset(), template.shape, template.stride())
 
     def twin(self, real: Tensor) -> Tensor:
+        """Return the fake equivalent of `torch.empty_like(real)`."""
         return self.like(torch.empty_like(real, device="meta"))
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any], predicted: Predicted) -> Any:
+        """Run an operation, skipping writes to fake tensors and faking its result if possible."""
         arguments = func._schema.arguments
         given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
         written = [given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write]
@@ -74,9 +79,11 @@ class FakeTensors:
         return func(*args, **kwargs)
 
     def _holds(self, values: object) -> bool:
+        """Return whether any tensor in `values` is backed by the shared zeros."""
         return any(storage.data_ptr() in self._addresses for storage in storages(values))
 
     def _at_least(self, nbytes: int) -> Tensor:
+        """Return the shared zeros, grown to at least `nbytes`."""
         if nbytes > len(self._zeros):
             if self._device.type == "cpu":
                 self._zeros = torch.frombuffer(untouched_zeros(nbytes), dtype=torch.uint8)
@@ -91,6 +98,8 @@ def _described(tensor: Tensor) -> Any:
 
 
 def _predicted(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
+    """Run an operation on the meta device, and return its result and the bytes allocated."""
+
     def on_meta(tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
@@ -101,7 +110,7 @@ def _predicted(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
         raise NotImplementedError(func)
     result = func(*args, **kwargs)
     if func.__name__.startswith("mkldnn_rnn_layer."):
-        result = (*result[:3], result[3].new_empty(_LSTM_TAPE * result[0].nbytes))
+        result = (*result[:3], result[3].new_empty(_LSTM_SAVED * result[0].nbytes))
     inputs = list(storages([args, [*kwargs.values()]]))
     fresh = [storage for storage in storages(result) if not any(storage is s for s in inputs)]
     return result, sum(storage.nbytes() for storage in fresh)

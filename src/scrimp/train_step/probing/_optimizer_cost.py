@@ -1,4 +1,4 @@
-"""What any torch optimizer will allocate, learned by stepping a twin of it on hollow weights."""
+"""Predicting any torch optimizer's memory by stepping a copy of it on fake weights."""
 
 import inspect
 import warnings
@@ -17,15 +17,19 @@ from scrimp.utils._pytree import batch_bytes, map_tensors
 
 @dataclass(frozen=True)
 class OptimizerCost:
-    state_bytes: int  # once it has stepped, with what it holds already
-    step_bytes: int  # on top of that, while it steps
+    """The memory that an optimizer needs."""
+
+    state_bytes: int  # the state after a step, including any that exists already
+    step_bytes: int  # temporary memory during a step, in addition to the state
 
 
 def trained_by(optimizer: Optimizer) -> list[Tensor]:
+    """Return the optimizer's parameters that require gradients."""
     return [w for group in optimizer.param_groups for w in group["params"] if w.requires_grad]
 
 
 def held_bytes(optimizer: Optimizer) -> int:
+    """Return the bytes of state that the optimizer already holds."""
     return batch_bytes(list(optimizer.state.values()))
 
 
@@ -35,6 +39,7 @@ def needs_closure(optimizer: Optimizer) -> bool:
 
 
 def optimizer_cost(optimizer: Optimizer, device: Device) -> OptimizerCost:
+    """Predict the optimizer's memory without changing the optimizer or its weights."""
     sizes = [weight.nbytes for weight in trained_by(optimizer)]
     if isinstance(optimizer, LBFGS):
         history = optimizer.param_groups[0]["history_size"]
@@ -45,25 +50,27 @@ def optimizer_cost(optimizer: Optimizer, device: Device) -> OptimizerCost:
             raise NotImplementedError
         twin = _twin(optimizer, probe)
         with warnings.catch_warnings(action="ignore"), probe.watch():
-            for _ in range(2):  # the second step has all the state beside it
+            for _ in range(2):  # only the second step starts with all the state allocated
                 type(optimizer).step(twin)
-    except Exception:  # it wants sparse gradients or a closure, say; Adam's needs stand in
+    except Exception:  # it may need sparse gradients or a closure; assume Adam's memory
         return OptimizerCost(2 * sum(sizes), 3 * max(sizes, default=0))
     return OptimizerCost(held_bytes(twin), probe.cost_bytes - probe.live_bytes)
 
 
 def _twin(optimizer: Optimizer, probe: Probe) -> Optimizer:
+    """Return a copy of the optimizer with fake weights, gradients and state, and no hooks."""
+
     def fake(tensor: Tensor) -> Tensor:
-        if not tensor.dim():  # a count of steps, which stays on its own device
+        if not tensor.dim():  # a step counter, which stays on its own device
             return tensor.detach().clone()
         return probe.fakes.twin(tensor)
 
     twin: Any = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
-        if name != "step":  # a scheduler's wrapper, which is bound to the real one
+        if name != "step":  # a scheduler's wrapper, which is bound to the real optimizer
             vars(twin)[name] = OrderedDict() if name.endswith("_hooks") else value
     if any(isinstance(value, Optimizer) for value in vars(twin).values()):
-        raise NotImplementedError  # it would step the real one inside it
+        raise NotImplementedError  # the copy would step the real optimizer that it wraps
     twin.state, twin.param_groups = defaultdict(dict), []
     for group in optimizer.param_groups:
         twins = []

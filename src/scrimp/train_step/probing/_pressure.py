@@ -1,8 +1,9 @@
-"""Keeping what an allocator holds for reuse from taking a process over its budget.
+"""Stopping the allocator's cache of freed memory from taking a process over its budget.
 
-Freed memory is worth keeping, as each page that is given back has to be faulted in again. But glibc
-seldom reuses the gap of one aligned tensor for the next, and its heap grows to half as much again
-as the tensors in it. So a pass looks at the process every few MiB, and gives back when it must.
+Freed memory is worth keeping, as each page that is released has to be faulted in again. But glibc
+seldom reuses the gap left by one aligned tensor for the next, so its heap grows to 1.5 times the
+size of the tensors in it. A pass therefore checks the process's memory every few MiB, and releases
+the cache when it must.
 """
 
 from collections.abc import Callable
@@ -12,22 +13,23 @@ from torch import Tensor
 from scrimp.memory._devices import Device
 from scrimp.memory._sizes import MIB
 
-_INTERVAL = 4 * MIB  # of results
+_INTERVAL = 4 * MIB  # bytes of results between two checks
 
 
 def make_room(device: Device, nbytes: float, ceiling: int) -> None:
+    """Release cached memory if allocating `nbytes` would take the process over `ceiling`."""
     if device.held_bytes() + nbytes > ceiling:
         device.release_cached()
 
 
 class MemoryChecks:
-    """Calls `check` at the same places in every pass, forward and backward."""
+    """A trigger that calls `check` at the same points in every pass, forward and backward."""
 
     def __init__(self, check: Callable[[], None]) -> None:
         self._check, self._since = check, 0
 
     def note(self, result: object) -> None:
-        """Call it with the result of each forward operation."""
+        """Count the result of a forward operation, and call `check` if it is due."""
         if isinstance(result, tuple) and result:
             result = result[0]
         if isinstance(result, Tensor) and not result.is_nested:

@@ -1,4 +1,4 @@
-"""Measuring what some code costs, without ever holding more than there is room for."""
+"""Measuring the memory that some code needs, without ever exceeding the memory available."""
 
 from typing import Any
 
@@ -11,12 +11,12 @@ from scrimp.memory._tracking import TensorTracker, storages
 from scrimp.train_step.probing._fake_tensors import FakeTensors, Shapes
 from scrimp.train_step.probing._pressure import make_room
 
-# Kernels that copy their operands into a layout of their own, out of a tally's sight.
+# Kernels that copy their operands into a layout of their own, which the tracker cannot see.
 _COPYING = ("convolution", "rnn", "attention")
 _COPYING_IF_STRIDED = ("norm", "pool", "upsample", "softmax", "mm")
-_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # and their left operand
+_MATMULS = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # left operand's index
 _NEGLIGIBLE = 16 * KIB
-_UNSEEN = 3  # what backward and composite operations add, where torch does not show them
+_UNSEEN = 3  # the factor that covers backward and composite operations, if torch hides them
 
 
 class OutOfRoom(MemoryError):
@@ -24,16 +24,16 @@ class OutOfRoom(MemoryError):
 
 
 class Probe(TensorTracker):
-    """Operations run for real while they fit in `room` bytes.
+    """A tensor tracker that computes operations only while they fit in `room` bytes.
 
-    From the first one that would not, they are only sized, so the cost comes out all the same
-    but the values are void. With `strict`, that operation raises `OutOfRoom` instead.
+    From the first operation that would not fit, results are fake tensors: the cost is still
+    measured, but the values are meaningless. With `strict`, that operation raises `OutOfRoom`
+    instead. `ceiling` limits the memory of the whole process.
     """
 
     def __init__(
         self, room: int, ceiling: int, device: Device, shapes: Shapes, *, strict: bool = False
     ) -> None:
-        """`ceiling` is for all that the process holds."""
         super().__init__()
         self.fakes, self.is_fake = FakeTensors(device.torch), room <= 0
         self._ceiling, self._device = ceiling, device
@@ -46,13 +46,16 @@ class Probe(TensorTracker):
 
     @property
     def cost_bytes(self) -> int:
+        """The peak memory of the tracked code, with a margin if some operations were hidden."""
         most = max(self._most_bytes, self.peak_bytes)
         return most if self.sees_everything else _UNSEEN * most
 
     def mark(self) -> None:
+        """Mark a point at which a real pass would check the process's memory."""
         self._since_mark = 0
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Record an operation's cost, and run it on real or fake tensors."""
         if not self.sees_everything or func.is_view:
             return func(*args, **kwargs)
         name = func.__name__.partition(".")[0]
@@ -63,8 +66,8 @@ class Probe(TensorTracker):
                 s.nbytes() for s in storages(args) if s.nbytes() <= 4 * needed
             )
         elif any(word in name for word in _COPYING_IF_STRIDED):
-            needed *= 3 if name in _PRODUCTS and args[0].element_size() < 4 else 1  # fp32 sums
-            needed += sum(arg.nbytes for arg in args if _is_strided(arg, name in _PRODUCTS))
+            needed *= 3 if name in _MATMULS and args[0].element_size() < 4 else 1  # fp32 sums
+            needed += sum(arg.nbytes for arg in args if _is_strided(arg, name in _MATMULS))
         self._most_bytes = max(self._most_bytes, self.live_bytes + needed)
         self._since_mark += needed
         self.burst_bytes = max(self.burst_bytes, self._since_mark)
@@ -82,9 +85,10 @@ class Probe(TensorTracker):
         return result
 
     def _note(self, func: Any, name: str, args: tuple[Any, ...], result: Any) -> None:
+        """Count an operation's FLOPs, and detect batch statistics and data-dependent sizes."""
         self.operations += 1
-        if name in _PRODUCTS:
-            self.flops += 2 * result.numel() * args[_PRODUCTS[name]].shape[-1]
+        if name in _MATMULS:
+            self.flops += 2 * result.numel() * args[_MATMULS[name]].shape[-1]
         elif name == "convolution":
             self.flops += 6 * result.numel() * (args[1].numel() // len(args[1]))  # with backward
         elif name in ("native_batch_norm", "cudnn_batch_norm"):
@@ -98,11 +102,12 @@ class Probe(TensorTracker):
 
 
 def _is_strided(arg: object, may_be_transposed: bool) -> bool:
+    """Return whether `arg` is a non-contiguous tensor that a kernel would have to copy."""
     if not isinstance(arg, Tensor) or arg.layout != torch.strided or arg.is_contiguous():
         return False
     return not (may_be_transposed and 1 in arg.stride()[-2:])
 
 
 def _has_mask(name: str, args: tuple[Any, ...]) -> bool:
-    """Indexing gives a size that depends on the values only if an index is a mask."""
+    """Return False for indexing without a mask, whose output size is not data-dependent."""
     return name != "index" or any(isinstance(i, Tensor) and i.dtype == torch.bool for i in args[1])
