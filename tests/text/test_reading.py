@@ -125,7 +125,7 @@ def test_unequal_sides_are_refused_with_both_names_and_counts(tmp_path):
         ParallelText.named([tmp_path / "a.en", tmp_path / "a.fr"], "--train", Reading()).survey()
 
 
-def test_blank_lines_at_the_end_of_one_side_are_no_fault(tmp_path):
+def test_blank_lines_at_the_end_of_one_side_are_not_an_error(tmp_path):
     (tmp_path / "a.en").write_text("x\ny")
     (tmp_path / "a.fr").write_text("u\nv\n\n \n")
     text = ParallelText.named([tmp_path / "a.en", tmp_path / "a.fr"], "--train", Reading())

@@ -31,7 +31,7 @@ def read(path, content):
     ],
     ids=["sentencepiece", "its own spelling wins", "fastbpe", "words"],
 )
-def test_tokens_are_mapped_to_pieces(tmp_path, tokens, expected):
+def test_tokens_are_mapped_to_subwords(tmp_path, tokens, expected):
     found = read(tmp_path / "v", "".join(f"{t} {n} 0\n" for n, t in enumerate(tokens.split(), 1)))
     assert {subword: found.get(subword) for subword in expected} == expected
     assert "</s>" not in found
@@ -65,7 +65,7 @@ def test_the_forms_that_people_save(tmp_path, name, content):
         (b"\xba\x16\x4f\x2f\x0c\0\0\0", r"line 1: expected .* \.bin"),
     ],
 )
-def test_faults_name_the_file_the_line_and_what_was_found(tmp_path, content, message):
+def test_errors_name_the_file_the_line_and_what_was_found(tmp_path, content, message):
     with pytest.raises(InputError, match=f"words.vec.*{message}"):
         read(tmp_path / "words.vec", content)
 

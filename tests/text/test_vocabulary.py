@@ -30,12 +30,12 @@ def test_each_unknown_word_is_one_token_that_is_never_written():
 
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram", "char"])
-def test_more_characters_than_pieces_and_no_spaces(kind):
+def test_more_characters_than_subwords_and_no_spaces(kind):
     sample = ["".join(chr(0x4E00 + (n * k) % (k + 1)) for k in range(400)) for n in range(40)]
     assert len(learned(kind, 100, sample)) <= 100
 
 
-def test_a_long_line_is_cut_after_sentences_and_loses_nothing():
+def test_a_long_line_is_split_after_sentences_and_loses_nothing():
     vocabulary, line = learned("char"), " ".join(SAMPLE * 5)
     parts = list(vocabulary.encode_parts(line, 100))
     assert all(len(part) <= 101 and part[-1] == vocabulary.end for part in parts)
@@ -45,7 +45,7 @@ def test_a_long_line_is_cut_after_sentences_and_loses_nothing():
 
 
 @pytest.mark.parametrize("contents", [b"", b"a\t1\nb\t2\n"])
-def test_a_file_that_is_no_model_is_named(tmp_path, contents):
+def test_a_file_that_is_not_a_model_is_named(tmp_path, contents):
     (tmp_path / "v.vocab").write_bytes(contents)
     with pytest.raises(InputError, match=r"v\.vocab is not a SentencePiece model"):
         Vocabulary.read_model(tmp_path / "v.vocab")

@@ -1,1 +1,1 @@
-"""A run as one HTML page, and as TensorBoard events. Private, and free of torch."""
+"""Reports of a run: one HTML page, and TensorBoard events. Private, and free of torch."""

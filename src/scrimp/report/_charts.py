@@ -8,12 +8,15 @@ from scrimp.report._markup import Markup, tag
 
 _WIDTH, _HEIGHT = 500, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 50, 484, 10, 214
-_COLOURS = 6  # in the page's style sheet
-_FEW_POINTS = 30  # up to which each gets a dot
+_COLOURS = 6  # the number of line colours in style.css
+_FEW_POINTS = 30  # a line with at most this many points gets a dot on each
 
 
 def line_chart(title: str, lines: Mapping[str, Sequence[Point]], updates: float) -> Markup:
-    """Both axes start at 0. A line called "budget" is drawn as a limit."""
+    """Draw `lines` against the update number, or return empty markup if they have no points.
+
+    Both axes start at 0. A line called "budget" is drawn as a limit.
+    """
     lines = {name: points for name, points in lines.items() if points}
     if not lines:
         return Markup("")
@@ -51,7 +54,7 @@ def line_chart(title: str, lines: Mapping[str, Sequence[Point]], updates: float)
 
 
 def _ticks(top: float) -> list[float]:
-    """Round numbers from 0 to `top` or a little beyond."""
+    """Return round axis ticks from 0 to `top` or a little beyond."""
     top = top if top > 1e-6 else 1
     unit = 10.0 ** math.floor(math.log10(top / 6))
     step = next(unit * factor for factor in (1, 2, 5, 10) if top / (unit * factor) <= 6.001)

@@ -1,4 +1,4 @@
-"""A log of any length as curves of bounded size."""
+"""Reducing a run's log of any length to curves of bounded size."""
 
 import json
 import math
@@ -16,13 +16,18 @@ _MOST_POINTS = 400
 
 
 class Curve:
-    """When it has too many points, each two become one: their mean or, for `peaks`, the higher."""
+    """A series with a bounded number of points.
+
+    When it is full, neighbouring points merge in pairs: into their mean or, with `peaks`, their
+    maximum.
+    """
 
     def __init__(self, *, peaks: bool = False) -> None:
         self._peaks, self._width = peaks, 1
         self._bins: list[list[float]] = []  # the last step, the count, and the sum or the peak
 
     def add(self, step: float, value: object) -> None:
+        """Add a point, unless `value` is not a finite number."""
         if not isinstance(value, int | float) or not math.isfinite(value):
             return
         if self._bins and self._bins[-1][1] < self._width:
@@ -42,6 +47,8 @@ class Curve:
 
 
 class Curves:
+    """The memory, loss, BLEU and speed curves of a run, and its totals, read from its log."""
+
     def __init__(self, log: Path) -> None:
         self.memory = {
             key: Curve(peaks=True) for key in ("budget_bytes", "peak_bytes", "held_bytes")
@@ -77,7 +84,10 @@ class Curves:
 
 
 def _events(log: Path) -> Iterator[tuple[int, Any]]:
-    """A run that is going on, or was killed, may have half a line at the end."""
+    """Yield (line number, event) for each line of the log.
+
+    A malformed last line is ignored, since a running or killed run may have written half of it.
+    """
     broken = None
     for line, text in enumerate(read_lines(log, "utf-8"), start=1):
         if broken:

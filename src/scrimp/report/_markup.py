@@ -1,14 +1,19 @@
-"""HTML in which text stays text: only what `tag` made is taken as markup."""
+"""Building HTML safely: every string is escaped unless it is `Markup`."""
 
 from html import escape
 
 
 class Markup(str):
+    """A string of HTML that `tag` does not escape."""
+
     __slots__ = ()
 
 
 def tag(name: str, *children: object, **attributes: object) -> Markup:
-    """An attribute's underscores become hyphens, and one at its end is dropped."""
+    """Return an HTML element, escaping attribute values and any child that is not `Markup`.
+
+    In an attribute's name, a trailing underscore is dropped and the others become hyphens.
+    """
     spelled = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"'
         for key, value in attributes.items()

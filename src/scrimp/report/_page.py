@@ -1,4 +1,4 @@
-"""One page that needs nothing else: no script, font, picture or network."""
+"""A run's report as one self-contained HTML page, with no script, font, image or network use."""
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -25,7 +25,11 @@ def page(
     parts: Mapping[str, Sequence[int]],
     samples: Sequence[Sequence[str]],
 ) -> str:
-    """`parts` are predicted and measured bytes. A sample is a direction and three sentences."""
+    """Return the HTML of a run's report.
+
+    `parts` maps each part of the peak memory to its predicted and measured bytes. Each of the
+    `samples` is a direction, a source, its translation and its reference.
+    """
     memory = {
         _MEMORY_NAMES[key]: [(step, value / MIB) for step, value in curve.points]
         for key, curve in curves.memory.items()
@@ -46,6 +50,7 @@ def page(
 
 
 def _figures(curves: Curves, memory: Mapping[str, Sequence[tuple[float, float]]]) -> Markup:
+    """Render the headline figures: updates, peak memory, best BLEU, speed and time."""
     figures = {"Updates": f"{curves.updates:,.0f}"}
     if peaks := memory["peak so far"]:
         budget = f" of {memory['budget'][-1][1]:,.0f}" if memory["budget"] else ""
@@ -59,6 +64,7 @@ def _figures(curves: Curves, memory: Mapping[str, Sequence[tuple[float, float]]]
 
 
 def _parts(parts: Mapping[str, Sequence[int]]) -> Markup:
+    """Render the table of predicted and measured bytes for each part of the peak memory."""
     if not parts:
         return Markup("")
     largest = max(1, *(size for sizes in parts.values() for size in sizes))
@@ -81,6 +87,7 @@ def _parts(parts: Mapping[str, Sequence[int]]) -> Markup:
 
 
 def _samples(samples: Sequence[Sequence[str]]) -> Markup:
+    """Render the table of sample translations."""
     if not samples:
         return Markup("")
     head = tag("tr", *(tag("th", name) for name in ("", "source", "translation", "reference")))

@@ -1,4 +1,4 @@
-"""A run's events as TensorBoard scalars, written as they happen and with no thread."""
+"""Writing a run's events as TensorBoard scalars, as they happen and without a background thread."""
 
 import os
 import time
@@ -11,7 +11,10 @@ from scrimp.utils._files import writing_to
 
 
 class TensorBoard:
-    """Make it before the process is measured, as it imports a library."""
+    """A writer of one TensorBoard event file.
+
+    Create it before measuring the process's memory, because it imports `tensorboard`.
+    """
 
     def __init__(self, folder: Path) -> None:
         try:
@@ -26,9 +29,10 @@ class TensorBoard:
         self._path = folder / f"events.out.tfevents.{int(time.time())}.{os.getpid()}"
 
     def record(self, event: Mapping[str, Any]) -> None:
+        """Append one event of the run's log to the file."""
         kind, step = event["event"], event["step"]
         if kind == "start":
-            # A new session hides what a killed one logged after its last checkpoint.
+            # START makes TensorBoard drop what a killed run logged after its last checkpoint.
             restart = {"step": step + 1, "session_log": {"status": "START"}}
             records = [{"file_version": "brain.Event:2"}, restart]
         else:
@@ -43,6 +47,7 @@ class TensorBoard:
 
 
 def _scalars(prefix: str, figures: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+    """Yield (tag, value) for each number in nested `figures`, except the step."""
     for name, value in figures.items():
         if isinstance(value, Mapping):
             yield from _scalars(f"{prefix}/{name}", value)

@@ -1,1 +1,1 @@
-"""Text files, vocabularies, token ids on disk and batches. Private, and free of torch."""
+"""Text files, subword vocabularies, and BLEU and chrF scores. Private, and free of torch."""

@@ -1,9 +1,10 @@
-"""Finding where the two sides of a corpus slip against each other, from lengths alone.
+"""Detecting where the two sides of a corpus become misaligned, from line lengths alone.
 
-A translation is about as long as its source. So each source is compared with its own target and
-with the targets a few lines away. For each such offset a running sum, which never falls below
-zero, gathers how much better it fits (Page's CUSUM). Once a sum is too high for chance, the slip
-began where it last left zero. One more sum watches for lengths that stop agreeing at any offset.
+A translation is about as long as its source, so each source is compared with its own target and
+with the targets a few lines away. For each offset, a running sum that never falls below zero
+accumulates how much better that offset fits (Page's CUSUM). Once a sum is too high for chance, the
+misalignment began where that sum last left zero. One more sum detects lengths that stop agreeing at
+any offset.
 """
 
 import math
@@ -15,12 +16,12 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
-_REACH = 16  # lines, each way
+_REACH = 16  # the largest offset that is tried, in lines, in each direction
 _WINDOW = 512
-_FEWEST = 8  # pairs that a window needs
-# Misfits are measured against that of unrelated lines. Translations have about a third of it.
-_MOST_EVIDENCE = 1.5  # from one line
-# Taken off each line's evidence: much to be sure of a slip, and little to find where it began.
+_FEWEST = 8  # the fewest pairs that a window needs
+# Length mismatch is scaled so that unrelated lines score 1. Translations score about a third.
+_MOST_EVIDENCE = 1.5  # the most that one line can contribute
+# Subtracted from each line's evidence: a large drift detects a shift, a small one finds its start.
 _DRIFTS = np.array([0.3, 0.05])[:, None, None]
 _AGREEING, _UNRELATED = 0.55, 0.7
 _LEAST_SPREAD = 0.1
@@ -28,12 +29,14 @@ _LEAST_SPREAD = 0.1
 
 @dataclass(frozen=True)
 class Misalignment:
+    """The line at which the sides become misaligned, and by how many lines."""
+
     line: int
-    offset: int | None  # from a source to its target, in lines, if that is within reach
+    offset: int | None  # from a source to its target, in lines, or None if none within _REACH fits
 
 
 class MisalignmentFinder:
-    """Holds one window of lengths, whatever the size of the corpus."""
+    """A streaming detector that keeps one window of lengths, whatever the size of the corpus."""
 
     def __init__(self) -> None:
         self._found: Misalignment | None = None
@@ -41,7 +44,7 @@ class MisalignmentFinder:
         self._sums = np.zeros((len(_DRIFTS), 2 * _REACH + 1, 1))
         self._starts = np.zeros((2 * _REACH + 1, 1))
         self._seen = 0
-        self._agreeing_spread = math.inf  # of the lengths, in the last window where they agreed
+        self._agreeing_spread = math.inf  # the spread in the last window whose lengths agreed
 
     def add(self, numbers: list[int], sources: list[str], targets: list[str]) -> None:
         if not self._found:
@@ -50,19 +53,24 @@ class MisalignmentFinder:
             self._consume(_WINDOW)
 
     def finish(self) -> Misalignment | None:
+        """Process the remaining lines, and return the first misalignment, if any."""
         self._pending = np.pad(self._pending, ((0, 0), (0, _REACH)))
         self._consume(_FEWEST)
         return self._found
 
     def _consume(self, fewest: int) -> None:
+        """Process pending lines a window at a time, while at least `fewest` are ready."""
         while not self._found and self._pending.shape[1] >= fewest + 2 * _REACH:
             numbers, sources, targets = self._pending[:, : _WINDOW + 2 * _REACH]
             inner = slice(_REACH, -_REACH)
-            self._gather(numbers[inner], self._evidence(sources[inner], targets))
+            self._accumulate(numbers[inner], self._evidence(sources[inner], targets))
             self._pending = self._pending[:, _WINDOW:]
 
     def _evidence(self, sources: Floats, targets: Floats) -> Floats:
-        """By drift, offset and line. The row of no offset is for lengths that disagree."""
+        """Return the evidence of misalignment, indexed by drift, offset and line.
+
+        The row for offset 0 holds the evidence that the lengths have stopped agreeing.
+        """
         shifted = sliding_window_view(targets, len(sources))
         usable = (sources > 0) & (shifted > 0) & (shifted[_REACH] > 0)
         if (own := usable[_REACH]).sum() < _FEWEST:
@@ -75,26 +83,31 @@ class MisalignmentFinder:
         return np.where(usable, evidence, 0)
 
     def _disagreement(self, ratios: Floats, usable: NDArray[np.bool_]) -> Floats:
-        """By how the ratio jumps from line to line, since a new kind of text changes its level."""
+        """Return each line's evidence that source and target lengths have stopped agreeing.
+
+        This uses the change in the length ratio from line to line, since a new kind of text changes
+        the ratio's level.
+        """
         jumps = np.abs(np.diff(ratios, prepend=ratios[:, :1]))
         spread = jumps[usable].mean() + 1e-9
         if spread > _LEAST_SPREAD and jumps[_REACH, usable[_REACH]].mean() < _AGREEING * spread:
             self._agreeing_spread = spread
-        if spread < 0.7 * self._agreeing_spread:  # sorted by length, or they have never agreed
+        if spread < 0.7 * self._agreeing_spread:  # sorted by length, or lengths never agreed
             return np.full(jumps.shape[1], -1.0)
         evidence: Floats = np.minimum(jumps[_REACH] / spread, 2) - _UNRELATED
         return evidence
 
-    def _gather(self, numbers: Floats, evidence: Floats) -> None:
+    def _accumulate(self, numbers: Floats, evidence: Floats) -> None:
+        """Add a window's evidence to the sums, and record a misalignment if a sum is too high."""
         self._seen += len(numbers)
         totals = self._sums + evidence.cumsum(2)
         sums = totals - np.minimum(0, np.minimum.accumulate(totals, axis=2))
         before = np.concatenate([self._sums[1], sums[1, :, :-1]], axis=1)
         starts = np.maximum.accumulate(np.where(before <= 0, numbers, self._starts), axis=1)
         self._sums, self._starts = sums[..., -1:], starts[:, -1:]
-        # Chance has more tries in a longer corpus.
+        # A longer corpus has more chances of a false alarm, so the threshold grows with it.
         enough = 1.5 * math.log(2 * _REACH * self._seen) + 6
         if len(over := np.flatnonzero(sums[0].max(0) > enough)):
             offsets = np.where(np.arange(2 * _REACH + 1) == _REACH, enough / 2, sums[0, :, over[0]])
-            row = int(offsets.argmax())  # an offset that is half way there says more than none
+            row = int(offsets.argmax())  # prefer a definite offset if it reached half the threshold
             self._found = Misalignment(int(starts[row, over[0]]), row - _REACH or None)

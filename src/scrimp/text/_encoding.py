@@ -1,4 +1,4 @@
-"""From a file's bytes to runs of text."""
+"""Decompressing and decoding files. A wrong encoding is refused, and never replaced by a guess."""
 
 import bz2
 import codecs
@@ -29,16 +29,17 @@ _NUL = (
     ".gz, .bz2 or .xz; if it is UTF-16, pass --encoding utf-16-le; if it is a spreadsheet, save "
     "it as CSV."
 )
-_CP1252_ONLY = re.compile("[\x80-\x84\x86-\x9f]")  # in Latin-1 these are controls that nobody uses
+_CP1252_ONLY = re.compile("[\x80-\x84\x86-\x9f]")  # in Latin-1 these are unused control codes
 
 
 def uncompressed_name(path: Path) -> Path:
+    """Return `path` without its compression suffix, if it has one."""
     return path.with_suffix("") if path.suffix.lower() in _OPENERS else path
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[io.BufferedIOBase]:
-    """The bytes of a file, which may be compressed."""
+    """Open a file for reading bytes, and decompress it if its suffix says so."""
     try:
         decompressor_bytes(path, 0)
         with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as stream:
@@ -46,12 +47,12 @@ def opened(path: Path) -> Iterator[io.BufferedIOBase]:
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(
-            f"Cannot read {path}: {reason}. Check the path, and that the file is whole."
+            f"Cannot read {path}: {reason}. Check the path, and that the file is complete."
         ) from error
 
 
 def decompressor_bytes(path: Path, chars: int) -> int:
-    """What reading so many characters of a file holds, besides the text."""
+    """Return the bytes that the decompressor needs to read `chars` characters of a file."""
     kind, most = path.suffix.lower(), 4 * chars + BLOCK
     if kind == ".bz2":
         return min(_BZ2_BYTES, 5 * most)
@@ -65,12 +66,15 @@ def decompressor_bytes(path: Path, chars: int) -> int:
         except lzma.LZMAError as error:
             if "limit" in str(error):
                 continue
-        return min(window, most)  # any other fault is reported when the file is read
+        return min(window, most)  # any other error is reported when the file is read
     raise InputError(f"{path} needs over 128 MiB to decompress. Compress it again with xz -6.")
 
 
 def reader_bytes(path: Path) -> int:
-    """What reading all of a file will hold. It looks as far as that can grow."""
+    """Return the bytes that the decompressor needs to read a whole file.
+
+    The file is read only as far as that figure can still grow.
+    """
     count, most = 0, decompressor_bytes(path, 2**40)
     if most and path.is_file():
         with opened(path) as stream:
@@ -80,13 +84,16 @@ def reader_bytes(path: Path) -> int:
 
 
 def decode(stream: io.BufferedIOBase, encoding: str) -> Iterator[tuple[str, str | None]]:
-    """Runs of text, each with the fault that ends it, if any. An empty run marks the end."""
+    """Yield chunks of text, each with a message for the error that ends it, or None.
+
+    An empty chunk marks the end of the stream. A byte order mark overrides `encoding`.
+    """
     data = stream.read1(BLOCK)
     while 0 < len(data) < 4 and data[0] in b"\x00\xef\xfe\xff" and (more := stream.read1(BLOCK)):
-        data += more  # a pipe may hand over a byte order mark in parts
+        data += more  # a pipe may deliver a byte order mark in parts
     encoding = next((name for marks, name in _BOMS if data.startswith(marks)), encoding)
     decoder, name = codecs.getincrementaldecoder(encoding)(), codecs.lookup(encoding).name
-    doubted = not name.startswith("utf")  # until the first bytes beyond ASCII
+    doubted = not name.startswith("utf")  # check the first non-ASCII block for UTF-8
     while True:
         text, fault = _decode_block(decoder, data, encoding)
         if doubted and not data.isascii():
@@ -109,7 +116,10 @@ def decode(stream: io.BufferedIOBase, encoding: str) -> Iterator[tuple[str, str 
 
 
 def _is_surely_utf8(data: bytes) -> bool:
-    """Another encoding can pass for it by chance, but hardly for three characters."""
+    """Return whether `data` is valid UTF-8 with at least three non-ASCII characters.
+
+    Another encoding can pass for UTF-8 by chance, but hardly ever for three characters.
+    """
     with suppress(UnicodeError):
         text = codecs.getincrementaldecoder("utf-8")().decode(data)
         return len(text) - len(text.encode("ascii", "ignore")) >= 3
@@ -119,12 +129,13 @@ def _is_surely_utf8(data: bytes) -> bool:
 def _decode_block(
     decoder: codecs.IncrementalDecoder, data: bytes, encoding: str
 ) -> tuple[str, str | None]:
+    """Decode `data` up to its first invalid byte, and return the text and any error message."""
     state = decoder.getstate()
     try:
         return decoder.decode(data, final=not data), None
     except UnicodeError:
         decoder.setstate(state)
-    good = []  # go again byte by byte, to find the line
+    good = []  # decode again byte by byte, to find the line of the error
     try:
         for index in range(len(data)):
             good.append(decoder.decode(data[index : index + 1]))

@@ -1,24 +1,25 @@
-"""sacreBLEU's corpus scores, from running sums instead of the whole text."""
+"""sacreBLEU's corpus scores, computed from running sums so that the text need not be kept."""
 
 from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.tokenizers.tokenizer_re import TokenizerRegexp
 
-_BYTES_PER_CHAR = {"bleu": 400, "chrf": 1000}  # of a reference: its n-grams and the hypothesis's
+_BYTES_PER_CHAR = {"bleu": 400, "chrf": 1000}  # per reference character, for both sides' n-grams
 _UNSPACED = {"zh": "zh", "ja": "char", "th": "char", "km": "char", "lo": "char", "my": "char"}
 _CACHED_CHARS = 2**15
 
 
 def metric_bytes(longest_line: int, *, chrf: bool) -> int:
-    """The most that scoring one line holds, beyond what the planner allows for any text."""
+    """Return the peak bytes for scoring one line, beyond the planner's fixed allowance for text."""
     return max(0, longest_line - 2000) * _BYTES_PER_CHAR["chrf" if chrf else "bleu"]
 
 
-class _Running:
-    """The only user of sacreBLEU's private per-sentence statistics.
+class _RunningMetric:
+    """A sacreBLEU metric that is accumulated one sentence at a time.
 
-    Without them it falls back to keeping every line for the public `corpus_score`.
+    This is the only user of sacreBLEU's private per-sentence statistics. If they are missing, it
+    falls back to keeping every line for the public `corpus_score`.
     """
 
     def __init__(self, metric: Any) -> None:
@@ -49,9 +50,9 @@ class Metrics:
 
     def __init__(self, language: str, *, chrf: bool) -> None:
         tokenize = _UNSPACED.get(language.lower().replace("_", "-").split("-")[0], "13a")
-        self._running = {"bleu": _Running(BLEU(tokenize=tokenize, force=True))}
+        self._running = {"bleu": _RunningMetric(BLEU(tokenize=tokenize, force=True))}
         if chrf:
-            self._running["chrf"] = _Running(CHRF())
+            self._running["chrf"] = _RunningMetric(CHRF())
         self._cached_chars = 0
 
     def add(self, hypothesis: str, reference: str) -> None:
@@ -59,17 +60,19 @@ class Metrics:
             running.add(hypothesis, reference)
         self._cached_chars += len(hypothesis) + len(reference) + 64
         if self._cached_chars > _CACHED_CHARS:
-            self._forget_lines()
+            self._clear_tokenizer_caches()
 
     def scores(self) -> dict[str, float]:
-        self._forget_lines()
+        """Return each metric's corpus score, by name."""
+        self._clear_tokenizer_caches()
         return {name: running.score() for name, running in self._running.items()}
 
     def signature(self) -> str:
+        """Return sacreBLEU's signature for the BLEU settings."""
         return str(self._running["bleu"].metric.get_signature())
 
-    def _forget_lines(self) -> None:
-        """The tokenizers remember 65,536 lines each, which would look like a leak."""
+    def _clear_tokenizer_caches(self) -> None:
+        """Clear the tokenizers' caches, whose 65,536 lines each would look like a memory leak."""
         self._cached_chars = 0
         for tokenizer in (type(self._running["bleu"].metric.tokenizer), TokenizerRegexp):
             for method in vars(tokenizer).values():

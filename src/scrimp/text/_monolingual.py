@@ -1,4 +1,4 @@
-"""Files of one language, with no translation."""
+"""Monolingual text: files in one language, with no translation."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,13 +10,15 @@ from scrimp.text._sources import UNNAMED, FileName, Reading, TextFile, read_toge
 
 @dataclass(frozen=True)
 class MonolingualText:
+    """The monolingual files of one language."""
+
     files: tuple[TextFile, ...]
     reading: Reading
 
     def __iter__(self) -> Iterator[tuple[str]]:
-        """Cleaned lines, each as the only side of an example."""
+        """Yield each cleaned line as an example with one side."""
         for file in self.files:
-            column = file.as_one_column(self.reading, warn=False)  # its survey has warned
+            column = file.as_one_column(self.reading, warn=False)  # the survey already warned
             for block in read_together([column], self.reading.encoding):
                 yield from ((clean(line),) for line in block.sides[0])
 
@@ -24,7 +26,10 @@ class MonolingualText:
 def by_language(
     names: Sequence[FileName], reading: Reading, *, others_named: bool
 ) -> dict[str, MonolingualText]:
-    """Two files are `src` and `tgt` if no file of the run names a language."""
+    """Group monolingual files by language.
+
+    Exactly two files are taken as `src` and `tgt` if no file of the run names a language.
+    """
     files = list(map(TextFile.named, names))
     all_unnamed = len(files) == 2 and not others_named and not any(f.language for f in files)
     groups: dict[str, tuple[TextFile, ...]] = {}

@@ -1,4 +1,4 @@
-"""Sources and their targets, sorted into the directions that they translate."""
+"""Parallel text: source and target files, grouped by translation direction."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from scrimp.text._survey import Survey, survey
 
 @dataclass(frozen=True)
 class ParallelText:
-    """Sources and targets, in turn."""
+    """A parallel corpus, whose `files` alternate between source and target."""
 
     files: tuple[TextFile, ...]
     encoding: str
@@ -28,10 +28,11 @@ class ParallelText:
     def named(
         names: Sequence[FileName], flag: str, reading: Reading, languages: Sequence[str] = ()
     ) -> "ParallelText":
+        """Build a corpus from the file names that were given to `flag`."""
         return ParallelText(tuple(paired_files(names, flag, reading, languages)), reading.encoding)
 
     def direction(self) -> Direction:
-        """The first language that is named on each side."""
+        """Return the first language named on each side, or else `src` and `tgt`."""
         source, target = (
             next((file.language for file in self.files[side::2] if file.language), unnamed)
             for side, unnamed in enumerate(UNNAMED)
@@ -39,7 +40,7 @@ class ParallelText:
         return source, target
 
     def by_direction(self) -> dict[Direction, "ParallelText"]:
-        """The directions that the files' names give, each with its files."""
+        """Group the files by the directions that their names give."""
         directions = [self.direction()]
         if any(_misfit(pair, directions[0]) for pair in self._pairs()):
             directions = [
@@ -50,7 +51,7 @@ class ParallelText:
         return self.sorted_into(list(dict.fromkeys(directions)))
 
     def sorted_into(self, directions: Sequence[Direction]) -> dict[Direction, "ParallelText"]:
-        """The files of each of a model's directions. Refuse those that belong to none."""
+        """Group the files by a model's `directions`, and refuse a pair that fits none of them."""
         groups: dict[Direction, tuple[TextFile, ...]] = {}
         for pair in self._pairs():
             misfits = {direction: _misfit(pair, direction) for direction in directions}
@@ -71,6 +72,7 @@ class ParallelText:
         return {key: ParallelText(files, self.encoding) for key, files in groups.items()}
 
     def swapped(self) -> "ParallelText":
+        """Return the same corpus with sources and targets exchanged."""
         files = (file for pair in self._pairs() for file in pair[::-1])
         return ParallelText(tuple(files), self.encoding)
 
@@ -81,7 +83,7 @@ class ParallelText:
         ]
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
-        """Cleaned pairs of lines."""
+        """Yield cleaned (source, target) pairs of lines."""
         for pair in self._pairs():
             for block in read_together(pair, self.encoding):
                 yield from zip(map(clean, block.sides[0]), map(clean, block.sides[1]), strict=True)
@@ -91,11 +93,12 @@ class ParallelText:
 
 
 def listed(directions: Sequence[Direction]) -> str:
+    """Format directions for a message, as in "en to fr, fr to en"."""
     return ", ".join(f"{source} to {target}" for source, target in directions)
 
 
 def _misfit(pair: tuple[TextFile, TextFile], direction: Direction) -> tuple[TextFile, str] | None:
-    """A file whose name says that it belongs elsewhere, and the language of its place."""
+    """Return a file whose language contradicts `direction`, and the expected language, or None."""
     for file, expected, other in zip(pair, direction, direction[::-1], strict=True):
         unnamed = expected in UNNAMED and file.language != other
         if file.language not in (None, expected) and not unnamed:
@@ -104,6 +107,7 @@ def _misfit(pair: tuple[TextFile, TextFile], direction: Direction) -> tuple[Text
 
 
 def unnamed_language(file: TextFile) -> InputError:
+    """Return the error for a file whose language is needed but is not in its name."""
     return InputError(
         f"The name of {file.path} does not tell its language, and there are several. "
         f"State it, as in {'en,fr' if file.tabular else 'en'}:{file.path}."

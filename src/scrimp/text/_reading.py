@@ -1,4 +1,4 @@
-"""The one way that text comes in: lines from a file or a stream, in bounded memory."""
+"""Reading lines from a file or a stream in bounded memory. All input text comes through here."""
 
 import io
 import re
@@ -13,7 +13,7 @@ from scrimp.memory._sizes import MIB
 from scrimp.text._encoding import BLOCK, decode, opened
 
 LONGEST_LINE = MIB
-LANGUAGE = r"[A-Za-z]{2,3}(?:[-_][A-Za-z0-9]{2,8})?"  # in the name of a file or a column
+LANGUAGE = r"[A-Za-z]{2,3}(?:[-_][A-Za-z0-9]{2,8})?"  # a language code in a file or column name
 _Item = TypeVar("_Item")
 _USUAL_LINE = 1000
 _RUN = re.compile(rf"(?s).{{1,{_USUAL_LINE}}}(?:\s|$)|.{{1,{_USUAL_LINE}}}")
@@ -21,34 +21,37 @@ _ODD_SPACE = re.compile(r"\s{2,}|[^\S ]")
 
 
 def clean(line: str) -> str:
-    """The form that models see: composed accents, and single spaces between words."""
-    line = line.removeprefix("\ufeff")  # left by joining files
+    """Normalise a line for the model: composed accents (NFC), and single spaces between words."""
+    line = line.removeprefix("\ufeff")  # concatenating files leaves byte order marks
     if len(line) <= _USUAL_LINE:
         return " ".join(unicodedata.normalize("NFC", line).split())
-    # Composing is quadratic in a run of accents, and a list of words is many times the line's size.
+    # NFC takes quadratic time on a run of accents, and `split` takes many times the line's memory.
     composed = "".join(unicodedata.normalize("NFC", run) for run in _RUN.findall(line))
     return _ODD_SPACE.sub(" ", composed).strip()
 
 
 def shortened(text: str, chars: int = 60) -> str:
-    """A user's text, fit to quote in a message."""
+    """Clean a user's text and truncate it to `chars` characters, for quoting in a message."""
     return clean(text) if len(text) <= chars else clean(text[: chars - 1]) + "…"
 
 
 def line_bytes(longest_line: int) -> int:
-    """The most that one line holds beyond a usual block: its copies, its words and its tokens."""
+    """Return the peak bytes of a line's copies, words and tokens, beyond those of a usual block."""
     return 64 * max(0, longest_line - BLOCK // 4)
 
 
 def windows(
     items: Iterable[_Item], chars: Callable[[_Item], int], most: int = 2 * BLOCK
 ) -> Iterator[list[_Item]]:
-    """Runs of items that are long enough to sort by length, and short enough to hold."""
+    """Group items into lists of about `most` characters.
+
+    A list is long enough to be worth sorting by length, and short enough to keep in memory.
+    """
     window: list[_Item] = []
     held = 0
     for item in items:
         window.append(item)
-        held += chars(item) + 64  # so that short lines are not free
+        held += chars(item) + 64  # per-item overhead, so that short lines count too
         if held >= most:
             yield window
             window, held = [], 0
@@ -57,6 +60,7 @@ def windows(
 
 
 def require_regular(path: Path) -> None:
+    """Raise `InputError` if `path` is a pipe or anything else that cannot be read twice."""
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file. It is read more than once, so save it.")
 
@@ -66,16 +70,16 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
 
 
 def read_blocks(path: Path, encoding: str) -> Iterator[list[str]]:
-    """The lines of a file, which may be compressed, a block at a time."""
+    """Yield the lines of a file, which may be compressed, a block at a time."""
     with opened(path) as stream:
         yield from stream_blocks(stream, str(path), encoding)
 
 
 def stream_blocks(stream: io.BufferedIOBase, name: str, encoding: str) -> Iterator[list[str]]:
-    """Lines as soon as they arrive, without their ends.
+    """Yield blocks of lines as soon as they arrive, without their line endings.
 
-    Only LF ends a line, so that a stray CR or a Unicode separator cannot shift one side of a
-    corpus against the other. CR does so only in a file that has no LF (in its first MiB).
+    Only LF ends a line, so that a stray CR or a Unicode separator cannot shift one side of a corpus
+    against the other. CR ends lines only in a file that has no LF in its first MiB.
     """
     count, pending, ending = 0, "", ""
     for text, fault in decode(stream, encoding):

@@ -1,4 +1,4 @@
-"""What the names on a command line stand for: a file of lines, or a column of a table."""
+"""Resolving command-line file names to plain text files or columns of tabular files."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ FileName = str | os.PathLike[str]
 Direction = tuple[str, str]  # the source and target languages
 
 UNNAMED: Direction = ("src", "tgt")
-_LINES = "text:"  # a prefix for a file that is no table, whatever its suffix
+_LINES = "text:"  # a prefix that marks a file as plain lines, whatever its suffix
 _NOT_LANGUAGES = {"bpe", "csv", "dat", "in", "out", "raw", "ref", "tab", "tmx", "tok", "tsv", "txt"}
 
 _log = logging.getLogger("scrimp")
@@ -34,14 +34,16 @@ class Reading:
 
 @dataclass(frozen=True)
 class TextFile:
+    """One side of a corpus: a plain text file, or a column of a tabular file."""
+
     path: Path
-    language: str | None  # None if nothing tells
+    language: str | None  # None if unknown
     tabular: TabularFile | None = None
-    side: int = 0  # among the columns that are read from the table
+    side: int = 0  # an index into the columns that are read from the tabular file
 
     @staticmethod
     def named(name: FileName) -> "TextFile":
-        """Read a language from a prefix (`en:a.txt`) or a suffix (`train.en`, `train.en.gz`)."""
+        """Parse a name, with its language in a prefix (`en:a.txt`) or a suffix (`train.en.gz`)."""
         name = os.fspath(name)
         if name.startswith(_LINES):
             return TextFile(Path(name.removeprefix(_LINES)).expanduser(), None)
@@ -53,17 +55,21 @@ class TextFile:
         return TextFile(path, suffix if known else None)
 
     def absolute_name(self) -> str:
-        """A name for the same file and language that holds in any working directory."""
+        """Return a name that gives the same file and language in any working directory."""
         name = str(self.path.absolute())
         if self.named(name).language != self.language:
             return f"{self.language}:{name}" if self.language else _LINES + name
         return as_lines(name)
 
     def as_one_column(self, reading: Reading, *, warn: bool = True) -> "TextFile":
-        """For text with no pairs. Lines of prose can pass for CSV, so that needs --columns."""
+        """Return this file as one column if it is tabular, for text that has no pairs.
+
+        Lines of prose can pass for CSV, so a CSV or TSV file is read as whole lines unless
+        --columns is given.
+        """
         if not has_tabular_suffix(self.path) or not self.path.is_file():
             return self
-        # Two columns were named for the run's pairs. This file's language says which is its own.
+        # Two names in --columns are meant for parallel text, so choose by language instead.
         asked = reading.columns if len(reading.columns) == 1 else ()
         languages = (self.language,) if self.language else ()
         tabular = TabularFile(self.path, reading.encoding, asked, languages, count=1)
@@ -77,7 +83,7 @@ class TextFile:
 
 
 def as_lines(name: str) -> str:
-    """A name for the same file that is not taken for a table's."""
+    """Return a name for the same file that is not taken for a tabular file's name."""
     file = TextFile.named(name)
     return _LINES + str(file.path) if has_tabular_suffix(file.path) and not file.language else name
 
@@ -85,7 +91,11 @@ def as_lines(name: str) -> str:
 def paired_files(
     names: Sequence[FileName], flag: str, reading: Reading, languages: Sequence[str] = ()
 ) -> list[TextFile]:
-    """Sources and targets in turn. A table gives both, in the first `languages` if it has them."""
+    """Resolve `names` to a list that alternates between source and target.
+
+    A tabular file supplies both sides. Its columns in `languages`, which default to those of the
+    first pair, are used if it has them.
+    """
     files: list[TextFile] = []
     for index, name in enumerate(names):
         if not languages and len(files) > 1 and files[0].language and files[1].language:
@@ -94,21 +104,24 @@ def paired_files(
         sides = _tabular_sides(os.fspath(name), reading, tuple(languages), alone=alone)
         if len(files) % 2 and sides and sides[0].path.exists():
             raise InputError(
-                f"{files[-1].path} in {flag} has no partner, as {name} is a table with both sides. "
-                "Give files in pairs, a source and then its target, or tables."
+                f"{files[-1].path} in {flag} has no partner, as {name} holds both sides. "
+                "Give files in pairs, a source and then its target, or tabular files."
             )
         files += sides if sides and not len(files) % 2 else [TextFile.named(name)]
     if len(files) % 2:
         raise InputError(
             f"{flag} takes files in pairs, a source and then its target, but {files[-1].path} has "
-            "no partner. A file alone must be a table (TSV, CSV, JSON Lines or TMX) with rows of "
+            "no partner. A file alone must be tabular (TSV, CSV, JSON Lines or TMX) with rows of "
             "two columns or more."
         )
     return files
 
 
 def absolute_names(files: Sequence[TextFile]) -> list[str]:
-    """They state a table's languages, so that a run folder opens without its text."""
+    """Return names for paired files that are valid in any working directory.
+
+    A tabular file's name states its languages, so that a run folder opens without the file.
+    """
     names = []
     for source, target in zip(files[::2], files[1::2], strict=True):
         if source.tabular:
@@ -122,7 +135,7 @@ def absolute_names(files: Sequence[TextFile]) -> list[str]:
 def _tabular_sides(
     name: str, reading: Reading, hint: tuple[str, ...], *, alone: bool
 ) -> list[TextFile]:
-    """Nothing, if the name is not a table's."""
+    """Return the source and target columns of a tabular file, or [] if `name` is not tabular."""
     languages: Sequence[str | None] = None, None
     if stated := re.fullmatch(f"({LANGUAGE}),({LANGUAGE}):(.+)", name):
         languages = [None if each in UNNAMED else each for each in stated.group(1, 2)]
@@ -141,7 +154,7 @@ def _tabular_sides(
 
 
 def input_blocks(path: Path, language: str, reading: Reading) -> Iterator[list[str]]:
-    """Lines to translate. Those of a pipe come as they arrive."""
+    """Return blocks of lines to translate. Lines from a pipe are yielded as they arrive."""
     if reading.columns and not has_tabular_suffix(path):
         raise InputError(
             f"--columns is for a .tsv, .csv, .jsonl or .tmx file, which {path} is not."
@@ -152,16 +165,16 @@ def input_blocks(path: Path, language: str, reading: Reading) -> Iterator[list[s
 
 
 class Block(NamedTuple):
-    """Some lines of each side, as they are in the file."""
+    """Consecutive lines of each side, not yet cleaned."""
 
-    numbers: list[int]  # of their lines
+    numbers: list[int]  # line numbers
     sides: list[list[str]]
-    longest: int  # characters in a line or a row
-    chars: int  # in all of them
+    longest: int  # characters in the longest line or row
+    chars: int  # characters in all rows, or in the longer line of each pair
 
 
 def read_together(files: Sequence[TextFile], encoding: str) -> Iterator[Block]:
-    """Of one file, or of a source and its target."""
+    """Yield blocks of aligned lines from one file, or from a source and its target."""
     for block in windows(_examples(files, encoding), lambda example: example[1], BLOCK):
         numbers, sizes, lines = zip(*block, strict=True)
         yield Block(
@@ -170,10 +183,11 @@ def read_together(files: Sequence[TextFile], encoding: str) -> Iterator[Block]:
 
 
 def _examples(files: Sequence[TextFile], encoding: str) -> Iterator[tuple[int, int, Sequence[str]]]:
+    """Yield each example as (line number, size in characters, the text of each side)."""
     if tabular := files[0].tabular:
         keys = [tabular.layout().keys[file.side] for file in files]
         for line, chars, cells in tabular.rows():
-            if cells or len(keys) == 1:  # a blank row is no pair, but it is a line to translate
+            if cells or len(keys) == 1:  # skip a blank row, unless reading a single column
                 yield line, chars, [cells.get(key, "") for key in keys]
         return
     lines = zip_longest(*(read_lines(file.path, encoding) for file in files))
@@ -187,7 +201,7 @@ def _examples(files: Sequence[TextFile], encoding: str) -> Iterator[tuple[int, i
 def _require_only_blanks(
     files: Sequence[TextFile], paired: int, rest: Iterator[tuple[str | None, ...]]
 ) -> None:
-    """Blank lines at the end of the longer side shift nothing."""
+    """Raise `InputError` unless the longer side's extra lines are blank, which shifts nothing."""
     counts, has_text = [paired, paired], False
     for example in rest:
         longer = int(example[0] is None)

@@ -1,4 +1,4 @@
-"""One pass over some text, before any training: its size, a sample, and signs of damage."""
+"""One pass over the text before training, to measure it, sample it and detect damage."""
 
 import logging
 import zlib
@@ -17,25 +17,25 @@ _SHOWN_CHARS = 100
 
 @dataclass
 class Survey:
-    """Of one side."""
+    """Statistics and a sample of one side of a corpus."""
 
     lines: int = 0
     longest: int = 0  # characters in its longest line
-    held_bytes: int = 0  # while it is read, beyond a usual block
+    held_bytes: int = 0  # memory needed to read it, beyond a usual block
     sample: list[str] = field(default_factory=list)  # evenly spaced lines
-    shown: list[tuple[int, str]] = field(
-        default_factory=list
-    )  # the first and the last whole example
+    # The line number and text of the first and the last example that has no blank side.
+    shown: list[tuple[int, str]] = field(default_factory=list)
     _crc: int = 0
     _stride: int = 1
     _weight: int = 0
 
     @property
     def fingerprint(self) -> str:
-        """Of its text, whatever its format, compression, encoding and line ends."""
+        """A checksum of the text, whatever its format, compression, encoding and line endings."""
         return f"{self.lines}:{self._crc:08x}"
 
     def add(self, lines: list[str], sample_chars: int) -> None:
+        """Count a block of lines, and thin the sample to keep it within `sample_chars`."""
         self._crc = zlib.crc32("\n".join([*lines, ""]).encode(), self._crc)
         self.longest = max(self.longest, max(map(len, lines)))
         if sample_chars:
@@ -49,7 +49,7 @@ class Survey:
 
 
 def survey(files: Sequence[TextFile], encoding: str, sample_chars: int = 0) -> list[Survey]:
-    """Of one file, or of a source and its target."""
+    """Read one file, or a source and its target, and return a `Survey` of each side."""
     for file in files:
         require_regular(file.path)
         _refuse_contradiction(file)
@@ -59,7 +59,7 @@ def survey(files: Sequence[TextFile], encoding: str, sample_chars: int = 0) -> l
             side.add(lines, sample_chars)
         if len(files) == 2:
             finder.add(block.numbers, *block.sides)
-        _note_ends(block, found)
+        _record_first_and_last(block, found)
         longest, chars = max(longest, block.longest), chars + block.chars
     paths = list(dict.fromkeys(file.path for file in files))
     names = " and ".join(map(str, paths))
@@ -70,21 +70,23 @@ def survey(files: Sequence[TextFile], encoding: str, sample_chars: int = 0) -> l
         chars *= 8  # TMX is mostly markup
     found[0].held_bytes = line_bytes(longest) + sum(decompressor_bytes(p, chars) for p in paths)
     if misalignment := finder.finish():
-        _log.warning(_misaligned(names, misalignment))
+        _log.warning(_misalignment_warning(names, misalignment))
     return found
 
 
 def _refuse_contradiction(file: TextFile) -> None:
+    """Raise `InputError` if a language given for one side is that of the other side's column."""
     if file.tabular and file.language and not file.tabular.asked:
         layout = file.tabular.layout()
         if layout.languages[file.side] != file.language and file.language in layout.languages:
             raise InputError(
                 f"The languages given for {file.path} do not match its columns, which are "
-                f"{layout.described}. Mend them, or name the columns with --columns."
+                f"{layout.described}. Correct them, or name the columns with --columns."
             )
 
 
-def _note_ends(block: Block, found: list[Survey]) -> None:
+def _record_first_and_last(block: Block, found: list[Survey]) -> None:
+    """Update `Survey.shown` with the first and the last example that has no blank side."""
     places = range(len(block.numbers))
     for order, end in ((places, 0), (reversed(places), 1)):
         whole = next((p for p in order if all(side[p].strip() for side in block.sides)), None)
@@ -93,7 +95,7 @@ def _note_ends(block: Block, found: list[Survey]) -> None:
                 side.shown[end:] = [(block.numbers[whole], shortened(lines[whole], _SHOWN_CHARS))]
 
 
-def _misaligned(names: str, misalignment: Misalignment) -> str:
+def _misalignment_warning(names: str, misalignment: Misalignment) -> str:
     sign = "the lengths of sources and targets stop agreeing"
     if misalignment.offset:
         count, where = abs(misalignment.offset), "below" if misalignment.offset > 0 else "above"
@@ -106,4 +108,5 @@ def _misaligned(names: str, misalignment: Misalignment) -> str:
 
 
 def _weight(lines: list[str]) -> int:
-    return sum(map(len, lines)) + 8 * len(lines)  # so that blank lines are not free
+    """Return how many characters `lines` count for against the sample's limit."""
+    return sum(map(len, lines)) + 8 * len(lines)  # per-line overhead, so that blank lines count

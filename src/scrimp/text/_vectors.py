@@ -1,4 +1,7 @@
-"""fastText's `.vec` text: an optional line "count width", then a token and its numbers a line."""
+"""Pretrained word vectors in fastText's `.vec` text format.
+
+An optional first line holds "count width". Every other line holds a token and its numbers.
+"""
 
 import re
 import unicodedata
@@ -16,24 +19,29 @@ from scrimp.text._vocabulary import WORD_START, Vocabulary
 
 _FASTTEXT_MAGIC = (793712314).to_bytes(4, "little")
 _HEADER = re.compile(r"([0-9]{1,12})[ \t]+([0-9]{1,12})")
-_GOES_ON = "@@"
+_CONTINUATION = "@@"
 
 
 @dataclass(frozen=True)
 class VectorFile:
+    """A `.vec` file whose vectors must each have `width` numbers."""
+
     path: Path
     width: int
     encoding: str
 
     def fingerprint(self) -> str:
-        """Check the shape of the whole file."""
+        """Check the shape of the whole file, and return its vector count and checksum."""
         count = crc = 0
         for _, token, numbers in self._rows():
             count, crc = count + 1, zlib.crc32(f"{token} {numbers}".encode(), crc)
         return f"{count}:{crc:08x}"
 
     def matches(self, vocabulary: Vocabulary) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        """Pieces with their vectors. A piece comes again only if a token suits it better."""
+        """Yield (token id, vector) for each subword of `vocabulary` that the file has.
+
+        An id is yielded again only if a later token of the file matches it better.
+        """
         best = np.zeros(len(vocabulary), np.int8)
         for line, token, numbers in self._rows():
             for spelling, fit in _spellings(unicodedata.normalize("NFC", token)):
@@ -42,6 +50,7 @@ class VectorFile:
                     yield index, self._parsed(line, numbers)
 
     def _rows(self) -> Iterator[tuple[int, str, str]]:
+        """Yield (line number, token, unparsed numbers) for each vector, checking the shape."""
         self._refuse_binary()
         count, stated = 0, None
         for line, text in enumerate(read_lines(self.path, self.encoding), start=1):
@@ -66,13 +75,14 @@ class VectorFile:
 
     def _check_width(self, line: int, found: int, *, is_first: bool) -> None:
         if found != self.width:
-            way_out = f"Pass --dim {found}, or use other vectors" if is_first else "Mend the line"
+            way_out = f"Pass --dim {found}, or use other vectors" if is_first else "Fix the line"
             raise InputError(
                 f"{self.path}, line {line}: expected vectors of {self.width} numbers (--dim), "
                 f"but found {found}. {way_out}."
             )
 
     def _parsed(self, line: int, numbers: str) -> NDArray[np.float32]:
+        """Parse one vector, and refuse values that are not finite or are huge."""
         words = numbers.split()
         self._check_width(line, len(words), is_first=False)
         try:
@@ -84,7 +94,7 @@ class VectorFile:
                 return vector.astype(np.float32)
             found = words[int(usable.argmin())][:40]
         raise InputError(
-            f"{self.path}, line {line}: expected a finite number, but found {found}. Mend the line."
+            f"{self.path}, line {line}: expected a finite number, but found {found}. Fix the line."
         )
 
     def _refuse_binary(self) -> None:
@@ -98,11 +108,11 @@ class VectorFile:
 
 
 def _spellings(token: str) -> list[tuple[str, int]]:
-    """The pieces that a token may stand for, each with how well it suits them."""
+    """Return the subwords that a file's token may stand for, each scored (higher fits better)."""
     if token.startswith(WORD_START):
         return [(token, 4)]
-    if token.endswith(_GOES_ON) and token != _GOES_ON:
-        stem = token.removesuffix(_GOES_ON)
+    if token.endswith(_CONTINUATION) and token != _CONTINUATION:
+        stem = token.removesuffix(_CONTINUATION)
         return [(stem, 2), (WORD_START + stem, 2)]
-    # SentencePiece's inner piece, fastBPE's end of a word, or a whole word.
+    # The token may be SentencePiece's word-internal subword, fastBPE's word ending, or a word.
     return [(token, 3), (WORD_START + token, 3), (WORD_START + token.capitalize(), 1)]

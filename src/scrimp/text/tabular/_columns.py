@@ -1,4 +1,4 @@
-"""Which columns of a table are the source and the target. If that is unclear, it is an error."""
+"""Choosing the source and target columns of a tabular file. An unclear choice is an error."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,11 @@ _LISTED = 8
 def choose(
     path: Path, sheet: Sheet, asked: Sequence[str], languages: Sequence[str], count: int
 ) -> list[str]:
-    """The keys of the columns that are `asked` for, are in the `languages`, or alone hold text."""
+    """Return the keys of the `count` columns to read, the source first.
+
+    Columns that are `asked` for take priority, then those in `languages`. Otherwise the choice
+    follows from which columns hold text, and from their names.
+    """
     if asked:
         if len(keys := find_all(sheet, asked[:count])) < count:
             wanted = " and ".join(map(repr, asked[:count]))
@@ -39,7 +43,10 @@ def choose(
 
 
 def text_columns(sheet: Sheet) -> list[str]:
-    """Those that could be a side: not numbers, credits or categories, unless a name says so."""
+    """Return the keys of the columns that could be a source or a target.
+
+    Columns of numbers, credits or categories are left out, unless their names say otherwise.
+    """
     labels = sheet.labels
     cells: dict[str, list[str]] = {key: [] for key in labels}
     for row in sheet.sample:
@@ -66,12 +73,12 @@ def text_columns(sheet: Sheet) -> list[str]:
 
 
 def find_all(sheet: Sheet, names: Sequence[str]) -> list[str]:
-    """The keys of those that name a column of their own."""
+    """Return the distinct keys of the columns that `names` identify, skipping unmatched names."""
     return list(dict.fromkeys(filter(None, (_find(sheet, name) for name in names))))
 
 
 def _find(sheet: Sheet, name: str) -> str | None:
-    """By its name, the last part of its name, its number from 1, or its language."""
+    """Find a column by its name, the last part of its name, its number from 1 or its language."""
     keys, folded = list(sheet.labels), name.strip().casefold()
     labels = {key: label.casefold().replace("_", "-") for key, label in sheet.labels.items()}
     folded, language = folded.replace("_", "-"), language_of(name)
@@ -93,6 +100,7 @@ def _find(sheet: Sheet, name: str) -> str | None:
 
 
 def _unclear(path: Path, sheet: Sheet, problem: str, count: int) -> InputError:
+    """Return an error that states `problem`, shows the first row and suggests --columns."""
     if not sheet.sample:
         return InputError(f"{path} has no rows. Give a file with text in it.")
     first, lines = sheet.sample[0], [f"{problem}. Line {sheet.sample[0].line} has:"]

@@ -1,4 +1,4 @@
-"""TSV and CSV, as spreadsheets, dataframes and corpora write them."""
+"""Reading TSV and CSV, as spreadsheets, dataframes and corpora write them."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -25,15 +25,21 @@ _EXCELS_HINT = re.compile(r'"?sep=([\t;|,:])\W*')
 
 @dataclass(frozen=True)
 class Form:
+    """The structure of a delimited file: its dialect, header and number of columns."""
+
     dialect: Dialect
     start: int  # the first line after any title and header
     header: tuple[str, ...]
     width: int
-    may_be_prose: bool  # whether whole lines would do as sentences
+    may_be_prose: bool  # whether whole lines could be sentences
 
 
 def form_of(path: Path, encoding: str, usual: str, names: Sequence[str]) -> Form:
-    """`usual` is the delimiter that its name suggests. A row with all the `names` is the header."""
+    """Detect the dialect, title, header and width of a delimited file.
+
+    `usual` is the delimiter that the file's suffix suggests. A row that contains all the `names` is
+    the header.
+    """
     head, chars, delimiters, start = [], 0, DELIMITERS, 1
     for line in read_lines(path, encoding):
         head.append(line)
@@ -47,39 +53,41 @@ def form_of(path: Path, encoding: str, usual: str, names: Sequence[str]) -> Form
         dialect = Dialect("\t", quotes_its_cells(read_lines(path, encoding), width))
 
     records = dialect.readable(path, head)
-    if (place := _header_place(records, names)) is None:
+    if (place := _header_index(records, names)) is None:
         body = _below_title(records, dialect)
         width, start = usual_width(body), body[0].line if body is not records else start
         prose = dialect.delimiter != "\t" and share_in_prose(dialect.delimiter, head) > 0.9
         return Form(dialect, start, (), width, prose or width < 2)
     header, body = records[place].cells, records[place + 1 :]
     width = max(usual_width(body), min(2, len(header)))
-    if len(header) == width - 1 and body[0].cells[-1]:  # R gives the rows' own names no heading
+    if len(header) == width - 1 and body[0].cells[-1]:  # R writes no heading for row names
         header = ["", *header]
     return Form(dialect, records[place].line + 1, tuple(header), width, width < 2)
 
 
 def read_delimited(path: Path, encoding: str, form: Form) -> Sheet:
+    """Open a delimited file of a known `form`. A row with too many cells is an error."""
     keys, dialect = [str(number) for number in range(1, form.width + 1)], form.dialect
-    # With two columns or with tabs, empty cells at the end of a row cannot be a shifted last one.
+    # With two columns or with tabs, extra empty cells cannot mean that a row's cells have shifted.
     may_trail = form.width == 2 or dialect.delimiter == "\t"
 
     def rows() -> Iterator[Row]:
         records = dialect.records(path, read_lines(path, encoding))
         for line, chars, cells in dropwhile(lambda record: record.line < form.start, records):
-            if form.header and tuple(cells) == form.header:  # joined files repeat it
+            if form.header and tuple(cells) == form.header:  # concatenated files repeat the header
                 continue
             if any(cells[form.width :]) or (
                 len(cells) > form.width and not may_trail and any(cells)
             ):
-                raise fault(path, line, _too_many(len(cells), form, path))
+                raise fault(path, line, _too_many_cells(len(cells), form, path))
             yield Row(line, chars, dict(zip(keys, cells, strict=False)) if any(cells) else {})
 
     labels = dict.fromkeys(keys, "") | dict(zip(keys, form.header, strict=False))
     return Sheet(labels, *sampled(rows()))
 
 
-def _header_place(records: list[Record], names: Sequence[str]) -> int | None:
+def _header_index(records: list[Record], names: Sequence[str]) -> int | None:
+    """Return the index of the header among the first records, or None if there is no header."""
     wanted = {name.casefold() for name in names if not name.isdecimal()}
     for place, record in enumerate(records[:_TITLE_ROWS]):
         if wanted and wanted <= {cell.casefold() for cell in record.cells}:
@@ -95,7 +103,11 @@ def _header_place(records: list[Record], names: Sequence[str]) -> int | None:
 
 
 def _is_header(record: Record, below: list[Record]) -> bool:
-    """Two labels make one. So does one, if the rows below are sentences and this is not."""
+    """Return whether `record` is a header.
+
+    Two cells that read as column names are enough. So is one, if the rows below are sentences and
+    this row is not.
+    """
     cells, following = record.filled, set(below[0].cells if below else ())
     if len(cells) < 2:
         return False
@@ -108,7 +120,10 @@ def _is_header(record: Record, below: list[Record]) -> bool:
 
 
 def _below_title(records: list[Record], dialect: Dialect) -> list[Record]:
-    """With no header, a blank row after it or a lack of commas tells a title from half a pair."""
+    """Return the records after any title, in a file that has no header.
+
+    A title differs from a pair with a missing side by a blank row after it or a lack of commas.
+    """
     for place, (record, after) in enumerate(pairwise(records[:_TITLE_ROWS]), start=1):
         if len(record.filled) > 1:
             break
@@ -119,14 +134,16 @@ def _below_title(records: list[Record], dialect: Dialect) -> list[Record]:
 
 
 def _is_followed_by_a_gap(record: Record, below: list[Record]) -> bool:
+    """Return whether a blank row lies between `record` and the first record `below` it."""
     last_line = record.line + sum(cell.count("\n") for cell in record.cells)
     return bool(below) and below[0].line > last_line + 1
 
 
-def _too_many(found: int, form: Form, path: Path) -> str:
+def _too_many_cells(found: int, form: Form, path: Path) -> str:
+    """Return the error message for a row that has more cells than the others."""
     delimiter = form.dialect.delimiter
-    mend = "Remove the stray tab" if delimiter == "\t" else f"Quote cells that have a {delimiter!r}"
+    fix = "Remove the stray tab" if delimiter == "\t" else f"Quote cells that have a {delimiter!r}"
     return (
-        f"this row has {found} cells where the others have {form.width}, so its sides cannot be "
-        f"told. {mend}. If each line is one sentence, give it as text:{path}."
+        f"this row has {found} cells where the others have {form.width}, so its columns are "
+        f"ambiguous. {fix}. If each line is one sentence, give it as text:{path}."
     )

@@ -1,4 +1,4 @@
-"""How the lines of a TSV or CSV file are cut into cells."""
+"""Splitting the lines of a TSV or CSV file into cells."""
 
 import csv
 import re
@@ -18,6 +18,8 @@ _PART_OF_QUOTED = re.compile(r'("?)((?:[^"]|"")*+)("?)')
 
 
 class Record(NamedTuple):
+    """One row's first line number, size in characters and cells."""
+
     line: int
     chars: int
     cells: list[str]
@@ -29,11 +31,14 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Dialect:
+    """A delimiter, and whether cells may be quoted as in CSV."""
+
     delimiter: str
     quoted: bool = True
 
     def records(self, path: Path, lines: Iterable[str]) -> Iterator[Record]:
-        lines = (line.removeprefix("\ufeff") for line in lines)  # left by joining files
+        """Split `lines` into records, and strip the whitespace around each cell."""
+        lines = (line.removeprefix("\ufeff") for line in lines)  # from concatenated files
         split = (
             self._unquoted(path, lines)
             if self.quoted
@@ -45,13 +50,14 @@ class Dialect:
             yield Record(line, chars, [cell.strip() for cell in cells])
 
     def readable(self, path: Path, head: list[str]) -> list[Record]:
-        """Those that are not blank, up to any that is broken or is cut short where `head` ends."""
+        """Return the non-blank records of `head`, up to the first malformed or truncated one."""
         records: list[Record] = []
         with suppress(InputError):
             records.extend(record for record in self.records(path, head) if record.filled)
         return records
 
     def _unquoted(self, path: Path, lines: Iterable[str]) -> Iterator[tuple[int, int, list[str]]]:
+        """Parse quoted CSV, and yield (line number, size in characters, cells) for each row."""
         start, chars = 1, 0
 
         def bounded() -> Iterator[str]:
@@ -73,7 +79,7 @@ class Dialect:
 
 
 def sniffed(path: Path, head: list[str], delimiters: str, usual: str) -> Dialect:
-    """The way to cut these lines that gives the most of them one number of cells, above one.
+    """Return the dialect that splits the most lines into the same number of cells, above one.
 
     `csv.Sniffer` goes by how often a character occurs, and takes the commas of prose for columns.
     """
@@ -83,7 +89,7 @@ def sniffed(path: Path, head: list[str], delimiters: str, usual: str) -> Dialect
         if (width := usual_width(records)) < 2:
             return 0
         share = sum(len(each.cells) == width for each in records) / len(records)
-        share *= min(1, 0.5 + (records[-1].line + 1) / len(head))  # less, if a row is broken
+        share *= min(1, 0.5 + (records[-1].line + 1) / len(head))  # penalise a malformed row
         if dialect.delimiter == "\t":
             return share + 0.3
         return share - (1 if usual == "\t" else 0.4) * share_in_prose(dialect.delimiter, head)
@@ -95,12 +101,16 @@ def sniffed(path: Path, head: list[str], delimiters: str, usual: str) -> Dialect
 
 
 def share_in_prose(delimiter: str, lines: list[str]) -> float:
-    """A sentence has a space after its commas, and a table hardly ever."""
+    """Return the fraction of delimiters that are followed by a space.
+
+    A sentence has a space after its commas, and a tabular file hardly ever does.
+    """
     text = "\n".join(lines)
     return text.count(f"{delimiter} ") / max(1, text.count(delimiter))
 
 
 def usual_width(records: list[Record]) -> int:
+    """Return the commonest cell count above one, or 1 if most records have a single cell."""
     counts = Counter(len(each.cells) for each in records)
     if counts[1] > counts.total() / 2:
         return 1
@@ -108,10 +118,11 @@ def usual_width(records: list[Record]) -> int:
 
 
 def quotes_its_cells(lines: Iterable[str], width: int) -> bool:
-    """For TSV. Spreadsheets and dataframes do; corpora take quotes as they stand.
+    """Return whether a TSV file quotes its cells.
 
-    The first sign may come anywhere, and a quote that is misread as opening a cell would swallow
-    later rows. So this reads on until it meets a quote that no such writer leaves.
+    Spreadsheets and dataframes quote cells, whereas corpora treat quotes as text. The first
+    evidence may come anywhere, and a quote misread as opening a cell would swallow later rows. So
+    this reads on until it meets a quote that no quoting writer would produce.
     """
     count, whole, needed = 0, 0, False
     for line in lines:

@@ -1,4 +1,4 @@
-"""A table file, and the columns that are read from it."""
+"""A tabular file, and the columns that are read from it."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ _STRUCTURED = {".tmx": read_tmx} | dict.fromkeys((".jsonl", ".ndjson", ".json"),
 _DELIMITED = (".tsv", ".tab", ".csv")
 _PAIR_IN_NAME = re.compile(r"(?:^|[._])([a-z]{2})-([a-z]{2})\.")  # as in news.de-en.tsv
 
-_Fact = TypeVar("_Fact")
+_Result = TypeVar("_Result")
 
 
 def has_tabular_suffix(path: Path) -> bool:
@@ -30,6 +30,8 @@ def has_tabular_suffix(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class Layout:
+    """The chosen columns: their keys, their languages and a description for messages."""
+
     keys: tuple[str, ...]
     languages: tuple[str | None, ...]
     described: str
@@ -37,36 +39,43 @@ class Layout:
 
 @dataclass(frozen=True)
 class TabularFile:
+    """A CSV, TSV, JSON Lines or TMX file, with the settings that choose its columns."""
+
     path: Path
     encoding: str
-    asked: tuple[str, ...]  # by --columns
-    languages: tuple[str, ...]  # whose columns are taken, if it has them and none were asked for
-    count: int = 2  # of columns that are read
+    asked: tuple[str, ...]  # the columns named by --columns
+    languages: tuple[str, ...]  # columns in these languages are preferred if `asked` is empty
+    count: int = 2  # the number of columns to read
 
     @property
     def is_structured(self) -> bool:
-        """Whether its lines could not be sentences as they stand."""
+        """Whether the suffix means JSON or TMX, whose raw lines cannot be sentences."""
         return _suffix(self.path) in _STRUCTURED
 
     def is_plain_text(self, *, if_it_can_be: bool) -> bool:
-        """Whether it has one sentence a line, whatever its name says."""
+        """Return whether the file has one sentence a line, whatever its suffix.
+
+        With `if_it_can_be`, a file that could be either plain or tabular counts as plain.
+        """
         if self.is_structured:
             return (
-                if_it_can_be and _suffix(self.path) == ".json" and not _facts(self, _opens_as_json)
+                if_it_can_be and _suffix(self.path) == ".json" and not _cached(self, _opens_as_json)
             )
-        form = _facts(self, _form)
+        form = _cached(self, _form)
         return form.width < 2 or (if_it_can_be and form.may_be_prose and not self.asked)
 
     def layout(self) -> Layout:
-        return _facts(self, _layout)
+        """Return the columns to read, which are chosen from the first rows."""
+        return _cached(self, _layout)
 
     def rows(self) -> Iterator[Row]:
         return self.sheet().rows
 
     def sheet(self) -> Sheet:
+        """Open the file. A name such as `news.de-en.tsv` labels two unnamed text columns."""
         if reader := _STRUCTURED.get(_suffix(self.path)):
             return reader(self.path, self.encoding)
-        sheet = read_delimited(self.path, self.encoding, _facts(self, _form))
+        sheet = read_delimited(self.path, self.encoding, _cached(self, _form))
         pair = _PAIR_IN_NAME.search(self.path.name)
         named = pair and CODES.keys() >= set(pair.groups()) and not any(sheet.labels.values())
         if pair and named and len(texts := text_columns(sheet)) == 2:
@@ -78,46 +87,48 @@ def _suffix(path: Path) -> str:
     return uncompressed_name(path).suffix.lower()
 
 
-def _facts(table: TabularFile, finding: Callable[[TabularFile], _Fact]) -> _Fact:
-    """Settings are built many times over, so what a file's head says is kept until it changes."""
-    if not table.path.is_file():
-        require_regular(table.path)
-        return finding(table)
-    status = table.path.stat()
+def _cached(file: TabularFile, inspect: Callable[[TabularFile], _Result]) -> _Result:
+    """Return `inspect(file)`, cached until the file changes, as settings are built many times."""
+    if not file.path.is_file():
+        require_regular(file.path)
+        return inspect(file)
+    status = file.path.stat()
     version = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
-    return cast(_Fact, _remembered(table, finding, version))
+    return cast(_Result, _cached_by_version(file, inspect, version))
 
 
 @lru_cache(maxsize=4096)
-def _remembered(
-    table: TabularFile, finding: Callable[[TabularFile], object], _version: object
+def _cached_by_version(
+    file: TabularFile, inspect: Callable[[TabularFile], object], _version: object
 ) -> object:
-    return finding(table)
+    return inspect(file)
 
 
-def _form(table: TabularFile) -> Form:
-    usual = "," if _suffix(table.path) == ".csv" else "\t"
-    return form_of(table.path, table.encoding, usual, table.asked)
+def _form(file: TabularFile) -> Form:
+    usual = "," if _suffix(file.path) == ".csv" else "\t"
+    return form_of(file.path, file.encoding, usual, file.asked)
 
 
 def _code_in(label: str) -> str | None:
-    """One that is not among the known ones."""
+    """Return the last part of a label if it looks like a two-letter language code, known or not."""
     last = label.rpartition(".")[2]
     return last if re.fullmatch("[a-z]{2}", last) else None
 
 
-def _opens_as_json(table: TabularFile) -> bool:
-    lines = map(str.strip, read_lines(table.path, table.encoding))
+def _opens_as_json(file: TabularFile) -> bool:
+    """Return whether the first non-blank line starts a JSON object or array, or there is none."""
+    lines = map(str.strip, read_lines(file.path, file.encoding))
     return next(filter(None, lines), "{")[0] in "{["
 
 
-def _layout(table: TabularFile) -> Layout:
-    sheet = table.sheet()
-    keys = choose(table.path, sheet, table.asked, table.languages, table.count)
+def _layout(file: TabularFile) -> Layout:
+    """Choose the columns of a file, and work out their languages."""
+    sheet = file.sheet()
+    keys = choose(file.path, sheet, file.asked, file.languages, file.count)
     labels, numbers = [sheet.labels[key] for key in keys], list(sheet.labels)
     languages = [language_of(label) or _code_in(label) for label in labels]
-    if keys == find_all(sheet, table.languages):
-        languages = list(table.languages)
+    if keys == find_all(sheet, file.languages):
+        languages = list(file.languages)
     elif len(keys) == 2 and languages[0] and languages[0] == languages[1]:  # as pt-BR and pt-PT
         languages = [label if re.fullmatch(LANGUAGE, label) else None for label in labels]
     names = (

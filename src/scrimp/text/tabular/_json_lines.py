@@ -1,4 +1,4 @@
-"""JSON Lines. A nested value's column is its path, as in `translation.en`."""
+"""Reading JSON Lines. A nested value's column is named by its path, as in `translation.en`."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from scrimp.text.tabular._rows import (
     sampled,
 )
 
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # which only an escape can bring in
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL and surrogates, which only an escape can produce
 _LONGEST_PATH = 1000
 _ONE_EACH = "Put one object on each line; jq -c '.[]' makes that from an array."
 
@@ -53,15 +53,17 @@ def _rows(path: Path, encoding: str) -> Iterator[Row]:
 
 
 def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """Build a JSON object from its pairs, and refuse duplicate keys."""
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError("an object has the same key twice. Remove one.")
     return found
 
 
 def _flatten(value: object, key: str, cells: dict[str, str], levels: int) -> None:
+    """Add each string in `value` to `cells` under its dotted path, at most `levels` deep."""
     if isinstance(value, str):
         if _NOT_TEXT.search(value):
-            raise ValueError("a \\u escape is NUL or half a character. Mend or remove it.")
+            raise ValueError("a \\u escape is NUL or half a character. Fix or remove it.")
         if len(cells) == MOST_COLUMNS or len(key) > _LONGEST_PATH:
             raise ValueError(
                 f"there are over {MOST_COLUMNS:,} values, or keys of over {_LONGEST_PATH:,} "

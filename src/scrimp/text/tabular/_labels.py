@@ -1,4 +1,4 @@
-"""What the name of a column says about it."""
+"""Inferring a column's language and role from its name."""
 
 import re
 
@@ -17,7 +17,7 @@ _LONGEST = 40
 
 
 def language_of(label: str) -> str | None:
-    """The two-letter code that a label such as `en-US`, `French` or `text_de` names."""
+    """Return the two-letter code that a label such as `en-US`, `French` or `text_de` names."""
     last = label.rpartition(".")[2]
     if (tagged := _TAGGED.fullmatch(last)) and tagged[1].lower() in CODES:
         return CODES[tagged[1].lower()]
@@ -29,7 +29,7 @@ def language_of(label: str) -> str | None:
 
 
 def side_of(label: str) -> int | None:
-    """0 for a source, and 1 for a target."""
+    """Return 0 if the label names a source, 1 if it names a target, and otherwise None."""
     words = set(_words(label.rpartition(".")[2]))
     if is_about_the_text(label) or not words & (_SOURCE | _TARGET):
         return None
@@ -37,18 +37,21 @@ def side_of(label: str) -> int | None:
 
 
 def is_about_the_text(label: str) -> bool:
-    """`id` alone may be Indonesian, so only the other columns can tell."""
+    """Return whether the label names metadata, such as an index, an author or a licence.
+
+    `id` alone does not count: it may be Indonesian, and only the other columns can tell.
+    """
     words = _words(label)
     return bool(_ABOUT & set(words)) or (len(words) > 1 and words[-1] == "id" and "." not in label)
 
 
 def may_be_text(label: str) -> bool:
-    """Whether a column of this name could be a side, whatever the others are called."""
+    """Return whether a column with this label could be a source or a target in any file."""
     return bool(_TEXT & set(_words(label)) or language_of(label) or len(label) <= 3)
 
 
 def is_label(cell: str) -> bool:
-    """Whether a cell reads as the name of a column rather than as a sentence."""
+    """Return whether a cell reads as the name of a column rather than as a sentence."""
     if len(cell) > _LONGEST or not re.fullmatch(r"[\w ()\[\]/:-]+", cell):
         return False
     words, known = _words(cell), _SOURCE | _TARGET | _TEXT | _ABOUT
@@ -57,5 +60,6 @@ def is_label(cell: str) -> bool:
 
 
 def _words(label: str) -> list[str]:
+    """Split a label into lower-case words, at non-letters and at camelCase boundaries."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", label[-2 * _LONGEST :])
     return re.findall(r"[^\W\d_]+", spaced.lower())

@@ -1,4 +1,4 @@
-"""What every format of table is read into."""
+"""The rows and columns that every tabular format is parsed into."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,22 +10,25 @@ from scrimp.errors import InputError
 
 DEEPEST = 64  # levels of nesting
 MOST_COLUMNS = 10_000
-SAMPLE_ROWS, SAMPLE_CHARS = 1000, 2**17  # that the form of a table is told from
+SAMPLE_ROWS, SAMPLE_CHARS = 1000, 2**17  # limits on the sample that a layout is inferred from
 
 
 class Row(NamedTuple):
-    line: int  # where it starts
-    chars: int  # that it takes in the file
-    cells: Mapping[str, str]  # by the column's key; none in a blank row
+    line: int  # the line on which the row starts
+    chars: int  # characters that the row takes in the file
+    cells: Mapping[str, str]  # by column key; empty for a blank row
 
 
 class Sheet(NamedTuple):
-    labels: dict[str, str]  # what each column is called, by its key; empty if it has no name
+    """An open tabular file: its column names, a sample of its rows, and an iterator over them."""
+
+    labels: dict[str, str]  # column names by key; "" for an unnamed column
     sample: list[Row]  # the first rows that are not blank
-    rows: Iterator[Row]  # all of them, the sample included
+    rows: Iterator[Row]  # all rows, including the sample
 
 
 def sampled(rows: Iterable[Row]) -> tuple[list[Row], Iterator[Row]]:
+    """Return the first non-blank rows, and an iterator over all rows from the start."""
     rows, first, chars = iter(rows), [], 0
     for row in rows:
         first.append(row)
@@ -36,11 +39,15 @@ def sampled(rows: Iterable[Row]) -> tuple[list[Row], Iterator[Row]]:
 
 
 def keys_in_order(sample: list[Row]) -> dict[str, None]:
-    """As most rows have them, so that a gap in the first row cannot turn the direction round."""
+    """Return the column keys in the order that most rows have them.
+
+    Using only the first row would let one missing cell swap the source and the target.
+    """
     orders = Counter(tuple(row.cells) for row in sample)
     ranked = sorted(orders, key=lambda order: (len(order) < 2, -orders[order]))
     return dict.fromkeys(chain.from_iterable(ranked))
 
 
 def fault(path: Path, line: int, message: str) -> InputError:
+    """Return an `InputError` that names the file and the line."""
     return InputError(f"{path}, line {line}: {message}")

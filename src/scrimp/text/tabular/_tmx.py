@@ -1,4 +1,4 @@
-"""TMX, the XML of translation memories. No entity is ever expanded, and no DTD is ever read."""
+"""Reading TMX, the XML of translation memories. No entity is expanded, and no DTD is read."""
 
 import codecs
 import re
@@ -25,7 +25,10 @@ _CODES = {"bpt", "ept", "it", "ph", "ut"}  # these hold the original file's mark
 
 
 def read_tmx(path: Path, encoding: str) -> Sheet:
-    """Each language is a column, without its region unless a unit has it in two."""
+    """Open a TMX file, with one column for each language.
+
+    Regional variants get separate columns only if one translation unit has two of them.
+    """
     units = _Units(path)
     sample, rows = sampled(units.read(_declared_encoding(path) or encoding))
     tags, labels = keys_in_order(sample), dict[str, str]()
@@ -41,24 +44,29 @@ def read_tmx(path: Path, encoding: str) -> Sheet:
 
 
 def _declared_encoding(path: Path) -> str | None:
-    """A declaration that can be read as ASCII is wrong if it says UTF-16."""
+    """Return the encoding in the XML declaration, or None if it is absent or a UTF.
+
+    A declaration that can be read as ASCII is wrong if it says UTF-16.
+    """
     with opened(path) as stream:
         declared = _DECLARED.match(stream.read(200))
     try:
         name = codecs.lookup(declared[1].decode()).name if declared else "utf"
         "".encode(name)
     except (LookupError, UnicodeError):
-        raise fault(path, 1, "its encoding is not known. Save it as UTF-8, and say so.") from None
+        raise fault(path, 1, "its encoding is unknown. Save and declare it as UTF-8.") from None
     return None if name.startswith("utf") else name
 
 
 class _Units:
+    """A streaming parser that turns each translation unit (`<tu>`) into a row."""
+
     def __init__(self, path: Path) -> None:
-        self.source = ""  # the language, by the header
-        self.told_apart: set[str] = set()  # languages that a unit has in several regions
+        self.source = ""  # the source language that the header declares
+        self.told_apart: set[str] = set()  # languages with several regional variants in one unit
         self._path, self._parser = path, expat.ParserCreate()
         self._open: list[str] = []
-        self._names: set[str] = set()  # expat keeps each that it has seen
+        self._names: set[str] = set()  # element and attribute names, all of which expat keeps
         self._done: list[Row] = []
         self._line, self._chars, self._language = 0, 0, ""
         self._segments: dict[str, list[str]] = {}
@@ -73,13 +81,13 @@ class _Units:
         with opened(self._path) as stream:
             for index, (text, problem) in enumerate(decode(stream, encoding)):
                 if not index and (blank := text[: len(text) - len(text.lstrip())]):
-                    # XML allows nothing before its declaration. The lines keep their numbers.
+                    # XML allows nothing before its declaration. Moving blanks keeps line numbers.
                     text = text.lstrip().replace(">", f">{blank}", 1) or text
                 try:
                     parser.Parse(text, not text and not problem)
                 except expat.ExpatError as error:
                     reason = f"this is not XML ({expat.ErrorString(error.code)})"
-                    way_out = "Write & as &amp; and < as &lt;, and check that the file is whole."
+                    way_out = "Write & as &amp; and < as &lt;, and check the file is complete."
                     raise fault(self._path, error.lineno, f"{reason}. {way_out}") from None
                 if problem:
                     self._refuse(problem)
@@ -143,8 +151,10 @@ class _Units:
 
 
 def _language(tag: str) -> str:
+    """Return a language tag without its region."""
     return tag.partition("-")[0]
 
 
 def _tag(language: str) -> str:
+    """Normalise a language tag, as in `pt_BR` to `pt-br`."""
     return language.strip().lower().replace("_", "-")
