@@ -166,10 +166,7 @@ class TransformerFootprint(ModelFootprint):
         )
 
     def _feed_forward(self, side: _Side) -> _Block:
-        hidden, branch = (
-            self.operand_size * side.rows * self.spec.ffn,
-            self._mixed(side.cells),
-        )
+        hidden, branch = self.operand_size * side.rows * self.spec.ffn, self._mixed(side.cells)
         return _Block(hidden, branch, branch + hidden + self._input_backward(side))
 
     def _input_backward(self, side: _Side) -> int:
