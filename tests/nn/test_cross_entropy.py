@@ -41,13 +41,13 @@ def test_values_and_gradients_match_plain_pytorch(device, reduction, smoothing, 
     want = plain(*args, **options)
     assert_close(got, want)
     seed = torch.randn_like(want)
-    for _ in range(2):  # a second backward cannot reuse what the first gave away
+    for _ in range(2):  # a second backward pass cannot reuse the gradients of the first
         grads = (torch.autograd.grad(y, leaves, seed, retain_graph=True) for y in (got, want))
         assert_close(*grads)
 
 
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
-def test_the_fast_matrix_paths(device, dtype, error):
+def test_the_fast_matmul_paths(device, dtype, error):
     hidden, weight, target, _ = inputs((700,), 4500, 16, dtype, device)
     exact = [t.detach().double().requires_grad_() for t in (hidden, weight)]
     got, want = linear_cross_entropy(hidden, weight, target), plain(*exact, target)

@@ -28,7 +28,7 @@ def poison(device="cpu"):
 
 
 def outcome(layer, x, state=None, lengths=None):
-    """Everything that a layer gives: results, and the gradients of all that it is given."""
+    """Return a layer's results, and the gradients of its inputs and parameters."""
     given = x
     if lengths is not None:
         given = pack_padded_sequence(x, lengths, layer.batch_first, enforce_sorted=False)
@@ -80,16 +80,16 @@ def test_every_option_matches_torch_at_every_budget(data):
     check_against_torch(data, "cpu", lambda least: (least + 4096, 2 * least, "1GiB"))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 @given(st.data())
-def test_every_option_matches_torch_on_a_card(data):
+def test_every_option_matches_torch_on_a_gpu(data):
     check_against_torch(data, "cuda", lambda least: (2 * least, "1GiB"))
 
 
 @pytest.mark.parametrize("fused", [(False, False), (True, False), (True, True)])
 @given(data=st.data(), steps=st.integers(1, 6), slots=st.integers(0, 3), both_ways=st.booleans())
 def test_every_kind_of_plan_matches_torch(fused, data, steps, slots, both_ways):
-    """Fused segments go through torch's own layer; on a card, all of them do."""
+    """Fused segments go through torch's own layer; on a GPU, all segments are fused."""
 
     def forced(shape, budget, device):
         plan = real(shape, budget, device)._replace(scratch_bytes=MIB, fused=fused, slots=slots)
@@ -119,7 +119,7 @@ def test_dropout_is_the_same_at_any_budget_and_has_the_right_gradient(bidirectio
     assert_close(seeded(x), seeded(x, memory=None))
 
 
-def test_frozen_weights_fp32_and_the_fast_matrix_path():
+def test_frozen_weights_fp32_and_the_fast_matmul_path():
     ours, x = scrimp.nn.LSTM(48, 64, 2, memory="64MiB"), torch.randn(30, 70, 48)
     ours.weight_hh_l0.requires_grad_(False)
     got = outcome(ours, x)

@@ -29,7 +29,7 @@ def plain_scan(fn, carry, xs):
 
 
 def budgets(*args, **options):
-    """The minimum, room for some segments, and room for everything."""
+    """Return three budgets: the minimum, enough for some segments, and enough for all steps."""
     least = minimum_of(scrimp.scan, *args, **options)
     return least, least + 60_000, "1GiB"
 

@@ -9,7 +9,7 @@ from scrimp.recompute._schedule import Schedule
 
 
 def revolve(steps, states):
-    """The fewest recomputed steps with that many stored states, the first one included."""
+    """Return the fewest recomputed steps with `states` stored states, counting the initial one."""
     repeats = next(r for r in range(steps + 1) if comb(states + r, states) >= steps)
     return repeats * steps - comb(states + repeats, states + 1)
 
@@ -30,18 +30,18 @@ def replay(steps, spare, state, graph):
 
 
 @given(st.integers(1, 600), st.integers(0, 40))
-def test_with_one_tape_it_is_revolve(steps, slots):
+def test_with_one_saved_graph_it_is_revolve(steps, slots):
     assert replay(steps, slots, state=1, graph=slots + 1) == revolve(steps, slots + 1)
 
 
 @given(st.integers(1, 600), st.integers(0, 400), st.integers(1, 9), st.integers(0, 50))
-def test_more_tapes_never_do_worse_than_revolve(steps, spare, state, extra):
+def test_more_saved_graphs_never_do_worse_than_revolve(steps, spare, state, extra):
     assert replay(steps, spare, state, state + extra) <= revolve(steps, spare // state + 1)
 
 
 @settings(max_examples=30)
 @given(st.integers(1, 70), st.integers(0, 40), st.integers(2, 8))
-def test_it_is_close_to_the_best_mix_of_states_and_tapes(steps, spare, graph):
+def test_it_is_close_to_the_best_mix_of_states_and_saved_graphs(steps, spare, graph):
     @cache
     def best(n, room):
         fit = 1 + room // graph

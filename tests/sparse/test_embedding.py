@@ -1,4 +1,4 @@
-"""Most scenarios run both with no process group and in real ranks, each against torch."""
+"""Most scenarios are compared with torch, both with no process group and on real ranks."""
 
 import json
 import random
@@ -29,7 +29,7 @@ def whole(table):
 
 
 def lookups_of_a_round(rng, number, size):
-    """For each rank, its lookups: from no rank having any to all, and often for one owner only."""
+    """Return each rank's lookups. Any number of ranks have some, often all in one shard."""
     senders = rng.sample(range(size), number % (size + 1))
     reach = rng.choice([3, 23])
     return [
@@ -174,7 +174,7 @@ def test_two_ranks_each_hold_half_of_a_tall_table_and_send_little(tmp_path):
         print(json.dumps(figures))
         assert figures["held"] <= 0.55 * 3 * table_bytes
         assert figures["sent"] <= table_bytes / 100  # what each sends in a dense all-reduce
-        assert figures["sent for own rows"] <= 256  # the announcements alone
+        assert figures["sent for own rows"] <= 256  # only the requests that start each round
         assert figures["creep"] <= 2 * MIB
     (tmp_path / "table").unlink()
 

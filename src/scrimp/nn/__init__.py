@@ -1,4 +1,4 @@
-"""Neural network operations that work inside a stated number of bytes."""
+"""Neural network layers and losses that run within a memory budget."""
 
 from scrimp.nn._cross_entropy import linear_cross_entropy
 from scrimp.nn._rnn import GRU, LSTM, RNN

@@ -1,4 +1,4 @@
-"""`linear_cross_entropy`: the chunked loss behind autograd, sized to a byte budget."""
+"""`linear_cross_entropy`: the chunked loss as an autograd Function, sized to a memory budget."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -32,14 +32,30 @@ def linear_cross_entropy(
     reduction: Literal["mean", "sum", "none"] = "mean",
     memory: Size = "64MiB",
 ) -> Tensor:
-    """`F.cross_entropy(F.linear(hidden, weight, bias), target)` without the full logits.
+    """Compute `F.cross_entropy(F.linear(hidden, weight, bias), target)` without the full logits.
 
-    `hidden` is (..., width), `weight` is (classes, width) and `target` holds a class for each row
-    of `hidden`. Products run in the type of `weight`, and the softmax and the result in fp32 or
-    better. The mean over no counted target is 0, where torch gives NaN.
+    The logits are computed a chunk of rows at a time. Matrix multiplications run in the dtype of
+    `weight`, and the softmax in fp32 or better.
 
-    `memory` bounds the tensor bytes held at once, forward and backward, beyond the inputs, the
-    result and their gradients.
+    Args:
+        hidden: The input of the linear layer, of shape (..., width).
+        weight: The weight of the linear layer, of shape (classes, width).
+        target: The class index for each row of `hidden`, of shape (...).
+        bias: The bias of the linear layer, of shape (classes,), or None.
+        label_smoothing: The amount of label smoothing, from 0 to 1.
+        ignore_index: A target value that adds nothing to the loss or to the gradients.
+        reduction: "mean" or "sum" over the targets that are not ignored, or "none".
+        memory: The most tensor memory to hold at once, forward and backward, beyond the inputs,
+            the result and their gradients. Give bytes, or a size such as "64MiB" or "10%".
+
+    Returns:
+        The loss, in fp32 or better: a scalar, or of the shape of `target` with "none". If every
+        target is ignored the mean is 0, where torch gives NaN.
+
+    Raises:
+        InputError: If the shapes do not match, a target is neither a class nor `ignore_index`,
+            `label_smoothing`, `reduction` or `memory` is invalid, or the device is unsupported.
+        BudgetTooSmall: If `memory` cannot hold a chunk of one row.
     """
     _check(hidden, weight, target, bias, label_smoothing, ignore_index, reduction)
     budget = parse_size(memory, get_device(hidden.device).available_bytes)
@@ -53,9 +69,10 @@ def linear_cross_entropy(
 def loss_and_gradients(
     hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, grads: _Grads, budget: int
 ) -> Tensor:
-    """The summed loss, outside autograd. Its gradients go into those `grads` that are not None.
+    """Return the summed loss and put its gradients in `grads`, without using autograd.
 
-    That of `hidden` is written; the others are added, so no second copy of the weight's is made.
+    `grads` holds a buffer, or None, for each of `hidden`, `weight` and `bias`. The gradient of
+    `hidden` is overwritten. The other two are added to, which avoids a second weight-sized tensor.
     """
     _check(hidden, weight, target, bias, 0.0, -100, "sum")
     job = _Job.fitting(budget, hidden, weight, target, 0.0, -100)
@@ -85,16 +102,18 @@ def _check(
         raise InputError(f"Expected a bias of ({len(weight)},), but got {tuple(bias.shape)}.")
     if target.is_floating_point():
         raise InputError(f"target must hold class numbers, but its type is {target.dtype}.")
-    stray = ((target < 0) | (target >= len(weight))) & (target != ignore_index)
-    if stray.any():
+    invalid = ((target < 0) | (target >= len(weight))) & (target != ignore_index)
+    if invalid.any():
         raise InputError(
-            f"The target {int(target[stray][0])} is neither a class from 0 to {len(weight) - 1} "
+            f"The target {int(target[invalid][0])} is neither a class from 0 to {len(weight) - 1} "
             f"nor ignore_index ({ignore_index})."
         )
 
 
 @dataclass(frozen=True)
 class _Job:
+    """The settings of one loss computation, with its chunk size and scratch memory."""
+
     smoothing: float
     ignore_index: int
     tiling: Tiling
@@ -111,11 +130,12 @@ class _Job:
         smoothing: float,
         ignore_index: int,
     ) -> "_Job":
+        """Choose the tiling and chunk size that fit in `budget`, or raise `BudgetTooSmall`."""
         (classes, width), rows = weight.shape, target.numel()
         size = weight.element_size()
         exact = max(size, 4)
         scratch_per_row = classes * (size if size == exact else size + exact) + 2 * width * size
-        per_row = scratch_per_row + 16 * exact  # and the short vectors of one chunk
+        per_row = scratch_per_row + 16 * exact  # plus a few numbers for each row of a chunk
         scratch = 8 * ALIGNMENT
         # Outside the scratch: a few numbers for each row and class, and any copy of an input.
         outside = rows * (8 + 3 * exact) + 3 * classes * exact
@@ -131,7 +151,7 @@ class _Job:
         if sum_in_fp32:
             scratch += staging
             outside += 4 * weight.numel()
-        # On a CPU, larger chunks only fall out of the cache.
+        # On a CPU, larger chunks gain nothing, because they do not fit in the cache.
         most = 2 * _TILING.tiles[0] if weight.is_cpu else rows
         chunk = max(1, min((budget - scratch - outside) // per_row, most, rows))
         if _TILING.tiles[-1] < chunk < rows:
@@ -142,7 +162,7 @@ class _Job:
     def run(
         self, inputs: tuple[Any, ...], scale: Tensor | None, wanted: tuple[bool, ...]
     ) -> tuple[Tensor, _Grads]:
-        """Each row's loss and, given each row's `scale`, the `wanted` gradients."""
+        """Return each row's loss and, if each row's `scale` is given, the `wanted` gradients."""
         hidden, weight = inputs[:2]
         exact = torch.promote_types(weight.dtype, torch.float32)
         dtypes = hidden.dtype, exact if self.sum_in_fp32 else weight.dtype, exact
@@ -153,6 +173,7 @@ class _Job:
         return self.run_into(inputs, scale, grads), grads
 
     def run_into(self, inputs: tuple[Any, ...], scale: Tensor | None, grads: _Grads) -> Tensor:
+        """Return each row's loss, and put the gradients in the existing buffers `grads`."""
         hidden, weight, bias, target = inputs
 
         def parameter(value: Tensor, grad: Tensor | None) -> Weight:
@@ -181,10 +202,11 @@ class _Job:
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
-    """Keeps: the inputs and, for a summed loss, their gradients.
+    """The chunked loss. It saves its inputs and, for a sum or a mean, their gradients.
 
-    A summed loss has its gradients up to one factor, so forward takes them while it has the
-    logits. Otherwise, and on a second backward, the logits are computed again.
+    The gradients of a sum or a mean are known up to a scalar factor, so the forward pass computes
+    them while it has the logits. With no reduction, and in a second backward pass, the logits are
+    recomputed.
     """
 
     @staticmethod
@@ -201,15 +223,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
         inputs = hidden, weight, bias, target
         ctx.save_for_backward(*inputs)
         ctx.job = job
-        ctx.share = 1.0
+        ctx.factor = 1.0
         if reduction == "mean":
-            ctx.share /= max(1, int((target != job.ignore_index).sum()))
+            ctx.factor /= max(1, int((target != job.ignore_index).sum()))
         eager = eager and any(ctx.needs_input_grad)
-        share = torch.tensor(ctx.share, dtype=torch.float64, device=hidden.device)
-        scale = share.expand(target.numel()) if eager else None
+        factor = torch.tensor(ctx.factor, dtype=torch.float64, device=hidden.device)
+        scale = factor.expand(target.numel()) if eager else None
         losses, grads = job.run(inputs, scale, ctx.needs_input_grad)
         ctx.grads = grads if eager else None
-        return losses.view(target.shape) if reduction == "none" else losses.sum() * ctx.share
+        return losses.view(target.shape) if reduction == "none" else losses.sum() * ctx.factor
 
     @staticmethod
     @once_differentiable
@@ -218,6 +240,6 @@ class _LinearCrossEntropy(torch.autograd.Function):
         if ctx.grads is not None:
             grads, ctx.grads = [g if g is None else g.mul_(grad) for g in ctx.grads], None
         else:
-            scale = (grad * ctx.share).expand(inputs[3].shape).reshape(-1)
+            scale = (grad * ctx.factor).expand(inputs[3].shape).reshape(-1)
             grads = ctx.job.run(inputs, scale, ctx.needs_input_grad)[1]
         return (*grads, None, None, None, None)

@@ -1,4 +1,4 @@
-"""torch's recurrent layers, with `memory=`."""
+"""Drop-in replacements for torch's recurrent layers that take a `memory=` budget."""
 
 from typing import Any
 
@@ -20,21 +20,38 @@ _TILING = Tiling((512, 256, 64, 16))
 
 
 class _Budgeted(nn.RNNBase):
-    def __init__(self, *args: Any, memory: Size | None = None, **options: Any) -> None:
-        """Takes the arguments of torch's layer, and `memory`.
+    """The base of `LSTM`, `GRU` and `RNN`, which adds the `memory` budget to torch's layer."""
 
-        `memory` bounds the tensor bytes held at once, forward and backward, beyond the inputs, the
-        results and their gradients. With None there is no bound, and torch's own code runs.
-        """
+    def __init__(self, *args: Any, memory: Size | None = None, **options: Any) -> None:
         super().__init__(*args, **options)
         if memory is not None:
             check_size(memory)
         self.memory = memory
 
     def extra_repr(self) -> str:
+        """Describe the layer for `repr`.
+
+        Returns:
+            The description that torch's layer gives, followed by `memory`.
+        """
         return f"{super().extra_repr()}, memory={self.memory!r}"
 
     def forward(self, input: Any, hx: Any = None) -> Any:
+        """Run the layer over a batch of sequences, as torch's layer does.
+
+        Args:
+            input: A `PackedSequence`, or a tensor of shape (time, batch, features), (batch, time,
+                features) with `batch_first`, or (time, features) for a single sequence.
+            hx: The initial state: `(h, c)` for an LSTM, and `h` otherwise. None means zeros.
+
+        Returns:
+            The output and the final state, in the form that torch's layer gives them.
+
+        Raises:
+            InputError: If `memory` is set and is not a valid size, `input` has neither 2 nor 3
+                dimensions, or the device is unsupported.
+            BudgetTooSmall: If `memory` is too small for this input.
+        """
         given = input.data if isinstance(input, PackedSequence) else input
         if self.memory is None or not given.numel():
             return super().forward(input, hx)
@@ -67,6 +84,11 @@ class _Budgeted(nn.RNNBase):
     def _run(
         self, x: Tensor, sizes: list[int], first: list[Tensor] | None, order: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
+        """Plan and run the layer. Return the output and the final states.
+
+        `sizes` is the batch size at each time step. `order` sorts the initial states `first` into
+        the batch order of a packed input.
+        """
         assert self.memory is not None
         parameters = [parameter for cell in self.all_weights for parameter in cell]
         like, size = parameters[0], self.proj_size or self.hidden_size
@@ -98,7 +120,7 @@ class _Budgeted(nn.RNNBase):
         first = [(part if order is None else part[:, order]).to(like.dtype) for part in first]
 
         dropout = None
-        if shape.dropout:  # one draw from torch's generator keys every mask of this call
+        if shape.dropout:  # one draw from torch's generator seeds every mask of this call
             key = int(torch.randint(2**62, (), device="cpu"))
             dropout = KeyedDropout(self.dropout, shape.directions * size, (key,), like.device)
         roles = ["input", "hidden", *["input_bias", "hidden_bias"] * self.bias]
@@ -109,12 +131,60 @@ class _Budgeted(nn.RNNBase):
 
 
 class LSTM(_Budgeted, nn.LSTM):
-    """`torch.nn.LSTM` inside `memory` bytes, at any length."""
+    """A drop-in `torch.nn.LSTM` that runs sequences of any length within a memory budget.
+
+    It splits time into segments, and recomputes each segment's activations in the backward pass.
+
+    Args:
+        *args: The positional arguments of `torch.nn.LSTM`.
+        memory: The most tensor memory to hold at once, forward and backward, beyond the inputs,
+            the results and their gradients. Give bytes, or a size such as "64MiB" or "10%". With
+            None there is no limit, and torch's own code runs.
+        **options: The keyword arguments of `torch.nn.LSTM`.
+
+    Attributes:
+        memory: The memory budget. It may be changed between calls.
+
+    Raises:
+        InputError: If `memory` is not a valid size.
+    """
 
 
 class GRU(_Budgeted, nn.GRU):
-    """`torch.nn.GRU` inside `memory` bytes, at any length."""
+    """A drop-in `torch.nn.GRU` that runs sequences of any length within a memory budget.
+
+    It splits time into segments, and recomputes each segment's activations in the backward pass.
+
+    Args:
+        *args: The positional arguments of `torch.nn.GRU`.
+        memory: The most tensor memory to hold at once, forward and backward, beyond the inputs,
+            the results and their gradients. Give bytes, or a size such as "64MiB" or "10%". With
+            None there is no limit, and torch's own code runs.
+        **options: The keyword arguments of `torch.nn.GRU`.
+
+    Attributes:
+        memory: The memory budget. It may be changed between calls.
+
+    Raises:
+        InputError: If `memory` is not a valid size.
+    """
 
 
 class RNN(_Budgeted, nn.RNN):
-    """`torch.nn.RNN` inside `memory` bytes, at any length."""
+    """A drop-in `torch.nn.RNN` that runs sequences of any length within a memory budget.
+
+    It splits time into segments, and recomputes each segment's activations in the backward pass.
+
+    Args:
+        *args: The positional arguments of `torch.nn.RNN`.
+        memory: The most tensor memory to hold at once, forward and backward, beyond the inputs,
+            the results and their gradients. Give bytes, or a size such as "64MiB" or "10%". With
+            None there is no limit, and torch's own code runs.
+        **options: The keyword arguments of `torch.nn.RNN`.
+
+    Attributes:
+        memory: The memory budget. It may be changed between calls.
+
+    Raises:
+        InputError: If `memory` is not a valid size.
+    """

@@ -26,31 +26,38 @@ from scrimp.ops.recurrent._sweep import ArenaSweep
 
 @dataclass(frozen=True)
 class RnnJob:
+    """The shape, plan and settings of one call of a recurrent layer."""
+
     shape: RnnShape
     plan: RnnPlan
     tiling: Tiling
     timeline: Timeline
     dropout: KeyedDropout | None
-    roles: Sequence[str]  # the fields of `CellWeights` that each cell's parameters fill, in turn
+    roles: Sequence[str]  # the `CellWeights` field for each parameter of a cell, in order
 
     @property
     def keys(self) -> list[Key]:
+        """The (layer, direction) of each cell, in torch's order."""
         shape = self.shape
         return [(layer, way) for layer in range(shape.layers) for way in range(shape.directions)]
 
     @property
     def replays(self) -> bool:
-        """Whether backward reads the output, which only makes the plain LSTM faster."""
+        """Whether the backward pass reuses the output. Only an LSTM with no projection gains."""
         return (self.shape.kind, self.shape.proj_size, self.plan.both_ways) == ("lstm", 0, False)
 
     def stages(self) -> list[list[list[Key]]]:
-        """The cells of each pass, grouped by the whole sequence that they write side by side."""
+        """Return the cells of each pass, grouped into stages that run one after another.
+
+        The passes of a stage write side by side into one full-length output.
+        """
         if self.plan.both_ways or self.shape.directions == 1:
             return [[self.keys]]
         return [[[(layer, 0)], [(layer, 1)]] for layer in range(self.shape.layers)]
 
     @contextmanager
     def compute(self, like: Tensor) -> Iterator[Compute]:
+        """Borrow the plan's scratch memory as an arena, and turn autocast off."""
         with (
             workspace(like.device).borrow(self.plan.scratch_bytes) as scratch,
             torch.autocast(like.device.type, enabled=False),
@@ -58,9 +65,11 @@ class RnnJob:
             yield Compute(Arena(scratch), like.dtype, self.tiling)
 
     def split(self, stacked: Sequence[Tensor]) -> States:
+        """Split torch's stacked state tensors into a state for each cell."""
         return {key: [part[place] for part in stacked] for place, key in enumerate(self.keys)}
 
     def join(self, states: States) -> list[Tensor]:
+        """Stack the cells' states into torch's layout."""
         return [
             torch.stack(parts) for parts in zip(*map(states.__getitem__, self.keys), strict=True)
         ]
@@ -68,6 +77,7 @@ class RnnJob:
     def cell_weights(
         self, parameters: Sequence[Tensor], grads: Sequence[Tensor | None]
     ) -> dict[Key, CellWeights]:
+        """Group the flat lists of parameters and gradient buffers by cell."""
         weights = (
             Weight(p.detach(), p.detach(), p.new_empty(0) if grad is None else grad)
             for p, grad in zip(parameters, grads, strict=True)
@@ -76,7 +86,7 @@ class RnnJob:
 
 
 class _Run:
-    """One forward pass, and the states and outputs between layers that it leaves for backward."""
+    """One forward pass, with the states and the outputs between layers that backward needs."""
 
     def __init__(self, job: RnnJob, x: Tensor, tensors: Sequence[Tensor]) -> None:
         count = 1 + (job.shape.kind == "lstm")
@@ -88,6 +98,7 @@ class _Run:
         self._stages: list[tuple[Tensor, list[Pass]]] = []
 
     def forward(self) -> tuple[Tensor, ...]:
+        """Return the output, followed by the final states."""
         job, shape, like = self._job, self._job.shape, self._parameters[0]
         width = shape.directions * (shape.proj_size or shape.hidden_size)
         last, source = States(), self._x
@@ -101,13 +112,16 @@ class _Run:
                 self._stages.append((source, passes))
                 source = out
         if like.is_cpu and job.plan.fused[0] and job.plan.segment_steps < shape.steps:
-            trim_heap()  # the fused kernel's scratch is free now, but would stay resident
+            trim_heap()  # the fused kernel has freed its scratch, but it would stay resident
         return source, *job.join(last)
 
     def backward(
         self, out_grad: Any, last_grads: Sequence[Tensor], wanted: Sequence[bool]
     ) -> tuple[Tensor | None, ...]:
-        """`wanted` says whether x, each first state and each parameter needs a gradient."""
+        """Return the gradients of x, the initial states and the parameters.
+
+        `wanted` says whether each of them needs a gradient.
+        """
         job, parameters = self._job, self._parameters
         needs = zip(parameters, wanted[-len(parameters) :], strict=True)
         weight_grads = [torch.zeros_like(p) if needed else None for p, needed in needs]
@@ -132,17 +146,18 @@ class _Run:
 
 
 class Recurrence(torch.autograd.Function):
-    """Equals torch's layer. Keeps: its inputs, and the states between some segments.
+    """The computation of torch's recurrent layer, with activation checkpointing over time.
 
-    Transient: one segment's tape, in the workspace.
+    It saves its inputs and the states between some segments. The saved activations of one segment
+    at a time are held in the workspace.
     """
 
     @staticmethod
     def forward(ctx: Any, job: RnnJob, x: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """`tensors` are h, then c for an LSTM, then the parameters."""
+        """Run the network. `tensors` holds h, then c for an LSTM, then the parameters."""
         ctx.job, ctx.run = job, _Run(job, x, tensors)
         results: tuple[Tensor, ...] = ctx.run.forward()
-        # Saving the output lets autograd refuse a change to it that backward would not notice.
+        # If backward reads the output, save it so that autograd detects in-place changes to it.
         ctx.save_for_backward(results[0] if job.replays else None, x, *tensors)
         return results
 
@@ -151,7 +166,7 @@ class Recurrence(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, *last_grads: Tensor) -> tuple[Tensor | None, ...]:
         _, x, *tensors = ctx.saved_tensors
         run, ctx.run = ctx.run, None
-        if run is None:  # a second backward: the first one freed the states as it went
+        if run is None:  # this is a second backward pass, and the first freed the stored states
             run = _Run(ctx.job, x, tensors)
             run.forward()
         return None, *run.backward(grad, last_grads, ctx.needs_input_grad[1:])

@@ -1,4 +1,4 @@
-"""Some layers of a recurrent network, run over one segment of time."""
+"""Running some layers of a recurrent network over one segment of time steps."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,39 +15,43 @@ from scrimp.ops.recurrent._sweep import Sweep, step_rows
 
 Key = tuple[int, int]  # a layer, and 0 for forward in time or 1 for backward
 States = dict[Key, State]
-# Takes the gradients of the output and of the states, and whether to add the weights' gradients.
+# (output gradient, state gradients, whether to accumulate weight gradients) -> input gradient
 Backward = Callable[[Tensor, States, bool], Tensor]
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """Sequences as (time, batch, width), or packed as (rows, width)."""
+    """Slices sequences by time, whether they are (time, batch, width) or packed (rows, width)."""
 
-    sizes: Sequence[int]  # of the batch, at each step
+    sizes: Sequence[int]  # the batch size at each time step
 
     @cached_property
     def _starts(self) -> list[int]:
         return list(accumulate(self.sizes, initial=0))
 
     def rows(self, span: slice) -> slice:
+        """Return the packed rows that belong to the time steps in `span`."""
         return slice(self._starts[span.start], self._starts[span.stop])
 
     def part(self, sequences: Tensor, span: slice) -> Tensor:
+        """Return a view of the time steps in `span`."""
         return sequences[span if sequences.dim() == 3 else self.rows(span)]
 
     def load(self, sequences: Tensor, span: slice, compute: Compute) -> Tensor:
-        """A segment as contiguous rows on the stack."""
+        """Copy the time steps in `span` into the arena, as contiguous rows."""
         part = self.part(sequences, span)
         return compute.take(*part.shape).copy_(part).flatten(0, -2)
 
 
 @dataclass(frozen=True)
 class Network:
+    """The cells of a recurrent network, which can be run on any segment of its input."""
+
     kind: str
     weights: dict[Key, CellWeights]
     timeline: Timeline
-    dropout: KeyedDropout | None  # on the input of every layer but the first
-    sweeps: tuple[type[Sweep], type[Sweep]]  # for runs that keep no tape, and those that do
+    dropout: KeyedDropout | None  # applied to the input of every layer but the first
+    sweeps: tuple[type[Sweep], type[Sweep]]  # (without, with) saved activations
 
     def run(
         self,
@@ -59,9 +63,11 @@ class Network:
         keep: bool,
         known: Tensor | None = None,
     ) -> tuple[Tensor, Backward]:
-        """Run these cells on the rows `x`, which may be overwritten, advancing their states.
+        """Run the cells in `keys` on the rows `x`. Return the output and a backward function.
 
-        With one direction, `known` may be the result that an earlier run has left.
+        `states` is advanced in place, and `x` may be overwritten. `keep` saves the activations that
+        the backward function needs. With one direction, `known` may give the output of an earlier
+        run, which the last cell then reuses.
         """
         steps = step_rows(self.timeline.sizes[span])
         layers: list[tuple[int, int, list[tuple[Key, slice, Sweep]]]] = []
@@ -94,6 +100,7 @@ class Network:
         return x, backward
 
     def _drop_(self, x: Tensor, layer: int, span: slice, compute: Compute) -> Tensor:
+        """Apply dropout in place. A row's mask is the same however time is split into segments."""
         if self.dropout is None or not layer:
             return x
         rows = self.timeline.rows(span)

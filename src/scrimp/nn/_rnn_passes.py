@@ -1,4 +1,4 @@
-"""Two ways through the segments of a long sequence, each storing only states between them."""
+"""Two ways to run a long sequence in segments, storing only the states between segments."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,9 +19,10 @@ class Part:
     keys: Sequence[Key]
     segments: Sequence[slice]  # earliest first
     source: Tensor
-    result: Tensor | None  # the output, if backward may rely on it
+    result: Tensor | None  # the output, if the backward pass may reuse it
 
     def run(self, index: int, states: States, compute: Compute, out: Tensor | None) -> None:
+        """Advance `states` over segment `index`, saving no activations. Write to `out` if given."""
         timeline, span = self.network.timeline, self.segments[index]
         keys = [key for key in self.keys if key in states]
         with compute.arena.frame():
@@ -39,7 +40,12 @@ class Part:
         grads: tuple[Tensor, States, Tensor | None],
         learn: bool = True,
     ) -> None:
-        """`grads` are of the output, of the states (taken back in place) and of the source."""
+        """Recompute segment `index` from `states`, and backpropagate through it.
+
+        `grads` holds the gradients of the output, of the states and of the source. The state
+        gradients are updated in place. Only with `learn` are the gradients of the source and of the
+        weights accumulated.
+        """
         timeline, span = self.network.timeline, self.segments[index]
         out_grad, state_grads, source_grad = grads
         with compute.arena.frame():
@@ -53,21 +59,23 @@ class Part:
 
 
 class Pass(Protocol):
+    """A forward and a backward pass of some cells over the whole sequence."""
+
     def forward(self, out: Tensor, compute: Compute) -> States:
-        """Write the output, and return the last states."""
+        """Write the output to `out`, and return the final states."""
 
     def backward(
         self, out_grad: Tensor, last_grads: States, source_grad: Tensor | None, compute: Compute
     ) -> States:
-        """Add to the source's and the weights' gradients, and return the first states'."""
+        """Accumulate the source and weight gradients. Return the initial states' gradients."""
 
 
 def _copy(states: States, keys: Sequence[Key]) -> States:
     return {key: [part.clone() for part in states[key]] for key in keys}
 
 
-def _shelf(like: States, keys: Sequence[Key], count: int) -> list[States]:
-    """Room for `count` zero states, in one go: taken one by one they would fragment the heap."""
+def _allocate_states(like: States, keys: Sequence[Key], count: int) -> list[States]:
+    """Allocate `count` zero states at once, since separate allocations would fragment the heap."""
     blocks = {key: [part.new_zeros(count, *part.shape) for part in like[key]] for key in keys}
     return [{key: [block[i] for block in blocks[key]] for key in keys} for i in range(count)]
 
@@ -80,14 +88,14 @@ def _store(states: States, into: States) -> States:
 
 
 class OneWay:
-    """Layers that all run in one direction, on a binomial schedule of segments."""
+    """A pass of layers that all run in one direction, with binomial checkpointing of segments."""
 
     def __init__(self, part: Part, first: States, slots: int) -> None:
         self._part, count = part, len(part.segments)
         self._indices = range(count)[:: -1 if part.keys[0][1] else 1]
         self._schedule = Schedule(count, slots, state_bytes=1, graph_bytes=slots + 1)
         self._stored = {0: first}
-        self._slots = _shelf(first, part.keys, slots)
+        self._slots = _allocate_states(first, part.keys, slots)
 
     def forward(self, out: Tensor, compute: Compute) -> States:
         leg = next(self._schedule.legs())
@@ -108,6 +116,7 @@ class OneWay:
         return grads
 
     def _advance(self, leg: Leg, stop: int, compute: Compute, out: Tensor | None) -> States:
+        """Run from the latest stored state to segment `stop`, storing the states `leg` names."""
         start, stores = next(reversed(self._stored)), set(leg.stores)
         states = _copy(self._stored[start], self._part.keys)
         for place in range(start, stop):
@@ -118,16 +127,17 @@ class OneWay:
 
 
 class BothWays:
-    """Stacked bidirectional layers, when even the outputs between them do not fit.
+    """A pass of stacked bidirectional layers, for when the outputs between layers do not fit.
 
-    A segment of all the layers can be computed from the states that enter it on both sides. Those
-    are found by going to and fro: each trip makes one more layer's exact, and after one trip more
-    than there are layers, all are. Gradients are found the same way from the top down.
+    All the layers of a segment can be computed from the states that enter it from both sides. These
+    states are found by trips over the sequence in alternating directions. Each trip makes the
+    states of one more layer exact, and all are exact after `layers + 1` trips. The state gradients
+    are found in the same way, from the top layer down.
     """
 
     def __init__(self, part: Part, first: States) -> None:
         self._part, self._layers = part, len(part.keys) // 2
-        self._entering = self._table(first, edges=(0, -1))
+        self._entering = self._per_segment(first, edges=(0, -1))
 
     def forward(self, out: Tensor, compute: Compute) -> States:
         last: States = {}
@@ -136,37 +146,38 @@ class BothWays:
             for index in self._indices(descending=trip % 2):
                 states = _copy(self._entering[index], keys)
                 self._part.run(index, states, compute, out if trip == self._layers else None)
-                self._hand_on(states, trip % 2, self._entering, index + (1, -1)[trip % 2], last)
+                self._pass_on(states, trip % 2, self._entering, index + (1, -1)[trip % 2], last)
         return last
 
     def backward(
         self, out_grad: Tensor, last_grads: States, source_grad: Tensor | None, compute: Compute
     ) -> States:
-        keys, leaving, first = self._part.keys, self._table(last_grads, edges=(-1, 0)), States()
+        keys, leaving, first = self._part.keys, self._per_segment(last_grads, (-1, 0)), States()
         for trip in range(self._layers + 1):
             for index in self._indices(descending=1 - trip % 2):
                 states, grads = _copy(self._entering[index], keys), _copy(leaving[index], keys)
                 exact = trip == self._layers
                 self._part.reverse(index, states, compute, (out_grad, grads, source_grad), exact)
-                self._hand_on(grads, trip % 2, leaving, index - (1, -1)[trip % 2], first)
+                self._pass_on(grads, trip % 2, leaving, index - (1, -1)[trip % 2], first)
         return first
 
     def _indices(self, descending: int) -> range:
         return range(len(self._part.segments))[:: -1 if descending else 1]
 
-    def _table(self, known: States, edges: tuple[int, int]) -> list[States]:
-        """States for each segment: `known` at each direction's edge, and zero until found."""
-        table = _shelf(known, self._part.keys, len(self._part.segments))
+    def _per_segment(self, known: States, edges: tuple[int, int]) -> list[States]:
+        """Return states for each segment: `known` at each direction's edge, and zero elsewhere."""
+        boundaries = _allocate_states(known, self._part.keys, len(self._part.segments))
         for key in self._part.keys:
-            table[edges[key[1]]][key] = known[key]
-        return table
+            boundaries[edges[key[1]]][key] = known[key]
+        return boundaries
 
     @staticmethod
-    def _hand_on(
-        states: States, direction: int, table: list[States], index: int, beyond: States
+    def _pass_on(
+        states: States, direction: int, boundaries: list[States], index: int, beyond: States
     ) -> None:
+        """Store one direction's states for segment `index`, or in `beyond` if there is none."""
         ours = {key: state for key, state in states.items() if key[1] == direction}
-        if 0 <= index < len(table):
-            _store(ours, table[index])
+        if 0 <= index < len(boundaries):
+            _store(ours, boundaries[index])
         else:
             beyond.update(ours)

@@ -1,4 +1,4 @@
-"""How a recurrent layer spends its budget. Plain arithmetic."""
+"""Planning how a recurrent layer spends its memory budget. No tensors are involved."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -9,11 +9,13 @@ from scrimp.memory._sizes import ALIGNMENT
 from scrimp.ops._geometry import DROPOUT_POOL, saved_per_row
 from scrimp.recompute._schedule import fewest_states
 
-_FEWEST_FUSED_ROWS = 256  # below this, a library's set-up for each segment eats its gain
+_FEWEST_FUSED_ROWS = 256  # below this, a fused kernel's set-up per segment outweighs its gain
 
 
 @dataclass(frozen=True, kw_only=True)
 class RnnShape:
+    """The sizes of a recurrent layer and of its input, which determine its memory use."""
+
     kind: str
     steps: int
     batch: int
@@ -29,20 +31,23 @@ class RnnShape:
 
 
 class RnnPlan(NamedTuple):
-    both_ways: bool  # all layers at once, to and fro; otherwise one direction at a time
+    """How to run a recurrent layer within a budget."""
+
+    both_ways: bool  # run all layers together with `BothWays`, not one direction at a time
     segment_steps: int
-    slots: int  # states that each one-way pass may store
+    slots: int  # how many states each one-way pass may store
     scratch_bytes: int
-    fused: tuple[bool, bool]  # whether torch's layer does the runs without a tape, and with one
+    fused: tuple[bool, bool]  # whether torch's kernel runs (without, with) saved activations
 
 
 def least_rnn_bytes(shape: RnnShape) -> int:
+    """Return the smallest budget for which a plan exists."""
     costs = (_Cost(shape, both_ways, None) for both_ways in _ways(shape))
     return min(cost.least(steps) for cost in costs for steps in cost.lengths(1))
 
 
 def plan_rnn(shape: RnnShape, budget: int, device: str) -> RnnPlan:
-    """The fastest plan within `budget`, which must be at least `least_rnn_bytes`."""
+    """Return the fastest plan within `budget`, which must be at least `least_rnn_bytes`."""
     best_steps = min(shape.steps, max(1, PROFILES[device].rnn_rows // shape.batch))
     for both_ways, fused in product(_ways(shape), (True, False)):
         if fused and not _has_fused_kernel(shape, device):
@@ -50,7 +55,7 @@ def plan_rnn(shape: RnnShape, budget: int, device: str) -> RnnPlan:
         library = PROFILES[device].rnn_library
         cost = _Cost(shape, both_ways, library if fused else None)
         options = [steps for steps in cost.lengths(best_steps) if cost.least(steps) <= budget]
-        if fused:  # only where it needs no more recomputation than our own cells could
+        if fused:  # use the fused kernel only if it recomputes no segment more than once
             long = (steps for steps in options if steps * shape.batch >= _FEWEST_FUSED_ROWS)
             options = [steps for steps in long if cost.repeats(steps, budget) == 1]
         if options:
@@ -63,24 +68,30 @@ def plan_rnn(shape: RnnShape, budget: int, device: str) -> RnnPlan:
 
 
 def _has_fused_kernel(shape: RnnShape, device: str) -> bool:
-    """On a CPU, torch fuses only the plain fp32 LSTM, and only on sequences of one length."""
+    """Return whether torch has a fused kernel for this layer and input.
+
+    On a CPU it has one only for the fp32 LSTM with no projection, on sequences of equal length.
+    """
     plain = (shape.kind, shape.itemsize, shape.proj_size) == ("lstm", 4, 0)
     return device == "cuda" or (plain and shape.rows == shape.steps * shape.batch)
 
 
 def _ways(shape: RnnShape) -> tuple[bool, ...]:
+    """Return the values of `both_ways` that apply to this layer."""
     return (False, True) if shape.directions == 2 and shape.layers > 1 else (False,)
 
 
 class _Cost:
+    """The memory and time that one way of running a layer takes, by segment length `steps`."""
+
     def __init__(self, shape: RnnShape, both_ways: bool, library: RnnLibrary | None) -> None:
         self._shape, self._both_ways = shape, both_ways
         size, cells = shape.proj_size or shape.hidden_size, shape.layers * shape.directions
         between = shape.directions * size
         carried = size + (shape.hidden_size if shape.kind == "lstm" else 0)
-        self._state = shape.itemsize * cells * shape.batch * carried  # of all the cells
+        self._state = shape.itemsize * cells * shape.batch * carried  # bytes, for all the cells
 
-        # Values for each row of a segment: each layer's input, output and tapes, and gradients.
+        # For each row of a segment: each layer's input, output, saved activations and gradients.
         saved = (
             0
             if library and library.runs_backward
@@ -96,7 +107,7 @@ class _Cost:
         self._row = shape.itemsize * (2 * flow + together * saved) + transient
         self._row_outside = 40 * shape.dropout
 
-        # States: the first, the last, one at work, a zero one, and the gradients of those.
+        # Eight states: the initial, final, current and zero states, and their gradients.
         self._fixed = 8 * self._state + 16 * shape.itemsize * shape.hidden_size
         self._fixed += shape.dropout * 4 * (DROPOUT_POOL + between)
         if library:
@@ -110,26 +121,35 @@ class _Cost:
             self._fixed += whole * shape.itemsize * shape.rows * between
 
     def lengths(self, best_steps: int) -> list[int]:
-        """Segment lengths worth trying. One above the best pays only by storing fewer states."""
+        """Return the segment lengths that are worth trying.
+
+        A length above `best_steps` is slower, and helps only because fewer states are stored.
+        """
         most = self._shape.steps if self._both_ways else best_steps
         lengths = (factor << n for n in range(most.bit_length()) for factor in (1, 3))
         return sorted({best_steps, *(steps for steps in lengths if steps <= most)})
 
     def scratch(self, steps: int) -> int:
+        """Return the bytes of arena that one segment needs."""
         shape = self._shape
         return steps * shape.batch * self._row + ALIGNMENT * (8 + 16 * shape.layers)
 
     def least(self, steps: int) -> int:
-        """With fewer than log₂ of the segments stored, time would grow far faster than length."""
+        """Return the smallest budget for segments of this length.
+
+        A one-way pass stores at least log₂(segments) states. With fewer, its time would grow far
+        faster than the sequence length.
+        """
         segments = self._segments(steps)
         states = 2 * segments if self._both_ways else fewest_states(segments)
         return self._without_states(steps) + states * self._state
 
     def slots(self, steps: int, budget: int) -> int:
+        """Return how many states can be stored within `budget`."""
         return min(self._segments(steps), (budget - self._without_states(steps)) // self._state)
 
     def repeats(self, steps: int, budget: int) -> int:
-        """The most times that any segment is recomputed."""
+        """Return the most times that any segment is recomputed."""
         segments, slots = self._segments(steps), self.slots(steps, budget)
         repeats, reach = 1, slots + 2
         while reach < segments and not self._both_ways:
@@ -138,7 +158,7 @@ class _Cost:
         return repeats
 
     def work(self, steps: int, budget: int, best_steps: int) -> float:
-        """Rough time, in forward passes: four at the least, and more for odd segment lengths."""
+        """Estimate the time in forward passes: at least four, and more far from `best_steps`."""
         slowness = 1 + best_steps / (8 * steps) + steps / (100 * best_steps)
         return (3 + self.repeats(steps, budget)) * slowness
 

@@ -1,1 +1,1 @@
-"""Loops that keep a few states and compute the rest again. Private."""
+"""The implementation of `scan`: loops that store a few states and recompute the rest. Private."""

@@ -10,22 +10,24 @@ from scrimp.errors import InputError
 
 
 class Captures(TorchFunctionMode):
-    """While active, hands every operation a stand-in for each outside tensor that needs a gradient.
+    """A mode that replaces each captured tensor that needs a gradient with a detached stand-in.
 
-    A step's graph then ends at the stand-ins. So its backward pass neither runs the caller's graph
-    nor fires the caller's hooks; the summed gradient reaches the real tensors once, at the end.
+    A captured tensor is one that the step function closes over. A step's graph ends at the
+    stand-ins, so its backward pass neither runs the caller's graph nor fires the caller's hooks.
+    The summed gradient reaches the original tensors once, at the end.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.originals: list[Tensor] = []
         self.stand_ins: list[Tensor] = []
-        self.operations = 0  # in the latest step
+        self.operations = 0  # how many tensors the latest step's operations returned
         self._places: dict[int, int] = {}
-        # Ids are enough: an outside tensor is older than the step, so it cannot share one.
+        # Ids of the step's own tensors. A captured tensor predates them, so its id cannot clash.
         self._own: set[int] = set()
 
     def begin_step(self, inputs: Iterable[Tensor]) -> None:
+        """Start a new step, whose `inputs` do not count as captured."""
         self._own = set(map(id, inputs))
         self.operations = 0
 
@@ -45,7 +47,7 @@ class Captures(TorchFunctionMode):
         return result
 
     def inside(self, value: Any) -> Any:
-        """What the step should use in place of `value`."""
+        """Return `value` with each captured tensor replaced by its stand-in."""
         if type(value) in (tuple, list):
             return type(value)(map(self.inside, value))
         if not isinstance(value, Tensor) or id(value) in self._own or not value.requires_grad:
@@ -57,8 +59,9 @@ class Captures(TorchFunctionMode):
         return self.stand_ins[self._places[id(value)]]
 
     def refuse_double_counting(self, bypassed: Tensor) -> None:
-        """A custom `autograd.Function` is given the original itself, not its stand-in.
+        """Raise `InputError` if `bypassed` was computed from another captured tensor.
 
+        A custom `autograd.Function` receives the original tensor, `bypassed`, not its stand-in.
         That is harmless unless the original was computed from another captured tensor, whose
         gradient would then count that path twice.
         """

@@ -1,4 +1,4 @@
-"""Running a schedule over a step function, forward and in reverse."""
+"""Running a step function on a checkpointing schedule, forward and backward."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,12 +17,14 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 @dataclass
 class _State:
+    """A checkpoint: the carry and the random generators' states at the start of a step."""
+
     carry: list[Tensor]
     random: list[Tensor]
 
 
 class Loop:
-    """One call of `scan`. The carry and the context are in sorted order, xs in the caller's."""
+    """One call of `scan`. The carry and context rows are sorted; xs keeps the caller's order."""
 
     def __init__(
         self,
@@ -35,18 +37,19 @@ class Loop:
         self.carry, self.xs, self.context = inputs
         self._start = _State(self.carry, device.random_state())
         self._states = {0: self._start}
-        self._graphs: list[Graph] = []  # of the first leg, between forward and backward
+        self._graphs: list[Graph] = []  # the first leg's graphs, held from forward to backward
         self._checksum = self._zero()
 
     def run_step(self, time: int, carry: list[Tensor]) -> Graph:
+        """Run step `time` on the rows that are still running."""
         rows = self.rows
-        with torch.enable_grad():  # only so that the slices say whether they need a gradient
+        with torch.enable_grad():  # so that the slices inherit `requires_grad`
             x = [rows.at(sequence, time) for sequence in self.xs]
-            context = [rows.cut(tensor, time) for tensor in self.context]
-        return self.step.run([rows.cut(tensor, time) for tensor in carry], x, context)
+            context = [rows.trim(tensor, time) for tensor in self.context]
+        return self.step.run([rows.trim(tensor, time) for tensor in carry], x, context)
 
     def forward(self, schedule: Schedule | None) -> tuple[list[Tensor], list[Tensor]]:
-        """The last carry of each row, and the ys. With no schedule, nothing is kept."""
+        """Return each row's final carry, and the ys. With no schedule, store nothing."""
         rows, final, ys = self.rows, list(self.carry), list[Tensor]()
 
         def collect(time: int, graph: Graph) -> None:
@@ -69,7 +72,7 @@ class Loop:
         return final, ys
 
     def backward(self, schedule: Schedule, carry_grads: Grads, y_grads: Grads) -> Grads:
-        """The gradients of the carry, the xs, the context and the captured tensors."""
+        """Return the gradients of the carry, the xs, the context and the captured tensors."""
         rows, captures = self.rows, self.step.captures
         totals = _Totals(self, carry_grads)
         checksum, random = self._zero(), self.device.random_state()
@@ -80,18 +83,19 @@ class Loop:
                     raise _not_repeatable()
                 for time in reversed(leg.saved):
                     _add_checksum(checksum, graphs[-1])
-                    carried = [g if g is None else rows.cut(g, time) for g in totals.carry]
+                    carried = [g if g is None else rows.trim(g, time) for g in totals.carry]
                     given = [g if g is None else rows.at(g, time) for g in y_grads]
                     totals.add(time, *self.step.reverse(graphs.pop(), carried, given))
                 if leg.saved.start:
                     self._states.pop(leg.saved.start, None)
         finally:
             self.device.set_random_state(random)
-        if not torch.equal(checksum, self._checksum):  # the one time that the host waits
+        if not torch.equal(checksum, self._checksum):  # the only host-device synchronisation
             raise _not_repeatable()
         return [*totals.carry, *totals.xs, *totals.context, *totals.captured]
 
     def _run_leg(self, leg: Leg, visit: Callable[[int, Graph], None]) -> list[Graph]:
+        """Run the steps of `leg`, calling `visit` on each. Return the graphs that it saves."""
         state, stores, graphs = self._states[leg.start], set(leg.stores), []
         carry, random = state.carry, state.random
         self.device.set_random_state(random)
@@ -105,7 +109,7 @@ class Loop:
             carry = [tensor.detach() for tensor in graph.carry]
             if time in leg.saved:
                 graphs.append(graph)
-            del graph  # or it would live through the next step
+            del graph  # otherwise it would stay alive during the next step
         return graphs
 
     def _zero(self) -> Tensor:
@@ -113,7 +117,7 @@ class Loop:
 
 
 class _Totals:
-    """One buffer for each gradient. Every step adds to them and is then freed."""
+    """A buffer for each gradient, so that a step can be freed once it has added to them."""
 
     def __init__(self, loop: Loop, carry_grads: Grads) -> None:
         self._loop = loop
@@ -127,7 +131,7 @@ class _Totals:
         for place, (like, grad) in enumerate(zip(loop.carry, grads, strict=False)):
             later = self.carry[place]
             if rows.ragged and (grad is not None or later is not None):
-                # A finished row's gradient waits, untouched, for the step at which it finished.
+                # A finished row's gradient passes back unchanged until that row's last step.
                 merged = (
                     torch.zeros_like(like) if later is None else later.to(like.dtype, copy=True)
                 )
@@ -139,7 +143,7 @@ class _Totals:
                 rows.put(_buffer(self.xs, place, like), time, grad)
         for place, (like, grad) in enumerate(zip(loop.context, grads, strict=False)):
             if grad is not None:
-                rows.cut(_buffer(self.context, place, like), time).add_(grad)
+                rows.trim(_buffer(self.context, place, like), time).add_(grad)
         originals = loop.step.captures.originals
         for place, (like, grad) in enumerate(zip(originals, captured_grads, strict=True)):
             if grad is not None:
@@ -147,13 +151,17 @@ class _Totals:
 
 
 def _buffer(totals: Grads, place: int, like: Tensor) -> Tensor:
+    """Return `totals[place]`, first creating it as zeros if it is None."""
     if (total := totals[place]) is None:
         total = totals[place] = torch.zeros_like(like)
     return total
 
 
 def _add_checksum(checksum: Tensor, graph: Graph) -> None:
-    """Integer sums wrap around exactly, so the order of the steps does not matter."""
+    """Add the bits of a step's outputs to `checksum`, to detect a recomputation that differs.
+
+    Integer sums wrap around exactly, so the order of the steps does not matter.
+    """
     for tensor in (*graph.carry, *graph.y):
         values = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
         word = _WORDS[values.element_size()]

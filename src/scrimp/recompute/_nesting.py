@@ -42,5 +42,6 @@ def flatten(tree: object, name: str) -> tuple[list[Tensor], Nesting | None]:
 
 
 def unflatten(leaves: Iterable[Tensor], nesting: Nesting | None) -> Any:
+    """Rebuild the pytree that `nesting` describes from its tensors."""
     rest = iter(leaves)
     return map_leaves(nesting and nesting.template, lambda _: next(rest), lambda n: n is Tensor)

@@ -10,7 +10,10 @@ from scrimp.errors import InputError
 
 
 class Rows:
-    """Inside the loop, rows are sorted longest first, so those still running are a prefix."""
+    """The rows of a batch that are still running at each step.
+
+    Inside the loop, rows are sorted longest first, so the running rows are always a prefix.
+    """
 
     def __init__(
         self, lengths: Tensor | Sequence[int] | None, batch: int, time: int, device: torch.device
@@ -39,23 +42,25 @@ class Rows:
         return self._order is not None
 
     def running(self, step: int) -> slice:
+        """Return the slice of sorted rows that are still running at `step`."""
         if not self.ragged:
             return slice(None)
         return slice(len(self._ascending) - bisect_right(self._ascending, step))
 
     def places(self, step: int) -> Tensor | slice:
-        """Where the running rows are in the caller's order."""
+        """Return the positions of the running rows in the caller's order."""
         return self.running(step) if self._order is None else self._order[self.running(step)]
 
-    def cut(self, tensor: Tensor, step: int) -> Tensor:
-        """The running rows of a sorted tensor."""
+    def trim(self, tensor: Tensor, step: int) -> Tensor:
+        """Return the running rows of a sorted tensor."""
         return tensor[self.running(step)] if self.ragged else tensor
 
     def at(self, sequence: Tensor, step: int) -> Tensor:
-        """The running rows of one step of a (time, batch, ...) tensor in the caller's order."""
+        """Return the running rows at `step` of an unsorted (time, batch, ...) tensor."""
         return sequence[step, self.places(step)] if self.ragged else sequence[step]
 
     def put(self, sequence: Tensor, step: int, rows: Tensor) -> None:
+        """Write the running rows at `step` into an unsorted (time, batch, ...) tensor."""
         sequence[(step, self.places(step)) if self.ragged else step] = rows.to(sequence.dtype)
 
     def sort(self, tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""`scrimp.scan`: a differentiable loop inside a byte budget."""
+"""`scrimp.scan`: a differentiable loop that runs within a memory budget."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +18,7 @@ from scrimp.recompute._schedule import Schedule, fewest_states
 from scrimp.recompute._step import Step
 
 _Carry = TypeVar("_Carry")
-_NODE_BYTES = 768  # of autograd's record of one operation, which dwarfs very small tensors
+_NODE_BYTES = 768  # the size of one autograd node, which outweighs very small tensors
 
 
 def scan(
@@ -29,18 +29,38 @@ def scan(
     lengths: Tensor | Sequence[int] | None = None,
     context: Any = None,
 ) -> tuple[_Carry, Any]:
-    """Loop `carry, y = fn(carry, x)` over the first dimension of `xs`; return the carry and ys.
+    """Run `carry, y = fn(carry, x)` over the first dimension of `xs`, within a memory budget.
 
-    Values and gradients, those of tensors that `fn` closes over too, are a plain loop's. `carry`
-    is (batch, ...); `xs` and ys are (time, batch, ...); each may be nested, and y may be None.
+    The values and gradients equal those of a plain loop, including the gradients of tensors that
+    `fn` closes over. One step is measured first, and the steps are then recomputed as little as
+    `memory` allows. So `fn` is called more than once for a step, and must repeat its result.
 
-    With `lengths`, a row leaves the batch after that many steps: it keeps its last carry, and its
-    later ys are zero. `context` holds (batch, ...) tensors, which `fn` then takes as its third
-    argument, cut to the rows still running.
+    `carry`, `xs`, `context` and y may each be a tensor, or nested tuples, lists and dicts of them.
 
-    `memory` bounds the tensor bytes held at once, forward and backward, beyond the inputs, the
-    results and their gradients. One step is measured first, and the rest are recomputed as little
-    as that allows. So `fn` is called more than once for a step, and must give the same result.
+    Args:
+        fn: The step function. It takes `(carry, x)`, or `(carry, x, context)` if there is a
+            context, and returns `(carry, y)`. y may be None.
+        carry: The initial state, of shape (batch, ...).
+        xs: The inputs, of shape (time, batch, ...).
+        memory: The most tensor memory to hold at once, forward and backward, beyond the inputs,
+            the results and their gradients. Give bytes, or a size such as "64MiB" or "10%". None
+            means 80% of the available memory.
+        lengths: The number of steps for each row of the batch. After that many, the row leaves
+            the batch: it keeps its last carry, and its later ys are zero. None runs every step.
+        context: Tensors of shape (batch, ...) that every step reads. `fn` receives only the rows
+            that are still running.
+
+    Returns:
+        The final carry, and the ys stacked as (time, batch, ...). The ys are None if y is None or
+        `xs` has no time steps.
+
+    Raises:
+        InputError: If an argument has the wrong type or shape, `lengths` or `memory` is invalid,
+            the device is unsupported, or `fn` does not return a pair or changes the shape or
+            nesting of the carry or of y. Also if `fn` gives a custom `autograd.Function` a tensor
+            that it closes over and that was computed from another such tensor. The backward pass
+            raises it if a recomputed step gives a different result.
+        BudgetTooSmall: If gradients are enabled and `memory` is too small for this loop.
     """
     flat = flatten(carry, "carry"), flatten(xs, "xs"), flatten(context, "context")
     carries, sequences, contexts = (leaves for leaves, _ in flat)
@@ -62,7 +82,7 @@ def scan(
     carries, contexts = ([rows.sort(tensor) for tensor in part] for part in (carries, contexts))
     loop = Loop(step, rows, device, (carries, sequences, contexts))
 
-    if not rows.steps:  # only the form of y is wanted
+    if not rows.steps:  # every length is 0, so run one step only to learn the shape of y
         with torch.no_grad():
             ys = step.run(carries, [x[0] for x in sequences], contexts).y
         zeros = (y.new_zeros(len(sequences[0]), *y.shape) for y in ys)
@@ -71,7 +91,7 @@ def scan(
         final, ys = loop.forward(None)
     else:
         cost = _measure(loop)
-        # With fewer than log₂ of the steps stored, time would grow far faster than length.
+        # With fewer than log₂(steps) stored states, time would grow far faster than length.
         least = cost.fixed + cost.graph + fewest_states(rows.steps) * cost.state
         require_bytes(budget, least, "This scan")
         schedule = Schedule(rows.steps, budget - cost.fixed - cost.graph, cost.state, cost.graph)
@@ -84,6 +104,7 @@ def scan(
 
 
 def _batch_size(carries: list[Tensor], sequences: list[Tensor], contexts: list[Tensor]) -> int:
+    """Return the batch size that all the tensors share, or raise `InputError`."""
     sizes = {t.shape[:1] for t in (*carries, *contexts)} | {x.shape[1:2] for x in sequences}
     if len(sizes) > 1 or () in sizes:
         raise InputError(
@@ -94,13 +115,18 @@ def _batch_size(carries: list[Tensor], sequences: list[Tensor], contexts: list[T
 
 
 class _Cost(NamedTuple):
-    state: int
-    graph: int
-    fixed: int  # whatever the schedule
+    """The measured memory costs of a loop, in bytes."""
+
+    state: int  # for each stored state
+    graph: int  # for each step whose activations are saved
+    fixed: int  # needed under any schedule
 
 
 def _measure(loop: Loop) -> _Cost:
-    """Run the first step, which has the most rows, forward and backward. It leaves no trace."""
+    """Measure the first step, which has the most rows, forward and backward.
+
+    The random state is restored afterwards, and no gradient is accumulated.
+    """
     device, tracker = loop.device, TensorTracker()
     random = device.random_state()
     with tracker.watch():
@@ -113,14 +139,14 @@ def _measure(loop: Loop) -> _Cost:
         loop.step.reverse(graph, [*map(torch.zeros_like, carry)], [*map(torch.zeros_like, graph.y)])
     del graph
 
-    # A carry that is a view keeps its whole storage alive; one that passed through costs nothing.
+    # A view keeps its whole storage alive, and a carry returned unchanged allocates nothing.
     state = max(tracker.live_bytes, _bytes(carry))
     transient = tracker.peak_bytes - saved
     if not tracker.sees_everything:
         saved *= 4
         transient = 2 * saved + 2 * _bytes([*loop.step.captures.originals, *loop.context])
     random_bytes = _bytes(random)
-    # The carry that enters a tape, and three random states: the first, the latest and a restore.
+    # The carry that enters the saved steps, and three random states: initial, latest, to restore.
     fixed = transient + state + 3 * random_bytes + 64
     if loop.rows.ragged:  # the final carry and its gradient, while their rows are merged
         fixed += 2 * state
@@ -134,7 +160,10 @@ def _bytes(tensors: Sequence[Tensor]) -> int:
 
 
 class _Attach(torch.autograd.Function):
-    """Joins a loop that has already run to the graph. Keeps: what its schedule stores."""
+    """Attaches a loop that has already run to the autograd graph.
+
+    It keeps the states and activations that the schedule stores.
+    """
 
     @staticmethod
     def forward(

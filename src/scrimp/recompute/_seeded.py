@@ -1,4 +1,4 @@
-"""`torch.autograd.grad` with given output gradients, at no cost in resident memory."""
+"""`torch.autograd.grad` with given output gradients, without the memory cost of importing sympy."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class _Seed(torch.autograd.Function):
-    """A scalar whose gradients are the given ones.
+    """A scalar whose gradients with respect to `outputs` are the given `grads`.
 
     Passing them as `grad_outputs` would import sympy, which holds about 30 MiB.
     """
@@ -26,7 +26,7 @@ class _Seed(torch.autograd.Function):
 def gradients(
     outputs: Sequence[Tensor], grads: Sequence[Tensor | None], inputs: Sequence[Tensor]
 ) -> list[Tensor | None]:
-    """The gradient of each input, or None if it needs none or has no effect."""
+    """Return each input's gradient, or None if it needs none or does not affect the outputs."""
     pairs = [
         (y, g) for y, g in zip(outputs, grads, strict=True) if g is not None and y.requires_grad
     ]

@@ -1,4 +1,4 @@
-"""One step of a scan as a graph of its own, which can be run again and reversed alone."""
+"""One step of a scan as its own autograd graph, which can be rerun and backpropagated alone."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,13 +17,15 @@ Grads = list[Tensor | None]
 
 @dataclass
 class Graph:
+    """The inputs and outputs of one step, which keep its saved activations alive."""
+
     inputs: list[Tensor]  # the carry, then x, then the context
     carry: list[Tensor]
     y: list[Tensor]
 
 
 class Step:
-    """Calls the user's function on flat lists of tensors, and checks what comes back."""
+    """Calls the user's step function on flat lists of tensors, and checks what it returns."""
 
     def __init__(
         self,
@@ -46,7 +48,11 @@ class Step:
         return self._y_form[0] if self._y_form else None
 
     def run(self, carry: list[Tensor], x: list[Tensor], context: list[Tensor]) -> Graph:
-        """Always records a graph, since some kernels give other bits when none is recorded."""
+        """Run one step on detached inputs.
+
+        A differentiable scan records a graph even for steps that it will recompute, because some
+        kernels round differently when no graph is recorded.
+        """
         if not self._differentiable:
             return self._call(carry, x, context)
         carry = [t.detach().requires_grad_(t.is_floating_point() or t.is_complex()) for t in carry]
@@ -66,7 +72,7 @@ class Step:
             )
 
     def reverse(self, graph: Graph, carry_grads: Grads, y_grads: Grads) -> tuple[Grads, Grads]:
-        """The gradients of the tape's inputs and of the captured tensors. Frees its graph."""
+        """Return the gradients of the step's inputs and of captured tensors. Free its graph."""
         captures = self.captures
         wanted = [*graph.inputs, *captures.stand_ins, *captures.originals]
         grads = gradients([*graph.carry, *graph.y], [*carry_grads, *y_grads], wanted)
@@ -96,6 +102,7 @@ class Step:
         return Graph([*carry, *x, *context], new_carry, self._same_form(y, y_nesting))
 
     def _same_form(self, y: list[Tensor], nesting: Nesting | None) -> list[Tensor]:
+        """Return `y` after checking that its nesting and row shapes match the first step's."""
         form = nesting, [tuple(t.shape[1:]) for t in y]
         self._y_form = self._y_form or form
         if form != self._y_form:

@@ -1,4 +1,4 @@
-"""Gradients that touch a few rows of a tall table, and tables split between processes."""
+"""Row-sparse gradients, and embedding tables that are sharded between processes."""
 
 from scrimp.sparse._clipping import clip_grad_norm_
 from scrimp.sparse._embedding import RowOptimizer, ShardedEmbedding

@@ -1,4 +1,4 @@
-"""Gradient clipping that counts sparse rows as their dense sum would be counted."""
+"""Gradient clipping that gives sparse gradients the norm of their dense equivalent."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -16,11 +16,23 @@ Holder = Tensor | Rows | nn.Module
 
 @torch.no_grad()
 def clip_grad_norm_(parameters: Holder | Iterable[Holder], max_norm: float) -> Tensor:
-    """Scale gradients in place to a joint 2-norm of at most `max_norm`. Return the norm before.
+    """Scale gradients in place so that their joint 2-norm is at most `max_norm`.
 
-    It takes parameters with dense or sparse gradients, `Rows`, and modules. With a
-    `ShardedEmbedding` among them every rank calls it, and the other gradients must already be
-    the same on all ranks. A norm that is not finite changes nothing.
+    If the norm is not finite, the gradients are left unchanged. If a `ShardedEmbedding` is
+    included, every rank must call this function, and the other gradients must already be the same
+    on all ranks.
+
+    Args:
+        parameters: A parameter with a dense or sparse gradient, a `Rows`, a module, or an iterable
+            of these. A module stands for its parameters and every `ShardedEmbedding` in it.
+        max_norm: The largest norm to allow.
+
+    Returns:
+        The norm before clipping, as a scalar tensor.
+
+    Raises:
+        InputError: If `max_norm` is negative or NaN, or another rank looks up an invalid id.
+        ScrimpError: If contact with another rank is lost.
     """
     if not max_norm >= 0:
         raise InputError(f"max_norm must be 0 or more, but got {max_norm}.")
@@ -45,6 +57,7 @@ def clip_grad_norm_(parameters: Holder | Iterable[Holder], max_norm: float) -> T
 
 
 def _leaves(holder: Holder) -> Iterator[Tensor | Rows | ShardedEmbedding]:
+    """Yield everything in `holder` that can hold a gradient."""
     if isinstance(holder, nn.Module):
         yield from holder.parameters()
         yield from (module for module in holder.modules() if isinstance(module, ShardedEmbedding))

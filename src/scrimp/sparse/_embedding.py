@@ -1,4 +1,4 @@
-"""An embedding table whose rows are split between ranks, and its optimizer."""
+"""An embedding table whose rows are sharded between ranks, and its optimizer."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -24,13 +24,30 @@ from scrimp.utils._keys import keyed_bits
 
 
 class ShardedEmbedding(nn.Module):
-    """`nn.Embedding` with each rank of the default process group holding a section of the rows.
+    """An `nn.Embedding` whose rows are sharded between the ranks of the default process group.
 
-    Only looked-up rows and their gradients travel. A lookup waits until every other rank looks
-    something up too, or reaches `RowOptimizer.step`. With no process group, it holds every row.
+    Only the rows that are looked up, and their gradients, are sent between ranks. With no process
+    group, this process holds every row. Train it with `RowOptimizer`. Every rank must create its
+    embeddings in the same order and with the same arguments.
 
-    `weight` is this rank's section. It is neither a parameter nor a buffer, so that dense
-    optimizers and `DistributedDataParallel` leave it alone.
+    Args:
+        num_embeddings: The number of rows in the whole table.
+        embedding_dim: The size of each row.
+        seed: The seed of the initial values, which do not depend on how the rows are sharded.
+        std: The standard deviation of the initial values, which are normally distributed.
+        padding_idx: A row that starts as zeros and gets no gradient, or None.
+        sections: The number of rows for each rank, in rank order. None splits the rows evenly.
+        device: The device that holds this rank's shard.
+
+    Attributes:
+        num_embeddings: The number of rows in the whole table.
+        embedding_dim: The size of each row.
+        padding_idx: The row that gets no gradient, or None.
+
+    Raises:
+        InputError: If a size, `sections`, `padding_idx` or `device` is invalid on any rank, or the
+            ranks disagree on `embedding_dim`, `seed` or the shard sizes.
+        ScrimpError: If contact with another rank is lost.
     """
 
     def __init__(
@@ -44,7 +61,6 @@ class ShardedEmbedding(nn.Module):
         sections: Sequence[int] | None = None,
         device: DeviceName = "cpu",
     ) -> None:
-        """Rows start normal, from `seed` alone. `sections` is the rows of each rank."""
         super().__init__()
         ranks = Ranks.current()
         with ranks.together():
@@ -68,6 +84,11 @@ class ShardedEmbedding(nn.Module):
 
     @property
     def weight(self) -> Tensor:
+        """This rank's shard of the embedding table.
+
+        It is neither a parameter nor a buffer, so that dense optimizers and
+        `DistributedDataParallel` leave it alone.
+        """
         return self._shard.weight
 
     @property
@@ -77,10 +98,24 @@ class ShardedEmbedding(nn.Module):
 
     @property
     def bytes_sent(self) -> int:
-        """What this rank has sent to others for lookups and gradients."""
+        """The bytes that this rank has sent to other ranks for lookups and gradients."""
         return self._shard.bytes_sent
 
     def forward(self, ids: Tensor) -> Tensor:
+        """Look up rows, fetching them from the ranks that own them.
+
+        The call waits until every other rank makes a lookup too, or reaches `RowOptimizer.step`.
+
+        Args:
+            ids: Row ids from 0 to `num_embeddings - 1`, as an integer tensor of any shape.
+
+        Returns:
+            The rows, of shape `(*ids.shape, embedding_dim)`.
+
+        Raises:
+            InputError: If an id on any rank is out of range or is not an integer.
+            ScrimpError: If contact with another rank is lost.
+        """
         try:
             ids, fault = checked_ids(ids.to(self.weight.device), self.num_embeddings), None
         except InputError as error:
@@ -91,19 +126,43 @@ class ShardedEmbedding(nn.Module):
         return found
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discard the gradients that have accumulated since the last optimizer step.
+
+        Args:
+            set_to_none: Ignored. It is accepted for compatibility with `nn.Module.zero_grad`.
+        """
         self._unsent.clear()
-        if self._has_gradient:  # or else it holds only what faster ranks sent for the next step
+        if self._has_gradient:  # otherwise keep what faster ranks have sent for the next step
             self._shard.gradient.clear()
         self._has_gradient = False
 
     def save(self, path: str | os.PathLike[str], optimizer: "RowOptimizer | None" = None) -> None:
-        """Write the whole table to one safetensors file on rank 0. Every rank calls it."""
+        """Write the whole embedding table to one safetensors file. Every rank must call this.
+
+        Args:
+            path: The file to write. Only rank 0 writes it.
+            optimizer: An optimizer whose state and step count are saved too, or None.
+
+        Raises:
+            InputError: If another rank looks up an invalid id.
+            ScrimpError: If the file cannot be written, or contact with another rank is lost.
+        """
         self._shard.finish()
         metadata = {"steps": optimizer.steps} if optimizer else {}
         save(Path(path), self._saved(optimizer), metadata, self._shard.ranks)
 
     def load(self, path: str | os.PathLike[str], optimizer: "RowOptimizer | None" = None) -> None:
-        """Read what any number of ranks saved. Every rank calls it; only rank 0 needs the file."""
+        """Read a file that `save` wrote with any number of ranks. Every rank must call this.
+
+        Args:
+            path: The file to read. Only rank 0 needs to have it.
+            optimizer: An optimizer whose state and step count are restored too, or None.
+
+        Raises:
+            InputError: If the file is missing or damaged, it does not match the table's sizes or
+                the optimizer's kind, or another rank looks up an invalid id.
+            ScrimpError: If contact with another rank is lost.
+        """
         ranks = self._shard.ranks
         self._shard.finish()
         with ranks.together():
@@ -116,10 +175,22 @@ class ShardedEmbedding(nn.Module):
             optimizer.steps = ranks.broadcast(metadata.get("steps", 0))
 
     def get_extra_state(self) -> Tensor:
-        """`state_dict` holds this rank's section only."""
+        """Return what `state_dict` stores for this module.
+
+        Returns:
+            This rank's shard only. Use `save` to store the whole table.
+        """
         return self.weight
 
     def set_extra_state(self, state: Tensor) -> None:
+        """Restore this rank's shard. `load_state_dict` calls this.
+
+        Args:
+            state: A shard that `get_extra_state` returned.
+
+        Raises:
+            InputError: If `state` does not have the shape of this rank's shard.
+        """
         if state.shape != self.weight.shape:
             raise InputError(
                 f"This rank holds {tuple(self.weight.shape)}, but the state has "
@@ -128,16 +199,21 @@ class ShardedEmbedding(nn.Module):
         self.weight.copy_(state)
 
     def extra_repr(self) -> str:
+        """Describe the module for `repr`.
+
+        Returns:
+            The table's sizes and the range of rows that this rank owns.
+        """
         return f"{self.num_embeddings}, {self.embedding_dim}, owned={self.owned}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """What `to`, `cuda` and `double` call. The `device` argument needs no such hook."""
+        """Move or cast the shard for `to`, `cuda` and `double`. `device=` does not need this."""
         if (moved := fn(self.weight)) is not self.weight:
             self._shard.weight, self._shard.gradient = moved, RowSums(moved)
         return self
 
     def _deliver(self) -> RowSums | None:
-        """Send gradients to their owners. Return this rank's, or None if no rank had any."""
+        """Send gradients to their owners. Return this shard's, or None if no rank had any."""
         shard = self._shard
         if self._unsent:
             part = self._unsent[0] if len(self._unsent) == 1 else merge(self._unsent)
@@ -148,7 +224,11 @@ class ShardedEmbedding(nn.Module):
         return shard.gradient if self._has_gradient else None
 
     def _draw(self, seed: int, std: float) -> None:
-        """Each block of rows has its own generator, so a rank draws only the blocks it shares."""
+        """Initialise the shard.
+
+        Each block of rows has its own generator, so a rank draws only the blocks that overlap its
+        shard.
+        """
         owned, block = self.owned, max(1, WINDOW // self.embedding_dim)
         drawn = torch.empty(block, self.embedding_dim, dtype=torch.float32, device="cpu")
         for first in range(owned.start - owned.start % block, owned.stop, block):
@@ -160,12 +240,16 @@ class ShardedEmbedding(nn.Module):
             self.weight[self.padding_idx - owned.start] = 0
 
     def _saved(self, optimizer: "RowOptimizer | None") -> list[Saved]:
+        """Return the tensors that `save` writes and `load` fills."""
         state = optimizer._rule.saved("weight") if optimizer else []
         return [self._shard.saved("weight", self.weight), *state]
 
 
 class _Lookup(torch.autograd.Function):
-    """Equals `values[places]`. Keeps: the ids. Backward sends nothing, so a rank may skip it."""
+    """Computes `values[places]`, saving only the ids.
+
+    The backward pass queues the gradient without communicating, so a rank may skip it.
+    """
 
     @staticmethod
     def forward(
@@ -188,10 +272,26 @@ class _Lookup(torch.autograd.Function):
 
 
 class RowOptimizer:
-    """Updates the rows of a `ShardedEmbedding` that got a gradient, on the ranks that own them.
+    """An optimizer that updates only the rows of a `ShardedEmbedding` that have a gradient.
 
-    It equals `torch.optim.SGD`, `Adagrad` or `SparseAdam` on one table, with gradients averaged
-    over all ranks, whether or not they had any. Set `lr` between steps to follow a schedule.
+    Each row is updated on the rank that owns it. The result equals `torch.optim.SGD`, `Adagrad` or
+    `SparseAdam` on an unsharded table, with the gradients averaged over all ranks, including ranks
+    that had none.
+
+    Args:
+        table: The embedding to train.
+        kind: "sgd", "adagrad" or "adam".
+        lr: The learning rate.
+        betas: Adam's decay rates for the first and second moments.
+        eps: The term added to the denominator. None means torch's default: 1e-8 for Adam and 1e-10
+            for Adagrad.
+
+    Attributes:
+        lr: The learning rate. Set it between steps to follow a schedule.
+        steps: The number of steps in which at least one rank had a gradient.
+
+    Raises:
+        InputError: If `kind` is unknown, `lr` is negative, or a beta is outside [0, 1).
     """
 
     def __init__(
@@ -213,19 +313,30 @@ class RowOptimizer:
         self._table, self._rule = table, RowRule(table._shard, kind, betas, eps)
 
     def step(self) -> None:
-        """Apply the gradients and clear them. Every rank calls it, with or without any."""
+        """Apply the gradients and clear them. Every rank must call this, even with no gradient.
+
+        Raises:
+            InputError: If another rank looks up an invalid id.
+            ScrimpError: If contact with another rank is lost.
+        """
         if self._table._deliver() is not None:
             self.steps += 1
             self._rule.apply(self.lr, self.steps)
         self.zero_grad()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discard the embedding's gradients.
+
+        Args:
+            set_to_none: Ignored. It is accepted for compatibility with torch's optimizers.
+        """
         self._table.zero_grad()
 
 
 def _checked_sections(
     height: int, width: int, sections: Sequence[int] | None, owners: int
 ) -> list[int]:
+    """Return the number of rows for each rank: `sections` once checked, or an even split."""
     if height < 1 or width < 1:
         raise InputError(f"A table needs at least one row and column, but got {height} × {width}.")
     if sections is None:

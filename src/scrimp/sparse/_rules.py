@@ -1,4 +1,4 @@
-"""SGD, Adagrad and Adam on the rows that have a gradient. The others stay exactly as they are."""
+"""SGD, Adagrad and Adam for the rows that have a gradient. Other rows are left unchanged."""
 
 import math
 from typing import Literal
@@ -16,7 +16,10 @@ STATE_NAMES = {"sgd": (), "adagrad": ("sum",), "adam": ("exp_avg", "exp_avg_sq")
 
 
 class RowRule:
-    """Equals `torch.optim.SGD`, `Adagrad` or `SparseAdam`. Transient: three windows."""
+    """The update of `torch.optim.SGD`, `Adagrad` or `SparseAdam`, for one shard.
+
+    It works in chunks of rows, so its temporary memory is three tensors of `WINDOW` elements.
+    """
 
     def __init__(self, shard: Shard, kind: Kind, betas: tuple[float, float], eps: float) -> None:
         self._shard, self._kind, self._betas, self._eps = shard, kind, betas, eps
@@ -25,7 +28,7 @@ class RowRule:
         }
 
     def apply(self, rate: float, step: int) -> None:
-        """Use up the shard's gradient. `step` counts from 1."""
+        """Update the shard from its gradient, then clear the gradient. `step` counts from 1."""
         weight, gradient = self._shard.weight, self._shard.gradient
         chunk = max(1, WINDOW // weight.shape[1])
         for start in range(0, len(gradient.rows), chunk):
@@ -41,10 +44,11 @@ class RowRule:
         gradient.clear()
 
     def saved(self, table: str) -> list[Saved]:
+        """Describe the optimizer state of the embedding named `table`, for a checkpoint."""
         return [self._shard.saved(table, part).under(name) for name, part in self.state.items()]
 
     def _advance(self, grad: Tensor, state: list[Tensor], step: int) -> float:
-        """Bring the rows' state up to date, and return the bias correction."""
+        """Update the rows' optimizer state in place, and return the bias correction."""
         if self._kind == "adam":
             first, second = self._betas
             state[0].lerp_(grad, 1 - first)

@@ -1,4 +1,4 @@
-"""The gradient of a table, kept for the touched rows only."""
+"""The gradient of an embedding table, stored only for the rows that were used."""
 
 import torch
 from torch import Tensor
@@ -8,16 +8,21 @@ from scrimp.sparse._rows import add_rows_
 
 
 def scattered(unwritten: Tensor) -> Tensor:
-    """Prepare for reads of random rows. In small pages, a tall table misses the TLB on each."""
+    """Request huge pages for a CPU tensor that has not been written yet, and return the tensor.
+
+    With small pages, each read of a random row of a large table misses the TLB.
+    """
     if unwritten.is_cpu:
         prefer_huge_pages(unwritten.data_ptr(), unwritten.nbytes)
     return unwritten
 
 
 class RowSums:
-    """Keeps: one number for each row of the table, and room for the most rows ever touched.
+    """An accumulator of row gradients.
 
-    Adding and clearing take time in proportion to the rows involved, whatever the height.
+    It holds an index with one entry for each row of the table, and space for the most rows that
+    were ever used at once. Adding and clearing take time in proportion to the rows involved, not to
+    the size of the table.
     """
 
     def __init__(self, table: Tensor, room: int = 0) -> None:
@@ -51,7 +56,8 @@ class RowSums:
 
 
 def _grown(tensor: Tensor, room: int) -> Tensor:
-    with torch.inference_mode(False):  # a rank may be serving others from inside it
+    """Return a copy of `tensor`, padded with zeros to `room` rows."""
+    with torch.inference_mode(False):  # a rank may serve other ranks while in inference mode
         larger = tensor.new_zeros(room, *tensor.shape[1:])
     larger[: len(tensor)] = tensor
     return larger
