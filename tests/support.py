@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 
 from scrimp import BudgetTooSmall, TrainConfig
+from scrimp.translation.config._config_file import to_toml
+from scrimp.translation.config._text_files import TextFiles
 
 MIB = 2**20
 ROOT = Path(__file__).parent.parent
@@ -171,3 +173,7 @@ def on_ranks(count, module, function, *args):
         "dist.barrier(); dist.destroy_process_group()"
     )
     return [json.loads(out) for out, _ in run_ranks(count, "-c", script, *args)]
+
+
+def as_toml(config):
+    return to_toml(config, TextFiles(config))

@@ -14,8 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from scrimp import TrainConfig
 from scrimp.text._vocabulary import Ids
-from scrimp.translation.config._config import TrainConfig, model_spec
+from scrimp.translation.config._resolve import resolve
 from scrimp.translation.run._folder import RunFolder
 
 from peers.text import batches_of
@@ -26,7 +27,7 @@ PAD = 1  # the begin token, which scrimp never uses
 class Plain(nn.Module):
     def __init__(self, config: TrainConfig, *, trimmed: bool) -> None:
         super().__init__()
-        spec = model_spec(config, config.vocab_size)
+        spec = resolve(config).spec(config.vocab_size)
         self.table = nn.Embedding(spec.vocab_size, spec.dim)
         nn.init.normal_(self.table.weight, std=spec.dim**-0.5)
         self.positions = torch.randn(spec.positions, spec.dim)  # their values cost no time
@@ -72,7 +73,7 @@ def padded(sentences: list[Ids]) -> Tensor:
 
 
 def main(run: str, updates: str, kind: str) -> None:
-    config, batches = RunFolder(Path(run)).read_config(), batches_of(Path(run))
+    config, batches = RunFolder(Path(run)).read_run().config, batches_of(Path(run))
     model = Plain(config, trimmed=kind == "trimmed")
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, betas=(0.9, 0.98), fused=True)
     for step in range(1, int(updates) + 1):

@@ -11,8 +11,7 @@ import pytest
 
 from scrimp.cli import main
 from scrimp.memory import _offload
-from scrimp.translation.config._config_file import to_toml
-from tests.support import MIB, losses, run_python, run_scrimp, toy_config
+from tests.support import MIB, as_toml, losses, run_python, run_scrimp, toy_config
 
 
 def call(capsys, *words, code=0):
@@ -88,7 +87,7 @@ def test_later_flags_win_in_any_spelling(capsys, trained):
 
 
 def test_a_runs_config_trains_the_same_run_again(capsys, tmp_path):
-    (tmp_path / "c.toml").write_text(to_toml(toy_config(tmp_path, steps=3)))
+    (tmp_path / "c.toml").write_text(as_toml(toy_config(tmp_path, steps=3)))
     err = call(capsys, "train", "--config", tmp_path / "c.toml").err
     assert "80% of what is available" in err
     assert "tokens/s" in err
@@ -148,7 +147,7 @@ def test_translate_answers_each_line_before_the_next_arrives(trained):
 
 
 def test_a_terminal_gets_a_live_bar(tmp_path):
-    (tmp_path / "c.toml").write_text(to_toml(toy_config(tmp_path)))
+    (tmp_path / "c.toml").write_text(as_toml(toy_config(tmp_path)))
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "scrimp", "train", "--config", tmp_path / "c.toml"]
     screen = b""

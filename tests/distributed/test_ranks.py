@@ -20,8 +20,9 @@ from torch.testing import assert_close
 import scrimp
 from scrimp.distributed._launch import even_split
 from scrimp.memory._devices import Cpu
-from scrimp.translation.config._config_file import config_from, to_toml
+from scrimp.translation.config._config_file import config_from
 from tests.support import (
+    as_toml,
     events,
     last_checkpoint,
     losses,
@@ -45,7 +46,7 @@ CASES = {
 
 def written(config, name="config.toml"):
     path = Path(config.out).with_name(name)
-    path.write_text(to_toml(config))
+    path.write_text(as_toml(config))
     return path
 
 

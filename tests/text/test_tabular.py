@@ -14,10 +14,9 @@ import scrimp
 from scrimp import InputError, TrainConfig
 from scrimp.cli import main
 from scrimp.text._reading import clean
-from scrimp.translation.config._config_file import to_toml
-from scrimp.translation.config._naming import parallel_text
-from scrimp.translation.config._objectives import Objectives
-from tests.support import losses, toy_config
+from scrimp.translation.config._resolve import resolve
+from scrimp.translation.config._text_files import TextFiles
+from tests.support import as_toml, losses, toy_config
 
 PAIRS = [
     ("Go.", "Va !"),
@@ -54,7 +53,7 @@ def as_tmx(pairs, head="", languages=("en-US", "fr-FR"), source="en-US"):
 
 def read(path, data, **settings):
     path.write_bytes(data if isinstance(data, bytes) else data.encode())
-    text = parallel_text(TrainConfig(train=[path], **settings), "train")
+    text = TextFiles(TrainConfig(train=[path], **settings)).train
     text.survey()
     return text.direction(), list(text)
 
@@ -102,12 +101,12 @@ NAMED = {
 
 
 @pytest.mark.parametrize("name", [*UNNAMED, *NAMED])
-def test_tables_as_people_save_them(tmp_path, name):
+def test_tabular_files_as_people_save_them(tmp_path, name):
     direction = ("en", "fr") if name in NAMED else ("src", "tgt")
     assert read(tmp_path / name, (UNNAMED | NAMED)[name]) == (direction, PAIRS)
 
 
-def test_a_gap_is_a_blank_side_and_does_not_turn_the_direction(tmp_path):
+def test_a_missing_cell_is_a_blank_side_and_does_not_reverse_the_direction(tmp_path):
     records = [{"en": None, "fr": "Seul."}, *({"en": a, "fr": b} for a, b in PAIRS)]
     assert read(tmp_path / "a.jsonl", as_jsonl(records)) == (("en", "fr"), [("", "Seul."), *PAIRS])
     assert read(tmp_path / "a.tsv", as_tsv([*PAIRS, ["Alone."]]))[1] == [*PAIRS, ("Alone.", "")]
@@ -125,7 +124,7 @@ def test_three_languages_need_columns_or_another_files_languages(tmp_path, name)
         read(tmp_path / name, data)
     for told in ({"columns": "en,fr"}, {"columns": [3, 2]}, {"valid": ["v.en", "v.fr"]}):
         assert read(tmp_path / name, data, **told) == (("en", "fr"), PAIRS)
-    assert list(parallel_text(TrainConfig(train=f"fr,en:{tmp_path / name}"), "train")) == BACKWARDS
+    assert list(TextFiles(TrainConfig(train=f"fr,en:{tmp_path / name}")).train) == BACKWARDS
     with pytest.raises(InputError, match="'en' and 'es'"):
         read(tmp_path / name, data, columns="en,es")
 
@@ -141,7 +140,7 @@ def test_three_languages_need_columns_or_another_files_languages(tmp_path, name)
     ids=["words", "digits", "gaps", "late-quotes"],
 )
 @pytest.mark.parametrize("delimiter", ",\t", ids=["csv", "tsv"])
-def test_no_row_of_a_table_with_no_header_is_lost(tmp_path, rows, delimiter):
+def test_no_row_of_a_file_with_no_header_is_lost(tmp_path, rows, delimiter):
     path = tmp_path / ("a.csv" if delimiter == "," else "a.tsv")
     found = read(path, as_csv(rows, delimiter=delimiter))[1]
     assert found == [(clean(a), clean(b)) for a, b in rows]
@@ -164,7 +163,7 @@ def test_files_of_single_sentences_are_a_pair_whatever_their_suffix(tmp_path, su
     paths, pairs = [tmp_path / f"{name}.{suffix}" for name in "ab"], PAIRS[3:]
     for path, side in zip(paths, zip(*pairs, strict=True), strict=True):
         path.write_text("\n".join(side))
-    assert list(parallel_text(TrainConfig(train=paths), "train")) == pairs
+    assert list(TextFiles(TrainConfig(train=paths)).train) == pairs
 
 
 ENTITIES = '<!DOCTYPE tmx [<!ENTITY a "aaaa"><!ENTITY b SYSTEM "secret.txt">]>'
@@ -190,7 +189,7 @@ BROKEN = {
 
 
 @pytest.mark.parametrize("name", BROKEN)
-def test_a_fault_or_a_limit_names_its_line_and_holds_little(tmp_path, name):
+def test_an_error_or_a_limit_names_its_line_and_uses_little_memory(tmp_path, name):
     data, message = BROKEN[name]
     (tmp_path / "secret.txt").write_text("secret")
     (tmp_path / "tmx14.dtd").write_text('<!ENTITY b "secret">')
@@ -210,7 +209,7 @@ def test_memory_is_flat_in_the_number_of_rows(tmp_path, name):
         writer = {"a.csv": as_csv, "a.jsonl": as_jsonl, "a.tmx": as_tmx}[name]
         (tmp_path / name).write_text(writer(pairs))
         tracemalloc.start()
-        text = parallel_text(TrainConfig(train=tmp_path / name), "train")
+        text = TextFiles(TrainConfig(train=tmp_path / name)).train
         assert text.survey()[0].lines == count
         deque(text, maxlen=0)
         most = tracemalloc.get_traced_memory()[1]
@@ -247,7 +246,7 @@ DAMAGE = st.sampled_from([*b'"\t\n\r,;\\<>&{}[]:\0\xff\xc3']).map(lambda byte: b
     st.sampled_from(sorted(UNNAMED | NAMED)),
     st.lists(st.tuples(st.integers(0, 999), st.integers(0, 30), DAMAGE | st.binary(max_size=3))),
 )
-def test_a_damaged_table_gives_pairs_or_an_input_error(scratch, name, edits):
+def test_a_damaged_tabular_file_gives_pairs_or_an_input_error(scratch, name, edits):
     data = (UNNAMED | NAMED)[name]
     data = bytearray(data if isinstance(data, bytes) else data.encode())
     for place, length, insert in edits:
@@ -261,7 +260,7 @@ def test_a_damaged_table_gives_pairs_or_an_input_error(scratch, name, edits):
         assert all("\n" not in side and "\0" not in side for pair in pairs for side in pair)
 
 
-def test_every_command_reads_a_table_as_it_does_two_files(tmp_path, capsys):
+def test_every_command_reads_a_tabular_file_as_it_does_two_files(tmp_path, capsys):
     config = toy_config(tmp_path, steps=5)
     scrimp.train(config)
     train, valid = (
@@ -271,7 +270,7 @@ def test_every_command_reads_a_table_as_it_does_two_files(tmp_path, capsys):
     tables = tmp_path / "train.csv", tmp_path / "valid.tmx"
     tables[0].write_text(as_csv([("fr", "notes", "en"), *((b, "a b", a) for a, b in train)]))
     tables[1].write_text(as_tmx([p[::-1] for p in valid], languages=("fr", "en"), source="fr"))
-    (tmp_path / "c.toml").write_text(to_toml(config))
+    (tmp_path / "c.toml").write_text(as_toml(config))
 
     def call(*words):
         assert main(list(map(str, words))) == 0
@@ -296,11 +295,11 @@ def test_every_command_reads_a_table_as_it_does_two_files(tmp_path, capsys):
 
 def test_text_with_no_pairs_can_be_a_column(tmp_path):
     (path := tmp_path / "a.jsonl").write_text(NAMED["nested.jsonl"])
-    objectives = Objectives(TrainConfig(mono=[f"fr:{path}", f"en:{path}"]))
+    objectives = resolve(TrainConfig(mono=[f"fr:{path}", f"en:{path}"])).objectives
     assert list(objectives.text(("fr",))) == [pair[1:] for pair in PAIRS]
 
 
-def test_a_table_that_is_read_as_whole_lines_is_warned_of_once(tmp_path, caplog):
+def test_a_tabular_file_read_as_whole_lines_gives_one_warning(tmp_path, caplog):
     rows = "".join(f"{n},word {n} and more\n" for n in range(40))
     (path := tmp_path / "a.csv").write_text(f"id,text\n{rows}")
     scrimp.train(toy_config(tmp_path, mono=[f"fr:{path}"], steps=1))

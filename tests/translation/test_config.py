@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scrimp import InputError, TrainConfig
-from scrimp.translation.config._config import resolved
-from scrimp.translation.config._config_file import config_from, to_toml
-from scrimp.translation.config._naming import parallel_text
-from scrimp.translation.config._shape import model_spec
+from scrimp.translation.config._config_file import config_from
+from scrimp.translation.config._resolve import resolve
+from scrimp.translation.config._text_files import TextFiles
+from tests.support import as_toml
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ from scrimp.translation.config._shape import model_spec
 )
 def test_bad_settings_are_refused_by_name(settings, message):
     with pytest.raises(InputError, match=message):
-        TrainConfig(**settings)
+        resolve(TrainConfig(**settings))
 
 
 @pytest.mark.parametrize(
@@ -49,23 +49,23 @@ def test_bad_settings_are_refused_by_name(settings, message):
     ],
 )
 def test_sharing_flags_decide_the_tables(untied, tables):
-    config = resolved(TrainConfig(**{f"share_{name}_emb": False for name in untied}))
-    names = model_spec(config, 100).shapes
+    config = resolve(TrainConfig(**{f"share_{name}_emb": False for name in untied})).config
+    names = resolve(config).spec(100).shapes
     assert {name.removeprefix("tables.") for name in names if "tables" in name} == tables
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="/\0"), min_size=2), st.floats(0, 9))
 def test_written_settings_read_back(name, rate):
     config = TrainConfig(out=f"/x{name}", lr=rate, memory=5, train=["/a.en", "de:/b"])
-    saved = tomllib.loads(to_toml(config))
+    saved = tomllib.loads(as_toml(config))
     assert saved.pop("format_version") == 3
     assert TrainConfig(**saved | {"valid": (), "mono": ()}) == config
 
 
 def test_flags_beat_the_file_and_what_it_implied(tmp_path):
-    (tmp_path / "c.toml").write_text(to_toml(resolved(TrainConfig(seed=7, warmup=3))))
+    (tmp_path / "c.toml").write_text(as_toml(resolve(TrainConfig(seed=7, warmup=3)).config))
     flags = {"warmup": 9, "preset": "tiny", "batch_sentences": 4, "share_output_emb": False}
-    config = resolved(config_from(tmp_path / "c.toml", flags))
+    config = resolve(config_from(tmp_path / "c.toml", flags)).config
     assert (config.seed, config.warmup, config.dim, config.batch_tokens) == (7, 9, 128, None)
 
 
@@ -82,8 +82,8 @@ def test_files_of_a_run_from_before_tables_stay_plain_text(tmp_path):
     (tmp_path / "c.toml").write_text(f"format_version = 2\ntrain = {list(map(str, paths))}")
     for _ in range(2):
         config = config_from(tmp_path / "c.toml", {})
-        assert list(parallel_text(config, "train")) == [("1 One line.",) * 2]
-        (tmp_path / "c.toml").write_text(to_toml(config))
+        assert list(TextFiles(config).train) == [("1 One line.",) * 2]
+        (tmp_path / "c.toml").write_text(as_toml(config))
 
 
 VALUES = st.recursive(
@@ -96,7 +96,7 @@ VALUES = st.recursive(
 @given(st.dictionaries(st.sampled_from([f.name for f in fields(TrainConfig)]), VALUES, max_size=2))
 def test_any_values_are_settings_that_can_be_saved_or_an_input_error(values):
     with suppress(InputError):
-        assert "format_version" in tomllib.loads(to_toml(resolved(TrainConfig(**values))))
+        assert "format_version" in tomllib.loads(as_toml(resolve(TrainConfig(**values)).config))
 
 
 @pytest.mark.parametrize(
@@ -118,3 +118,18 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, text, message):
     (tmp_path / "c.toml").write_text(text)
     with pytest.raises(InputError, match=rf"c\.toml.*{message}"):
         config_from(tmp_path / "c.toml", {})
+
+
+def test_making_a_config_opens_no_file(tmp_path):
+    (tmp_path / "pairs.tmx").write_text("not a translation memory")
+    config = TrainConfig(train=tmp_path / "pairs.tmx")
+    with pytest.raises(InputError, match=r"pairs\.tmx"):
+        resolve(config)
+
+
+@pytest.mark.parametrize("name", ["dropout", "weight_decay", "cooldown"])
+def test_configs_are_equal_only_if_they_train_alike(name):
+    usual = {name: float(getattr(TrainConfig(), name))}
+    assert TrainConfig(preset="tiny") != TrainConfig(preset="tiny", **usual)
+    assert TrainConfig() == TrainConfig(**usual)
+    assert hash(TrainConfig()) == hash(TrainConfig(**usual))

@@ -5,10 +5,9 @@ import math
 import pytest
 
 from scrimp import InputError, TrainConfig
-from scrimp.translation.config._config import resolved
-from scrimp.translation.config._config_file import config_from, to_toml
-from scrimp.translation.config._objectives import Objectives
-from scrimp.translation.config._shape import model_spec
+from scrimp.translation.config._config_file import config_from
+from scrimp.translation.config._resolve import resolve
+from tests.support import as_toml
 
 MONO = {"mono": ["a.en", "a.fr"]}
 THREE = {"train": ["a.en", "a.fr", "b.en", "b.de"]}
@@ -17,7 +16,7 @@ JOB |= {"share_enc": 3, "share_dec": 3, "share_encdec_emb": False, "share_decpro
 
 
 def names(settings):
-    return set(model_spec(TrainConfig(**settings), 10).shapes)
+    return set(resolve(TrainConfig(**settings)).spec(10).shapes)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +29,7 @@ def names(settings):
     ],
 )
 def test_the_parameters_of_the_job_that_outgrew_its_card(changes, millions):
-    shapes = model_spec(TrainConfig(**JOB | changes), 60_000).shapes.values()
+    shapes = resolve(TrainConfig(**JOB | changes)).spec(60_000).shapes.values()
     assert sum(map(math.prod, shapes)) == pytest.approx(millions * 1e6, rel=0.005)
 
 
@@ -49,11 +48,11 @@ def test_the_parameters_of_the_job_that_outgrew_its_card(changes, millions):
     ],
 )
 def test_the_objectives_follow_from_the_files_and_read_back(tmp_path, settings, expected):
-    config = resolved(TrainConfig(**settings))
-    (tmp_path / "c.toml").write_text(to_toml(config))
+    config = resolve(TrainConfig(**settings)).config
+    (tmp_path / "c.toml").write_text(as_toml(config))
     for each in (TrainConfig(**settings), config, config_from(tmp_path / "c.toml", {})):
-        assert [objective.name for objective in Objectives(each).all] == expected.split()
-    assert resolved(config) == config
+        assert [objective.name for objective in resolve(each).objectives.all] == expected.split()
+    assert resolve(config).config == config
 
 
 @pytest.mark.parametrize(
@@ -107,4 +106,4 @@ def test_the_last_encoder_layers_and_the_first_decoder_layers_are_shared(arch):
 )
 def test_bad_settings_are_refused_by_name(settings, message):
     with pytest.raises(InputError, match=message):
-        TrainConfig(**settings)
+        resolve(TrainConfig(**settings))

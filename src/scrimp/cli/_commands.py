@@ -21,12 +21,16 @@ from scrimp.search._settings import SearchSettings
 from scrimp.text._encoding import reader_bytes
 from scrimp.text._reading import stream_blocks
 from scrimp.text._sources import Reading, input_blocks
-from scrimp.translation.config._config import TrainConfig, check_setting
+from scrimp.translation.config._config import (
+    TrainConfig,
+    check_setting,
+    column_names,
+)
 from scrimp.translation.config._config_file import config_from, given_settings
-from scrimp.translation.config._naming import column_names
 from scrimp.translation.run._folder import RunFolder
 from scrimp.translation.run._reporting import write_report
 from scrimp.translation.training import _train
+from scrimp.translation.training._result import TrainResult
 from scrimp.utils._files import replacing
 
 if TYPE_CHECKING:
@@ -194,7 +198,7 @@ def export(
     say(f"Wrote the model to {out}. Cut text into pieces with {out / 'vocab.model'}.")
 
 
-def _train_showing_progress(config: TrainConfig) -> _train.TrainResult:
+def _train_showing_progress(config: TrainConfig) -> TrainResult:
     with TrainingDisplay(config) as display:
         result = _train.train(config, on_event=display.show)
     display.finish(result)

@@ -8,8 +8,11 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from cyclopts import Group, Parameter
 
-from scrimp.translation.config._config import FILE_LISTS, TrainConfig
-from scrimp.translation.config._naming import flag
+from scrimp.translation.config._config import (
+    FILE_LISTS,
+    TrainConfig,
+    flag,
+)
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _FILE_LISTS = (*map(flag, FILE_LISTS), "--test", "--columns")

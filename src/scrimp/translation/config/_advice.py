@@ -6,8 +6,10 @@ from typing import Any
 
 from scrimp.memory._sizes import format_size
 from scrimp.models._spec import Spec
-from scrimp.translation.config._config import TrainConfig
-from scrimp.translation.config._naming import flag
+from scrimp.translation.config._config import (
+    TrainConfig,
+    flag,
+)
 
 Changes = dict[str, Any]  # new values of settings
 

@@ -1,26 +1,32 @@
 """Every setting of a training run: the one source for flags, TOML keys and library fields."""
 
 import codecs
-import math
 import os
 import re
 import reprlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
-from scrimp.data._batches import BatchSize
 from scrimp.errors import InputError
 from scrimp.memory._sizes import check_size
 from scrimp.optim._kinds import Kind
 from scrimp.optim._loss_weight import LossWeight
 from scrimp.text._sources import FileName
-from scrimp.translation.config._naming import column_names, flag, parallel_text
-from scrimp.translation.config._objectives import WEIGHT_SETTINGS, Objectives
-from scrimp.translation.config._shape import model_spec, sizes, sparse_embeddings, ties
 
 FILE_LISTS = ("train", "valid", "mono")
 FILES = ("out", "init", "vocab", "pretrained_emb")
+WEIGHT_SETTINGS = ("lambda_xe_para", "lambda_xe_mono", "lambda_xe_otfd")
+PRESET_FIELDS = ("n_enc_layers", "n_dec_layers", "dim", "ffn", "heads")
+NO_SPARSE_EMBEDDING = (
+    "--sparse-emb needs an embedding that is not the output projection, whose gradient is dense. "
+    "Add --no-share-encdec-emb or --no-share-decpro-emb, or drop --sparse-emb."
+)
+_PRESETS = {
+    "tiny": (4, 4, 128, 256, 4),
+    "small": (3, 3, 256, 1024, 4),
+    "base": (6, 6, 512, 2048, 8),
+}
 _DEFAULT_EPOCHS = 10
 _DEFAULT_BATCH_TOKENS = 2048
 _MONO_BATCH_TOKENS = 512  # for each of four objectives or more
@@ -45,7 +51,7 @@ def _regulariser(group: str, name: str, text: str, high: float) -> Any:
     return _setting(group, _Default(_USUAL[name]), text, 0, high)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class TrainConfig:
     """The settings of `scrimp train`, named as its flags. None stands for "not given"."""
 
@@ -153,22 +159,46 @@ class TrainConfig:
             check_setting(setting.name, getattr(self, setting.name))
         if self.batch_tokens is not None and self.batch_sentences is not None:
             raise InputError("--batch-tokens and --batch-sentences both set the batch. Give one.")
-        spec = model_spec(self, self.vocab_size)
+        _check_sizes(self)
         ties_known = not self.init or self.share_encdec_emb is not None
-        if self.sparse_emb and ties_known and not sparse_embeddings(self, spec, batch_size(self)):
-            raise InputError(
-                "--sparse-emb needs a table that is not the output projection, whose gradient is "
-                "dense. Add --no-share-encdec-emb or --no-share-decpro-emb, or drop --sparse-emb."
-            )
+        if all(ties(self).values()) and self.sparse_emb and ties_known:
+            raise InputError(NO_SPARSE_EMBEDDING)
         if self.pretrained_out and not self.pretrained_emb:
             raise InputError("--pretrained-out needs the vectors. Add --pretrained-emb FILE.")
         if self.init and (self.vocab or self.pretrained_emb):
             other = "--vocab" if self.vocab else "--pretrained-emb"
             raise InputError(f"--init brings its own vocabulary and tables. Drop {other}.")
-        parallel_text(self, "valid")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TrainConfig) and self._compared() == other._compared()
+
+    def __hash__(self) -> int:
+        return hash(self._compared())
+
+    def _compared(self) -> tuple[object, ...]:
+        """Return each value, and the values that the preset puts in place of defaults."""
+        return *(getattr(self, name) for name in _FIELDS), *_preset_defaults(self).items()
 
 
 _FIELDS = {setting.name: setting for setting in fields(TrainConfig)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def column_names(given: object, counts: Sequence[int] = (0, 2)) -> tuple[str, ...]:
+    """From `en,fr`, or from a list of names or numbers."""
+    words = [given] if isinstance(given, str) else given or ()
+    if isinstance(words, list | tuple) and all(type(word) in (str, int) for word in words):
+        names = str(words[0]).split(",") if len(words) == 1 else words
+        found = tuple(str(name).strip() for name in names)
+        if len(found) in counts and all(found):
+            return found
+    raise InputError(
+        "--columns must be the source's column and the target's, by name or by number from 1, "
+        f"as in en,fr or 2,4, but got {given!r}."
+    )
 
 
 def check_setting(name: str, value: object) -> None:
@@ -224,21 +254,69 @@ def _unmet(hint: Any, value: object, low: float, high: float) -> str | None:
     return f"{name} of {low} or more" if high == _MANY else f"{name} from {low} to {high}"
 
 
-def resolved(config: TrainConfig) -> TrainConfig:
-    """The same settings, with every default that follows from the others filled in."""
-    filled: dict[str, Any] = {**sizes(config), **ties(config), **Objectives(config).defaults()}
+def sizes(config: TrainConfig) -> dict[str, int]:
+    preset = zip(PRESET_FIELDS, _PRESETS[config.preset], strict=True)
+    return {name: getattr(config, name) or size for name, size in preset}
+
+
+def ties(config: TrainConfig) -> dict[str, bool]:
+    """Everything is shared unless a flag, or what follows from one, says otherwise."""
+    languages = config.share_lang_emb is not False
+    output = languages if config.share_output_emb is None else config.share_output_emb
+    projection = config.share_decpro_emb
+    if projection is None:
+        projection = output or not languages
+    # A projection that is the decoder's input table is shared exactly when that table is.
+    if projection and output != languages:
+        conflict = (
+            "--share-output-emb contradicts --no-share-lang-emb"
+            if output
+            else "--no-share-output-emb contradicts --share-lang-emb"
+        )
+        raise InputError(
+            f"{conflict} while the projection is the decoder's input table (--share-decpro-emb). "
+            "Pass --no-share-decpro-emb, or drop one of them."
+        )
+    return {
+        "share_lang_emb": languages,
+        "share_encdec_emb": config.share_encdec_emb is not False,
+        "share_decpro_emb": projection,
+        "share_output_emb": output,
+    }
+
+
+def _check_sizes(config: TrainConfig) -> None:
+    size = sizes(config)
+    for side, shared in (("enc", config.share_enc), ("dec", config.share_dec)):
+        if (shared or 0) > (layers := size[f"n_{side}_layers"]):
+            raise InputError(
+                f"--share-{side} {shared} is more than the {layers} layers of --n-{side}-layers. "
+                f"Share {layers} at most."
+            )
+    if config.arch == "transformer" and size["dim"] % size["heads"]:
+        raise InputError(
+            f"--dim {size['dim']} is not a multiple of --heads {size['heads']}. Change one."
+        )
+
+
+def implied_settings(config: TrainConfig) -> dict[str, Any]:
+    """Return the defaults that follow from other settings, and loss weights in normal form."""
+    filled: dict[str, Any] = {**sizes(config), **ties(config), **_preset_defaults(config)}
     for name in WEIGHT_SETTINGS:
         if (weight := getattr(config, name)) is not None:
             filled[name] = str(LossWeight.parse(str(weight)))
-    if config.preset == "tiny" and config.arch == "transformer" and not config.mono:
-        filled |= {name: _TINY[name] for name in _left_to_the_preset(config)}
     if config.lr is None:
         filled["lr"] = 0.5 / filled["dim"]
-    if config.batch_sentences is None:
-        filled["batch_tokens"] = batch_size(config).count
+    if config.batch_sentences is None and config.batch_tokens is None:
+        filled["batch_tokens"] = _MONO_BATCH_TOKENS if config.mono else _DEFAULT_BATCH_TOKENS
     if (config.steps, config.epochs, config.minutes, config.patience) == (None,) * 4:
         filled["epochs"] = _DEFAULT_EPOCHS
-    return replace(config, **filled)
+    return filled
+
+
+def _preset_defaults(config: TrainConfig) -> dict[str, float]:
+    is_tiny = config.preset == "tiny" and config.arch == "transformer" and not config.mono
+    return {name: _TINY[name] for name in _left_to_the_preset(config) if is_tiny}
 
 
 def usual_defaults_in(saved: TrainConfig, config: TrainConfig) -> dict[str, float]:
@@ -249,16 +327,3 @@ def usual_defaults_in(saved: TrainConfig, config: TrainConfig) -> dict[str, floa
 
 def _left_to_the_preset(config: TrainConfig) -> list[str]:
     return [name for name in _TINY if isinstance(getattr(config, name), _Default)]
-
-
-def batch_size(config: TrainConfig) -> BatchSize:
-    if config.batch_sentences is not None:
-        return BatchSize(config.batch_sentences, "sentences")
-    default = _MONO_BATCH_TOKENS if config.mono else _DEFAULT_BATCH_TOKENS
-    return BatchSize(config.batch_tokens or default, "tokens")
-
-
-def total_updates(config: TrainConfig, per_epoch: int) -> int | None:
-    """The run's set length, if it has one."""
-    total = min(config.steps or math.inf, (config.epochs or math.inf) * per_epoch)
-    return None if total == math.inf else int(total)

@@ -12,9 +12,14 @@ from scrimp.errors import InputError
 from scrimp.memory._sizes import MIB
 from scrimp.text._reading import read_lines
 from scrimp.text._sources import absolute_names, as_lines
-from scrimp.translation.config._config import FILE_LISTS, FILES, TrainConfig, check_setting
-from scrimp.translation.config._naming import text_files
-from scrimp.translation.config._shape import PRESET_FIELDS
+from scrimp.translation.config._config import (
+    FILE_LISTS,
+    FILES,
+    PRESET_FIELDS,
+    TrainConfig,
+    check_setting,
+)
+from scrimp.translation.config._text_files import TextFiles
 
 FORMAT_VERSION = 3
 
@@ -78,15 +83,15 @@ def _read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def to_toml(config: TrainConfig) -> str:
+def to_toml(config: TrainConfig, files: TextFiles) -> str:
     """Paths are made absolute, so that the file holds from any working directory."""
-    lines, files = [f"format_version = {FORMAT_VERSION}"], text_files(config)
+    lines = [f"format_version = {FORMAT_VERSION}"]
     for name in _NAMES:
         value = getattr(config, name)
         if name == "mono":
-            value = [file.absolute_name() for file in files[name]]
+            value = [file.absolute_name() for file in files.by_setting[name]]
         elif name in FILE_LISTS:
-            value = absolute_names(files[name])
+            value = absolute_names(files.by_setting[name])
         elif name in FILES and value is not None:
             value = str(Path(value).absolute())
         if value is None:

@@ -1,23 +1,22 @@
 """What a run learns from: pairs, denoising and back-translation, each in some directions."""
 
-from __future__ import annotations
-
 import logging
 import re
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from itertools import chain, permutations
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from scrimp.errors import InputError
 from scrimp.optim._loss_weight import LossWeight
 from scrimp.text._monolingual import MonolingualText, by_language
 from scrimp.text._parallel import ParallelText, unnamed_language
 from scrimp.text._sources import UNNAMED, Direction
-from scrimp.translation.config._naming import flag, parallel_text, reading
-
-if TYPE_CHECKING:
-    from scrimp.translation.config._config import TrainConfig
+from scrimp.translation.config._config import (
+    TrainConfig,
+    flag,
+)
+from scrimp.translation.config._text_files import TextFiles
 
 Route = tuple[str, ...]  # languages, such as ("fr", "en", "fr")
 
@@ -28,7 +27,6 @@ _KINDS = {
     1: ("mono_directions", "lambda_xe_mono"),
     3: ("pivo_directions", "lambda_xe_otfd"),
 }
-WEIGHT_SETTINGS = tuple(weight for _, weight in _KINDS.values())
 _NOISE = {"word_shuffle": 3.0, "word_dropout": 0.1, "word_blank": 0.1}
 _WORD_SWAP = 0.7
 _MOST_LANGUAGES, _LONGEST_NAME = 256, 64
@@ -71,12 +69,11 @@ class Objective:
 class Objectives:
     """The objectives that a run's settings name or imply, and their text."""
 
-    def __init__(self, config: TrainConfig) -> None:
-        self._config = config
-        train = parallel_text(config, "train")
+    def __init__(self, config: TrainConfig, files: TextFiles) -> None:
+        self._config, self._files, train = config, files, files.train
         self._pairs = train.by_direction()
         named = train.direction() != UNNAMED
-        self._lines = by_language(config.mono, reading(config), others_named=named)
+        self._lines = by_language(config.mono, files.reading, others_named=named)
         if config.train and not named and not set(UNNAMED) >= self._lines.keys():
             raise unnamed_language(train.files[0])
         if not config.train and not config.mono:
@@ -163,11 +160,10 @@ class Objectives:
 
     def validation(self) -> dict[Direction, ParallelText]:
         """Held-out pairs also serve the other way round, if the model translates that way."""
-        text = parallel_text(self._config, "valid")
         places = self.directions
         if not self.one_way:
             places = list(dict.fromkeys([*places, *((b, a) for a, b in places)]))
-        given = text.sorted_into(places)
+        given = self._files.valid.sorted_into(places)
         swapped = {(b, a): files.swapped() for (a, b), files in given.items()}
         found = swapped | given
         return {direction: found[direction] for direction in self.directions if direction in found}
@@ -237,7 +233,7 @@ class Objectives:
             else:
                 languages = list(UNNAMED)
         self._pairs = dict.fromkeys(pairs, ParallelText((), config.encoding))
-        self._lines = dict.fromkeys(languages, MonolingualText((), reading(config)))
+        self._lines = dict.fromkeys(languages, MonolingualText((), self._files.reading))
 
 
 def _is_on(config: TrainConfig, name: str) -> bool:

@@ -16,8 +16,6 @@ from scrimp.models._spec import LANGUAGE_TAG, Half
 from scrimp.models.transformer._model import Transformer
 from scrimp.text._vocabulary import Vocabulary
 from scrimp.translation.backends.native._trained import load_weights, pick_direction
-from scrimp.translation.config._objectives import Objectives
-from scrimp.translation.config._shape import model_spec
 from scrimp.translation.run._folder import RunFolder
 from scrimp.utils._files import PARTIAL_SUFFIX, writing_to
 
@@ -36,13 +34,13 @@ def export_ctranslate2(
     target: str | None,
     quantization: Literal["float32", "int8"],
 ) -> None:
-    config = folder.read_config()
+    config = (run := folder.read_run()).config
     if config.arch != "transformer":
         raise InputError(
             f"{folder.path} cannot be exported: its --arch is {config.arch}, and CTranslate2 runs "
             "only Transformers. Serve it with scrimp.Translator, or train with --arch transformer."
         )
-    direction = pick_direction(Objectives(config).directions, source, target, ("--from", "--to"))
+    direction = pick_direction(run.objectives.directions, source, target, ("--from", "--to"))
     _check_destination(out)
     try:
         from ctranslate2.specs import TransformerSpec
@@ -53,7 +51,7 @@ def export_ctranslate2(
         ) from None
     folder.require_model()
     vocabulary = Vocabulary(subwords := Vocabulary.read_model(folder.vocab), config.tokens)
-    spec = model_spec(config, len(vocabulary)).toward(direction)
+    spec = run.spec(len(vocabulary)).toward(direction)
     model = build_model(spec, torch.device("cpu"), torch.float32, trainable=False)
     assert isinstance(model, Transformer)
     load_weights(folder, model)

@@ -8,7 +8,6 @@ from scrimp.search._settings import SearchSettings
 from scrimp.text._metrics import Metrics, metric_bytes
 from scrimp.text._parallel import ParallelText, listed
 from scrimp.text._sources import Reading
-from scrimp.translation.config._objectives import Objectives
 from scrimp.translation.inference._translator import Translator, translate_blocks
 from scrimp.translation.run._folder import RunFolder
 
@@ -17,7 +16,7 @@ class TestSet:
     """Checked, and ready for a translator that leaves it `held_bytes`."""
 
     def __init__(self, names: Sequence[str], reading: Reading, folder: RunFolder) -> None:
-        known = Objectives(folder.read_config()).directions
+        known = folder.read_run().objectives.directions
         self._text = ParallelText.named(names, "--test", reading, known[0])
         self._direction, *others = self._text.sorted_into(known)
         if others:

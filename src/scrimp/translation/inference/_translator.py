@@ -20,9 +20,9 @@ from scrimp.text._vocabulary import Vocabulary
 from scrimp.translation.backends.native._calibration import calibrate
 from scrimp.translation.backends.native._engine import Engine
 from scrimp.translation.backends.native._trained import load_weights, pick_direction
-from scrimp.translation.config._config import check_setting
-from scrimp.translation.config._objectives import Objectives
-from scrimp.translation.config._shape import model_spec
+from scrimp.translation.config._config import (
+    check_setting,
+)
 from scrimp.translation.inference._lines import Hypothesis, LineTranslator
 from scrimp.translation.run._folder import RunFolder
 
@@ -49,10 +49,10 @@ class Translator:
         """`held` is what the caller needs for its text."""
         check_setting("threads", threads)
         self._held = held
-        config = folder.read_config()
+        config = (run := folder.read_run()).config
         folder.require_model()
         vocabulary_model = Vocabulary.read_model(folder.vocab)
-        self.directions = Objectives(config).directions
+        self.directions = run.objectives.directions
         self.source_language, self.target_language = self.directions[0]
         self._device, self._threads = get_device(device), threads
         self._limits = Limits.for_max_len(config.max_len)
@@ -61,7 +61,7 @@ class Translator:
             self._machine = calibrate(config, self._device, torch.float32, training=False)
             self.budget_bytes = budget_bytes(memory, self._device.available_bytes)
             vocabulary = Vocabulary(vocabulary_model, config.tokens)
-            spec = model_spec(config, len(vocabulary))
+            spec = run.spec(len(vocabulary))
             self._footprint = footprint_of(spec, torch.float32)
             plan = self._plan(SearchSettings(beam))
             model = build_model(spec, self._device.torch, torch.float32, trainable=False)

@@ -27,9 +27,10 @@ from scrimp.text._sources import TextFile
 from scrimp.text._survey import Survey, survey
 from scrimp.text._vectors import VectorFile
 from scrimp.text._vocabulary import Vocabulary
-from scrimp.translation.config._config import TrainConfig
-from scrimp.translation.config._naming import parallel_text, reading, text_files
-from scrimp.translation.config._objectives import Objectives
+from scrimp.translation.config._config import (
+    TrainConfig,
+)
+from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.run._folder import RunFolder
 
 _log = logging.getLogger("scrimp")
@@ -69,14 +70,13 @@ class Inputs:
     learning: Learning
 
 
-def examine(config: TrainConfig, saved_vocab: Path | None = None) -> Inputs:
-    """For resolved settings."""
-    objectives = Objectives(config)
+def examine(run: ResolvedRun, saved_vocab: Path | None = None) -> Inputs:
+    """Check the run's text in one pass, and read or learn its vocabulary."""
+    config, objectives, files = run.config, run.objectives, run.files.by_setting
     if config.train or config.mono:
         objectives.validation()
         for text in objectives.unused:
             _log.warning(f"No objective reads the {text} text. Add it to a --*-directions flag.")
-    files = text_files(config)
     given = Path(config.vocab) if config.vocab else saved_vocab
     if config.init and not given:
         parent = RunFolder(Path(config.init))
@@ -86,9 +86,9 @@ def examine(config: TrainConfig, saved_vocab: Path | None = None) -> Inputs:
     tune_allocator()
     start, after_torch = _host.resident_bytes(), "torch" in sys.modules
     share = 0 if given else SAMPLE_CHARS // max(1, len(files["train"]) + len(files["mono"]))
-    held_out = parallel_text(config, "valid").survey()
-    pairs = parallel_text(config, "train").survey(share)
-    columns = (file.as_one_column(reading(config)) for file in files["mono"])
+    held_out = run.files.valid.survey()
+    pairs = run.files.train.survey(share)
+    columns = (file.as_one_column(run.files.reading) for file in files["mono"])
     mono = [survey([file], config.encoding, share)[0] for file in columns]
     surveys = pairs + mono
     references = [found.longest for found in (held_out[1::2] if objectives.one_way else held_out)]

@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from scrimp.data._corpus import Corpus
 from scrimp.errors import InputError
 from scrimp.text._vocabulary import Vocabulary
-from scrimp.translation.config._config import TrainConfig
-from scrimp.translation.config._naming import text_files
-from scrimp.translation.config._objectives import Objectives, Route
+from scrimp.translation.config._objectives import Route
+from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.preprocess._inputs import Inputs
 from scrimp.translation.preprocess._lexicon import match_subwords, subword_counts
 
@@ -25,11 +24,11 @@ _ROUND_TRIP_TOKENS = 3000
 
 class Texts:
     def __init__(
-        self, config: TrainConfig, inputs: Inputs, vocabulary: Vocabulary, folder: Path
+        self, run: ResolvedRun, inputs: Inputs, vocabulary: Vocabulary, folder: Path
     ) -> None:
-        self._objectives, self._vocabulary = Objectives(config), vocabulary
+        self._objectives, self._vocabulary = run.objectives, vocabulary
         marks, routes = inputs.fingerprints, self._objectives.texts
-        files = text_files(config)
+        config, files = run.config, run.files.by_setting
         languages = [file.language for file in (*files["train"], *files["mono"])]
         origin = [marks["train"], marks["mono"], languages, marks["vocab"], config.tokens]
         self.corpora: dict[Route, Corpus] = {}

@@ -13,8 +13,8 @@ from typing import Any
 
 from scrimp.checkpoint._tensor_file import DamagedFile, read_metadata
 from scrimp.errors import InputError
-from scrimp.translation.config._config import TrainConfig
 from scrimp.translation.config._config_file import config_from, to_toml
+from scrimp.translation.config._resolve import ResolvedRun, resolve
 from scrimp.utils._files import PARTIAL_SUFFIX, write_whole, writing_to
 from scrimp.utils._locking import locked
 
@@ -82,13 +82,13 @@ class RunFolder:
                     with suppress(OSError):  # only an empty one goes: the run was refused
                         self.path.rmdir()
 
-    def read_config(self) -> TrainConfig:
+    def read_run(self) -> ResolvedRun:
         if not self.config.is_file():
             raise InputError(
                 f"{self.path} is not a run folder: it has no config.toml. "
                 "Give the folder that was --out in scrimp train."
             )
-        return config_from(self.config, {})
+        return resolve(config_from(self.config, {}))
 
     def require_model(self) -> None:
         if not self.model.is_file():
@@ -125,9 +125,10 @@ class RunFolder:
             )
         return progress
 
-    def begin(self, config: TrainConfig, vocabulary: bytes, progress: Progress) -> None:
+    def begin(self, run: ResolvedRun, vocabulary: bytes, progress: Progress) -> None:
         """Write what a run starts from, and drop what a kill left after its last checkpoint."""
-        write_whole(self.config, to_toml(config).encode(errors="replace"))  # marks the folder ours
+        settings = to_toml(run.config, run.files)
+        write_whole(self.config, settings.encode(errors="replace"))  # marks the folder as ours
         write_whole(self.vocab, vocabulary)
         with writing_to(self.path):
             for folder in (self.path, self.checkpoints, self.corpus):

@@ -6,10 +6,14 @@ from typing import Any
 
 from scrimp.errors import InputError
 from scrimp.models._spec import Spec
-from scrimp.translation.config._config import TrainConfig, resolved
-from scrimp.translation.config._naming import flag
-from scrimp.translation.config._objectives import Objectives
-from scrimp.translation.config._shape import PRESET_FIELDS, model_spec, sizes, ties
+from scrimp.translation.config._config import (
+    PRESET_FIELDS,
+    TrainConfig,
+    flag,
+    sizes,
+    ties,
+)
+from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.run._folder import RunFolder
 
 _log = logging.getLogger("scrimp")
@@ -25,7 +29,7 @@ def parents_settings(config: TrainConfig) -> dict[str, Any]:
         raise InputError(f"--init and --out are both {config.out}. Give a new folder as --out.")
     if config.out and (own := RunFolder(Path(config.out))).model.exists() and own.config.exists():
         parent = own  # a resume needs no parent any more
-    theirs = resolved(parent.read_config())
+    theirs = parent.read_run().config
     given = sizes(config) if config.preset != _UNSET.preset else {}
     taken: dict[str, Any] = {}
     for name in ("arch", "tokens", "vocab_size", *PRESET_FIELDS):
@@ -47,11 +51,12 @@ def parents_settings(config: TrainConfig) -> dict[str, Any]:
     return taken
 
 
-def inherited_names(config: TrainConfig, spec: Spec) -> dict[str, str]:
+def inherited_names(run: ResolvedRun, spec: Spec) -> dict[str, str]:
     """For each weight, the parent's that has its role: in the same language if there is one."""
-    parent = model_spec(RunFolder(Path(config.init or "")).read_config(), spec.vocab_size)
+    config = run.config
+    parent = RunFolder(Path(config.init or "")).read_run().spec(spec.vocab_size)
     found: dict[str, list[str]] = {}
-    for direction in Objectives(config).used:
+    for direction in run.objectives.used:
         ours, theirs = spec.toward(direction), parent.toward(direction)
         for role in filter(parent.roles.get, spec.roles):
             same = theirs.stored(role)

@@ -6,20 +6,19 @@ from scrimp.errors import InputError
 from scrimp.report._curves import Curves
 from scrimp.report._page import HEAD, page
 from scrimp.text._parallel import listed
-from scrimp.translation.config._config import resolved
-from scrimp.translation.config._objectives import Objectives
 from scrimp.translation.run._folder import Progress, RunFolder
 from scrimp.utils._files import write_whole
 
 
 def write_report(folder: RunFolder, progress: Progress | None = None) -> Path:
     """Without `progress`, that of the newest checkpoint is used, if there is one."""
-    config, path = resolved(folder.read_config()), folder.report
+    run, path = folder.read_run(), folder.report
     if path.exists() and not _is_ours(path):
         raise InputError(f"{path} is not a report of scrimp's, so it stays. Move it away.")
     progress = progress or folder.peek_progress() or Progress()
+    config = run.config
     summary = (
-        f"{listed(Objectives(config).directions)}. {config.arch} with {config.n_enc_layers} + "
+        f"{listed(run.objectives.directions)}. {config.arch} with {config.n_enc_layers} + "
         f"{config.n_dec_layers} layers of width {config.dim}, trained by {config.optimizer}."
     )
     title, curves = folder.path.resolve().name, Curves(folder.log)

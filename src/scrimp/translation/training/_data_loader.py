@@ -17,8 +17,8 @@ from scrimp.search._settings import GREEDY
 from scrimp.text._sources import Direction
 from scrimp.text._vocabulary import Ids, Vocabulary
 from scrimp.translation.backends.native._engine import Engine, Task
-from scrimp.translation.config._config import TrainConfig, batch_size
-from scrimp.translation.config._objectives import Objective, Objectives
+from scrimp.translation.config._objectives import Objective
+from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.preprocess._texts import Lexicons, Texts
 from scrimp.utils._keys import Stream, keyed_bits, keyed_uniform
 
@@ -29,20 +29,21 @@ _APART = 2**40  # between the objectives' seeds, and between their sentences' nu
 class DataLoader:
     def __init__(
         self,
-        config: TrainConfig,
+        run: ResolvedRun,
         texts: Texts | None,
         lexicons: Lexicons,
         vocabulary: Vocabulary,
         ranks: Ranks,
     ) -> None:
         """Only the leader has `texts`."""
+        config = run.config
         self._config, self._vocabulary, self._ranks = config, vocabulary, ranks
-        self._objectives = objectives = Objectives(config).all
+        self._objectives = objectives = run.objectives.all
         self._swaps = {tuple(key.split()): self._table(*pair) for key, pair in lexicons.items()}
         facts = None
         if texts:
             self._batches = [
-                Batches(texts.corpora[each.text], batch_size(config), config.seed + index * _APART)
+                Batches(texts.corpora[each.text], run.batch_size, config.seed + index * _APART)
                 for index, each in enumerate(objectives)
             ]
             counts = {"-".join(route): asdict(c.counts) for route, c in texts.corpora.items()}

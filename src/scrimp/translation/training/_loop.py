@@ -13,7 +13,7 @@ from scrimp.optim._optimizer import Optimizer
 from scrimp.optim._schedule import Schedule
 from scrimp.optim._skipping import report_skipped
 from scrimp.translation.backends.native._engine import Engine, Task
-from scrimp.translation.config._config import TrainConfig, total_updates
+from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.run._folder import FOREIGN_FILE, Progress, RunFolder
 from scrimp.translation.training._data_loader import DataLoader
 from scrimp.translation.training._signals import StopRequest
@@ -25,7 +25,7 @@ Event = dict[str, Any]
 class Loop:
     def __init__(
         self,
-        config: TrainConfig,
+        run: ResolvedRun,
         engine: Engine,
         optimizer: Optimizer,
         loader: DataLoader,
@@ -34,12 +34,13 @@ class Loop:
         progress: Progress,
         on_event: Callable[[Event], None],
     ) -> None:
+        config = run.config
         assert config.lr is not None
         self._config, self._loader, self._validation = config, loader, validation
         self._engine, self._optimizer = engine, optimizer
         self._folder, self._progress, self._on_event = folder, progress, on_event
         self._weights, self._ranks = engine.model.weights, engine.ranks
-        self.total = total_updates(config, loader.per_epoch)
+        self.total = run.total_updates(loader.per_epoch)
         self._schedule = Schedule(config.lr, config.warmup, config.cooldown, self.total)
         self._clock_start = time.monotonic() - progress.seconds
         self._unsaved = False

@@ -11,10 +11,11 @@ from scrimp.translation.config._config import (
     FILE_LISTS,
     FILES,
     TrainConfig,
-    resolved,
+    flag,
     usual_defaults_in,
 )
-from scrimp.translation.config._naming import flag, text_files
+from scrimp.translation.config._resolve import ResolvedRun, resolve
+from scrimp.translation.config._text_files import TextFiles
 from scrimp.translation.preprocess._inputs import (
     Inputs,
     Learning,
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Opening:
+    run: ResolvedRun
     inputs: Inputs
     progress: Progress
     decided: dict[str, Any]  # settings that follow from files, which other machines may not have
@@ -38,25 +40,30 @@ class Opening:
 def open_run(config: TrainConfig, folder: RunFolder | None) -> Opening:
     """Check the text, and the run in `folder` if there is one. This imports no torch."""
     decided = parents_settings(config)
-    for name, files in text_files(config).items():
-        if any(file.tabular for file in files):
-            decided[name] = absolute_names(files)
+    files = TextFiles(config)
+    for name, listed in files.by_setting.items():
+        if any(file.tabular for file in listed):
+            decided[name] = absolute_names(listed)
     progress = folder.find_progress() if folder else None
     if folder and progress:
-        decided |= usual_defaults_in(folder.read_config(), config)
-    config = resolved(replace(config, **{n: v for n, v in decided.items() if n not in FILE_LISTS}))
+        decided |= usual_defaults_in(folder.read_run().config, config)
+    run = resolve(
+        replace(config, **{n: v for n, v in decided.items() if n not in FILE_LISTS}), files
+    )
+    if folder and config.patience and not (config.valid or run.objectives.round_trips):
+        raise InputError("--patience counts validations, so it needs --valid SOURCE TARGET.")
     if folder is None or progress is None:
-        inputs = examine(config)
-        return Opening(inputs, Progress(fingerprints=inputs.fingerprints), decided)
-    check_same_settings(config, folder)
-    inputs = examine(config, folder.vocab)
-    check_same_data(config, inputs, progress, folder)
-    return Opening(inputs, progress, decided)
+        inputs = examine(run)
+        return Opening(run, inputs, Progress(fingerprints=inputs.fingerprints), decided)
+    check_same_settings(run.config, folder)
+    inputs = examine(run, folder.vocab)
+    check_same_data(run, inputs, progress, folder)
+    return Opening(run, inputs, progress, decided)
 
 
 def broadcast_opening(
     config: TrainConfig, found: Opening | ScrimpError | None, ranks: Ranks
-) -> tuple[TrainConfig, Opening]:
+) -> Opening:
     """The resolved settings and what the leader `found`, or its failure, on every rank."""
     with ranks.together():
         if isinstance(found, ScrimpError):
@@ -67,8 +74,8 @@ def broadcast_opening(
         and [asdict(replace(found.inputs, vocabulary=None)), asdict(found.progress), found.decided]
     )
     with ranks.together():
-        config = resolved(replace(config, **decided))
-    ours = _common_settings(config)
+        run = found.run if found else resolve(replace(config, **decided))
+    ours = _common_settings(run)
     leaders = ranks.broadcast(ours)
     with ranks.together():
         if other := [flag(name) for name in ours if ours[name] != leaders.get(name)]:
@@ -77,12 +84,12 @@ def broadcast_opening(
                 "Run the same command on every machine."
             )
     inputs |= {"vocabulary": vocabulary or None, "learning": Learning(**inputs["learning"])}
-    return config, found or Opening(Inputs(**inputs), Progress(**progress), decided)
+    return found or Opening(run, Inputs(**inputs), Progress(**progress), decided)
 
 
-def _common_settings(config: TrainConfig) -> dict[str, str]:
+def _common_settings(run: ResolvedRun) -> dict[str, str]:
     """Budgets and paths may differ between machines. Nothing else may."""
-    common, files = {}, text_files(config)
+    common, config, files = {}, run.config, run.files.by_setting
     for setting in fields(config):
         value = getattr(config, setting.name)
         if setting.name in FILE_LISTS:

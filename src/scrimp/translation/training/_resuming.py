@@ -4,8 +4,13 @@ from dataclasses import fields, replace
 from typing import Any
 
 from scrimp.errors import InputError
-from scrimp.translation.config._config import FILE_LISTS, FILES, TrainConfig, resolved
-from scrimp.translation.config._naming import flag, text_files
+from scrimp.translation.config._config import (
+    FILE_LISTS,
+    FILES,
+    TrainConfig,
+    flag,
+)
+from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.preprocess._inputs import Inputs
 from scrimp.translation.run._folder import Progress, RunFolder
 
@@ -15,7 +20,7 @@ _MAY_CHANGE |= {s.name for s in fields(TrainConfig) if s.metadata["group"] in ("
 
 
 def check_same_settings(config: TrainConfig, folder: RunFolder) -> None:
-    saved, config = _spelled_out(resolved(folder.read_config())), _spelled_out(config)
+    saved, config = _spelled_out(folder.read_run().config), _spelled_out(config)
     changed = [
         f"{flag(name)} was {getattr(saved, name)} and is now {getattr(config, name)}"
         for name in (setting.name for setting in fields(config))
@@ -38,10 +43,11 @@ def _spelled_out(config: TrainConfig) -> TrainConfig:
 
 
 def check_same_data(
-    config: TrainConfig, inputs: Inputs, progress: Progress, folder: RunFolder
+    run: ResolvedRun, inputs: Inputs, progress: Progress, folder: RunFolder
 ) -> None:
+    config = run.config
     files: dict[str, list[Any]] = {
-        name: [file.path for file in found] for name, found in text_files(config).items()
+        name: [file.path for file in found] for name, found in run.files.by_setting.items()
     }
     files |= {"vocab": [config.vocab or folder.vocab], "pretrained_emb": [config.pretrained_emb]}
     for name, now in inputs.fingerprints.items():

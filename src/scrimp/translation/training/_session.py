@@ -24,9 +24,10 @@ from scrimp.text._vocabulary import Vocabulary
 from scrimp.translation.backends.native._engine import Engine
 from scrimp.translation.backends.native._initialising import start_weights
 from scrimp.translation.backends.native._planning import TrainingPlanner
-from scrimp.translation.config._config import TrainConfig, batch_size
-from scrimp.translation.config._objectives import Objectives
-from scrimp.translation.config._shape import length_limits, model_spec, sparse_embeddings
+from scrimp.translation.config._config import (
+    TrainConfig,
+)
+from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.inference._lines import LineTranslator
 from scrimp.translation.preprocess._texts import Texts
 from scrimp.translation.run._folder import RunFolder
@@ -34,8 +35,8 @@ from scrimp.translation.run._reporting import write_report
 from scrimp.translation.training._data_loader import DataLoader
 from scrimp.translation.training._loop import Event, Loop
 from scrimp.translation.training._opening import Opening, broadcast_opening
+from scrimp.translation.training._result import TrainResult
 from scrimp.translation.training._signals import deferred_interrupts
-from scrimp.translation.training._train import TrainResult
 from scrimp.translation.training._validation import Validation
 
 Found = Opening | ScrimpError | None  # by the leader; None on the other ranks
@@ -45,17 +46,18 @@ _log = logging.getLogger("scrimp")
 
 def plan_session(config: TrainConfig, found: Found) -> dict[str, Any]:
     with _working(config) as (device, ranks):
-        config, opening = broadcast_opening(config, found, ranks)
-        return TrainingPlanner(config, opening.inputs, device, ranks, for_later=True).summary()
+        opening = broadcast_opening(config, found, ranks)
+        return TrainingPlanner(opening.run, opening.inputs, device, ranks, for_later=True).summary()
 
 
 def run_session(
     config: TrainConfig, found: Found, folder: RunFolder, on_event: Callable[[Event], None]
 ) -> TrainResult:
     with _working(config) as (device, ranks):
-        config, opening = broadcast_opening(config, found, ranks)
+        opening = broadcast_opening(config, found, ranks)
+        run, config = opening.run, opening.run.config
         inputs, progress = opening.inputs, opening.progress
-        planner = TrainingPlanner(config, inputs, device, ranks, progress.runtime_bytes)
+        planner = TrainingPlanner(run, inputs, device, ranks, progress.runtime_bytes)
         with ranks.together():
             plan = planner.require_fit()
         progress.runtime_bytes = plan.parts["runtime"]
@@ -63,27 +65,27 @@ def run_session(
         vocabulary, texts = Vocabulary(inputs.vocabulary, config.tokens), None
         with ranks.together():
             if ranks.is_rank_zero:
-                folder.begin(config, inputs.vocabulary, progress)
-                texts = Texts(config, inputs, vocabulary, folder.corpus)
+                folder.begin(run, inputs.vocabulary, progress)
+                texts = Texts(run, inputs, vocabulary, folder.corpus)
         if config.word_swap and not progress.step:
             progress.lexicons = ranks.broadcast(texts and texts.lexicons())
-        loader = DataLoader(config, texts, progress.lexicons, vocabulary, ranks)
+        loader = DataLoader(run, texts, progress.lexicons, vocabulary, ranks)
         device.release_cached()
 
-        spec = model_spec(config, len(vocabulary))
-        shards = _shards(config, spec, device, ranks)
+        spec = run.spec(len(vocabulary))
+        shards = _shards(run, spec, device, ranks)
         model = build_model(spec, device.torch, planner.dtype, trainable=True, shards=shards)
         if not progress.step:
-            start_weights(model, config, vocabulary, progress.lexicons, ranks)
+            start_weights(model, run, vocabulary, progress.lexicons, ranks)
         with ranks.together():
             optimizer = _optimizer(config, model.weights, planner, ranks)
         engine = Engine(model, plan, device, ranks)
-        translator = LineTranslator(engine, vocabulary, length_limits(config), loader.length_ratio)
-        validation = Validation(Objectives(config), texts, translator)
-        loop = Loop(config, engine, optimizer, loader, validation, folder, progress, on_event)
+        translator = LineTranslator(engine, vocabulary, run.limits, loader.length_ratio)
+        validation = Validation(run.objectives, texts, translator)
+        loop = Loop(run, engine, optimizer, loader, validation, folder, progress, on_event)
         with ranks.together():
             if ranks.is_rank_zero and loop.total:
-                Objectives(config).check_active(loop.total)
+                run.objectives.check_active(loop.total)
         texts_read = {name: asdict(counts) for name, counts in loader.counts.items()}
         with deferred_interrupts() as stop:
             on_event(
@@ -146,10 +148,10 @@ def _optimizer(
     )
 
 
-def _shards(config: TrainConfig, spec: Spec, device: Device, ranks: Ranks) -> dict[str, Shard]:
+def _shards(run: ResolvedRun, spec: Spec, device: Device, ranks: Ranks) -> dict[str, Shard]:
     sections = even_split(spec.vocab_size, ranks.size)
     shards = {}
-    for name, touched in sparse_embeddings(config, spec, batch_size(config)).items():
+    for name, touched in run.sparse_embeddings(spec).items():
         rows = torch.empty(sections[ranks.rank], spec.dim, dtype=torch.float32, device=device.torch)
         shards[name] = Shard(rows, sections, ranks, room=min(touched, len(rows)))
     return shards

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +13,17 @@ from scrimp.distributed._launch import launch
 from scrimp.errors import InputError, ScrimpError
 from scrimp.memory._allocator import without_collecting
 from scrimp.report._tensorboard import TensorBoard
-from scrimp.translation.config._config import TrainConfig
-from scrimp.translation.config._naming import text_files
-from scrimp.translation.config._objectives import Objectives
+from scrimp.translation.config._config import (
+    TrainConfig,
+)
+from scrimp.translation.config._resolve import resolve
+from scrimp.translation.config._text_files import TextFiles
 from scrimp.translation.run._folder import RunFolder
 from scrimp.translation.run._parent import parents_settings
 from scrimp.translation.training._opening import Opening, open_run
+from scrimp.translation.training._result import TrainResult
 
 _log = logging.getLogger("scrimp")
-
-
-@dataclass(frozen=True)
-class TrainResult:
-    folder: Path
-    steps: int
-    stopped_by: str  # "steps", "epochs", "minutes" or "patience"
-    best: dict[str, Any] | None  # the step, BLEU and loss of the best validation
-    peak_bytes: int
-    budget_bytes: int
 
 
 def train(
@@ -44,8 +37,6 @@ def train(
     """
     if not (config.train or config.mono) or config.out is None:
         raise InputError("Training needs --train SOURCE TARGET or --mono FILES, and --out FOLDER.")
-    if config.patience is not None and not (config.valid or Objectives(config).round_trips):
-        raise InputError("--patience counts validations, so it needs --valid SOURCE TARGET.")
     folder = RunFolder(Path(config.out))
     board = TensorBoard(folder.tensorboard) if config.tensorboard else None
     with ExitStack() as stack:
@@ -77,14 +68,16 @@ def plan(config: TrainConfig, *, sizes_given: bool = False) -> dict[str, Any]:
         TensorBoard(Path())  # for the memory of its imports
 
     def opening() -> Opening:
-        paths = [file.path for files in text_files(config).values() for file in files]
+        files = TextFiles(config)
+        paths = [file.path for listed in files.by_setting.values() for file in listed]
         paths += [Path(config.pretrained_emb)] if config.pretrained_emb else []
         if not sizes_given or not (missing := [path for path in paths if not path.exists()]):
             return open_run(config, None)
         _log.warning(f"There is no {missing[0]}, so this plan is made without reading any file.")
         kept = "init", "vocab", "vocab_size", "tokens", "memory"
         sized = open_run(TrainConfig(**{name: getattr(config, name) for name in kept}), None)
-        return replace(sized, decided=parents_settings(config))
+        decided = parents_settings(config)
+        return replace(sized, run=resolve(replace(config, **decided), files), decided=decided)
 
     found = _on_rank_zero(opening)
 

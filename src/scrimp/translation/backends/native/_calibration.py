@@ -30,8 +30,10 @@ from scrimp.planner._planner import Machine
 from scrimp.search._beam_search import beam_search
 from scrimp.search._settings import SearchSettings
 from scrimp.text._metrics import Metrics
-from scrimp.translation.config._config import TrainConfig
-from scrimp.translation.config._shape import model_spec
+from scrimp.translation.config._config import (
+    TrainConfig,
+)
+from scrimp.translation.config._resolve import resolve
 
 _MINIATURE = TrainConfig(n_enc_layers=1, n_dec_layers=1, dim=64, ffn=64, heads=2)
 _KERNEL_BYTES = 700 * KIB  # covers oneDNN's kernels for AVX-512; larger ones are measured
@@ -61,7 +63,7 @@ def calibrate(
     modules all arrive on first use, and how large they are depends on the build and the machine.
     """
     compiles = compiles_kernels(device.torch, dtype)
-    miniature = model_spec(replace(_MINIATURE, arch=config.arch), vocab_size=64)
+    miniature = resolve(replace(_MINIATURE, arch=config.arch)).spec(vocab_size=64)
     _run_miniature(miniature, device, dtype, Tiling((64,) if compiles else ()), training, ranks)
     workspace(device.torch).release()
     gc.collect()

@@ -17,7 +17,7 @@ from scrimp.models._spec import LANGUAGE_TAG
 from scrimp.ops._geometry import spans
 from scrimp.text._vectors import VectorFile
 from scrimp.text._vocabulary import Vocabulary
-from scrimp.translation.config._config import TrainConfig
+from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.preprocess._inputs import vector_file
 from scrimp.translation.preprocess._texts import Lexicons
 from scrimp.translation.run._folder import FOREIGN_FILE, RunFolder
@@ -29,14 +29,14 @@ _LOW_COVERAGE = 0.5
 
 
 def start_weights(
-    model: Model, config: TrainConfig, vocabulary: Vocabulary, lexicons: Lexicons, ranks: Ranks
+    model: Model, run: ResolvedRun, vocabulary: Vocabulary, lexicons: Lexicons, ranks: Ranks
 ) -> None:
+    config, spec = run.config, model.spec
     model.initialise(config.seed)
-    spec = model.spec
     inputs = list(dict.fromkeys(spec.stored_as("tables.source") + spec.stored_as("tables.target")))
     embeddings = list(dict.fromkeys(inputs + spec.stored_as("tables.output")))
     if config.init:
-        _inherit(model, config, ranks)
+        _inherit(model, run, ranks)
     elif vectors := vector_file(config):
         _load_vectors(
             model, embeddings if config.pretrained_out else inputs, vectors, vocabulary, ranks
@@ -46,10 +46,10 @@ def start_weights(
     model.weights.refresh_operands()
 
 
-def _inherit(model: Model, config: TrainConfig, ranks: Ranks) -> None:
-    path, weights = RunFolder(Path(config.init or "")).model, model.weights
+def _inherit(model: Model, run: ResolvedRun, ranks: Ranks) -> None:
+    path, weights = RunFolder(Path(run.config.init or "")).model, model.weights
     with ranks.together():
-        names = inherited_names(config, model.spec) if ranks.is_rank_zero else {}
+        names = inherited_names(run, model.spec) if ranks.is_rank_zero else {}
         version = path.stat().st_mtime_ns if ranks.is_rank_zero else None
     names = ranks.broadcast(names)
     for name, shape in weights.shapes.items():

@@ -20,9 +20,7 @@ from scrimp.planner._state import State
 from scrimp.text._metrics import metric_bytes
 from scrimp.translation.backends.native._calibration import calibrate, operand_dtype
 from scrimp.translation.config._advice import Advice, advice_lines, as_flags, ideas
-from scrimp.translation.config._config import TrainConfig, batch_size
-from scrimp.translation.config._objectives import Objectives
-from scrimp.translation.config._shape import length_limits, model_spec, sparse_embeddings
+from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.preprocess._inputs import Inputs
 from scrimp.translation.preprocess._lexicon import LEXICON_RESIDUE, lexicon_bytes
 
@@ -34,7 +32,7 @@ class TrainingPlanner:
 
     def __init__(
         self,
-        config: TrainConfig,
+        run: ResolvedRun,
         inputs: Inputs,
         device: Device,
         ranks: Ranks,
@@ -42,9 +40,10 @@ class TrainingPlanner:
         *,
         for_later: bool = False,
     ) -> None:
+        config = run.config
         self.dtype = operand_dtype(config.precision, device, ranks)
         self.offload = OffloadStorage(device, Path(config.out or "."))
-        self._config, self._inputs, self._device, self._ranks = config, inputs, device, ranks.size
+        self._run, self._inputs, self._device, self._ranks = run, inputs, device, ranks.size
         self._machine = calibrate(
             config,
             device,
@@ -56,7 +55,7 @@ class TrainingPlanner:
         )
         self._resuming = earlier_runtime is not None
         self._budget = rank_budget(config.memory, device.available_bytes, on_host=device.is_host)
-        self.plan, self._obstacle = self._plan(config, inputs.vocab_size, ranks.size)
+        self.plan, self._obstacle = self._plan(run, inputs.vocab_size, ranks.size)
 
     @property
     def precision(self) -> str:
@@ -92,29 +91,29 @@ class TrainingPlanner:
     def _advice(self) -> Iterator[Advice]:
         """Single changes that lower the minimum, with or without streaming."""
         vocab_size = self._inputs.vocab_size
-        changed = ideas(self._config, model_spec(self._config, vocab_size))
+        changed = ideas(self._run.config, self._run.spec(vocab_size))
         options = {tuple(as_flags(changes)): (changes, self._ranks) for changes in changed}
         if self._resuming:  # it is too late to change the model
             options.clear()
         options[()] = {}, 2 * self._ranks
         for flags, (changes, ranks) in options.items():
             try:
-                config = replace(self._config, **changes)
+                run = self._run.changed(**changes)
             except InputError:
                 continue
-            plan, _ = self._plan(config, changes.get("vocab_size", vocab_size), ranks)
+            plan, _ = self._plan(run, changes.get("vocab_size", vocab_size), ranks)
             least, in_memory = plan.minimum_bytes, plan.in_memory_bytes
             if least < self.plan.minimum_bytes or in_memory < self.plan.in_memory_bytes:
                 yield Advice(list(flags), ranks, least, in_memory, changes_model=bool(flags))
 
-    def _plan(self, config: TrainConfig, vocab_size: int, ranks: int) -> tuple[Plan, str | None]:
+    def _plan(self, run: ResolvedRun, vocab_size: int, ranks: int) -> tuple[Plan, str | None]:
         """The plan, and what keeps it from streaming the optimizer's state, if anything does."""
-        inputs, machine, size = self._inputs, self._machine, batch_size(config)
+        config, inputs, machine, size = run.config, self._inputs, self._machine, run.batch_size
         if self._ranks == 1 < ranks:
             added = self._device.profile.process_group_bytes
             machine = replace(machine, runtime_bytes=machine.runtime_bytes + added)
-        spec = model_spec(config, vocab_size)
-        footprint, sparse = footprint_of(spec, self.dtype), sparse_embeddings(config, spec, size)
+        spec = run.spec(vocab_size)
+        footprint, sparse = footprint_of(spec, self.dtype), run.sparse_embeddings(spec)
         dense = tuple(shape for name, shape in spec.shapes.items() if name not in sparse)
         state = State(dense, config.optimizer, ranks, tuple(sparse.values()), bool(config.average))
         obstacle = None
@@ -125,7 +124,7 @@ class TrainingPlanner:
             )
 
         text = inputs.reading_bytes + metric_bytes(inputs.longest_reference, chrf=False)
-        text += len(Objectives(config).all) * size.host_bytes(inputs.lines)
+        text += len(run.objectives.all) * size.host_bytes(inputs.lines)
         earlier = inputs.learning.peak_bytes(
             machine.runtime_bytes, halved=vocab_size < inputs.vocab_size
         )
@@ -137,7 +136,7 @@ class TrainingPlanner:
             footprint,
             machine,
             self._budget,
-            length_limits(config),
+            run.limits,
             size,
             state,
             can_offload=obstacle is None,

@@ -1,0 +1,26 @@
+"""The text files that a run's settings name, with the language of each."""
+
+from collections.abc import Sequence
+
+from scrimp.text._parallel import ParallelText
+from scrimp.text._sources import UNNAMED, Reading, TextFile
+from scrimp.translation.config._config import TrainConfig, column_names
+
+
+class TextFiles:
+    """The files of `--train`, `--valid` and `--mono`. Creating it reads tabular files' headers."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        self.reading = reading = Reading(config.encoding, column_names(config.columns))
+        # A tabular file is read in the languages of the run's other files, if it has them.
+        held_out = [TextFile.named(file).language or "" for file in config.valid[:2]]
+        languages = held_out if len(held_out) == 2 and all(held_out) else []
+        self.train = ParallelText.named(config.train, "--train", reading, languages)
+        languages = [language for language in self.train.direction() if language not in UNNAMED]
+        self.valid = ParallelText.named(config.valid, "--valid", reading, languages)
+        # A tabular file is listed twice, as source and as target.
+        self.by_setting: dict[str, Sequence[TextFile]] = {
+            "train": self.train.files,
+            "valid": self.valid.files,
+            "mono": list(map(TextFile.named, config.mono)),
+        }

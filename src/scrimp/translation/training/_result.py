@@ -1,0 +1,26 @@
+"""What `scrimp.train` returns."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """The outcome of a training run.
+
+    Attributes:
+        folder: The run folder.
+        steps: The number of updates, over all resumes.
+        stopped_by: The limit that was reached: "steps", "epochs", "minutes" or "patience".
+        best: The `step`, `bleu` and `loss` of the best validation, or None if there was none.
+        peak_bytes: The most memory that the process has held on its device.
+        budget_bytes: The budget.
+    """
+
+    folder: Path
+    steps: int
+    stopped_by: str
+    best: dict[str, Any] | None
+    peak_bytes: int
+    budget_bytes: int
