@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from scrimp import TrainConfig
-from scrimp.text._vocabulary import Ids
+from scrimp.text._tokenizer import Ids
 from scrimp.translation.config._resolve import resolve
 from scrimp.translation.run._folder import RunFolder
 

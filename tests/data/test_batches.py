@@ -14,7 +14,7 @@ from scrimp.utils._keys import keyed_bits
 
 def build(folder, pairs, max_len=30):
     vocabulary = Vocabulary(learn_vocabulary([("a", 1), ("b", 1)], "word", 10), "word")
-    return Corpus.build(folder / "train", "origin", pairs, vocabulary, max_len)
+    return Corpus.build(folder / "train", "origin", pairs, [vocabulary] * 2, max_len)
 
 
 def test_blank_and_long_pairs_are_left_out_and_counted(tmp_path):

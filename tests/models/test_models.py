@@ -158,7 +158,13 @@ def test_the_footprint_is_a_tight_upper_bound(
     compute, steps = make_compute(model, tiles, 2**24 + 2**23), min(12, shape.longest_target)
     decoder = start_decoding(model, batch.sources, beam, steps, compute)
     beam_search(
-        decoder, compute.arena, [steps] * len(lengths), SearchSettings(beam), END, banned=[END]
+        decoder,
+        compute.arena,
+        [steps] * len(lengths),
+        SearchSettings(beam),
+        [END],
+        END,
+        banned=[END],
     )
     shape = shape._replace(longest_target=steps)
     check(compute, footprint.search_bytes(shape, compute.tiling, beam))

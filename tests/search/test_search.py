@@ -23,13 +23,13 @@ from tests.reference import (
 BANNED = [0, 1]
 
 
-def plain_search(reference, source, limit, beam, penalty):
+def plain_search(reference, source, limit, beam, penalty, prompt=(END,)):
     """One sentence, no cache: every step runs the whole model on every hypothesis."""
     running, best = [(0.0, [])], (-math.inf, None)
     for step in range(1, limit + 1):
         candidates = []
         for score, ids in running:
-            row = reference.logits(source.tolist(), [END, *ids])[-1].log_softmax(0).tolist()
+            row = reference.logits(source.tolist(), [*prompt, *ids])[-1].log_softmax(0).tolist()
             allowed = (t for t in range(len(row)) if t not in BANNED and (t != END or step > 1))
             candidates += [(score + row[token], [*ids, token]) for token in allowed]
         candidates.sort(reverse=True)
@@ -59,7 +59,7 @@ def test_batched_cached_search_equals_the_plain_one(device, arch, beam, vocab_si
     for count in {1, beam}:
         compute, search = make_compute(model, (16,)), SearchSettings(beam, penalty, count)
         decoder = start_decoding(model, sources, beam, max(limits), compute)
-        found = beam_search(decoder, compute.arena, limits, search, END, BANNED)
+        found = beam_search(decoder, compute.arena, limits, search, [END], END, BANNED)
         assert [hypotheses[0][1] for hypotheses in found] == best
         assert max(map(len, found)) == count
 
@@ -73,12 +73,24 @@ def test_batched_cached_search_equals_the_plain_one(device, arch, beam, vocab_si
         assert score == pytest.approx(total.item() / len(labels) ** penalty, rel=1e-4)
 
 
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("prompt", [[4], [4, 7, 3]])
+def test_a_search_goes_on_from_its_start_token_and_forced_prefix(device, arch, prompt):
+    model = make_model(make_spec(arch, vocab_size=9, tie_output=False), device)
+    sources, compute = make_batch([(2, 1), (9, 1), (5, 1)], 9).sources, make_compute(model)
+    with torch.no_grad():
+        best = [plain_search(reference_of(model), each, 6, 3, 1, prompt) for each in sources]
+    decoder = start_decoding(model, sources, 3, 6 + len(prompt) - 1, compute)
+    found = beam_search(decoder, compute.arena, [6] * 3, SearchSettings(3), prompt, END, BANNED)
+    assert [hypotheses[0][1] for hypotheses in found] == best
+
+
 def test_a_model_that_never_ends_stops_at_each_limit(device):
     model = make_model(make_spec(), device)
     compute = make_compute(model)
     decoder = start_decoding(model, make_batch([(4, 1), (6, 1)]).sources, 3, 30, compute)
     found = beam_search(
-        decoder, compute.arena, [7, 30], SearchSettings(3, n_best=2), END, banned=[END]
+        decoder, compute.arena, [7, 30], SearchSettings(3, n_best=2), [END], END, banned=[END]
     )
     assert [[len(ids) for _, ids in each] for each in found] == [[7, 7], [30, 30]]
 

@@ -38,8 +38,8 @@ def test_more_characters_than_subwords_and_no_spaces(kind):
 def test_a_long_line_is_split_after_sentences_and_loses_nothing():
     vocabulary, line = learned("char"), " ".join(SAMPLE * 5)
     parts = list(vocabulary.encode_parts(line, 100))
-    assert all(len(part) <= 101 and part[-1] == vocabulary.end for part in parts)
-    texts = [vocabulary.decode(part[:-1].tolist()) for part in parts]
+    assert all(0 < len(part) <= 100 for part in parts)
+    texts = [vocabulary.decode(part) for part in parts]
     assert " ".join(texts) == line
     assert all(text.endswith((".", "…")) for text in texts)
 

@@ -13,7 +13,7 @@ import scrimp
 from scrimp.cli import main
 from scrimp.memory._workspace import Workspace
 from scrimp.text._vocabulary import Vocabulary
-from scrimp.translation.backends.native._engine import Engine
+from scrimp.translation.backends.native._trainer import NativeTrainer
 from scrimp.translation.inference._lines import LineTranslator
 from tests.reference import reference_of
 from tests.support import events, last_checkpoint, toy_config, write_halves, write_pairs
@@ -26,14 +26,14 @@ def mono(tmp_path):
 
 
 def watch(monkeypatch, method):
-    """The arguments and the result of each call of one of the engine's methods."""
-    real, calls = getattr(Engine, method), []
+    """The arguments and the result of each call of one of the backend's methods."""
+    real, calls = getattr(NativeTrainer, method), []
 
     def spy(*args):
         calls.append((*args, real(*args)))
         return calls[-1][-1]
 
-    monkeypatch.setattr(Engine, method, spy)
+    monkeypatch.setattr(NativeTrainer, method, spy)
     return calls
 
 
@@ -72,21 +72,21 @@ def test_one_model_writes_the_language_that_is_asked_for(tmp_path, capsys):
 
 def test_an_update_is_the_weighted_sum_of_the_active_objectives(mono, monkeypatch):
     @torch.enable_grad()
-    def checked(engine, tasks, *rest):
-        losses, expected = real(engine, tasks, *rest), 0
+    def checked(backend, tasks, *rest):
+        losses, expected = real(backend, tasks, *rest), 0
         for task, loss in zip(tasks, losses, strict=True):
-            reference = reference_of(engine.model.toward(task.direction))
+            reference = reference_of(backend.model.toward(task.direction))
             mean = reference.summed_loss(task.batch, 0.1) / task.batch.target_tokens
             (task.weight * mean).backward()
             expected += reference.flat_grads()
             assert loss == pytest.approx(mean.item(), rel=1e-5)
-        assert_close(engine.model.weights.grads, expected.float(), rtol=1e-4, atol=1e-5)
+        assert_close(backend.model.weights.grads, expected.float(), rtol=1e-4, atol=1e-5)
         seen.append([(*task.direction, task.weight, len(task.batch.targets)) for task in tasks])
         tokens.append(sum(task.batch.target_tokens for task in tasks))
         return losses
 
-    real, seen, tokens = Engine.compute_gradients, [], []
-    monkeypatch.setattr(Engine, "compute_gradients", checked)
+    real, seen, tokens = NativeTrainer.compute_gradients, [], []
+    monkeypatch.setattr(NativeTrainer, "compute_gradients", checked)
     weights = {"lambda_xe_mono": "0:1,2:0", "lambda_xe_otfd": "2:2,3:0", "word_swap": 0}
     config = replace(
         mono, **weights, dropout=0.0, batch_tokens=None, batch_sentences=3, share_dec=0
@@ -99,11 +99,11 @@ def test_an_update_is_the_weighted_sum_of_the_active_objectives(mono, monkeypatc
 
 
 def test_a_model_that_never_ends_writes_each_sentences_own_limit(mono, monkeypatch):
-    def endless(engine, sources, direction, limits, beam, end, banned):
-        return real(engine, sources, direction, limits, beam, end, [*banned, end])
+    def endless(backend, sources, direction, limits, beam, banned):
+        return real(backend, sources, direction, limits, beam, [*banned, backend.tokenizer.end])
 
-    real = Engine.search
-    monkeypatch.setattr(Engine, "search", endless)
+    real = NativeTrainer.search
+    monkeypatch.setattr(NativeTrainer, "search", endless)
     calls = watch(monkeypatch, "compute_gradients")
     scrimp.train(replace(mono, steps=1, word_dropout=1.0, batch_tokens=3000))
     (_, tasks, *_, losses), vocabulary = calls[0], read_vocabulary(mono)
@@ -125,7 +125,7 @@ def test_with_the_generated_text_fixed_smaller_pieces_give_the_same_update(mono,
         searches = watch(patch, "search")
         scrimp.train(config)
     real, replayed = Workspace._allocate, (call[-1] for call in searches)
-    monkeypatch.setattr(Engine, "search", lambda *_: next(replayed))
+    monkeypatch.setattr(NativeTrainer, "search", lambda *_: next(replayed))
     monkeypatch.setattr(Workspace, "_allocate", lambda w, n: real(w, n if n < 2**22 else 2**60))
     scrimp.workspace().release()
     cut = scrimp.train(replace(config, out=f"{config.out} cut")).folder
@@ -170,11 +170,10 @@ def test_vectors_start_the_tables(mono, tmp_path, caplog, output):
     untied = {"share_encdec_emb": False, "share_decpro_emb": False, "sparse_emb": output}
     config = replace(mono, pretrained_emb=file, pretrained_out=output, lr=0, steps=1, **untied)
     weights = load_file(scrimp.train(config).folder / "model.safetensors")
-    (micro_batch,) = read_vocabulary(config).encode(word)
+    (subword,) = read_vocabulary(config).encode(word)
     for table, started in (("source", True), ("target", True), ("output", output)):
         assert (
-            torch.allclose(weights[f"tables.{table}"][micro_batch], torch.tensor(32**-0.5))
-            == started
+            torch.allclose(weights[f"tables.{table}"][subword], torch.tensor(32**-0.5)) == started
         )
     assert "covers 3% of the 35 pieces. The rest" in caplog.text
 
@@ -215,7 +214,9 @@ def test_text_and_objectives_that_will_never_be_used_are_named(mono, caplog):
 
 
 def test_empty_back_translations_and_total_word_dropout_give_a_finite_loss(tmp_path, monkeypatch):
-    monkeypatch.setattr(Engine, "search", lambda _, sources, *rest: [[(0.0, [])] for _ in sources])
+    monkeypatch.setattr(
+        NativeTrainer, "search", lambda _, sources, *rest: [[(0.0, [])] for _ in sources]
+    )
     settings = write_halves(tmp_path, 30) | {"lambda_xe_otfd": 1, "word_dropout": 1.0}
     (update,) = events(scrimp.train(toy_config(tmp_path, steps=1, word_swap=0, **settings)).folder)
     assert len(update["losses"]) == 4

@@ -15,7 +15,7 @@ import scrimp
 from scrimp.data._batches import Batches
 from scrimp.memory._workspace import Workspace
 from scrimp.text._vocabulary import Vocabulary
-from scrimp.translation.backends.native._engine import Engine
+from scrimp.translation.backends.native._trainer import NativeTrainer
 from scrimp.translation.run._folder import RunFolder
 from scrimp.translation.training import _loop
 from scrimp.translation.training._validation import Validation
@@ -206,14 +206,14 @@ def test_minutes_stop_a_run_that_has_nothing_to_validate_on(tmp_path):
 
 
 def test_non_finite_gradients_are_skipped_and_then_stop_the_run(tmp_path, monkeypatch, caplog):
-    def poisoned(engine, batch, rate, key, smoothing):
-        loss = real(engine, batch, rate, key, smoothing)
-        if key[1] == 2 or key[1] >= 5:
-            engine.model.weights.grads[0] = math.nan
+    def poisoned(backend, tasks, step):
+        loss = real(backend, tasks, step)
+        if step == 2 or step >= 5:
+            backend.model.weights.grads[0] = math.nan
         return loss
 
-    real, config = Engine.compute_gradients, toy_config(tmp_path)
-    monkeypatch.setattr(Engine, "compute_gradients", poisoned)
+    real, config = NativeTrainer.compute_gradients, toy_config(tmp_path)
+    monkeypatch.setattr(NativeTrainer, "compute_gradients", poisoned)
     with pytest.raises(scrimp.ScrimpError, match="5 gradients in a row"):
         scrimp.train(config)
     assert [e["step"] for e in events(config.out) if e["skipped"]] == [2, 5, 6, 7, 8, 9]

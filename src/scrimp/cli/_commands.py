@@ -27,6 +27,8 @@ from scrimp.translation.config._config import (
     column_names,
 )
 from scrimp.translation.config._config_file import config_from, given_settings
+from scrimp.translation.inference import _exporting
+from scrimp.translation.inference._directions import pick_direction
 from scrimp.translation.run._folder import RunFolder
 from scrimp.translation.run._reporting import write_report
 from scrimp.translation.training import _train
@@ -130,7 +132,6 @@ def translate(
     if columns and not input:
         raise InputError("--columns is for a table, so it needs --input FILE.")
     held = reader_bytes(input) if input else 0
-    from scrimp.translation.backends.native._trained import pick_direction
     from scrimp.translation.inference._translator import translate_blocks
 
     translator = _load(run, memory, device, threads, beam, held)
@@ -192,9 +193,7 @@ def export(
     target: _To = None,
 ) -> None:
     """Write one direction of a trained Transformer for another engine to serve."""
-    from scrimp.translation.inference._exporting import export_ctranslate2
-
-    export_ctranslate2(RunFolder(run), out, source, target, quantization)
+    _exporting.export(RunFolder(run), out, source, target, quantization)
     say(f"Wrote the model to {out}. Cut text into pieces with {out / 'vocab.model'}.")
 
 

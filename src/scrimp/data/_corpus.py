@@ -4,14 +4,14 @@ import json
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scrimp.text._reading import windows
-from scrimp.text._vocabulary import Ids, Vocabulary
+from scrimp.text._tokenizer import Ids, Tokenizer
 from scrimp.utils._files import file_crc32, replacing, write_whole
 
 # For each pair: where its ids start, and the lengths of its sides with their end tokens.
@@ -74,7 +74,7 @@ class Counts:
 
 
 class Corpus:
-    """Three files, whose names are `stem` with a suffix."""
+    """Encoded sentences in three files, named `stem` plus `.ids`, `.index` and `.json`."""
 
     def __init__(self, stem: Path, counts: Counts) -> None:
         self._ids, self._index = stem.with_suffix(_IDS), stem.with_suffix(_INDEX)
@@ -82,7 +82,7 @@ class Corpus:
 
     @staticmethod
     def load(stem: Path, origin: str) -> "Corpus | None":
-        """The corpus that is there, if it is whole and was built from `origin`."""
+        """Return the corpus at `stem`, if it is undamaged and was built from `origin`."""
         try:
             manifest = json.loads(stem.with_suffix(_MANIFEST).read_bytes())
             corpus = Corpus(stem, Counts(**manifest["counts"]))
@@ -95,16 +95,15 @@ class Corpus:
         stem: Path,
         origin: str,
         examples: Iterable[Sequence[str]],
-        vocabulary: Vocabulary,
+        tokenizers: Sequence[Tokenizer],
         max_len: int,
     ) -> "Corpus":
-        """Each example is a source and a target, or a target alone."""
+        """Encode `examples`, which have one side for each tokenizer: a pair, or a target alone."""
         corpus = Corpus(stem, counts := Counts())
         with replacing(corpus._ids) as ids, replacing(corpus._index) as index:
             for block in windows(examples, lambda example: sum(map(len, example)), _BLOCK_CHARS):
-                sides = (
-                    vocabulary.encode_all(side, max_len + 1) for side in zip(*block, strict=True)
-                )
+                columns = zip(tokenizers, zip(*block, strict=True), strict=True)
+                sides = (each.encode_all(lines, max_len + 1) for each, lines in columns)
                 tokens: list[int] = []
                 for example in zip(*sides, strict=True):
                     if not all(example):
@@ -112,16 +111,16 @@ class Corpus:
                     elif max(map(len, example)) > max_len:
                         counts.too_long += 1
                     else:
-                        index.write(counts.add([len(side) + 1 for side in example]))
-                        for side in example:
-                            tokens += side
-                            tokens.append(vocabulary.end)
+                        pairs = zip(tokenizers, example, strict=True)
+                        sentences = [each.add_special_tokens(side) for each, side in pairs]
+                        index.write(counts.add(list(map(len, sentences))))
+                        tokens += chain.from_iterable(sentences)
                 ids.write(np.array(tokens, np.int32).data)
         write_whole(stem.with_suffix(_MANIFEST), json.dumps(corpus._manifest(origin)).encode())
         return corpus
 
     def records(self, numbers: NDArray[np.int64]) -> NDArray[np.void]:
-        """The `start`, `source` length and `target` length of each of these pairs."""
+        """Return the `start`, `source` length and `target` length of each of these pairs."""
         raw = bytearray()
         with self._index.open("rb", buffering=0) as index:
             for number in numbers.tolist():
@@ -140,7 +139,7 @@ class Corpus:
         return batch
 
     def sample(self, tokens: int) -> Iterator[list[Ids]]:
-        """Evenly spaced targets with about so many tokens in all, a block at a time."""
+        """Yield blocks of evenly spaced target sentences, about `tokens` tokens in all."""
         counts = self.counts
         numbers = range(0, counts.pairs, -(-counts.target_tokens // tokens))
         step = max(1, _BLOCK_TOKENS * counts.pairs // counts.target_tokens)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scrimp.data._corpus import Batch
-from scrimp.text._vocabulary import Ids
+from scrimp.text._tokenizer import Ids
 from scrimp.utils._keys import Stream, keyed_uniform
 
 

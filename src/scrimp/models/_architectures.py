@@ -17,7 +17,7 @@ from scrimp.ops._weights import Weights
 from scrimp.planner._footprint import Footprint
 from scrimp.search._beam_search import Decoder
 from scrimp.sparse._shard import Shard
-from scrimp.text._vocabulary import Ids
+from scrimp.text._tokenizer import Ids
 
 
 def build_model(

@@ -31,22 +31,28 @@ def beam_search(
     decoder: Decoder,
     arena: Arena,
     limits: Sequence[int],
-    search: SearchSettings,
+    settings: SearchSettings,
+    prompt: Sequence[int],
     end: int,
     banned: ArrayLike,
 ) -> list[list[Scored]]:
-    """For each sentence, its best translations, the best first.
+    """Return each sentence's best translations, the best first.
+
+    `prompt` is the start token and then any forced prefix. It is neither scored nor returned.
 
     A sentence leaves the batch when enough ended hypotheses are no worse than its best running
     one, or at its own limit of steps. Neither depends on the other sentences in the batch.
     """
-    beam, ended = search.beam, _Ended(len(limits), search.n_best)
+    beam, ended = settings.beam, _Ended(len(limits), settings.n_best)
     never = torch.from_numpy(np.asarray(banned, np.int64)).to(arena.device)
     last_step = np.array(limits)
     running = np.arange(len(limits))
     scores = np.full((len(limits), beam), -np.inf, np.float32)
     scores[:, 0] = 0
-    history = np.full((len(limits), beam, 1), end, np.int32)
+    history = np.full((len(limits), beam, 1), prompt[-1], np.int32)
+    for token in prompt[:-1]:
+        with arena.frame():
+            decoder.log_probabilities(np.full(scores.shape, token, np.int64))
 
     for step in range(1, max(limits) + 1):
         with arena.frame():
@@ -59,7 +65,7 @@ def beam_search(
             values, classes = largest(log_probabilities, width)
         tokens = classes.cpu().numpy().reshape(len(running), -1)  # (B, K × C)
         totals = scores.repeat(width, axis=1) + values.cpu().numpy().reshape(tokens.shape)
-        rows, length = np.arange(len(running))[:, None], step**search.length_penalty
+        rows, length = np.arange(len(running))[:, None], step**settings.length_penalty
 
         leaders = np.argsort(-totals, axis=1, kind="stable")[:, :beam]
         for row, rank in np.argwhere(tokens[rows, leaders] == end):
@@ -89,7 +95,8 @@ class _Ended:
     """Each sentence's best hypotheses so far.
 
     A longer list needs a longer search, which can turn up a better score than the one at which a
-    search for one translation stops. Those are left out, so that every list starts with that one.
+    search for one translation stops. Such hypotheses are left out, so that every n-best list starts
+    with the 1-best translation.
     """
 
     def __init__(self, sentences: int, count: int) -> None:
@@ -106,14 +113,14 @@ class _Ended:
             self._scores[sentence, : len(found)] = [score for score, _ in found]
 
     def close(self, sentences: NDArray[np.intp], best_running: NDArray[Any]) -> NDArray[np.bool_]:
-        """Whether each of these sentences has all that it needs."""
+        """Return whether each sentence has enough ended hypotheses that beat its running ones."""
         settled = sentences[self._scores[sentences, 0] >= best_running]
         self._ceilings[settled] = self._scores[settled, 0]
         complete: NDArray[np.bool_] = self._scores[sentences, -1] >= best_running
         return complete
 
     def fill(self, sentence: int, unended: Iterator[Scored]) -> None:
-        """Make up the number with hypotheses that ran out of steps."""
+        """Complete a sentence's list with hypotheses that reached the limit of steps."""
         found = self.lists[sentence]
         if not found:
             found.append(next(unended))
@@ -124,7 +131,7 @@ class _Ended:
 
 
 def _closing_gaps(done: NDArray[np.bool_]) -> NDArray[np.intp]:
-    """The rows that go on, ordered so that the fewest move: the last ones fill the gaps."""
+    """Return the unfinished rows, with the last ones filling the gaps so that few must move."""
     count = int((~done).sum())
     order = np.arange(count)
     order[done[:count]] = count + np.flatnonzero(~done[count:])

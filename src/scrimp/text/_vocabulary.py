@@ -13,8 +13,6 @@ from scrimp.errors import InputError
 from scrimp.memory._sizes import MIB
 from scrimp.text._reading import clean
 
-Ids = NDArray[np.int32]
-
 WORD_START = "▁"
 _ENCODE_CHARS = 4096  # SentencePiece takes over 100 bytes for each character of its input
 _LARGEST_MODEL = 64 * MIB
@@ -25,21 +23,21 @@ _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3
 
 
 class Vocabulary:
-    """The end token closes every sentence, and is also the decoder's first input."""
+    """The `Tokenizer` of scrimp's own models: one SentencePiece model for all languages."""
 
     def __init__(self, model: bytes, kind: str) -> None:
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
-        self._whole_words = kind == "word"
+        self._model, self._whole_words = model, kind == "word"
         self.unknown: int = self._processor.unk_id()
         self.end: int = self._processor.eos_id()
-        # What hides a piece. No sentence has a begin token, so that one is free.
+        # No sentence has a begin token, so denoising can use that id to hide a subword.
         self.blank: int = (
             self._processor.bos_id() if self._processor.bos_id() >= 0 else self.unknown
         )
 
     @staticmethod
     def read_model(path: Path) -> bytes:
-        """The bytes of a SentencePiece model file, checked."""
+        """Read a SentencePiece model file, and check that it can be used."""
         try:
             with path.open("rb") as file:
                 model = file.read(_LARGEST_MODEL + 1)
@@ -58,6 +56,12 @@ class Vocabulary:
     def __len__(self) -> int:
         return int(self._processor.get_piece_size())
 
+    def side(self, language: str, *, target: bool) -> "Vocabulary":
+        return self
+
+    def files(self) -> dict[str, bytes]:
+        return {"vocab.model": self._model}
+
     def subword(self, index: int) -> str:
         return str(self._processor.id_to_piece(index))
 
@@ -66,41 +70,41 @@ class Vocabulary:
         return None if index == self.unknown or self._processor.is_control(index) else index
 
     def word_starts(self) -> NDArray[np.bool_]:
-        """Whether each piece begins a word. In a script without spaces, every piece does."""
+        """Return whether each subword begins a word. In a script without spaces, all do."""
         subwords = map(self.subword, range(len(self)))
         starts = np.array([p[0] == WORD_START or bool(_UNSPACED.match(p)) for p in subwords])
         starts[self.unknown] = self._whole_words
         return starts
 
     def banned_ids(self) -> list[int]:
-        """Ids that a translation must not contain: the unknown token and the control tokens."""
+        """Return the ids of the unknown token and of every control token but the end token."""
         subwords = self._processor
         special = (i for i in range(len(self)) if subwords.is_control(i) or subwords.is_unknown(i))
         return [i for i in special if i != self.end]
 
     def encode(self, line: str, limit: int | None = None) -> list[int]:
-        """The ids of a cleaned line, without the end token; no more than `limit` of them."""
+        """Return the first `limit` ids of a cleaned line, without the end token."""
         return list(islice(self._ids(line), limit))
 
-    def encode_all(self, lines: Sequence[str], limit: int) -> list[list[int]]:
-        """The same for each line. In one call, SentencePiece is several times as quick."""
+    def encode_all(self, lines: Sequence[str], limit: int | None) -> list[list[int]]:
+        """Encode each line. SentencePiece is several times faster when given them all at once."""
         if self._whole_words or max(map(len, lines)) > _ENCODE_CHARS:
             return [self.encode(line, limit) for line in lines]
         return [ids[:limit] for ids in self._processor.encode(list(lines), num_threads=2)]
 
-    def encode_parts(self, line: str, limit: int) -> Iterator[Ids]:
-        """The line as sentences of at most `limit` tokens and an end token each.
+    def encode_parts(self, line: str, limit: int) -> Iterator[list[int]]:
+        """Yield the ids of a line in parts of at most `limit`.
 
-        A long line is cut after a sentence if one ends late enough, or else between words.
+        A long line is split after a sentence if one ends late enough, or else between words.
         """
         ids, pending = self._ids(line), list[int]()
         while pending := pending + list(islice(ids, limit + 1 - len(pending))):
             split = len(pending) if len(pending) <= limit else self._best_split(pending)
-            yield self.closed(pending[:split])
+            yield pending[:split]
             pending = pending[split:]
 
-    def closed(self, ids: Sequence[int]) -> Ids:
-        return np.array([*ids, self.end], np.int32)
+    def add_special_tokens(self, ids: Sequence[int]) -> list[int]:
+        return [*ids, self.end]
 
     def decode(self, ids: Sequence[int]) -> str:
         return clean(self._processor.decode(list(ids)))

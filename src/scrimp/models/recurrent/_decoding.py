@@ -11,7 +11,7 @@ from scrimp.models.recurrent._layout import TimeMajor
 from scrimp.models.recurrent._model import Recurrent
 from scrimp.ops._compute import Compute
 from scrimp.ops.recurrent._cells import CELLS
-from scrimp.text._vocabulary import Ids
+from scrimp.text._tokenizer import Ids
 
 
 class RecurrentDecoding:

@@ -8,7 +8,7 @@ from torch import Tensor
 from scrimp.memory._arena import Arena
 from scrimp.ops._dropout import KeyedDropout
 from scrimp.ops.recurrent._sweep import step_rows
-from scrimp.text._vocabulary import Ids
+from scrimp.text._tokenizer import Ids
 
 
 class TimeMajor:

@@ -22,7 +22,7 @@ from scrimp.ops._dropout import KeyedDropout
 from scrimp.ops._geometry import padded_width
 from scrimp.ops.recurrent._cells import CELLS, CellWeights, State
 from scrimp.ops.recurrent._sweep import ArenaSweep, running
-from scrimp.text._vocabulary import Ids
+from scrimp.text._tokenizer import Ids
 
 # Maps the gradient of a result to the gradient of its input.
 Backward = Callable[[Tensor], Tensor]

@@ -15,7 +15,7 @@ from scrimp.models.transformer._model import Transformer
 from scrimp.ops._attention import probabilities
 from scrimp.ops._compute import Compute
 from scrimp.ops._geometry import padded_width
-from scrimp.text._vocabulary import Ids
+from scrimp.text._tokenizer import Ids
 
 
 class Decoding:

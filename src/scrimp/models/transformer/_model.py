@@ -26,7 +26,7 @@ from scrimp.ops._dropout import KeyedDropout
 from scrimp.ops._embeddings import Embedding
 from scrimp.ops._packing import Packing
 from scrimp.ops._weights import Weights
-from scrimp.text._vocabulary import Ids
+from scrimp.text._tokenizer import Ids
 
 _BLOCKS: dict[str, type[Block]] = {
     "self_attention": SelfAttention,

@@ -22,6 +22,7 @@ from scrimp.translation.config._config import (
 from scrimp.translation.config._text_files import TextFiles
 
 FORMAT_VERSION = 3
+NATIVE = "native"  # the backend of a run whose file names none
 
 # tomllib takes quadratic time and memory in the parts of a dotted key.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
@@ -42,7 +43,6 @@ def config_from(file: Path | None, flags: dict[str, Any]) -> TrainConfig:
 def given_settings(file: Path | None, flags: dict[str, Any]) -> dict[str, Any]:
     """The file's settings, if there is one, with the flags on top."""
     settings = _read_settings(file) if file else {}
-    settings.pop("format_version", None)
     for name in flags:
         for replaced in _ALSO_REPLACES.get(name, ()):
             settings.pop(replaced, None)
@@ -52,9 +52,10 @@ def given_settings(file: Path | None, flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
-    """Checked settings by field name, and `format_version` if the file has one."""
+    """Return the file's settings by field name, each checked."""
     text, table = _parse(path)
-    version = table.get("format_version", FORMAT_VERSION)
+    version = table.pop("format_version", FORMAT_VERSION)
+    table.pop("backend", None)
     if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
         raise InputError(
             f"{path} has format_version {version!r}, but this scrimp reads up to "
@@ -70,7 +71,7 @@ def _read_settings(path: Path) -> dict[str, Any]:
                 raise InputError(f"{key} is given twice. Remove one.")
             if name in _NAMES:
                 check_setting(name, value)
-            elif key != "format_version":
+            else:
                 close = difflib.get_close_matches(name[:60].lower(), _NAMES, n=1)
                 hint = f"Did you mean {close[0]}?" if close else "See scrimp train --help."
                 raise InputError(f"{key[:60]!r} is not a setting. {hint}")
@@ -83,9 +84,11 @@ def _read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def to_toml(config: TrainConfig, files: TextFiles) -> str:
+def to_toml(config: TrainConfig, files: TextFiles, backend: str = NATIVE) -> str:
     """Paths are made absolute, so that the file holds from any working directory."""
-    lines = [f"format_version = {FORMAT_VERSION}"]
+    lines = [f"format_version = {FORMAT_VERSION}"] + [f'backend = "{backend}"'] * (
+        backend != NATIVE
+    )
     for name in _NAMES:
         value = getattr(config, name)
         if name == "mono":
@@ -100,6 +103,10 @@ def to_toml(config: TrainConfig, files: TextFiles) -> str:
             written = json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
             lines.append(f"{name} = {written}")
     return "\n".join([*lines, ""])
+
+
+def backend_in(path: Path) -> str:
+    return str(_parse(path)[1].get("backend", NATIVE))
 
 
 def _parse(path: Path) -> tuple[str, dict[str, Any]]:

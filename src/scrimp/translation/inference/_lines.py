@@ -10,8 +10,10 @@ from scrimp.planner._planner import Limits
 from scrimp.search._settings import GREEDY, SearchSettings
 from scrimp.text._reading import clean, windows
 from scrimp.text._sources import Direction
-from scrimp.text._vocabulary import Ids, Vocabulary
-from scrimp.translation.backends.native._engine import Engine
+from scrimp.text._tokenizer import Ids, sentence
+from scrimp.translation.backends._protocols import (
+    Backend,
+)
 
 _log = logging.getLogger("scrimp")
 
@@ -22,15 +24,10 @@ class Hypothesis(NamedTuple):
 
 
 class LineTranslator:
-    def __init__(
-        self, engine: Engine, vocabulary: Vocabulary, limits: Limits, length_ratio: float
-    ) -> None:
+    def __init__(self, backend: Backend, limits: Limits, length_ratio: float) -> None:
         """`length_ratio` is target tokens for each source token in the training text."""
-        self.engine = engine
-        self.vocabulary = vocabulary
-        self.limits = limits
-        self.length_ratio = length_ratio
-        self._banned = vocabulary.banned_ids()
+        self.backend, self.limits, self.length_ratio = backend, limits, length_ratio
+        self._banned = backend.tokenizer.banned_ids()
 
     def greedy(self, lines: list[str], direction: Direction) -> list[str]:
         return [found[0].text for found in self.search(lines, direction, GREEDY)]
@@ -46,28 +43,31 @@ class LineTranslator:
         found: list[list[list[Hypothesis]]] = [[] for _ in lines]  # of each part of each line
         # A very long line fills several windows, so that its tokens are never all held at once.
         weight = 3 * search.n_best
-        for parts in windows(self._parts(lines, first_line), lambda part: weight * len(part[1])):
+        decode = self.backend.tokenizer.side(direction[1], target=True).decode
+        encoded = self._parts(lines, direction[0], first_line)
+        for parts in windows(encoded, lambda part: weight * len(part[1])):
             order = sorted(range(len(parts)), key=lambda place: len(parts[place][1]))
             sources = [parts[place][1] for place in order]
             steps = [self._most_steps(len(source)) for source in sources]
-            end = self.vocabulary.end
-            results = self.engine.search(sources, direction, steps, search, end, self._banned)
+            results = self.backend.search(sources, direction, steps, search, self._banned)
             for place, scored in sorted(zip(order, results, strict=True)):
-                texts = [Hypothesis(self.vocabulary.decode(ids), score) for score, ids in scored]
+                texts = [Hypothesis(decode(ids), score) for score, ids in scored]
                 found[parts[place][0]].append(texts)
         return [_joined(parts) if parts else [Hypothesis("", 0.0)] for parts in found]
 
-    def _parts(self, lines: list[str], first_line: int | None) -> Iterator[tuple[int, Ids]]:
+    def _parts(
+        self, lines: list[str], language: str, first: int | None
+    ) -> Iterator[tuple[int, Ids]]:
         """What is searched, each with the index of its line."""
-        limit = self.limits.searched - 1
+        limit, side = self.limits.searched - 1, self.backend.tokenizer.side(language, target=False)
         for index, line in enumerate(lines):
-            for place, part in enumerate(self.vocabulary.encode_parts(clean(line), limit)):
-                if place == 1 and first_line is not None:
+            for place, part in enumerate(side.encode_parts(clean(line), limit)):
+                if place == 1 and first is not None:
                     _log.warning(
-                        f"Input line {first_line + index} has more than {limit} tokens, "
+                        f"Input line {first + index} has more than {limit} tokens, "
                         "so it is translated in parts, which are then joined."
                     )
-                yield index, part
+                yield index, sentence(side, part)
 
     def _most_steps(self, source_length: int) -> int:
         expected = max(1.0, self.length_ratio) * source_length

@@ -5,26 +5,20 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
-import torch
-
+from scrimp.checkpoint._saving import load
 from scrimp.errors import InputError
 from scrimp.memory._devices import get_device, working_on
-from scrimp.memory._sizes import MIB, Size, budget_bytes, budget_too_small
-from scrimp.models._architectures import build_model, footprint_of
-from scrimp.planner._plan import Plan
-from scrimp.planner._planner import Limits, plan_search
+from scrimp.memory._sizes import MIB, Size
 from scrimp.search._settings import SearchSettings
 from scrimp.text._reading import LONGEST_LINE, windows
 from scrimp.text._sources import Direction, FileName
-from scrimp.text._vocabulary import Vocabulary
-from scrimp.translation.backends.native._calibration import calibrate
-from scrimp.translation.backends.native._engine import Engine
-from scrimp.translation.backends.native._trained import load_weights, pick_direction
+from scrimp.translation.backends._registry import BACKENDS, backend_of
 from scrimp.translation.config._config import (
     check_setting,
 )
+from scrimp.translation.inference._directions import pick_direction
 from scrimp.translation.inference._lines import Hypothesis, LineTranslator
-from scrimp.translation.run._folder import RunFolder
+from scrimp.translation.run._folder import FOREIGN_FILE, RunFolder
 
 _HYPOTHESIS_BYTES = 16  # for each character of the input
 
@@ -49,25 +43,19 @@ class Translator:
         """`held` is what the caller needs for its text."""
         check_setting("threads", threads)
         self._held = held
-        config = (run := folder.read_run()).config
-        folder.require_model()
-        vocabulary_model = Vocabulary.read_model(folder.vocab)
+        run = folder.read_run()
+        ratio = folder.model_metadata().get("length_ratio")
         self.directions = run.objectives.directions
         self.source_language, self.target_language = self.directions[0]
         self._device, self._threads = get_device(device), threads
-        self._limits = Limits.for_max_len(config.max_len)
         self._busy = threading.Lock()  # two searches at once would need two workspaces
         with working_on(self._device, threads):
-            self._machine = calibrate(config, self._device, torch.float32, training=False)
-            self.budget_bytes = budget_bytes(memory, self._device.available_bytes)
-            vocabulary = Vocabulary(vocabulary_model, config.tokens)
-            spec = run.spec(len(vocabulary))
-            self._footprint = footprint_of(spec, torch.float32)
-            plan = self._plan(SearchSettings(beam))
-            model = build_model(spec, self._device.torch, torch.float32, trainable=False)
-            ratio = load_weights(folder, model)
-        engine = Engine(model, plan, self._device)
-        self._lines = LineTranslator(engine, vocabulary, self._limits, ratio)
+            build = BACKENDS[backend_of(folder)].load().inference
+            self._backend = build(run, folder, self._device, memory, SearchSettings(beam), held)
+            load(folder.model, self._backend.weights(), self._backend.ranks, FOREIGN_FILE)
+        self.budget_bytes = self._backend.memory().budget_bytes
+        ratio = ratio if isinstance(ratio, float) and 0 < ratio < 2**17 else 1.0
+        self._lines = LineTranslator(self._backend, run.limits, ratio)
 
     @classmethod
     def load(
@@ -119,24 +107,13 @@ class Translator:
         direction = pick_direction(self.directions, source, target, ("source=", "target="))
         return chain.from_iterable(translate_blocks(self, [_checked(lines)], direction, search))
 
-    def _plan(self, search: SearchSettings, longest_line: int = 0) -> Plan:
-        lists = max(0, _HYPOTHESIS_BYTES * (search.n_best - 1) * longest_line - MIB)
-        beam, text_bytes = search.beam, self._held + lists
-        plan = plan_search(
-            self._footprint, self._machine, self.budget_bytes, self._limits, beam, text_bytes
-        )
-        if not plan.fits:
-            subject, least = f"Translating with a beam of {beam}", plan.minimum_bytes
-            details = [f"A smaller {'--n-best' if lists else '--beam'} needs less."] * (beam > 1)
-            raise budget_too_small(subject, least, self.budget_bytes, *details, flag=True)
-        return plan
-
     def _translate(
         self, lines: list[str], direction: Direction, search: SearchSettings, first: int
     ) -> list[list[Hypothesis]]:
         """`first` is the number of the first line."""
         with self._busy, working_on(self._device, self._threads):
-            self._lines.engine.replan(self._plan(search, max(map(len, lines))))
+            lists = _HYPOTHESIS_BYTES * (search.n_best - 1) * max(map(len, lines))
+            self._backend.make_room(search, self._held + max(0, lists - MIB))
             return self._lines.search(lines, direction, search, first)
 
 

@@ -70,8 +70,8 @@ class Inputs:
     learning: Learning
 
 
-def examine(run: ResolvedRun, saved_vocab: Path | None = None) -> Inputs:
-    """Check the run's text in one pass, and read or learn its vocabulary."""
+def examine(run: ResolvedRun, saved_vocab: Path | None = None, *, learn: bool = True) -> Inputs:
+    """Check the run's text in one pass, and read or, with `learn`, learn its vocabulary."""
     config, objectives, files = run.config, run.objectives, run.files.by_setting
     if config.train or config.mono:
         objectives.validation()
@@ -85,7 +85,11 @@ def examine(run: ResolvedRun, saved_vocab: Path | None = None) -> Inputs:
     vocabulary = Vocabulary.read_model(given) if given else None
     tune_allocator()
     start, after_torch = _host.resident_bytes(), "torch" in sys.modules
-    share = 0 if given else SAMPLE_CHARS // max(1, len(files["train"]) + len(files["mono"]))
+    share = (
+        0
+        if given or not learn
+        else SAMPLE_CHARS // max(1, len(files["train"]) + len(files["mono"]))
+    )
     held_out = run.files.valid.survey()
     pairs = run.files.train.survey(share)
     columns = (file.as_one_column(run.files.reading) for file in files["mono"])
@@ -99,7 +103,7 @@ def examine(run: ResolvedRun, saved_vocab: Path | None = None) -> Inputs:
 
     key = config.tokens, config.vocab_size, *(found.fingerprint for found in surveys)
     vocabulary, added = vocabulary or _learned.get(key), [0, 0]
-    if surveys and vocabulary is None:
+    if learn and surveys and vocabulary is None:
         vocabulary, added = _learn(config, [x for found in surveys for x in found.sample], start)
         if vocabulary:
             _learned.clear()

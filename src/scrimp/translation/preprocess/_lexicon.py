@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from scrimp.data._corpus import Corpus
 from scrimp.memory._sizes import KIB, MIB
 from scrimp.ops._geometry import spans
-from scrimp.text._vocabulary import Vocabulary
+from scrimp.text._tokenizer import Tokenizer
 
 Floats = NDArray[np.float32]
 Places = NDArray[np.intp]
@@ -52,12 +52,12 @@ class _Profile:
     spelling: Floats
 
 
-def match_subwords(first: Corpus, second: Corpus, vocabulary: Vocabulary) -> list[list[list[int]]]:
+def match_subwords(first: Corpus, second: Corpus, tokenizer: Tokenizer) -> list[list[list[int]]]:
     """For each language: some of its pieces, and the best match of each in the other."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # so that neither the memory nor the result depends on them
     try:
-        a, b = _profile(first, vocabulary), _profile(second, vocabulary)
+        a, b = _profile(first, tokenizer), _profile(second, tokenizer)
         anchors = _seeds(a, b)
         if not len(anchors[0]):
             return [[[], []], [[], []]]
@@ -68,7 +68,7 @@ def match_subwords(first: Corpus, second: Corpus, vocabulary: Vocabulary) -> lis
         forth, back = _best_matches(a, b, anchors, _SUBWORDS)
     finally:
         torch.set_num_threads(threads)
-    return [_trusted(a, b, forth, back, vocabulary), _trusted(b, a, back, forth, vocabulary)]
+    return [_trusted(a, b, forth, back, tokenizer), _trusted(b, a, back, forth, tokenizer)]
 
 
 def subword_counts(corpus: Corpus, vocab_size: int, tokens: int) -> NDArray[np.int64]:
@@ -79,10 +79,10 @@ def subword_counts(corpus: Corpus, vocab_size: int, tokens: int) -> NDArray[np.i
     return counts
 
 
-def _profile(corpus: Corpus, vocabulary: Vocabulary) -> _Profile:
-    counts = subword_counts(corpus, len(vocabulary), _SAMPLE_TOKENS)
+def _profile(corpus: Corpus, tokenizer: Tokenizer) -> _Profile:
+    counts = subword_counts(corpus, len(tokenizer), _SAMPLE_TOKENS)
     subwords = np.argsort(-counts, kind="stable")[: min(_SUBWORDS, int((counts >= 2).sum()))]
-    place = np.full(len(vocabulary), _SUBWORDS)
+    place = np.full(len(tokenizer), _SUBWORDS)
     place[subwords] = np.arange(len(subwords))
     near = np.zeros((3, len(subwords), min(_NEIGHBOURS, len(subwords))), np.float32)
 
@@ -106,7 +106,7 @@ def _profile(corpus: Corpus, vocabulary: Vocabulary) -> _Profile:
             by_chance = channel[rows].sum(1, keepdims=True) * shares
             channel[rows] = np.log1p(channel[rows] / (by_chance + 1))
     frequency = np.log(counts[subwords] / counts.sum()).astype(np.float32)
-    spelling = _bigrams([vocabulary.subword(int(subword)) for subword in subwords])
+    spelling = _bigrams([tokenizer.subword(int(subword)) for subword in subwords])
     return _Profile(subwords, counts[subwords], frequency, near.astype(np.float16), spelling)
 
 
@@ -171,11 +171,11 @@ def _prior(a: _Profile, b: _Profile, rows: slice, columns: slice) -> Floats:
 
 
 def _trusted(
-    a: _Profile, b: _Profile, forth: Places, back: Places, vocabulary: Vocabulary
+    a: _Profile, b: _Profile, forth: Places, back: Places, tokenizer: Tokenizer
 ) -> list[list[int]]:
     pairs = np.stack([a.subwords, b.subwords[forth]])
     sure = (back[forth] == np.arange(len(forth))) | (a.counts >= _COMMON)
-    sure &= (pairs[0] != pairs[1]) & (pairs != vocabulary.end).all(0)
+    sure &= (pairs[0] != pairs[1]) & (pairs != tokenizer.end).all(0)
     return list(pairs[:, sure].tolist())
 
 

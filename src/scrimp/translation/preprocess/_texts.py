@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from scrimp.data._corpus import Corpus
 from scrimp.errors import InputError
-from scrimp.text._vocabulary import Vocabulary
+from scrimp.text._tokenizer import Tokenizer, sides_of
 from scrimp.translation.config._objectives import Route
 from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.preprocess._inputs import Inputs
@@ -24,9 +24,9 @@ _ROUND_TRIP_TOKENS = 3000
 
 class Texts:
     def __init__(
-        self, run: ResolvedRun, inputs: Inputs, vocabulary: Vocabulary, folder: Path
+        self, run: ResolvedRun, inputs: Inputs, tokenizer: Tokenizer, folder: Path
     ) -> None:
-        self._objectives, self._vocabulary = run.objectives, vocabulary
+        self._objectives, self._tokenizer = run.objectives, tokenizer
         marks, routes = inputs.fingerprints, self._objectives.texts
         config, files = run.config, run.files.by_setting
         languages = [file.language for file in (*files["train"], *files["mono"])]
@@ -36,7 +36,7 @@ class Texts:
             stem = folder / ("train" if len(routes) == 1 else "+".join(route))
             text, mark = self._objectives.text(route), json.dumps([*origin, config.max_len, route])
             corpus = Corpus.load(stem, mark) or Corpus.build(
-                stem, mark, text, vocabulary, config.max_len
+                stem, mark, text, sides_of(tokenizer, route), config.max_len
             )
             if not corpus.counts.pairs:
                 raise InputError(
@@ -51,7 +51,7 @@ class Texts:
         found: Lexicons = {}
         for a, b in self._objectives.round_trips:
             if (b,) in self.corpora and f"{a} {b}" not in found:
-                matches = match_subwords(self.corpora[a,], self.corpora[b,], self._vocabulary)
+                matches = match_subwords(self.corpora[a,], self.corpora[b,], self._tokenizer)
                 found[f"{a} {b}"], found[f"{b} {a}"] = matches
         return found
 
@@ -60,15 +60,15 @@ class Texts:
 
         If it could, copying its input would be the easiest way to make the round trip.
         """
-        size = len(self._vocabulary)
+        size = len(self._tokenizer)
         counts: dict[str, NDArray[np.int64]] = {}
         for (*_, target), corpus in self.corpora.items() if languages else ():
             counts[target] = counts.get(target, 0) + subword_counts(corpus, size, _COUNTED_TOKENS)
         shares = {name: found / found.sum() for name, found in counts.items()}
         least = _FOREIGN * np.max([np.zeros(size), *shares.values()], axis=0)
-        least[self._vocabulary.end] = 0
+        least[self._tokenizer.end] = 0
         return [np.flatnonzero(shares.get(name, least) < least).tolist() for name in languages]
 
     def round_trip_lines(self, language: str) -> list[str]:
         blocks = self.corpora[language,].sample(_ROUND_TRIP_TOKENS)
-        return [self._vocabulary.decode(ids[:-1].tolist()) for block in blocks for ids in block]
+        return [self._tokenizer.decode(ids[:-1].tolist()) for block in blocks for ids in block]

@@ -13,7 +13,7 @@ from typing import Any
 
 from scrimp.checkpoint._tensor_file import DamagedFile, read_metadata
 from scrimp.errors import InputError
-from scrimp.translation.config._config_file import config_from, to_toml
+from scrimp.translation.config._config_file import backend_in, config_from, to_toml
 from scrimp.translation.config._resolve import ResolvedRun, resolve
 from scrimp.utils._files import PARTIAL_SUFFIX, write_whole, writing_to
 from scrimp.utils._locking import locked
@@ -90,6 +90,9 @@ class RunFolder:
             )
         return resolve(config_from(self.config, {}))
 
+    def backend_name(self) -> str:
+        return backend_in(self.config)
+
     def require_model(self) -> None:
         if not self.model.is_file():
             raise InputError(
@@ -125,11 +128,14 @@ class RunFolder:
             )
         return progress
 
-    def begin(self, run: ResolvedRun, vocabulary: bytes, progress: Progress) -> None:
+    def begin(
+        self, run: ResolvedRun, backend: str, files: dict[str, bytes], progress: Progress
+    ) -> None:
         """Write what a run starts from, and drop what a kill left after its last checkpoint."""
-        settings = to_toml(run.config, run.files)
+        settings = to_toml(run.config, run.files, backend)
         write_whole(self.config, settings.encode(errors="replace"))  # marks the folder as ours
-        write_whole(self.vocab, vocabulary)
+        for name, contents in files.items():
+            write_whole(self.path / name, contents)
         with writing_to(self.path):
             for folder in (self.path, self.checkpoints, self.corpus):
                 folder.mkdir(exist_ok=True)

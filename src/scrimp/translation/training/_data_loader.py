@@ -15,8 +15,11 @@ from scrimp.distributed._group import Ranks
 from scrimp.planner._planner import longest_back_translation
 from scrimp.search._settings import GREEDY
 from scrimp.text._sources import Direction
-from scrimp.text._vocabulary import Ids, Vocabulary
-from scrimp.translation.backends.native._engine import Engine, Task
+from scrimp.text._tokenizer import Ids, Tokenizer, sentence
+from scrimp.translation.backends._protocols import (
+    Backend,
+    Task,
+)
 from scrimp.translation.config._objectives import Objective
 from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.preprocess._texts import Lexicons, Texts
@@ -32,12 +35,12 @@ class DataLoader:
         run: ResolvedRun,
         texts: Texts | None,
         lexicons: Lexicons,
-        vocabulary: Vocabulary,
+        tokenizer: Tokenizer,
         ranks: Ranks,
     ) -> None:
         """Only the leader has `texts`."""
         config = run.config
-        self._config, self._vocabulary, self._ranks = config, vocabulary, ranks
+        self._config, self._tokenizer, self._ranks = config, tokenizer, ranks
         self._objectives = objectives = run.objectives.all
         self._swaps = {tuple(key.split()): self._table(*pair) for key, pair in lexicons.items()}
         facts = None
@@ -54,12 +57,12 @@ class DataLoader:
         written = list(dict.fromkeys(each.generated[1] for each in objectives if each.generated))
         foreign = ranks.broadcast(texts and texts.foreign_subwords(written))
         self._banned = {
-            language: np.array(vocabulary.banned_ids() + subwords, np.int64)
+            language: np.array(tokenizer.banned_ids() + subwords, np.int64)
             for language, subwords in zip(written, foreign, strict=True)
         }
         if any(each.denoises for each in objectives):
             rates = config.word_shuffle or 0, config.word_dropout or 0, config.word_blank or 0
-            self._noise = Noise(*rates, vocabulary.blank, vocabulary.word_starts())
+            self._noise = Noise(*rates, tokenizer.blank, tokenizer.word_starts())
 
     @property
     def length_ratio(self) -> float:
@@ -68,9 +71,9 @@ class DataLoader:
         return max((counts.target_tokens / counts.source_tokens for counts in pairs), default=1.0)
 
     @contextmanager
-    def reading(self, first_step: int, engine: Engine) -> Iterator[Iterator[dict[str, Task]]]:
+    def reading(self, first_step: int, backend: Backend) -> Iterator[Iterator[dict[str, Task]]]:
         """Back-translation happens as each update is taken, with the weights as they are then."""
-        ranks, device = self._ranks, engine.device.torch
+        ranks, device = self._ranks, backend.device.torch
         packed = (
             [self._batch(index, step).to_bytes() for index in self._active(step)]
             for step in count(first_step)
@@ -87,7 +90,7 @@ class DataLoader:
                     Batch.from_bytes(ranks.broadcast_bytes(data)),
                 )
                 if objective.generated:
-                    batch = self._back_translated(batch, objective.generated, engine)
+                    batch = self._back_translated(batch, objective.generated, backend)
                 direction = self._direction(objective, step)
                 found[objective.name] = Task(batch, direction, objective.weight.at(step))
             return found
@@ -118,14 +121,14 @@ class DataLoader:
             batch = replace(batch, sources=[self._swaps[target, source][s] for s in batch.sources])
         return self._noise.applied(batch, (self._config.seed, step))
 
-    def _back_translated(self, batch: Batch, direction: Direction, engine: Engine) -> Batch:
+    def _back_translated(self, batch: Batch, direction: Direction, backend: Backend) -> Batch:
         limits = [longest_back_translation(len(source) - 1) for source in batch.sources]
-        end, banned = self._vocabulary.end, self._banned[direction[1]]
-        found = engine.search(batch.sources, direction, limits, GREEDY, end, banned)
-        return replace(batch, sources=[self._vocabulary.closed(ids) for ((_, ids),) in found])
+        banned, side = self._banned[direction[1]], self._tokenizer.side(direction[1], target=False)
+        found = backend.search(batch.sources, direction, limits, GREEDY, banned)
+        return replace(batch, sources=[sentence(side, ids) for ((_, ids),) in found])
 
     def _table(self, subwords: list[int], matches: list[int]) -> Ids:
         """Each piece's match, or the piece itself."""
-        table = np.arange(len(self._vocabulary), dtype=np.int32)
+        table = np.arange(len(self._tokenizer), dtype=np.int32)
         table[subwords] = matches
         return table

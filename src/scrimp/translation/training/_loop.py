@@ -3,16 +3,18 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from scrimp.checkpoint._saving import Saved, load, save
-from scrimp.optim._optimizer import Optimizer
+from scrimp.checkpoint._saving import load, save
 from scrimp.optim._schedule import Schedule
 from scrimp.optim._skipping import report_skipped
-from scrimp.translation.backends.native._engine import Engine, Task
+from scrimp.translation.backends._protocols import (
+    Task,
+    Trainable,
+    Update,
+)
 from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.run._folder import FOREIGN_FILE, Progress, RunFolder
 from scrimp.translation.training._data_loader import DataLoader
@@ -26,8 +28,7 @@ class Loop:
     def __init__(
         self,
         run: ResolvedRun,
-        engine: Engine,
-        optimizer: Optimizer,
+        backend: Trainable,
         loader: DataLoader,
         validation: Validation,
         folder: RunFolder,
@@ -37,34 +38,36 @@ class Loop:
         config = run.config
         assert config.lr is not None
         self._config, self._loader, self._validation = config, loader, validation
-        self._engine, self._optimizer = engine, optimizer
         self._folder, self._progress, self._on_event = folder, progress, on_event
-        self._weights, self._ranks = engine.model.weights, engine.ranks
+        self._backend, self._ranks, self._budget = (
+            backend,
+            backend.ranks,
+            backend.memory().budget_bytes,
+        )
         self.total = run.total_updates(loader.per_epoch)
         self._schedule = Schedule(config.lr, config.warmup, config.cooldown, self.total)
         self._clock_start = time.monotonic() - progress.seconds
         self._unsaved = False
         if progress.step:
-            load(folder.last_checkpoint or folder.path, self._state(), self._ranks, FOREIGN_FILE)
-            self._weights.refresh_operands()
-            self._optimizer.steps = progress.optimizer_steps
+            load(folder.last_checkpoint or folder.path, backend.state(), self._ranks, FOREIGN_FILE)
+            backend.after_load(progress.optimizer_steps)
             self._publish()  # in case the kill came between the checkpoint and the model
 
     def run(self, stop: StopRequest) -> str | None:
         """Train until a limit is reached and return its name, or None if asked to stop."""
         config, progress = self._config, self._progress
-        with self._loader.reading(progress.step + 1, self._engine) as updates:
+        with self._loader.reading(progress.step + 1, self._backend) as updates:
             while True:
                 validating = bool(self._validation) and progress.validated_step < progress.step
                 scheduled = progress.step % config.valid_every == 0
                 stopping, limit = self._agree(stop)
                 if validating and (scheduled or limit) and not stopping:
-                    with self._model_weights():
+                    with self._backend.ema_weights():
                         self._validate(stop, counts_for_patience=scheduled)
                     self._save()
                     stopping, limit = self._agree(stop)
                 if limit and self._unsaved and not self._validation:
-                    with self._model_weights():
+                    with self._backend.ema_weights():
                         progress.samples = self._validation.samples()
                 if limit or stopping or progress.step % config.save_every == 0:
                     self._save()
@@ -88,19 +91,13 @@ class Loop:
         return None
 
     def _update(self, updates: Iterator[dict[str, Task]]) -> None:
-        config, progress = self._config, self._progress
-        started, step = time.perf_counter(), progress.step + 1
+        progress, started, step = self._progress, time.perf_counter(), self._progress.step + 1
         named, rate = next(updates), self._schedule.rate(step)
-        tasks, key = list(named.values()), (config.seed, step)
-        losses, norm = [], 0.0
-        if tasks:  # every weight may be 0 for a while
-            losses = self._engine.compute_gradients(
-                tasks, config.dropout, key, config.label_smoothing
-            )
-            norm = self._optimizer.step(rate)
-        self._weights.refresh_operands()
+        tasks = list(named.values())  # none, while every objective has a weight of 0
+        losses, norm = self._backend.update(tasks, step, rate) if tasks else Update([], 0.0)
         skipped = not math.isfinite(norm)
-        progress.step, progress.optimizer_steps = step, self._optimizer.steps
+        progress.step = step
+        progress.optimizer_steps += bool(tasks) and not skipped
         progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
         self._unsaved = True
         self._record(
@@ -140,10 +137,10 @@ class Loop:
     def _save(self) -> None:
         if self._unsaved:
             self._progress.seconds = self._seconds()
-            self._progress.memory_parts = self._memory_parts()
+            self._progress.memory_parts = self._backend.memory().parts
             self._progress.log_bytes = self._folder.sync_log() if self._ranks.is_rank_zero else 0
             path = self._folder.checkpoint(self._progress.step)
-            save(path, self._state(), {"progress": asdict(self._progress)}, self._ranks)
+            save(path, self._backend.state(), {"progress": asdict(self._progress)}, self._ranks)
             if self._ranks.is_rank_zero:
                 self._folder.drop_checkpoints_before(path)
             self._publish()
@@ -154,45 +151,14 @@ class Loop:
         step, best = self._progress.step, self._progress.best
         if best is None or best["step"] == step:
             metadata = {"step": step, "length_ratio": self._loader.length_ratio}
-            with self._model_weights():
-                save(self._folder.model, self._weights.saved(), metadata, self._ranks)
-
-    @contextmanager
-    def _model_weights(self) -> Iterator[None]:
-        """Put the weights that are validated and published in place of those that are trained."""
-        self._swap_ema()
-        yield
-        self._swap_ema()  # not after a failure, which ends the run and saves nothing
-
-    def _swap_ema(self) -> None:
-        if self._optimizer.ema:
-            self._optimizer.ema.swap()
-            self._weights.refresh_operands()
-
-    def _memory_parts(self) -> dict[str, list[int]]:
-        """Predicted and measured. What cannot be measured alone is the rest of the peak."""
-        engine, (weights, gradients) = self._engine, self._weights.held_bytes()
-        measured = {
-            "runtime": engine.plan.measured_runtime,
-            "weights": weights,
-            "gradients": gradients,
-            "optimizer": self._optimizer.held_bytes(),
-            "workspace": engine.used_bytes,
-        }
-        parts = {name: [engine.plan.parts[name], size] for name, size in measured.items()}
-        rest = engine.plan.predicted_peak_bytes - sum(planned for planned, _ in parts.values())
-        return parts | {
-            "the rest": [rest, max(0, engine.device.peak_bytes() - sum(measured.values()))]
-        }
-
-    def _state(self) -> list[Saved]:
-        return [part.under("weights") for part in self._weights.saved()] + self._optimizer.saved()
+            with self._backend.ema_weights():
+                save(self._folder.model, self._backend.weights(), metadata, self._ranks)
 
     def _record(self, kind: str, **figures: object) -> None:
-        device = self._engine.device
+        device = self._backend.device
         peak, held = map(int, self._ranks.max(device.peak_bytes(), device.held_bytes()))
         event = {"event": kind, "step": self._progress.step, **figures, "peak_bytes": peak}
-        event |= {"held_bytes": held, "budget_bytes": self._engine.plan.budget_bytes}
+        event |= {"held_bytes": held, "budget_bytes": self._budget}
         if self._ranks.is_rank_zero:
             self._folder.append_to_log(event)
         self._on_event(event)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from scrimp.errors import InputError, ScrimpError
 from scrimp.text._sources import absolute_names
+from scrimp.translation.backends._registry import BACKENDS, backend_for, backend_of
 from scrimp.translation.config._config import (
     FILE_LISTS,
     FILES,
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Opening:
     run: ResolvedRun
+    backend: str
     inputs: Inputs
     progress: Progress
     decided: dict[str, Any]  # settings that follow from files, which other machines may not have
@@ -53,12 +55,14 @@ def open_run(config: TrainConfig, folder: RunFolder | None) -> Opening:
     if folder and config.patience and not (config.valid or run.objectives.round_trips):
         raise InputError("--patience counts validations, so it needs --valid SOURCE TARGET.")
     if folder is None or progress is None:
-        inputs = examine(run)
-        return Opening(run, inputs, Progress(fingerprints=inputs.fingerprints), decided)
+        backend = backend_for(run.config)
+        inputs = examine(run, learn=BACKENDS[backend].learns_vocabulary)
+        return Opening(run, backend, inputs, Progress(fingerprints=inputs.fingerprints), decided)
     check_same_settings(run.config, folder)
-    inputs = examine(run, folder.vocab)
+    learn = BACKENDS[backend := backend_of(folder)].learns_vocabulary
+    inputs = examine(run, folder.vocab if learn else None, learn=learn)
     check_same_data(run, inputs, progress, folder)
-    return Opening(run, inputs, progress, decided)
+    return Opening(run, backend, inputs, progress, decided)
 
 
 def broadcast_opening(
@@ -69,10 +73,9 @@ def broadcast_opening(
         if isinstance(found, ScrimpError):
             raise found
     vocabulary = ranks.broadcast_bytes((found and found.inputs.vocabulary) or b"")
-    inputs, progress, decided = ranks.broadcast(
-        found
-        and [asdict(replace(found.inputs, vocabulary=None)), asdict(found.progress), found.decided]
-    )
+    inputs = ranks.broadcast(found and asdict(replace(found.inputs, vocabulary=None)))
+    sent = found and [found.backend, asdict(found.progress), found.decided]
+    backend, progress, decided = ranks.broadcast(sent)
     with ranks.together():
         run = found.run if found else resolve(replace(config, **decided))
     ours = _common_settings(run)
@@ -84,7 +87,7 @@ def broadcast_opening(
                 "Run the same command on every machine."
             )
     inputs |= {"vocabulary": vocabulary or None, "learning": Learning(**inputs["learning"])}
-    return found or Opening(run, Inputs(**inputs), Progress(**progress), decided)
+    return found or Opening(run, backend, Inputs(**inputs), Progress(**progress), decided)
 
 
 def _common_settings(run: ResolvedRun) -> dict[str, str]:

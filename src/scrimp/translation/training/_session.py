@@ -6,28 +6,16 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-import torch
-
 from scrimp.distributed._group import Ranks
 from scrimp.distributed._joining import joined
-from scrimp.distributed._launch import even_split, launch
+from scrimp.distributed._launch import launch
 from scrimp.errors import InputError, ScrimpError
 from scrimp.memory._devices import Device, get_device, working_on
 from scrimp.memory._workspace import workspace
-from scrimp.models._architectures import build_model
-from scrimp.models._spec import Spec
-from scrimp.ops._weights import Weights
-from scrimp.optim._optimizer import Optimizer
-from scrimp.optim._rule import FlatParameters
-from scrimp.sparse._shard import Shard
-from scrimp.text._vocabulary import Vocabulary
-from scrimp.translation.backends.native._engine import Engine
-from scrimp.translation.backends.native._initialising import start_weights
-from scrimp.translation.backends.native._planning import TrainingPlanner
+from scrimp.translation.backends._registry import BACKENDS
 from scrimp.translation.config._config import (
     TrainConfig,
 )
-from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.inference._lines import LineTranslator
 from scrimp.translation.preprocess._texts import Texts
 from scrimp.translation.run._folder import RunFolder
@@ -47,7 +35,8 @@ _log = logging.getLogger("scrimp")
 def plan_session(config: TrainConfig, found: Found) -> dict[str, Any]:
     with _working(config) as (device, ranks):
         opening = broadcast_opening(config, found, ranks)
-        return TrainingPlanner(opening.run, opening.inputs, device, ranks, for_later=True).summary()
+        planner = BACKENDS[opening.backend].load().planner
+        return planner(opening.run, opening.inputs, device, ranks, for_later=True).summary()
 
 
 def run_session(
@@ -57,32 +46,24 @@ def run_session(
         opening = broadcast_opening(config, found, ranks)
         run, config = opening.run, opening.run.config
         inputs, progress = opening.inputs, opening.progress
-        planner = TrainingPlanner(run, inputs, device, ranks, progress.runtime_bytes)
+        make_planner = BACKENDS[opening.backend].load().planner
+        planner = make_planner(run, inputs, device, ranks, progress.runtime_bytes)
         with ranks.together():
-            plan = planner.require_fit()
-        progress.runtime_bytes = plan.parts["runtime"]
-        assert inputs.vocabulary is not None  # with no room to learn it, the plan does not fit
-        vocabulary, texts = Vocabulary(inputs.vocabulary, config.tokens), None
+            progress.runtime_bytes = planner.require_fit()
+        tokenizer, texts = planner.tokenizer, None
         with ranks.together():
             if ranks.is_rank_zero:
-                folder.begin(run, inputs.vocabulary, progress)
-                texts = Texts(run, inputs, vocabulary, folder.corpus)
+                folder.begin(run, opening.backend, tokenizer.files(), progress)
+                texts = Texts(run, inputs, tokenizer, folder.corpus)
         if config.word_swap and not progress.step:
             progress.lexicons = ranks.broadcast(texts and texts.lexicons())
-        loader = DataLoader(run, texts, progress.lexicons, vocabulary, ranks)
+        loader = DataLoader(run, texts, progress.lexicons, tokenizer, ranks)
         device.release_cached()
 
-        spec = run.spec(len(vocabulary))
-        shards = _shards(run, spec, device, ranks)
-        model = build_model(spec, device.torch, planner.dtype, trainable=True, shards=shards)
-        if not progress.step:
-            start_weights(model, run, vocabulary, progress.lexicons, ranks)
-        with ranks.together():
-            optimizer = _optimizer(config, model.weights, planner, ranks)
-        engine = Engine(model, plan, device, ranks)
-        translator = LineTranslator(engine, vocabulary, run.limits, loader.length_ratio)
-        validation = Validation(run.objectives, texts, translator)
-        loop = Loop(run, engine, optimizer, loader, validation, folder, progress, on_event)
+        backend = planner.build(progress.lexicons, resuming=bool(progress.step))
+        translator = LineTranslator(backend, run.limits, loader.length_ratio)
+        validation, memory = Validation(run.objectives, texts, translator), backend.memory()
+        loop = Loop(run, backend, loader, validation, folder, progress, on_event)
         with ranks.together():
             if ranks.is_rank_zero and loop.total:
                 run.objectives.check_active(loop.total)
@@ -97,14 +78,14 @@ def run_session(
                     "corpus": next(iter(texts_read.values())),
                     "texts": texts_read,
                     "examples": inputs.examples,
-                    "vocab_size": spec.vocab_size,
-                    "parameters": plan.footprint.parameters,
+                    "vocab_size": len(tokenizer),
+                    "parameters": memory.parameters,
                     "device": str(device.torch),
                     "ranks": ranks.size,
-                    "precision": planner.precision,
-                    "streams": plan.offloads,
-                    "budget_bytes": plan.budget_bytes,
-                    "predicted_peak_bytes": plan.predicted_peak_bytes,
+                    "precision": memory.precision,
+                    "streams": memory.offloads,
+                    "budget_bytes": memory.budget_bytes,
+                    "predicted_peak_bytes": memory.predicted_peak_bytes,
                 }
             )
             try:
@@ -118,7 +99,7 @@ def run_session(
             write_report(folder, progress)
         except InputError as error:  # no reason to fail a run that is trained and saved
             _log.warning(f"No report was written. {error}")
-    peak, budget = device.peak_bytes(), plan.budget_bytes
+    peak, budget = device.peak_bytes(), memory.budget_bytes
     return TrainResult(folder.path, progress.step, limit, progress.best, peak, budget)
 
 
@@ -132,26 +113,3 @@ def _working(config: TrainConfig) -> Iterator[tuple[Device, Ranks]]:
     device = get_device(config.device)
     with working_on(device, config.threads), joined(device) as ranks:
         yield device, ranks
-
-
-def _optimizer(
-    config: TrainConfig, weights: Weights, planner: TrainingPlanner, ranks: Ranks
-) -> Optimizer:
-    return Optimizer(
-        FlatParameters(weights.dense_shapes, weights.values, weights.grads, ranks),
-        weights.shards,
-        config.optimizer,
-        weight_decay=config.weight_decay,
-        clip_norm=config.clip_norm,
-        ema=config.average,
-        offloaded=planner.offload.zeros if planner.plan.offloads else None,
-    )
-
-
-def _shards(run: ResolvedRun, spec: Spec, device: Device, ranks: Ranks) -> dict[str, Shard]:
-    sections = even_split(spec.vocab_size, ranks.size)
-    shards = {}
-    for name, touched in run.sparse_embeddings(spec).items():
-        rows = torch.empty(sections[ranks.rank], spec.dim, dtype=torch.float32, device=device.torch)
-        shards[name] = Shard(rows, sections, ranks, room=min(touched, len(rows)))
-    return shards

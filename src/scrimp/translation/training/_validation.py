@@ -11,7 +11,7 @@ from scrimp.data._corpus import Batch
 from scrimp.text._metrics import Metrics
 from scrimp.text._reading import windows
 from scrimp.text._sources import Direction
-from scrimp.text._vocabulary import Ids, Vocabulary
+from scrimp.text._tokenizer import Ids, Tokenizer, sentence, sides_of
 from scrimp.translation.config._objectives import Objectives
 from scrimp.translation.inference._lines import LineTranslator
 from scrimp.translation.preprocess._texts import Texts
@@ -27,7 +27,7 @@ class Validation:
         self, objectives: Objectives, texts: Texts | None, translator: LineTranslator
     ) -> None:
         """Only the leader has `texts`."""
-        self._texts, self._translator, self._ranks = texts, translator, translator.engine.ranks
+        self._texts, self._translator, self._ranks = texts, translator, translator.backend.ranks
         self._objectives, self._held_out = objectives, objectives.validation()
         self._round_trips = [] if self._held_out else objectives.round_trips
 
@@ -77,13 +77,13 @@ class Validation:
         """Cross-entropy per token, and greedy BLEU."""
         translator, ranks = self._translator, self._ranks
         metrics = Metrics(direction[1], chrf=False)
-        loss, tokens = 0.0, 0
+        loss, tokens, sides = 0.0, 0, sides_of(translator.backend.tokenizer, direction)
         source = windows(text if ranks.is_rank_zero else (), lambda pair: max(map(len, pair)))
         while pairs := ranks.broadcast(next(source, None)):
             if ranks.max(stop())[0]:
                 return None
-            batch = _scorable(pairs, translator.vocabulary, translator.limits.scored - 1)
-            loss += translator.engine.summed_loss(batch, direction)
+            batch = _scorable(pairs, sides, translator.limits.scored - 1)
+            loss += translator.backend.loss(batch, direction)
             tokens += batch.target_tokens
             hypotheses = translator.greedy([source for source, _ in pairs], direction)
             for hypothesis, (_, reference) in zip(hypotheses, pairs, strict=True):
@@ -103,19 +103,18 @@ class Validation:
         return scores | {"bleu": scores["bleu"] * max(0, 1 - copied / 100), "copied": copied}
 
 
-def _scorable(pairs: list[tuple[str, str]], vocabulary: Vocabulary, limit: int) -> Batch:
-    parts = [part for pair in pairs if all(pair) for part in _parts(pair, vocabulary, limit)]
+def _scorable(pairs: list[tuple[str, str]], sides: list[Tokenizer], limit: int) -> Batch:
+    parts = [part for pair in pairs if all(pair) for part in _parts(pair, sides, limit)]
     parts.sort(key=lambda part: (len(part[1]), len(part[0])))
     return Batch(np.arange(len(parts)), [part[0] for part in parts], [part[1] for part in parts])
 
 
-def _parts(pair: tuple[str, str], vocabulary: Vocabulary, limit: int) -> Iterator[tuple[Ids, Ids]]:
-    """The pair itself or, above the limit, both sides cut into the same number of even parts."""
-    sides = [vocabulary.encode(line) for line in pair]
-    count = max(1, -(-max(map(len, sides)) // limit))
+def _parts(pair: tuple[str, str], sides: list[Tokenizer], limit: int) -> Iterator[list[Ids]]:
+    """Yield the encoded pair. Above `limit`, split both sides into the same number of parts."""
+    encoded = [side.encode_all([line], None)[0] for side, line in zip(sides, pair, strict=True)]
+    count = max(1, -(-max(map(len, encoded)) // limit))
     for index in range(count):
-        source, target = (
-            vocabulary.closed(ids[len(ids) * index // count : len(ids) * (index + 1) // count])
-            for ids in sides
-        )
-        yield source, target
+        yield [
+            sentence(side, ids[len(ids) * index // count : len(ids) * (index + 1) // count])
+            for side, ids in zip(sides, encoded, strict=True)
+        ]

@@ -47,6 +47,10 @@ def operand_dtype(precision: str, device: Device, ranks: Ranks) -> torch.dtype:
     return torch.bfloat16 if bf16 else torch.float32
 
 
+def precision_name(dtype: torch.dtype) -> str:
+    return "fp32" if dtype == torch.float32 else "bf16"
+
+
 def calibrate(
     config: TrainConfig,
     device: Device,
@@ -105,7 +109,7 @@ def _run_miniature(
         ones = [1] * ranks.size  # NCCL makes its buffers for each peer on first use
         ranks.exchange(dense.grads[: ranks.size], ones, ones)
     decoder = start_decoding(model, sentences, 2, 4, compute)
-    beam_search(decoder, compute.arena, [2, 3, 4], SearchSettings(2), end=2, banned=[0])
+    beam_search(decoder, compute.arena, [2, 3, 4], SearchSettings(2), [2], end=2, banned=[0])
     largest(compute.arena.take(2, 256).zero_(), 2)  # the miniature has too few pieces for it
     Metrics("en", chrf=False).add("a b c d", "a b c d")
 

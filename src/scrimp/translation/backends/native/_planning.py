@@ -2,33 +2,39 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from scrimp.distributed._group import Ranks
-from scrimp.distributed._launch import launch, rank_budget
+from scrimp.distributed._launch import even_split, launch, rank_budget
 from scrimp.errors import InputError
 from scrimp.memory._devices import Device
 from scrimp.memory._offload import OffloadStorage
 from scrimp.memory._sizes import MIB, budget_too_small, where_it_goes
-from scrimp.models._architectures import footprint_of
+from scrimp.models._architectures import build_model, footprint_of
 from scrimp.planner._plan import Plan
 from scrimp.planner._planner import plan_training
 from scrimp.planner._state import State
+from scrimp.sparse._shard import Shard
 from scrimp.text._metrics import metric_bytes
-from scrimp.translation.backends.native._calibration import calibrate, operand_dtype
+from scrimp.text._vocabulary import Vocabulary
+from scrimp.translation.backends.native._calibration import calibrate, operand_dtype, precision_name
+from scrimp.translation.backends.native._initialising import start_weights
+from scrimp.translation.backends.native._trainer import NativeTrainer
 from scrimp.translation.config._advice import Advice, advice_lines, as_flags, ideas
 from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.preprocess._inputs import Inputs
 from scrimp.translation.preprocess._lexicon import LEXICON_RESIDUE, lexicon_bytes
+from scrimp.translation.preprocess._texts import Lexicons
 
 _BUILDING = 8 * MIB  # the vocabulary and a block of lines, while they are turned into token ids
 
 
-class TrainingPlanner:
-    """Plans for one run on this machine. Make it inside `working_on`."""
+class NativePlanner:
+    """The `Planner` for scrimp's own architectures. Create it inside `working_on`."""
 
     def __init__(
         self,
@@ -43,7 +49,7 @@ class TrainingPlanner:
         config = run.config
         self.dtype = operand_dtype(config.precision, device, ranks)
         self.offload = OffloadStorage(device, Path(config.out or "."))
-        self._run, self._inputs, self._device, self._ranks = run, inputs, device, ranks.size
+        self._run, self._inputs, self._device, self._ranks = run, inputs, device, ranks
         self._machine = calibrate(
             config,
             device,
@@ -57,12 +63,7 @@ class TrainingPlanner:
         self._budget = rank_budget(config.memory, device.available_bytes, on_host=device.is_host)
         self.plan, self._obstacle = self._plan(run, inputs.vocab_size, ranks.size)
 
-    @property
-    def precision(self) -> str:
-        return "fp32" if self.dtype == torch.float32 else "bf16"
-
     def summary(self) -> dict[str, Any]:
-        """What `scrimp plan --json` prints."""
         plan = self.plan
         found = sorted(self._advice(), key=lambda advice: advice.minimum_bytes)
         lowering = [a for a in found if a.flags and a.minimum_bytes < plan.minimum_bytes]
@@ -73,7 +74,7 @@ class TrainingPlanner:
             "in_memory_bytes": plan.in_memory_bytes,
             "predicted_peak_bytes": plan.predicted_peak_bytes,
             "parameters": plan.footprint.parameters,
-            "precision": self.precision,
+            "precision": precision_name(self.dtype),
             "streams": plan.offloads,
             "no_streaming": self._obstacle,
             "parts": plan.parts,
@@ -81,21 +82,41 @@ class TrainingPlanner:
             "alternatives": [asdict(advice) for advice in found if advice not in lowering],
         }
 
-    def require_fit(self) -> Plan:
+    def require_fit(self) -> int:
         plan = self.plan
         if plan.fits:
-            return plan
+            return plan.parts["runtime"]
         details = where_it_goes(plan.parts), *advice_lines(self.summary())
         raise budget_too_small("This run", plan.minimum_bytes, self._budget, *details, flag=True)
+
+    @cached_property
+    def tokenizer(self) -> Vocabulary:
+        assert self._inputs.vocabulary is not None  # with no room to learn it, nothing fits
+        return Vocabulary(self._inputs.vocabulary, self._run.config.tokens)
+
+    def build(self, lexicons: Lexicons, *, resuming: bool) -> NativeTrainer:
+        run, where, ranks, tokenizer = self._run, self._device.torch, self._ranks, self.tokenizer
+        spec, sizes = run.spec(len(tokenizer)), even_split(len(tokenizer), ranks.size)
+        shards = {}
+        for name, touched in run.sparse_embeddings(spec).items():
+            rows = torch.empty(sizes[ranks.rank], spec.dim, dtype=torch.float32, device=where)
+            shards[name] = Shard(rows, sizes, ranks, room=min(touched, len(rows)))
+        model = build_model(spec, where, self.dtype, trainable=True, shards=shards)
+        if not resuming:
+            start_weights(model, run, tokenizer, lexicons, ranks)
+        trainer = NativeTrainer(model, self.plan, tokenizer, self._device, ranks)
+        with ranks.together():
+            trainer.add_optimizer(run.config, self.offload.zeros if self.plan.offloads else None)
+        return trainer
 
     def _advice(self) -> Iterator[Advice]:
         """Single changes that lower the minimum, with or without streaming."""
         vocab_size = self._inputs.vocab_size
         changed = ideas(self._run.config, self._run.spec(vocab_size))
-        options = {tuple(as_flags(changes)): (changes, self._ranks) for changes in changed}
+        options = {tuple(as_flags(changes)): (changes, self._ranks.size) for changes in changed}
         if self._resuming:  # it is too late to change the model
             options.clear()
-        options[()] = {}, 2 * self._ranks
+        options[()] = {}, 2 * self._ranks.size
         for flags, (changes, ranks) in options.items():
             try:
                 run = self._run.changed(**changes)
@@ -109,7 +130,7 @@ class TrainingPlanner:
     def _plan(self, run: ResolvedRun, vocab_size: int, ranks: int) -> tuple[Plan, str | None]:
         """The plan, and what keeps it from streaming the optimizer's state, if anything does."""
         config, inputs, machine, size = run.config, self._inputs, self._machine, run.batch_size
-        if self._ranks == 1 < ranks:
+        if self._ranks.size == 1 < ranks:
             added = self._device.profile.process_group_bytes
             machine = replace(machine, runtime_bytes=machine.runtime_bytes + added)
         spec = run.spec(vocab_size)

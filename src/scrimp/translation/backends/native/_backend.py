@@ -1,17 +1,16 @@
-"""A model bound to a plan. Callers pass whole batches and never see how they are cut.
+"""A native model bound to a plan, which splits each batch to fit the workspace.
 
-Every rank passes the same batch and gets the same answer. Each works on every Nth sentence, which
-evens out their loads, as batches are sorted by length.
+Each rank works on every Nth sentence. That evens out their loads, as batches are sorted by length.
 """
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import cache
 from typing import TypeVar
 
 from numpy.typing import ArrayLike
 
+from scrimp.checkpoint._saving import Saved
 from scrimp.data._corpus import Batch
 from scrimp.distributed._group import ALONE, Ranks
 from scrimp.errors import ScrimpError
@@ -22,71 +21,56 @@ from scrimp.memory._workspace import workspace
 from scrimp.models._architectures import start_decoding
 from scrimp.models._model import Model
 from scrimp.ops._compute import Compute
-from scrimp.ops._dropout import KeyedDropout
 from scrimp.planner._plan import Plan
 from scrimp.search._beam_search import Scored, beam_search
 from scrimp.search._settings import SearchSettings
 from scrimp.text._sources import Direction
-from scrimp.text._vocabulary import Ids
+from scrimp.text._tokenizer import Ids, Tokenizer
+from scrimp.translation.backends._protocols import (
+    MemoryReport,
+)
+from scrimp.translation.backends.native._calibration import precision_name
 
 _log = logging.getLogger("scrimp")
 _Result = TypeVar("_Result")
 
 
-@dataclass(frozen=True)
-class Task:
-    """One objective's part of an update."""
+class NativeBackend:
+    """The `Backend` for scrimp's own architectures."""
 
-    batch: Batch
-    direction: Direction
-    weight: float
-
-
-class Engine:
-    def __init__(self, model: Model, plan: Plan, device: Device, ranks: Ranks = ALONE) -> None:
-        self.model = model
-        self.plan = plan
-        self.device = device
-        self.ranks = ranks
-        self.used_bytes = 0  # of the workspace, at most
+    def __init__(
+        self, model: Model, plan: Plan, tokenizer: Tokenizer, device: Device, ranks: Ranks = ALONE
+    ) -> None:
+        self.model, self.plan, self.tokenizer = model, plan, tokenizer
+        self.device, self.ranks = device, ranks
+        self._used_bytes = 0  # the most that was ever taken from the workspace
         self._toward = cache(model.toward)
         self._own = slice(ranks.rank, None, ranks.size)
 
+    def weights(self) -> list[Saved]:
+        return self.model.weights.saved()
+
+    def memory(self) -> MemoryReport:
+        plan, measured = self.plan, self._measured_parts()
+        parts = {name: [plan.parts.get(name, 0), size] for name, size in measured.items()}
+        rest = plan.predicted_peak_bytes - sum(planned for planned, _ in parts.values())
+        parts["the rest"] = [rest, max(0, self.device.peak_bytes() - sum(measured.values()))]
+        model = plan.footprint.parameters, precision_name(self.model.dtype), plan.offloads
+        return MemoryReport(plan.budget_bytes, plan.predicted_peak_bytes, parts, *model)
+
+    def _measured_parts(self) -> dict[str, int]:
+        weights, gradients = self.model.weights.held_bytes()
+        held = {"weights": weights, "gradients": gradients, "optimizer": 0}
+        return {"runtime": self.plan.measured_runtime, **held, "workspace": self._used_bytes}
+
     def replan(self, plan: Plan) -> None:
-        """Work to another plan, giving back any workspace that it has no room for."""
+        """Switch to `plan`, and free the workspace if it is larger than that plan allows."""
         self.plan = plan
         scratch = workspace(self.device.torch)
         if scratch.nbytes > plan.workspace_bytes:
             scratch.release()
 
-    def compute_gradients(
-        self, tasks: Sequence[Task], rate: float, dropout_key: tuple[int, ...], smoothing: float
-    ) -> list[float]:
-        """Return each task's mean loss per token, and set the gradients to their weighted sum's.
-
-        Each rank is left with its own part of the dense gradients.
-        """
-
-        def mean_loss(task: Task, compute: Compute, dropout: KeyedDropout | None) -> float:
-            model, batch = self._toward(task.direction), task.batch[self._own]
-            scale = task.weight / task.batch.target_tokens
-            losses = [
-                model.add_gradients(
-                    batch[micro_batch.span], compute, micro_batch, dropout, smoothing, scale
-                )
-                for micro_batch in self.plan.split_for_training(batch.lengths())
-            ]
-            return float(sum(losses)) / task.batch.target_tokens
-
-        def attempt(compute: Compute) -> list[float]:
-            widest = 2 * self.model.spec.dim  # a bidirectional layer's output
-            dropout = KeyedDropout(rate, widest, dropout_key, self.device.torch) if rate else None
-            self.model.weights.zero_gradients()
-            return [mean_loss(task, compute, dropout) for task in tasks]
-
-        return self.ranks.sum(*self._run(attempt))
-
-    def summed_loss(self, batch: Batch, direction: Direction) -> float:
+    def loss(self, batch: Batch, direction: Direction) -> float:
         model, batch = self._toward(direction), batch[self._own]
 
         def attempt(compute: Compute) -> float:
@@ -100,27 +84,27 @@ class Engine:
         sources: list[Ids],
         direction: Direction,
         limits: list[int],
-        search: SearchSettings,
-        end: int,
+        settings: SearchSettings,
         banned: ArrayLike,
     ) -> list[list[Scored]]:
-        """Translations of each source, of at most its limit. Sort them by length for speed."""
         count, sources, limits = len(sources), sources[self._own], limits[self._own]
-        model, beam = self._toward(direction), search.beam
+        model, beam, end = self._toward(direction), settings.beam, self.tokenizer.end
 
         def attempt(compute: Compute) -> list[list[Scored]]:
             found = []
             for span in self.plan.split_for_search((list(map(len, sources)), limits), beam):
                 with compute.arena.frame():
                     decoder = start_decoding(model, sources[span], beam, max(limits[span]), compute)
-                    found += beam_search(decoder, compute.arena, limits[span], search, end, banned)
+                    found += beam_search(
+                        decoder, compute.arena, limits[span], settings, [end], end, banned
+                    )
             return found
 
         shares, size = self.ranks.gather(self._run(attempt)), self.ranks.size
         return [shares[index % size][index // size] for index in range(count)]
 
     def _run(self, attempt: Callable[[Compute], _Result]) -> _Result:
-        """Run in the workspace. If the system refuses memory all the same, again in less."""
+        """Run `attempt` in the workspace. If an allocation fails, halve it and try again."""
         while True:
             repeatable, scratch, arena = True, None, None
             try:
@@ -129,7 +113,7 @@ class Engine:
                     repeatable = self.ranks.size == 1 or not self.model.weights.shards
                     arena = Arena(scratch)
                     result = attempt(Compute(arena, self.model.dtype, self.plan.tiling))
-                self.used_bytes = max(self.used_bytes, arena.peak_bytes)
+                self._used_bytes = max(self._used_bytes, arena.peak_bytes)
                 self.model.weights.serve()
                 return result
             except (RuntimeError, MemoryError) as error:
@@ -143,6 +127,7 @@ class Engine:
                 )
             _log.warning(
                 "An allocation failed inside the budget; another program may have taken the "
-                f"memory. Going on in smaller pieces ({format_size(smaller.workspace_bytes)})."
+                "memory. Going on in smaller micro-batches "
+                f"({format_size(smaller.workspace_bytes)})."
             )
             self.replan(smaller)

@@ -1,12 +1,8 @@
-"""What translating and exporting both need from a finished run."""
+"""Choosing one of a model's translation directions."""
 
-from scrimp.checkpoint._saving import load
-from scrimp.distributed._group import ALONE
 from scrimp.errors import InputError
-from scrimp.models._model import Model
 from scrimp.text._parallel import listed
 from scrimp.text._sources import Direction
-from scrimp.translation.run._folder import FOREIGN_FILE, RunFolder
 
 
 def pick_direction(
@@ -28,10 +24,3 @@ def pick_direction(
         f"This model translates {listed(known)}, so it cannot do {words}. "
         "Ask for one of those, or train a model for that direction."
     )
-
-
-def load_weights(folder: RunFolder, model: Model) -> float:
-    """Fill the model, and return the length ratio of its training text."""
-    ratio = folder.model_metadata().get("length_ratio")
-    load(folder.model, model.weights.saved(), ALONE, FOREIGN_FILE)
-    return ratio if isinstance(ratio, float) and 0 < ratio < 2**17 else 1.0
