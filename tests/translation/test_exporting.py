@@ -50,7 +50,7 @@ print(np.abs(exact - rounded).mean())
     assert float(run_python("-c", script, *folders, stdin=lines).out) < 0.02
 
 
-def test_one_direction_of_an_untrained_model_with_its_own_layers_and_tables(tmp_path, capsys):
+def test_one_direction_of_an_untrained_model_with_its_own_layers_and_embeddings(tmp_path, capsys):
     untied = {"share_lang_emb": False, "share_decpro_emb": False, "share_enc": 0, "share_dec": 1}
     sizes = {"n_dec_layers": 2, "dim": 15, "heads": 3, "steps": 2, "lr": 0.5}
     config = toy_config(tmp_path, **write_halves(tmp_path, 30), **untied, **sizes)

@@ -119,7 +119,7 @@ def read_vocabulary(config):
 
 
 @pytest.mark.parametrize("arch", ["transformer", "gru"])
-def test_with_the_generated_text_fixed_smaller_pieces_give_the_same_update(mono, monkeypatch, arch):
+def test_with_fixed_generated_text_micro_batches_give_the_same_update(mono, monkeypatch, arch):
     config = replace(mono, arch=arch, batch_tokens=1500, steps=2, dropout=0.3, share_enc=0)
     with monkeypatch.context() as patch:
         searches = watch(patch, "search")
@@ -128,12 +128,12 @@ def test_with_the_generated_text_fixed_smaller_pieces_give_the_same_update(mono,
     monkeypatch.setattr(NativeTrainer, "search", lambda *_: next(replayed))
     monkeypatch.setattr(Workspace, "_allocate", lambda w, n: real(w, n if n < 2**22 else 2**60))
     scrimp.workspace().release()
-    cut = scrimp.train(replace(config, out=f"{config.out} cut")).folder
-    assert_close(*(load_file(last_checkpoint(run)) for run in (cut, config.out)), rtol=0, atol=2e-4)
+    low = scrimp.train(replace(config, out=f"{config.out} small")).folder
+    assert_close(*(load_file(last_checkpoint(run)) for run in (low, config.out)), rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw8bit", "adafactor"])
-def test_a_killed_run_goes_on_to_the_same_bits(mono, optimizer):
+def test_a_killed_run_resumes_bit_for_bit(mono, optimizer):
     config = replace(mono, steps=6, optimizer=optimizer, share_lang_emb=False)
     whole = scrimp.train(replace(config, out=f"{config.out} whole")).folder
     train_until(config, 5)
@@ -164,7 +164,7 @@ def test_with_no_pairs_at_all_the_round_trip_scores_and_copying_counts_nothing(m
 
 
 @pytest.mark.parametrize("output", [True, False])
-def test_vectors_start_the_tables(mono, tmp_path, caplog, output):
+def test_vectors_initialise_the_embeddings(mono, tmp_path, caplog, output):
     word, file = mono.valid[0].read_text().split()[0], tmp_path / "words.vec"
     file.write_text(f"1 32\n{word}{' 3' * 32}\n")
     untied = {"share_encdec_emb": False, "share_decpro_emb": False, "sparse_emb": output}
@@ -175,10 +175,10 @@ def test_vectors_start_the_tables(mono, tmp_path, caplog, output):
         assert (
             torch.allclose(weights[f"tables.{table}"][subword], torch.tensor(32**-0.5)) == started
         )
-    assert "covers 3% of the 35 pieces. The rest" in caplog.text
+    assert "covers 3% of the 35 subwords. The rest" in caplog.text
 
 
-def test_pieces_that_keep_the_same_company_start_from_one_vector(mono):
+def test_subwords_with_the_same_contexts_start_from_one_vector(mono):
     run = scrimp.train(replace(mono, lr=0, steps=1)).folder
     table, vocabulary = load_file(run / "model.safetensors")["tables.target"], read_vocabulary(mono)
     respelled = sorted({word for word in mono.mono[1].read_text().split() if word.isupper()})

@@ -56,7 +56,7 @@ def test_the_objectives_follow_from_the_files_and_read_back(tmp_path, settings, 
 
 
 @pytest.mark.parametrize(
-    ("untied", "tables"),
+    ("untied", "embeddings"),
     [
         ([], "target"),
         (["lang"], "target@en target@fr"),
@@ -66,9 +66,9 @@ def test_the_objectives_follow_from_the_files_and_read_back(tmp_path, settings, 
         (["encdec", "decpro"], "source target output"),
     ],
 )
-def test_sharing_flags_decide_each_languages_tables(untied, tables):
+def test_sharing_flags_decide_each_languages_embeddings(untied, embeddings):
     found = names(MONO | {f"share_{name}_emb": False for name in untied})
-    expected = {f"tables.{name}" for name in [*tables.split(), "language@en", "language@fr"]}
+    expected = {f"tables.{name}" for name in [*embeddings.split(), "language@en", "language@fr"]}
     assert {name for name in found if name.startswith("tables")} == expected
 
 

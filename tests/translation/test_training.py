@@ -67,7 +67,7 @@ def test_the_folder_and_the_log(tmp_path):
 @pytest.mark.parametrize(
     ("step", "kind"), [(1, "update"), (7, "update"), (10, "update"), (10, "validation")]
 )
-def test_a_killed_run_goes_on_to_the_same_bits(tmp_path, unbroken, step, kind):
+def test_a_killed_run_resumes_bit_for_bit(tmp_path, unbroken, step, kind):
     config = toy_config(tmp_path)
     train_until(config, step, kind)
     assert outcome(scrimp.train(config).folder) == unbroken
@@ -100,7 +100,7 @@ def test_a_kill_between_the_checkpoint_and_the_model(tmp_path, unbroken, monkeyp
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_the_very_update(tmp_path, unbroken, number):
+def test_a_signal_saves_the_current_update(tmp_path, unbroken, number):
     config, before = toy_config(tmp_path), signal.getsignal(number)
     with pytest.raises(KeyboardInterrupt):
         scrimp.train(config, on_event=lambda e: e["step"] == 10 and signal.raise_signal(number))
@@ -115,7 +115,7 @@ def test_a_finished_run_can_be_made_longer_with_another_budget(tmp_path, unbroke
 
 
 @pytest.mark.parametrize("where", ["cut", 40, 300, -5])
-def test_a_damaged_checkpoint_is_passed_over_with_a_word(tmp_path, unbroken, caplog, where):
+def test_a_damaged_checkpoint_is_skipped_with_a_warning(tmp_path, unbroken, caplog, where):
     config = toy_config(tmp_path)
     train_until(config, 14)
     path = last_checkpoint(config.out)
@@ -221,7 +221,7 @@ def test_non_finite_gradients_are_skipped_and_then_stop_the_run(tmp_path, monkey
     assert "6 skipped so far" in caplog.text
 
 
-def test_a_failed_allocation_retries_the_update_in_smaller_pieces(tmp_path, monkeypatch, caplog):
+def test_a_failed_allocation_retries_in_smaller_micro_batches(tmp_path, monkeypatch, caplog):
     def stingy(space, nbytes):
         return real(space, nbytes if nbytes < 3 * 2**20 else 2**60)
 
@@ -231,7 +231,7 @@ def test_a_failed_allocation_retries_the_update_in_smaller_pieces(tmp_path, monk
     real = Workspace._allocate
     monkeypatch.setattr(Workspace, "_allocate", stingy)
     retried = scrimp.train(replace(config, out=tmp_path / "retried")).folder
-    assert "smaller pieces" in caplog.text
+    assert "smaller micro-batches" in caplog.text
     weights = (load_file(run / "model.safetensors") for run in (retried, config.out))
     assert_close(*weights, rtol=0, atol=1e-4)
 
@@ -248,7 +248,7 @@ def test_fifty_lines_get_the_largest_vocabulary_that_they_allow_and_a_note(tmp_p
             toy_config(tmp_path, steps=1, tokens="bpe", train=files, valid=())
         ).folder
     vocabulary = Vocabulary((run / "vocab.model").read_bytes(), "bpe")
-    assert f"allows {len(vocabulary)} pieces of the 8,000" in caplog.text
+    assert f"allows {len(vocabulary)} subwords of --vocab-size 8,000" in caplog.text
     assert {len(vocabulary.encode(word)) for word in files[0].read_text().split()} == {1}
 
 

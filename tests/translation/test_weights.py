@@ -57,7 +57,7 @@ def test_one_sharing_flag_leaves_the_others_to_the_parent(tmp_path, caplog):
     assert "keeps apart" in caplog.text
 
 
-def test_a_child_with_more_languages_and_tables_starts_as_its_parent(tmp_path, trained):
+def test_a_child_with_more_languages_and_embeddings_starts_as_its_parent(tmp_path, trained):
     en, fr = write_pairs(tmp_path, "more", [3, 4, 5])
     sharing = {"share_encdec_emb": False, "sparse_emb": True, "share_dec": 0}
     config = toy_config(tmp_path, init=trained, steps=1, lr=0, valid=(), **sharing)

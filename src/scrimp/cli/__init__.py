@@ -1,4 +1,4 @@
-"""The command line: flags in, progress and tables out."""
+"""The `scrimp` command line."""
 
 from scrimp.cli._main import main
 

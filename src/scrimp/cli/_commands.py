@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, Literal
 
 from cyclopts import App, Parameter
 
+from scrimp import __version__
 from scrimp.cli import _demo, _tables
 from scrimp.cli._console import say
 from scrimp.cli._flags import Columns, ConfigFile, FileList, with_training_flags
@@ -41,24 +42,25 @@ if TYPE_CHECKING:
 
 app = App(
     name="scrimp",
+    version=__version__,
     help="Train and run sequence models inside one stated memory budget.",
     default_parameter=Parameter(allow_repeating=True),
 )
 
 _Run = Annotated[Path, Parameter(help="The run folder.")]
-_Beam = Annotated[int, Parameter(help="Hypotheses kept for each sentence; 1 is greedy.")]
+_Beam = Annotated[int, Parameter(help="Beam size; 1 is greedy search.")]
 _LengthPenalty = Annotated[
     float, Parameter(help="Scores are divided by the length to this power; 0 favours short.")
 ]
 _NBest = Annotated[
-    int | None, Parameter(help="Write each line as a JSON list of so many texts with scores.")
+    int | None, Parameter(help="Write each line as a JSON list of N translations with scores.")
 ]
 _Memory = Annotated[
-    str | None, Parameter(help="Such as 400MiB or 50%. By default 80% of what is available.")
+    str | None, Parameter(help="Budget, as 400MiB or 50%. By default 80% of available memory.")
 ]
 _Device = Annotated[str, Parameter(help="auto, cpu, cuda or cuda:N.")]
 _Threads = Annotated[int | None, Parameter(help="CPU threads. By default PyTorch's.")]
-_Encoding = Annotated[str, Parameter(help="Of input that has no byte order mark.")]
+_Encoding = Annotated[str, Parameter(help="Encoding of input with no byte order mark.")]
 _From = Annotated[str | None, Parameter(name="--from", help="The input's language.")]
 _To = Annotated[str | None, Parameter(name="--to", help="The output's language.")]
 _Json = Annotated[bool, Parameter(help="Print one JSON object.", negative=())]
@@ -70,7 +72,7 @@ def demo(
     out: Annotated[Path | None, Parameter(help="Keep the run in this folder.")] = None,
     steps: Annotated[int, Parameter(help="Updates to train for.")] = _demo.STEPS,
 ) -> None:
-    """Learn English pronunciation in about two minutes and 512 MiB."""
+    """Learn English pronunciation in a few minutes and 512 MiB."""
     with ExitStack() as stack:
         folder = out or Path(stack.enter_context(TemporaryDirectory(prefix="scrimp-demo-")))
         say("Learning to pronounce English words from the CMU dictionary.")
@@ -93,7 +95,7 @@ def train(*, config: ConfigFile = None, **flags: Any) -> None:
 @app.command(sort_key=2)
 @with_training_flags
 def plan(*, config: ConfigFile = None, json: _Json = False, **flags: Any) -> None:
-    """Show where the memory of a training run would go, and the least that it needs."""
+    """Show how a training run would use memory, and the minimum budget that it needs."""
     given = given_settings(config, flags)
     sizes_given = given.keys() >= {"vocab_size", "max_len"}
     summary = _train.plan(TrainConfig(**given), sizes_given=sizes_given)
@@ -110,8 +112,8 @@ def translate(
     run: _Run,
     /,
     *,
-    input: Annotated[Path | None, Parameter(help="By default standard input.")] = None,
-    output: Annotated[Path | None, Parameter(help="By default standard output.")] = None,
+    input: Annotated[Path | None, Parameter(help="Input file. By default stdin.")] = None,
+    output: Annotated[Path | None, Parameter(help="Output file. By default stdout.")] = None,
     beam: _Beam = 5,
     length_penalty: _LengthPenalty = 1.0,
     n_best: _NBest = None,
@@ -122,7 +124,7 @@ def translate(
     threads: _Threads = None,
     encoding: _Encoding = "utf-8",
     columns: Annotated[
-        str | None, Parameter(help="The column to translate, if --input is a table.")
+        str | None, Parameter(help="The column to translate, if --input is a tabular file.")
     ] = None,
 ) -> None:
     """Translate text, one line out for each line in."""
@@ -130,7 +132,7 @@ def translate(
     search = SearchSettings(beam, length_penalty, 1 if n_best is None else n_best)
     reading = Reading(encoding, column_names(columns, (0, 1, 2))[:1])
     if columns and not input:
-        raise InputError("--columns is for a table, so it needs --input FILE.")
+        raise InputError("--columns is for a tabular file, so it needs --input FILE.")
     held = reader_bytes(input) if input else 0
     from scrimp.translation.inference._translator import translate_blocks
 
@@ -152,14 +154,14 @@ def score(
     run: _Run,
     /,
     *,
-    test: Annotated[FileList, Parameter(help="Sources and references in pairs, or tables.")],
+    test: Annotated[FileList, Parameter(help="Source and reference files, or tabular files.")],
     beam: _Beam = 5,
     length_penalty: _LengthPenalty = 1.0,
     memory: _Memory = None,
     device: _Device = "auto",
     threads: _Threads = None,
     encoding: _Encoding = "utf-8",
-    columns: Annotated[Columns, Parameter(help="The source's and the reference's.")] = None,
+    columns: Annotated[Columns, Parameter(help="The source and reference columns.")] = None,
     json: _Json = False,
 ) -> None:
     """Translate a test set and print its BLEU and chrF."""
@@ -185,7 +187,7 @@ def export(
     /,
     *,
     out: Annotated[Path, Parameter(help="The folder to write.")],
-    format: Annotated[Literal["ctranslate2"], Parameter(help="The engine.")] = "ctranslate2",
+    format: Annotated[Literal["ctranslate2"], Parameter(help="Target engine.")] = "ctranslate2",
     quantization: Annotated[
         Literal["float32", "int8"], Parameter(help="int8 is a quarter of the size.")
     ] = "float32",
@@ -194,7 +196,7 @@ def export(
 ) -> None:
     """Write one direction of a trained Transformer for another engine to serve."""
     _exporting.export(RunFolder(run), out, source, target, quantization)
-    say(f"Wrote the model to {out}. Cut text into pieces with {out / 'vocab.model'}.")
+    say(f"Wrote the model to {out}. Split text into subwords with {out / 'vocab.model'}.")
 
 
 def _train_showing_progress(config: TrainConfig) -> TrainResult:
@@ -221,7 +223,10 @@ def _as_json(hypotheses: "list[Hypothesis]") -> str:
 
 @contextmanager
 def _opened(output: Path | None) -> Iterator[BinaryIO]:
-    """A file is replaced only at the end, so a failure loses nothing, even if it is the input."""
+    """Open `output` for writing, or standard output if it is None.
+
+    A file is replaced only at the end, so a failure loses nothing, even if it is also the input.
+    """
     if output is None:
         yield sys.stdout.buffer
     elif output.is_dir() or not output.parent.is_dir():

@@ -1,4 +1,4 @@
-"""Messages on standard error, which leaves standard output to the results."""
+"""Messages on standard error. Standard output is kept for results."""
 
 import logging
 

@@ -63,6 +63,7 @@ def prepare(out: Path, steps: int) -> TrainConfig:
 
 
 def examine_held_out(out: Path) -> list[Guess]:
+    """Predict the pronunciation of each test word with the run in `out`."""
     from scrimp.translation.inference._translator import Translator
 
     letters, sounds = (list(read_lines(out / "cmudict" / f"test.{s}", "utf-8")) for s in _SIDES)
@@ -72,14 +73,14 @@ def examine_held_out(out: Path) -> list[Guess]:
 
 
 def error_rates(guesses: Sequence[Guess]) -> tuple[float, float]:
-    """The share of words with any error, and the edits needed for each phoneme."""
+    """Return the word error rate and the phoneme error rate."""
     edits = [_edit_distance(guess.predicted.split(), guess.expected.split()) for guess in guesses]
     phonemes = sum(len(guess.expected.split()) for guess in guesses)
     return sum(map(bool, edits)) / len(guesses), sum(edits) / phonemes
 
 
 def _dictionary() -> Iterator[tuple[str, str]]:
-    """Plain words, each with its first pronunciation."""
+    """Yield each purely alphabetic word with its first pronunciation."""
     package = find_spec("pocketsphinx")  # found, not imported: only its data is wanted
     if package is None or package.origin is None:
         raise InputError(

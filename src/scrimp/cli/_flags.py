@@ -22,14 +22,14 @@ _GROUPS = {
 }
 
 ConfigFile = Annotated[
-    Path | None, Parameter(help="A TOML file of settings. Flags win.", group=_GROUPS["Files"])
+    Path | None, Parameter(help="TOML settings, which flags override.", group=_GROUPS["Files"])
 ]
 FileList = Annotated[list[str], Parameter(consume_multiple=1, negative=(), json_list=False)]
 Columns = Annotated[list[str] | None, Parameter(consume_multiple=1, negative=(), json_list=False)]
 
 
 def with_training_flags(command: _Command) -> _Command:
-    """Stand one flag for each setting in for the command's `**flags`, which gets those given."""
+    """Give `command` one flag for each setting. Its `**flags` receives the flags that are given."""
     signature = inspect.signature(command)
     own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     parameters = [*map(_parameter, fields(TrainConfig)), *own]

@@ -20,6 +20,8 @@ _LINE_SECONDS = 15
 
 
 class TrainingDisplay:
+    """Shows the events of a training run on the console."""
+
     def __init__(self, config: TrainConfig) -> None:
         self._config = config
         self._recent: deque[dict[str, Any]] = deque(maxlen=30)
@@ -79,7 +81,7 @@ class TrainingDisplay:
         for path, line, sides in event["examples"]:
             say(f"  {path}, line {line}: " + "\n    → ".join(sides), style="dim")
         say(
-            f"{event['parameters']:,} parameters and {event['vocab_size']:,} pieces, "
+            f"{event['parameters']:,} parameters and {event['vocab_size']:,} subwords, "
             f"in {event['precision']} on {event['device']}{several}."
         )
         origin = " (80% of what is available)" if self._config.memory is None else ""
@@ -88,7 +90,7 @@ class TrainingDisplay:
             f"planned peak {format_size(event['predicted_peak_bytes'])}."
         )
         if event["streams"]:
-            say("To fit, the optimizer's state is streamed in slices. The update is the same.")
+            say("To fit, the optimizer state is offloaded. The update is the same.")
         if event["step"]:
             say(f"Resuming from the checkpoint of update {event['step']}.")
         if console.is_terminal:
@@ -127,7 +129,7 @@ class TrainingDisplay:
 
 
 def counting_lines(blocks: Iterable[list[_Line]]) -> Iterator[list[_Line]]:
-    """Pass translated blocks on, and report now and then how many lines are done."""
+    """Yield the translated blocks unchanged, and periodically report how many lines are done."""
     began = shown = time.monotonic()
     count = 0
     for block in blocks:

@@ -1,4 +1,4 @@
-"""Results laid out for people, on standard output."""
+"""The tables that `scrimp plan` and `scrimp demo` print on standard output."""
 
 from typing import Any
 
@@ -14,13 +14,13 @@ from scrimp.translation.config._advice import advice_lines
 
 _PARTS = {
     "runtime": "Python, PyTorch and their libraries, as measured here",
-    "weights": "in fp32, with a bf16 copy if products use one",
+    "weights": "in fp32, with a bf16 copy if matmuls use one",
     "gradients": "in fp32",
-    "optimizer": "its state, or the slice of it in hand",
+    "optimizer": "its state, or the slice in memory if it is offloaded",
     "exchange": "gradients and rows on their way between ranks",
     "workspace": "activations, logits and the search cache",
     "kernels": "what the matrix library compiles or keeps",
-    "text": "the vocabulary, batch order and lines in hand",
+    "text": "the vocabulary, batch order and lines being read",
     "temporaries": "what kernels and threads allocate for themselves",
     "start-up": "what learning the vocabulary or the lexicon needs beyond all that",
 }
@@ -39,7 +39,7 @@ def show_plan(summary: dict[str, Any]) -> None:
     verdict = "fits" if summary["fits"] else "does not fit"
     console.print(f"It {verdict} in {budget}. The minimum is {minimum}.")
     if summary["streams"]:
-        console.print("The optimizer's state is streamed in slices; the update is the same.")
+        console.print("The optimizer state is offloaded; the update is the same.")
     for line in map(Text, advice_lines(summary)):
         console.print(line, soft_wrap=True)
 

@@ -61,7 +61,7 @@ class Backend(Protocol):
         settings: SearchSettings,
         banned: ArrayLike,
     ) -> list[list[Scored]]:
-        """Return each source's best translations, of at most its limit of tokens."""
+        """Return each source's best translations, no longer than its entry in `limits`."""
 
     def weights(self) -> list[Saved]:
         """Return the tensors of `model.safetensors`."""
@@ -73,7 +73,7 @@ class Inference(Backend, Protocol):
     """A backend whose weights the translator loads into `weights()`."""
 
     def make_room(self, settings: SearchSettings, text_bytes: int) -> None:
-        """Plan for such searches beside `text_bytes` of text, or raise `BudgetTooSmall`."""
+        """Plan for searches with `settings` and `text_bytes` of text, or raise `BudgetTooSmall`."""
 
 
 class Trainable(Backend, Protocol):

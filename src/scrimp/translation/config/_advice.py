@@ -1,4 +1,4 @@
-"""Changes that might lower a run's minimum, and how they are worded. This imports no torch."""
+"""Suggested changes that may lower a run's minimum budget. This module does not import torch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,25 +6,24 @@ from typing import Any
 
 from scrimp.memory._sizes import format_size
 from scrimp.models._spec import Spec
-from scrimp.translation.config._config import (
-    TrainConfig,
-    flag,
-)
+from scrimp.translation.config._config import TrainConfig, flag
 
 Changes = dict[str, Any]  # new values of settings
 
 
 @dataclass(frozen=True)
 class Advice:
+    """A change of flags or of the number of ranks, and the budgets that it would need."""
+
     flags: list[str]  # to append to the command
     ranks: int
     minimum_bytes: int
-    in_memory_bytes: int  # the smallest budget that streams no optimizer state
+    in_memory_bytes: int  # the smallest budget that offloads no optimizer state
     changes_model: bool
 
 
 def ideas(config: TrainConfig, spec: Spec) -> Iterator[Changes]:
-    """For resolved settings. Some may save nothing, or clash with other settings."""
+    """Yield changes to a resolved `config`. Some may save nothing, or conflict with a setting."""
     ties = "share_lang_emb", "share_encdec_emb", "share_decpro_emb", "share_output_emb"
     if not config.share_encdec_emb:
         yield {"share_encdec_emb": True}
@@ -66,7 +65,7 @@ def as_flags(changes: Changes) -> list[str]:
 
 
 def advice_lines(summary: dict[str, Any]) -> list[str]:
-    """From what `scrimp plan --json` prints."""
+    """Format the advice in `summary`, which is the object that `scrimp plan --json` prints."""
 
     def listed(heading: str, figure: str, found: list[dict[str, Any]]) -> list[str]:
         lines = []
@@ -81,9 +80,9 @@ def advice_lines(summary: dict[str, Any]) -> list[str]:
     lower = [advice for advice in everything if advice["minimum_bytes"] < summary["minimum_bytes"]]
     lines = listed("Each of these lowers the minimum:", "minimum_bytes", lower)
     if summary["no_streaming"]:
-        lines.append(f"Streaming the optimizer's state would too, but {summary['no_streaming']}.")
+        lines.append(f"Offloading optimizer state would too, but {summary['no_streaming']}.")
     heading = (
-        f"Below {format_size(summary['in_memory_bytes'])} the optimizer's state is streamed, which "
+        f"Below {format_size(summary['in_memory_bytes'])} the optimizer state is offloaded, which "
         "takes some time. Each of these keeps it in memory from:"
     )
     faster = [a for a in everything if a["in_memory_bytes"] < summary["in_memory_bytes"]]

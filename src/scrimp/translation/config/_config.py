@@ -1,4 +1,4 @@
-"""Every setting of a training run: the one source for flags, TOML keys and library fields."""
+"""The settings of a training run. Flags, TOML keys and library fields all come from here."""
 
 import codecs
 import os
@@ -29,46 +29,56 @@ _PRESETS = {
 }
 _DEFAULT_EPOCHS = 10
 _DEFAULT_BATCH_TOKENS = 2048
-_MONO_BATCH_TOKENS = 512  # for each of four objectives or more
+_MONO_BATCH_TOKENS = 512  # smaller, because an update has four or more objectives
 _MANY = 2**40
 _MOST_FILES = 10_000
-# A tiny model is for a small corpus, which it goes through many times and would learn by heart.
+# A tiny model makes many passes over a small corpus, so it needs more regularisation.
 _USUAL = {"dropout": 0.1, "weight_decay": 0.01, "cooldown": 0.3}
 _TINY = {"dropout": 0.15, "weight_decay": 0.2, "cooldown": 0.5}
 
 
 class _Default(float):
-    """A number that was not given, so that the preset may choose another."""
+    """A default value that the user did not give, which the preset may replace."""
 
 
 def _setting(group: str, default: Any, text: str, low: float = 1, high: float = _MANY) -> Any:
-    """A field with its help. If it holds a number, that lies from `low` to `high`."""
+    """Return a dataclass field with help text. A numeric value must be from `low` to `high`."""
     return field(default=default, metadata={"group": group, "help": text, "range": (low, high)})
 
 
 def _regulariser(group: str, name: str, text: str, high: float) -> Any:
-    text += f" {_TINY[name]} for a tiny Transformer with no --mono."
+    """Return a field whose default is different for the tiny preset."""
+    text += f" The default is {_TINY[name]} for a tiny Transformer without --mono."
     return _setting(group, _Default(_USUAL[name]), text, 0, high)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TrainConfig:
-    """The settings of `scrimp train`, named as its flags. None stands for "not given"."""
+    """The settings of a training run, to pass to `scrimp.train`.
+
+    The fields are the flags of `scrimp train`, with underscores for hyphens: `max_len` is
+    `--max-len`. docs/flags.md gives the meaning and default of each. All are keyword-only, and None
+    means "not given". A config is immutable, and creating it opens no file.
+
+    Raises:
+        InputError: A value has the wrong type or is out of range, or two settings conflict.
+    """
 
     # fmt: off
-    train: Sequence[FileName] = _setting("Files", (), "Sources and targets in pairs, or tables.")
-    valid: Sequence[FileName] = _setting("Files", (), "Held-out text, given in the same way.")
-    mono: Sequence[FileName] = _setting("Files", (), "Text with no pairs, as en:FILE fr:FILE.")
+    train: Sequence[FileName] = _setting(
+        "Files", (), "Parallel text: pairs of source and target files, or tabular files.")
+    valid: Sequence[FileName] = _setting("Files", (), "Validation text, in the form of --train.")
+    mono: Sequence[FileName] = _setting("Files", (), "Monolingual text, as en:FILE fr:FILE.")
     out: FileName | None = _setting("Files", None, "The run folder. A run in it is resumed.")
     init: FileName | None = _setting(
-        "Files", None, "A run whose weights, shape and vocabulary this one starts from.")
+        "Files", None, "Start from this run's weights, architecture and vocabulary.")
     tensorboard: bool = _setting("Files", False, "Also log for TensorBoard, in the run folder.")
-    encoding: str = _setting("Files", "utf-8", "Of text files that have no byte order mark.")
+    encoding: str = _setting("Files", "utf-8", "Encoding of files with no byte order mark.")
     columns: str | Sequence[str | int] | None = _setting(
-        "Files", None, "The source's and the target's in a table, as en,fr or 2,4.")
+        "Files", None, "The source and target columns of a tabular file, as en,fr or 2,4.")
 
     memory: int | str | None = _setting(
-        "Budget", None, "Such as 512MiB, 2GB or 50%. By default 80% of what is available.")
+        "Budget", None, "Memory budget, as 512MiB, 2GB or 50%. By default 80% of available memory.")
     device: str = _setting("Budget", "auto", "auto, cpu, cuda or cuda:N.")
     threads: int | None = _setting("Budget", None, "CPU threads. By default PyTorch's.", high=1024)
 
@@ -80,75 +90,81 @@ class TrainConfig:
     dim: int | None = _setting("Model", None, "Width of embeddings and layers.", high=2**16)
     ffn: int | None = _setting("Model", None, "Width of the feed-forward blocks.", high=2**18)
     heads: int | None = _setting("Model", None, "Attention heads; divides --dim.", high=2**10)
-    dropout: float = _regulariser("Model", "dropout", "On embeddings and layers' outputs.", 0.99)
+    dropout: float = _regulariser("Model", "dropout", "For embeddings and layer outputs.", 0.99)
 
-    tokens: Literal["bpe", "unigram", "word", "char"] = _setting("Text", "bpe", "Kind of pieces.")
-    vocab_size: int = _setting("Text", 8000, "Most pieces, for all languages together.", 5, 2**22)
-    vocab: FileName | None = _setting("Text", None, "A SentencePiece model to use, not learn.")
+    tokens: Literal["bpe", "unigram", "word", "char"] = _setting("Text", "bpe", "Tokenizer type.")
+    vocab_size: int = _setting(
+        "Text", 8000, "Maximum number of subwords, for all languages together.", 5, 2**22)
+    vocab: FileName | None = _setting("Text", None, "An existing SentencePiece model to use.")
     max_len: int = _setting("Text", 256, "Training pairs with more tokens are left out.", 1, 2**16)
 
     batch_tokens: int | None = _setting(
         "Update", None, "Target tokens in each objective's batch. "
         f"By default {_DEFAULT_BATCH_TOKENS}, or {_MONO_BATCH_TOKENS} with --mono.")
-    batch_sentences: int | None = _setting("Update", None, "Sentences in each batch, instead.")
+    batch_sentences: int | None = _setting("Update", None, "Sentences per batch, not tokens.")
     lr: float | None = _setting("Update", None, "Peak learning rate. By default 0.5 / dim.", 0)
-    warmup: int = _setting("Update", 500, "Updates to the peak rate; 0 keeps it constant.", 0)
+    warmup: int = _setting("Update", 500, "Warm-up updates; 0 keeps the rate constant.", 0)
     cooldown: float = _regulariser(
-        "Update", "cooldown", "Last share of --steps or --epochs, in which the rate falls to 0.", 1)
-    label_smoothing: float = _setting("Update", 0.1, "Share spread over all pieces.", 0, 1)
+        "Update", "cooldown",
+        "Final fraction of --steps or --epochs, in which the learning rate falls to 0.", 1)
+    label_smoothing: float = _setting("Update", 0.1, "Probability spread over all subwords.", 0, 1)
     clip_norm: float = _setting("Update", 1.0, "Largest gradient norm; 0 turns clipping off.", 0)
     weight_decay: float = _regulariser("Update", "weight_decay", "AdamW's, on all weights.", _MANY)
     average: int = _setting(
-        "Update", 0, "The model is a moving average over about so many updates; 0 is none.", 0)
+        "Update", 0, "Save an EMA of the weights over about N updates; 0 turns it off.", 0)
     optimizer: Kind = _setting(
-        "Update", "adamw", "The last two keep less state, and learn another model.")
+        "Update", "adamw", "The last two need less memory, and train a different model.")
     precision: Literal["auto", "fp32", "bf16"] = _setting(
-        "Update", "auto", "Of matrix products. auto is bf16 where the hardware has it.")
-    seed: int = _setting("Update", 1, "Decides weights, batches and dropout.", 0, 2**63 - 1)
+        "Update", "auto", "Precision of matmuls. auto is bf16 where the hardware supports it.")
+    seed: int = _setting("Update", 1, "Seed of weights, batches and dropout.", 0, 2**63 - 1)
 
     steps: int | None = _setting("Length", None, "Stop after this many updates.")
     epochs: int | None = _setting(
-        "Length", None, f"Stop after this many passes. {_DEFAULT_EPOCHS} if no limit is given.")
+        "Length", None, f"Stop after this many epochs; {_DEFAULT_EPOCHS} if no limit is given.")
     minutes: float | None = _setting("Length", None, "Stop after this long, over all resumes.", 0)
-    patience: int | None = _setting("Length", None, "Stop after this many validations in vain.")
+    patience: int | None = _setting("Length", None, "Stop after N validations with no gain.")
     valid_every: int = _setting("Length", 500, "Updates between validations.")
     save_every: int = _setting("Length", 500, "Updates between checkpoints.")
 
     share_enc: int | None = _setting(
-        "Sharing", None, "The last N encoder layers serve all languages. By default all do.", 0)
+        "Sharing", None, "Share the last N encoder layers between languages. By default all.", 0)
     share_dec: int | None = _setting(
-        "Sharing", None, "The first N decoder layers serve all languages. By default all do.", 0)
-    share_lang_emb: bool | None = _setting("Sharing", None, "One input table for all languages.")
+        "Sharing", None, "Share the first N decoder layers between languages. By default all.", 0)
+    share_lang_emb: bool | None = _setting(
+        "Sharing", None, "Share one input embedding between all languages.")
     share_encdec_emb: bool | None = _setting(
-        "Sharing", None, "One input table for the encoder and the decoder.")
+        "Sharing", None, "Tie the encoder's and the decoder's input embeddings.")
     share_decpro_emb: bool | None = _setting(
-        "Sharing", None, "The decoder's input table is its output projection.")
+        "Sharing", None, "Tie the decoder's input embedding to its output projection.")
     share_output_emb: bool | None = _setting(
-        "Sharing", None, "One output projection for all languages.")
+        "Sharing", None, "Share one output projection between all languages.")
     sparse_emb: bool = _setting(
-        "Sharing", False, "Split untied input tables between ranks; update touched rows only.")
+        "Sharing", False, "Shard untied input embeddings between ranks; update only the rows used.")
 
     para_directions: str | None = _setting(
-        "Objectives", None, "Such as en-fr,fr-en. By default those of --train; with --mono, both.")
+        "Objectives", None, "Directions to train on parallel text, such as en-fr,fr-en. "
+        "By default those of --train, and with --mono their reverses too.")
     mono_directions: str | None = _setting(
         "Objectives", None, "Languages to denoise, such as en,fr. By default all of --mono.")
     pivo_directions: str | None = _setting(
         "Objectives", None, "Back-translations, such as fr-en-fr. By default all possible.")
     lambda_xe_para: float | str | None = _setting(
-        "Objectives", None, "Weight of the pairs: a number, or by update as 0:1,1000:0.1.")
-    lambda_xe_mono: float | str | None = _setting("Objectives", None, "Weight of denoising.")
-    lambda_xe_otfd: float | str | None = _setting("Objectives", None, "Weight of back-translation.")
+        "Objectives", None, "Parallel-text loss weight: a number, or a schedule as 0:1,1000:0.1.")
+    lambda_xe_mono: float | str | None = _setting("Objectives", None, "Denoising loss weight.")
+    lambda_xe_otfd: float | str | None = _setting(
+        "Objectives", None, "Back-translation loss weight.")
     word_shuffle: float | None = _setting(
         "Objectives", None, "Noise: words move by less than this many places. By default 3.", 0)
     word_dropout: float | None = _setting(
-        "Objectives", None, "Noise: share of words dropped. By default 0.1.", 0, 1)
+        "Objectives", None, "Noise: fraction of words dropped. By default 0.1.", 0, 1)
     word_blank: float | None = _setting(
-        "Objectives", None, "Noise: share of words hidden. By default 0.1.", 0, 1)
+        "Objectives", None, "Noise: fraction of words masked. By default 0.1.", 0, 1)
     word_swap: float | None = _setting(
-        "Objectives", None, "Noise: share of batches put word by word into another language.", 0, 1)
+        "Objectives", None, "Noise: fraction of batches translated word by word.", 0, 1)
     pretrained_emb: FileName | None = _setting(
-        "Objectives", None, "A .vec file that the input tables start from.")
-    pretrained_out: bool = _setting("Objectives", False, "Start the output projection from it.")
+        "Objectives", None, "Initialise the input embeddings from this .vec file.")
+    pretrained_out: bool = _setting(
+        "Objectives", False, "Initialise the output projection from --pretrained-emb too.")
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -167,7 +183,7 @@ class TrainConfig:
             raise InputError("--pretrained-out needs the vectors. Add --pretrained-emb FILE.")
         if self.init and (self.vocab or self.pretrained_emb):
             other = "--vocab" if self.vocab else "--pretrained-emb"
-            raise InputError(f"--init brings its own vocabulary and tables. Drop {other}.")
+            raise InputError(f"--init brings its own vocabulary and embeddings. Drop {other}.")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TrainConfig) and self._compared() == other._compared()
@@ -188,7 +204,7 @@ def flag(name: str) -> str:
 
 
 def column_names(given: object, counts: Sequence[int] = (0, 2)) -> tuple[str, ...]:
-    """From `en,fr`, or from a list of names or numbers."""
+    """Parse `--columns`, given as a string such as `en,fr` or as a list of names or numbers."""
     words = [given] if isinstance(given, str) else given or ()
     if isinstance(words, list | tuple) and all(type(word) in (str, int) for word in words):
         names = str(words[0]).split(",") if len(words) == 1 else words
@@ -202,7 +218,7 @@ def column_names(given: object, counts: Sequence[int] = (0, 2)) -> tuple[str, ..
 
 
 def check_setting(name: str, value: object) -> None:
-    """Refuse a value that the setting could not have, whatever the others are."""
+    """Raise `InputError` if `value` is invalid for this setting, whatever the other settings."""
     setting = _FIELDS[name]
     if value is None and setting.default is None:
         return
@@ -233,7 +249,7 @@ def check_setting(name: str, value: object) -> None:
 
 
 def _unmet(hint: Any, value: object, low: float, high: float) -> str | None:
-    """What `value` should have been, if it is not a `hint` within the range."""
+    """Describe the expected value, or return None if `value` has type `hint` and is in range."""
     kinds = get_args(hint) or (hint,)
     if get_origin(hint) is Literal:
         return None if value in kinds else "one of " + ", ".join(kinds)
@@ -255,18 +271,19 @@ def _unmet(hint: Any, value: object, low: float, high: float) -> str | None:
 
 
 def sizes(config: TrainConfig) -> dict[str, int]:
+    """Return the model's sizes, taking any that were not given from the preset."""
     preset = zip(PRESET_FIELDS, _PRESETS[config.preset], strict=True)
     return {name: getattr(config, name) or size for name, size in preset}
 
 
 def ties(config: TrainConfig) -> dict[str, bool]:
-    """Everything is shared unless a flag, or what follows from one, says otherwise."""
+    """Return which embeddings are tied. All are, unless a flag says or implies otherwise."""
     languages = config.share_lang_emb is not False
     output = languages if config.share_output_emb is None else config.share_output_emb
     projection = config.share_decpro_emb
     if projection is None:
         projection = output or not languages
-    # A projection that is the decoder's input table is shared exactly when that table is.
+    # A projection tied to the decoder's embedding is shared exactly when that embedding is.
     if projection and output != languages:
         conflict = (
             "--share-output-emb contradicts --no-share-lang-emb"
@@ -274,7 +291,7 @@ def ties(config: TrainConfig) -> dict[str, bool]:
             else "--no-share-output-emb contradicts --share-lang-emb"
         )
         raise InputError(
-            f"{conflict} while the projection is the decoder's input table (--share-decpro-emb). "
+            f"{conflict} while the projection is the decoder's embedding (--share-decpro-emb). "
             "Pass --no-share-decpro-emb, or drop one of them."
         )
     return {
@@ -320,7 +337,10 @@ def _preset_defaults(config: TrainConfig) -> dict[str, float]:
 
 
 def usual_defaults_in(saved: TrainConfig, config: TrainConfig) -> dict[str, float]:
-    """Runs from before `tiny` had its own defaults go on with those that they began with."""
+    """Return the general defaults that the `saved` run uses and `config` leaves to the preset.
+
+    A run keeps these values when it resumes, even if the tiny preset would choose others.
+    """
     names = _left_to_the_preset(config)
     return {name: _USUAL[name] for name in names if getattr(saved, name) == _USUAL[name]}
 

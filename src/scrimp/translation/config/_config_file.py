@@ -1,4 +1,4 @@
-"""Settings as TOML: what `--config` reads and a run folder keeps."""
+"""Reading and writing settings as TOML, for `--config` and for a run folder's config.toml."""
 
 import difflib
 import json
@@ -24,10 +24,10 @@ from scrimp.translation.config._text_files import TextFiles
 FORMAT_VERSION = 3
 NATIVE = "native"  # the backend of a run whose file names none
 
-# tomllib takes quadratic time and memory in the parts of a dotted key.
+# tomllib takes quadratic time and memory in the number of parts of a dotted key.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
 _NAMES = [setting.name for setting in fields(TrainConfig)]
-# A flag also beats the settings in a file that it would otherwise decide or clash with.
+# A flag also overrides the file's settings that it implies or conflicts with.
 _ALSO_REPLACES = {
     "preset": PRESET_FIELDS,
     "batch_tokens": ("batch_sentences",),
@@ -41,7 +41,7 @@ def config_from(file: Path | None, flags: dict[str, Any]) -> TrainConfig:
 
 
 def given_settings(file: Path | None, flags: dict[str, Any]) -> dict[str, Any]:
-    """The file's settings, if there is one, with the flags on top."""
+    """Return the settings in `file`, if one is given, overridden by `flags`."""
     settings = _read_settings(file) if file else {}
     for name in flags:
         for replaced in _ALSO_REPLACES.get(name, ()):
@@ -79,13 +79,13 @@ def _read_settings(path: Path) -> dict[str, Any]:
             found = re.search(rf"^[ \t]*[\"'\[]*{re.escape(key)}\b", text, re.MULTILINE)
             line = text.count("\n", 0, found.start() if found else 0) + 1
             raise InputError(f"{path}, line {line}: {error}") from None
-        is_before_tables = version < 3 and name in ("train", "valid") and isinstance(value, list)
-        settings[name] = list(map(as_lines, value)) if is_before_tables else value
+        is_plain_text = version < 3 and name in ("train", "valid") and isinstance(value, list)
+        settings[name] = list(map(as_lines, value)) if is_plain_text else value
     return settings
 
 
 def to_toml(config: TrainConfig, files: TextFiles, backend: str = NATIVE) -> str:
-    """Paths are made absolute, so that the file holds from any working directory."""
+    """Return the settings as TOML, with absolute paths that work from any directory."""
     lines = [f"format_version = {FORMAT_VERSION}"] + [f'backend = "{backend}"'] * (
         backend != NATIVE
     )

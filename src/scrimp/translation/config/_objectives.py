@@ -1,4 +1,4 @@
-"""What a run learns from: pairs, denoising and back-translation, each in some directions."""
+"""A run's training objectives: parallel text, denoising and back-translation."""
 
 import logging
 import re
@@ -12,16 +12,13 @@ from scrimp.optim._loss_weight import LossWeight
 from scrimp.text._monolingual import MonolingualText, by_language
 from scrimp.text._parallel import ParallelText, unnamed_language
 from scrimp.text._sources import UNNAMED, Direction
-from scrimp.translation.config._config import (
-    TrainConfig,
-    flag,
-)
+from scrimp.translation.config._config import TrainConfig, flag
 from scrimp.translation.config._text_files import TextFiles
 
 Route = tuple[str, ...]  # languages, such as ("fr", "en", "fr")
 
 _log = logging.getLogger("scrimp")
-# Each kind of objective by the length of its routes: their setting, and that of their weight.
+# Maps the length of a route to the settings for its objective's directions and loss weight.
 _KINDS = {
     2: ("para_directions", "lambda_xe_para"),
     1: ("mono_directions", "lambda_xe_mono"),
@@ -30,14 +27,18 @@ _KINDS = {
 _NOISE = {"word_shuffle": 3.0, "word_dropout": 0.1, "word_blank": 0.1}
 _WORD_SWAP = 0.7
 _MOST_LANGUAGES, _LONGEST_NAME = 256, 64
-# Back-translation waits for a model that has something to say, and then takes over.
+# Back-translation starts once the model's output is useful, and then outweighs denoising.
 _DENOISING_WEIGHT = "0:1,1000:1,3000:0.1"
 _BACK_TRANSLATION_WEIGHT = "0:0,400:0,500:1"
 
 
 @dataclass(frozen=True)
 class Objective:
-    """`en` denoises English, `en-fr` learns from pairs, and `fr-en-fr` back-translates French."""
+    """One training objective and its loss weight.
+
+    The route `en` denoises English, `en-fr` trains on parallel text, and `fr-en-fr` back-translates
+    French.
+    """
 
     route: Route
     weight: LossWeight
@@ -52,16 +53,17 @@ class Objective:
 
     @property
     def generated(self) -> Direction | None:
-        """The direction in which the model writes its own sources."""
+        """The direction in which back-translation generates sources, or else None."""
         return (self.route[0], self.route[1]) if len(self.route) == 3 else None
 
     @property
     def trained(self) -> Direction:
+        """The direction in which the loss is computed."""
         return self.route[-2:][0], self.route[-1]
 
     @property
     def text(self) -> Route:
-        """The language of the lines that it reads, or the direction of the pairs."""
+        """The language of its monolingual text, or the direction of its parallel text."""
         first, last = self.route[0], self.route[-1]
         return (first,) if first == last and len(self.route) != 2 else (first, last)
 
@@ -77,7 +79,7 @@ class Objectives:
         if config.train and not named and not set(UNNAMED) >= self._lines.keys():
             raise unnamed_language(train.files[0])
         if not config.train and not config.mono:
-            self._imagine_text()
+            self._infer_languages()
         self._languages = dict.fromkeys([*self._lines, *chain.from_iterable(self._pairs)])
         if len(self._languages) > _MOST_LANGUAGES:
             raise InputError(
@@ -93,7 +95,7 @@ class Objectives:
             idle.append("lambda_xe_otfd")
         if idle and config.train and not config.mono:
             raise InputError(
-                f"{flag(idle[0])} applies to text with no pairs, and there is none. "
+                f"{flag(idle[0])} applies to monolingual text, and there is none. "
                 "Add --mono FILES, or drop it."
             )
         if all(objective.weight.is_zero for objective in self.all):
@@ -110,19 +112,19 @@ class Objectives:
 
     @property
     def directions(self) -> list[Direction]:
-        """Those in which it learns to translate."""
+        """The directions in which the model learns to translate."""
         denoised = [each.route[0] for each in self.all if each.denoises]
         found = [(a, b) for a, b in self.used if a != b or (a, b) in self._pairs]
         return list(dict.fromkeys([*found, *permutations(denoised, 2)])) or self.used
 
     @property
     def one_way(self) -> bool:
-        """Whether pairs are only ever read in the order in which they were given."""
+        """Whether parallel text is read only in the direction in which it was given."""
         return len(self.directions) == 1 and self._config.para_directions is None
 
     @property
     def round_trips(self) -> list[Direction]:
-        """The way out of each round trip that monolingual text can take."""
+        """The outward direction of each round trip that monolingual text can take."""
         known = self.directions
         return [(a, b) for a, b in known if (a,) in self.texts and a != b and (b, a) in known]
 
@@ -132,13 +134,13 @@ class Objectives:
 
     @property
     def unused(self) -> list[str]:
-        """Text that was given, and that no objective reads."""
+        """The names of the texts that were given but that no objective reads."""
         read = {route for text in self.texts for route in (text, text[::-1])}
         given = [*self._pairs, *((language,) for language in self._lines)]
         return ["-".join(route) for route in given if route not in read]
 
     def check_active(self, updates: int) -> None:
-        """Schedules count updates, so a short run may end before one of them begins."""
+        """Warn of each objective that starts after the run ends. Raise if all of them do."""
         idle = [each for each in self.all if each.weight.is_zero_until(updates)]
         if len(idle) == len(self.all):
             raise InputError(
@@ -159,7 +161,7 @@ class Objectives:
         return self._pairs.get((source, target)) or self._pairs[target, source].swapped()
 
     def validation(self) -> dict[Direction, ParallelText]:
-        """Held-out pairs also serve the other way round, if the model translates that way."""
+        """Return the validation text by direction, reversed too if the model goes both ways."""
         places = self.directions
         if not self.one_way:
             places = list(dict.fromkeys([*places, *((b, a) for a, b in places)]))
@@ -169,7 +171,7 @@ class Objectives:
         return {direction: found[direction] for direction in self.directions if direction in found}
 
     def defaults(self) -> dict[str, Any]:
-        """What `--mono` implies for each setting that was not given."""
+        """Return the value that `--mono` implies for each setting that was not given."""
         config = self._config
         if not self._lines:
             return {}
@@ -185,6 +187,7 @@ class Objectives:
         return {name: value for name, value in found.items() if getattr(config, name) is None}
 
     def _routes(self, length: int) -> list[Route]:
+        """Return the routes of one kind of objective, from its setting or else by default."""
         name = _KINDS[length][0]
         if (given := getattr(self._config, name)) is not None:
             words = (word.strip() for word in given.split(",") if word.strip())
@@ -198,6 +201,7 @@ class Objectives:
         return list(dict.fromkeys([*self._pairs, *back]))
 
     def _checked(self, word: str, length: int, option: str) -> Route:
+        """Parse `word` as a route of `length` languages, and check that its text was given."""
         route = next((r for r in _readings(word, self._languages) if len(r) == length), None)
         if route is None or (length == 3 and route[1] in (route[0], route[2])):
             first, second = [*self._languages, "xx"][:2]
@@ -216,8 +220,8 @@ class Objectives:
             )
         return route
 
-    def _imagine_text(self) -> None:
-        """`scrimp plan` may have no files. The other settings then tell the languages."""
+    def _infer_languages(self) -> None:
+        """Infer the languages from the other settings, for a `scrimp plan` with no files."""
         config = self._config
 
         def routes(*settings: str | None) -> list[list[str]]:
@@ -245,10 +249,10 @@ def _or(value: object, default: object) -> object:
 
 
 def _readings(word: str, languages: Container[str], most: int = 3) -> Iterator[Route]:
-    """The ways to cut a word into languages, whose own names may have a hyphen, as pt-BR has."""
+    """Yield each way to split `word` into languages, whose names may have a hyphen (pt-BR)."""
     if word in languages:
         yield (word,)
-    for cut in (match.start() for match in re.finditer("-", word[:_LONGEST_NAME]) if most > 1):
-        if word[:cut] in languages:
-            rests = _readings(word[cut + 1 :], languages, most - 1)
-            yield from ((word[:cut], *rest) for rest in rests)
+    for at in (match.start() for match in re.finditer("-", word[:_LONGEST_NAME]) if most > 1):
+        if word[:at] in languages:
+            rests = _readings(word[at + 1 :], languages, most - 1)
+            yield from ((word[:at], *rest) for rest in rests)

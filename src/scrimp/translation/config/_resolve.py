@@ -77,7 +77,7 @@ class ResolvedRun:
         return TransformerSpec(ffn=size["ffn"], heads=size["heads"], positions=positions, **common)
 
     def sparse_embeddings(self, spec: Spec) -> dict[str, int]:
-        """Return each embedding that `--sparse-emb` shards, with its most lookups in an update."""
+        """Return the maximum lookups per update of each embedding that `--sparse-emb` shards."""
         if not self.config.sparse_emb:
             return {}
         limits, objectives, size = self.limits, self.objectives, self.batch_size

@@ -8,7 +8,10 @@ from scrimp.text._sources import Direction
 def pick_direction(
     known: list[Direction], source: str | None, target: str | None, names: tuple[str, str]
 ) -> Direction:
-    """`names` are how the caller spells the two arguments."""
+    """Return the only direction in `known` that matches `source` and `target`.
+
+    `names` are the caller's names for those two arguments, for use in error messages.
+    """
     fitting = [(a, b) for a, b in known if source in (None, a) and target in (None, b)]
     if len(fitting) == 1:
         return fitting[0]

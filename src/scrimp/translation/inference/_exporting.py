@@ -1,4 +1,4 @@
-"""`scrimp export`: one direction of a trained run, written by its backend for another engine."""
+"""`scrimp export`: writing one direction of a trained run for another inference engine."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Lines of text in, lines of text out, a bounded window at a time."""
+"""Translating lines of text, one bounded window of tokens at a time."""
 
 import logging
 import math
@@ -11,21 +11,32 @@ from scrimp.search._settings import GREEDY, SearchSettings
 from scrimp.text._reading import clean, windows
 from scrimp.text._sources import Direction
 from scrimp.text._tokenizer import Ids, sentence
-from scrimp.translation.backends._protocols import (
-    Backend,
-)
+from scrimp.translation.backends._protocols import Backend
 
 _log = logging.getLogger("scrimp")
 
 
 class Hypothesis(NamedTuple):
+    """One translation of a line, as a named tuple. `Translator.n_best` returns these.
+
+    Attributes:
+        text: The translation.
+        score: The log-probability divided by the length in tokens to the power `length_penalty`.
+            Higher is better. A line translated in parts gets the mean of its parts' scores, and a
+            blank line gets 0.
+    """
+
     text: str
     score: float
 
 
 class LineTranslator:
+    """Encodes lines, searches with a backend and decodes the results.
+
+    `length_ratio` is the number of target tokens per source token in the training text.
+    """
+
     def __init__(self, backend: Backend, limits: Limits, length_ratio: float) -> None:
-        """`length_ratio` is target tokens for each source token in the training text."""
         self.backend, self.limits, self.length_ratio = backend, limits, length_ratio
         self._banned = backend.tokenizer.banned_ids()
 
@@ -39,8 +50,8 @@ class LineTranslator:
         search: SearchSettings,
         first_line: int | None = None,
     ) -> list[list[Hypothesis]]:
-        """The best translations of each line. Given `first_line`, warn of each line that is cut."""
-        found: list[list[list[Hypothesis]]] = [[] for _ in lines]  # of each part of each line
+        """Return each line's best translations. With `first_line`, warn of lines that are split."""
+        found: list[list[list[Hypothesis]]] = [[] for _ in lines]  # by line, then by part
         # A very long line fills several windows, so that its tokens are never all held at once.
         weight = 3 * search.n_best
         decode = self.backend.tokenizer.side(direction[1], target=True).decode
@@ -58,7 +69,7 @@ class LineTranslator:
     def _parts(
         self, lines: list[str], language: str, first: int | None
     ) -> Iterator[tuple[int, Ids]]:
-        """What is searched, each with the index of its line."""
+        """Yield (line index, token ids) for each line, or for each part of a long line."""
         limit, side = self.limits.searched - 1, self.backend.tokenizer.side(language, target=False)
         for index, line in enumerate(lines):
             for place, part in enumerate(side.encode_parts(clean(line), limit)):
@@ -75,7 +86,7 @@ class LineTranslator:
 
 
 def _joined(parts: list[list[Hypothesis]]) -> list[Hypothesis]:
-    """The best of each part together, then the second best of each, and so on."""
+    """Join the best hypotheses of a line's parts, then the second best, and so on."""
     return [
         Hypothesis(" ".join(h.text for h in rank if h.text), fmean(h.score for h in rank))
         for rank in zip(*parts, strict=False)

@@ -1,4 +1,4 @@
-"""`scrimp score`: a test set, translated and compared with its references."""
+"""`scrimp score`: translating a test set and comparing it with its references."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -13,7 +13,7 @@ from scrimp.translation.run._folder import RunFolder
 
 
 class TestSet:
-    """Checked, and ready for a translator that leaves it `held_bytes`."""
+    """A checked test set. The translator must reserve `held_bytes` of its budget for it."""
 
     def __init__(self, names: Sequence[str], reading: Reading, folder: RunFolder) -> None:
         known = folder.read_run().objectives.directions
@@ -28,7 +28,7 @@ class TestSet:
         self.held_bytes += metric_bytes(max(found.longest for found in surveys[1::2]), chrf=True)
 
     def score(self, translator: Translator, search: SearchSettings) -> dict[str, float | str]:
-        """BLEU, chrF and sacreBLEU's signature for the BLEU."""
+        """Translate the test set, and return BLEU, chrF and sacreBLEU's BLEU signature."""
         metrics = Metrics(self._direction[1], chrf=True)
         sources = [(source for source, _ in self._text)]
         blocks = translate_blocks(translator, sources, self._direction, search)

@@ -1,4 +1,4 @@
-"""`scrimp.Translator`: a trained run, ready to translate inside a budget."""
+"""`scrimp.Translator`: translation with a trained run, within a memory budget."""
 
 import threading
 from collections.abc import Iterable, Iterator
@@ -13,9 +13,7 @@ from scrimp.search._settings import SearchSettings
 from scrimp.text._reading import LONGEST_LINE, windows
 from scrimp.text._sources import Direction, FileName
 from scrimp.translation.backends._registry import BACKENDS, backend_of
-from scrimp.translation.config._config import (
-    check_setting,
-)
+from scrimp.translation.config._config import check_setting
 from scrimp.translation.inference._directions import pick_direction
 from scrimp.translation.inference._lines import Hypothesis, LineTranslator
 from scrimp.translation.run._folder import FOREIGN_FILE, RunFolder
@@ -24,10 +22,33 @@ _HYPOTHESIS_BYTES = 16  # for each character of the input
 
 
 class Translator:
-    """Translates with the best weights of a run, in fp32. Get one from `Translator.load`."""
+    """A trained model that translates within a memory budget. Create it with `Translator.load`.
 
-    directions: list[tuple[str, str]]  # in which it learned to translate
-    source_language: str  # of the first of them
+    It uses the run's best weights, in fp32. Threads may share it; their searches take turns.
+
+    Args:
+        folder: The run folder, as scrimp's internal object. `Translator.load` takes a path.
+        memory: The budget for the whole process, in bytes or as a string such as "400MiB" or
+            "50%". None means 80% of the available memory.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        threads: The number of CPU threads. None keeps PyTorch's setting.
+        beam: The beam size that the budget must have room for.
+        held: The bytes of the budget to reserve for the caller's own text.
+
+    Attributes:
+        directions: The (source, target) language pairs that the model learned to translate.
+        source_language: The source language of the first direction.
+        target_language: The target language of the first direction.
+        budget_bytes: The memory budget, in bytes.
+
+    Raises:
+        InputError: An argument is invalid, or the folder is not a run folder, or its model is
+            missing or damaged.
+        BudgetTooSmall: The model and a search with `beam` do not fit in `memory`.
+    """
+
+    directions: list[tuple[str, str]]
+    source_language: str
     target_language: str
     budget_bytes: int
 
@@ -40,7 +61,6 @@ class Translator:
         beam: int,
         held: int = 0,
     ) -> None:
-        """`held` is what the caller needs for its text."""
         check_setting("threads", threads)
         self._held = held
         run = folder.read_run()
@@ -67,7 +87,24 @@ class Translator:
         threads: int | None = None,
         beam: int = 5,
     ) -> "Translator":
-        """Open a run folder. `memory` covers the whole process, and must have room for `beam`."""
+        """Load the model in a run folder.
+
+        Args:
+            run: The path of the run folder, which was `out` in training.
+            memory: The budget for the whole process, in bytes or as a string such as "400MiB" or
+                "50%". None means 80% of the available memory.
+            device: "auto", "cpu", "cuda" or "cuda:N".
+            threads: The number of CPU threads. None keeps PyTorch's setting.
+            beam: The beam size that the budget must have room for.
+
+        Returns:
+            A translator with the run's best weights.
+
+        Raises:
+            InputError: An argument is invalid, or the folder is not a run folder, or its model is
+                missing or damaged.
+            BudgetTooSmall: The model and a search with `beam` do not fit in `memory`.
+        """
         return cls(RunFolder(Path(run)), memory, device, threads, beam)
 
     def translate(
@@ -79,9 +116,28 @@ class Translator:
         target: str | None = None,
         length_penalty: float = 1.0,
     ) -> list[str]:
-        """One translation for each line. A blank line gives a blank line.
+        """Translate lines of text with beam search.
 
-        If the model has several `directions`, give enough of the two languages to pick one.
+        A line that is too long for the model is translated in parts, with a warning.
+
+        Args:
+            lines: The lines to translate.
+            beam: The beam size, from 1 (greedy) to 1000.
+            source: The language of `lines`. If the model has several `directions`, give `source`,
+                `target` or both, so that exactly one direction matches.
+            target: The language to translate into.
+            length_penalty: A score is the log-probability divided by the length to this power,
+                from 0 to 10. Lower values favour shorter translations.
+
+        Returns:
+            One translation for each line, in order. A blank line gives an empty string.
+
+        Raises:
+            InputError: `lines` is a single string, a line is not a string of up to 1,048,576
+                characters, `beam` or `length_penalty` is out of range, or the languages do not
+                match exactly one direction.
+            BudgetTooSmall: This search does not fit in the budget.
+            ScrimpError: The device has less free memory than the search needs.
         """
         found = self._search(lines, SearchSettings(beam, length_penalty), source, target)
         return [hypotheses[0].text for hypotheses in found]
@@ -96,7 +152,29 @@ class Translator:
         target: str | None = None,
         length_penalty: float = 1.0,
     ) -> list[list[Hypothesis]]:
-        """Up to `n` pairs (text, score) for each line. The first is what `translate` gives."""
+        """Return the `n` best translations of each line, with their scores.
+
+        Args:
+            lines: The lines to translate.
+            n: The maximum number of translations for each line, from 1 to `beam`.
+            beam: The beam size, from 1 (greedy) to 1000.
+            source: The language of `lines`. If the model has several `directions`, give `source`,
+                `target` or both, so that exactly one direction matches.
+            target: The language to translate into.
+            length_penalty: A score is the log-probability divided by the length to this power,
+                from 0 to 10. Lower values favour shorter translations.
+
+        Returns:
+            For each line, up to `n` `Hypothesis` tuples of (text, score), best first. The first
+            text is the one that `translate` returns.
+
+        Raises:
+            InputError: `lines` is a single string, a line is not a string of up to 1,048,576
+                characters, `n`, `beam` or `length_penalty` is out of range, or the languages do not
+                match exactly one direction.
+            BudgetTooSmall: This search does not fit in the budget.
+            ScrimpError: The device has less free memory than the search needs.
+        """
         return list(self._search(lines, SearchSettings(beam, length_penalty, n), source, target))
 
     def _search(
@@ -110,7 +188,7 @@ class Translator:
     def _translate(
         self, lines: list[str], direction: Direction, search: SearchSettings, first: int
     ) -> list[list[Hypothesis]]:
-        """`first` is the number of the first line."""
+        """Translate one window of lines. `first` is the number of its first line, for warnings."""
         with self._busy, working_on(self._device, self._threads):
             lists = _HYPOTHESIS_BYTES * (search.n_best - 1) * max(map(len, lines))
             self._backend.make_room(search, self._held + max(0, lists - MIB))

@@ -1,7 +1,7 @@
-"""Checking a run's text and finding its vocabulary.
+"""Checking a run's text, and reading or learning its vocabulary.
 
-Nothing here imports torch. A command therefore learns its vocabulary in the room that torch will
-take later, and that phase adds nothing to its peak.
+Importing this module does not import torch. A command therefore learns its vocabulary in memory
+that torch will take later, and that phase adds nothing to its peak.
 """
 
 import logging
@@ -27,9 +27,7 @@ from scrimp.text._sources import TextFile
 from scrimp.text._survey import Survey, survey
 from scrimp.text._vectors import VectorFile
 from scrimp.text._vocabulary import Vocabulary
-from scrimp.translation.config._config import (
-    TrainConfig,
-)
+from scrimp.translation.config._config import TrainConfig
 from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.run._folder import RunFolder
 
@@ -37,28 +35,30 @@ _log = logging.getLogger("scrimp")
 _MOST_EXAMPLES = 8
 _LONGEST_SUBWORD = 32  # characters, on average over a line
 _SMALLEST_RUNTIME = 220 * MIB  # no run is smaller than Python with torch
-# The last vocabulary, so that a program that was refused once need not find room to learn it again.
+# Caches the last vocabulary, so that a retry after a refused budget need not learn it again.
 _learned: dict[tuple[object, ...], bytes] = {}
 
 
 @dataclass(frozen=True)
 class Learning:
-    """The memory of the phase that learns the vocabulary."""
+    """The memory that learning the vocabulary needs."""
 
     start_bytes: int
     added_bytes: int  # 0 if there is nothing to learn
-    halved_bytes: int  # the same for half as many pieces
+    halved_bytes: int  # the same for half as many subwords
     after_torch: bool
 
     def peak_bytes(self, runtime_bytes: int, *, halved: bool) -> int:
         added = self.halved_bytes if halved else self.added_bytes
-        if self.after_torch:  # a second call, with the budget that this one names, starts later
+        if self.after_torch:  # a retry with the reported minimum starts with the runtime loaded
             return max(self.start_bytes, runtime_bytes) + added
         return stable_estimate("text", self.start_bytes, 8 * MIB) + added
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """What one pass over a run's text found, with the vocabulary."""
+
     vocab_size: int
     vocabulary: bytes | None  # None with no text, or with no room to learn it
     fingerprints: dict[str, list[str]]
@@ -110,7 +110,7 @@ def examine(run: ResolvedRun, saved_vocab: Path | None = None, *, learn: bool = 
             _learned[key] = vocabulary
     size = len(Vocabulary(vocabulary, config.tokens)) if vocabulary else config.vocab_size
     if vocabulary and not given and size < config.vocab_size and config.tokens != "char":
-        _log.info(f"The text allows {size:,} pieces of the {config.vocab_size:,} in --vocab-size.")
+        _log.info(f"The text allows {size:,} subwords of --vocab-size {config.vocab_size:,}.")
     trim_heap()
     return Inputs(
         vocab_size=size,
@@ -143,7 +143,7 @@ def vector_file(config: TrainConfig) -> VectorFile | None:
 def _examples(
     files: dict[str, Sequence[TextFile]], pairs: list[Survey], mono: list[Survey]
 ) -> list[tuple[str, int, list[str]]]:
-    """The first and the last of each text. If the sides have slipped, the last one shows it."""
+    """Return the first and last example of each text. The last reveals misaligned sides."""
     texts = [*zip(pairs[::2], pairs[1::2], strict=True), *([found] for found in mono)]
     return [
         (str(file.path), shown[0][0], [line for _, line in shown])
@@ -153,7 +153,10 @@ def _examples(
 
 
 def _learn(config: TrainConfig, sample: list[str], start: int) -> tuple[bytes | None, list[int]]:
-    """The vocabulary, if there is room to learn it, and the bytes for all of it and for half."""
+    """Learn the vocabulary if the budget allows.
+
+    Return it (or None), and the bytes needed to learn a vocabulary of full and of half size.
+    """
     recipe = config.tokens, config.vocab_size
     words = (
         count_words(sample, *recipe) if _has_room(config, start + counting_bytes(sample)) else None
@@ -169,4 +172,4 @@ def _has_room(config: TrainConfig, host_bytes: int) -> bool:
         return True
     from scrimp.memory._devices import get_device
 
-    return not get_device(config.device).is_host  # a card's budget does not cover the host
+    return not get_device(config.device).is_host  # a GPU's budget does not cover the host

@@ -1,8 +1,8 @@
-"""Guessing which pieces translate each other, from text that has no pairs.
+"""Bilingual lexicon induction: guessing from monolingual text which subwords are translations.
 
-A piece is described by its neighbours. Pieces that are spelled alike and about as common in both
-languages give the first neighbours that can be compared. Each round matches more pieces, and those
-become neighbours for the next (self-learning, after Artetxe, Labaka and Agirre, 2018).
+A subword is described by its co-occurrence with its neighbours. The first anchors are the subwords
+that both languages use about equally often. Each round matches more subwords, and the mutual
+matches are the next round's anchors (self-learning, after Artetxe, Labaka and Agirre, 2018).
 """
 
 import zlib
@@ -24,38 +24,38 @@ Places = NDArray[np.intp]
 
 LEXICON_RESIDUE = 6 * MIB  # code and buffers that stay in the process
 _SAMPLE_TOKENS = 1_000_000  # of each language
-_SUBWORDS, _NEIGHBOURS = 3000, 600  # the commonest pieces that are matched, and that describe them
+_SUBWORDS, _NEIGHBOURS = 3000, 600  # how many subwords are matched, and how many are context
 _WINDOW = 8
-_CHANNEL_WEIGHTS = (0.4, 0.4, 1.0)  # the piece before, the piece after, and those in the window
-_ROUNDS = (60,) * 6 + (120,) * 6 + (250,) * 6 + (_NEIGHBOURS,) * 6  # pieces matched in each
+_CHANNEL_WEIGHTS = (0.4, 0.4, 1.0)  # the previous subword, the next one, and the whole window
+_ROUNDS = (60,) * 6 + (120,) * 6 + (250,) * 6 + (_NEIGHBOURS,) * 6  # subwords matched per round
 _SEED_GAP = 1.2  # in log frequency
 _FREQUENCY_WEIGHT, _SPELLING_WEIGHT = 0.05, 0.2
 _SPELLING_WIDTH = 256
 _RIVALS = 3
-_COMMON = 20  # occurrences from which a piece's best match is trusted even if it is not mutual
+_COMMON = 20  # with this many occurrences, a subword's best match need not be mutual
 _CHUNK = 128
 
 
 def lexicon_bytes(vocab_size: int) -> int:
-    """The most that `match_subwords` adds to the process."""
+    """Return the peak memory that `match_subwords` adds to the process."""
     return 14 * MIB + 64 * vocab_size + 26 * KIB * min(vocab_size, _SUBWORDS)
 
 
 @dataclass(frozen=True)
 class _Profile:
-    """A language's commonest pieces, the commonest first."""
+    """Statistics of a language's commonest subwords, in order of falling frequency."""
 
     subwords: Places
     counts: NDArray[np.int64]
     log_frequency: Floats
-    company: NDArray[np.float16]  # (channels, pieces, neighbours)
+    contexts: NDArray[np.float16]  # (channels, subwords, neighbours)
     spelling: Floats
 
 
 def match_subwords(first: Corpus, second: Corpus, tokenizer: Tokenizer) -> list[list[list[int]]]:
-    """For each language: some of its pieces, and the best match of each in the other."""
+    """Return [subwords, their best matches in the other language] for each of the two corpora."""
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # so that neither the memory nor the result depends on them
+    torch.set_num_threads(1)  # so that neither the memory nor the result depends on the threads
     try:
         a, b = _profile(first, tokenizer), _profile(second, tokenizer)
         anchors = _seeds(a, b)
@@ -72,7 +72,7 @@ def match_subwords(first: Corpus, second: Corpus, tokenizer: Tokenizer) -> list[
 
 
 def subword_counts(corpus: Corpus, vocab_size: int, tokens: int) -> NDArray[np.int64]:
-    """How often each piece occurs in a sample of the targets."""
+    """Count each subword's occurrences in a sample of about `tokens` target tokens."""
     counts = np.zeros(vocab_size, np.int64)
     for block in corpus.sample(tokens):
         counts += np.bincount(np.concatenate(block), minlength=vocab_size)
@@ -111,6 +111,7 @@ def _profile(corpus: Corpus, tokenizer: Tokenizer) -> _Profile:
 
 
 def _bigrams(subwords: list[str]) -> Floats:
+    """Return a unit vector of hashed character bigrams for each subword."""
     found = np.zeros((len(subwords), _SPELLING_WIDTH), np.float32)
     for row, subword in zip(found, subwords, strict=True):
         for pair in pairwise(f"{subword.lower()} "):
@@ -119,6 +120,7 @@ def _bigrams(subwords: list[str]) -> Floats:
 
 
 def _seeds(a: _Profile, b: _Profile) -> tuple[Places, Places]:
+    """Return the first anchors: common subwords with a similar frequency in both languages."""
     _, ours, theirs = np.intersect1d(
         a.subwords[:_NEIGHBOURS], b.subwords[:_NEIGHBOURS], return_indices=True
     )
@@ -129,7 +131,10 @@ def _seeds(a: _Profile, b: _Profile) -> tuple[Places, Places]:
 def _best_matches(
     a: _Profile, b: _Profile, anchors: tuple[Places, Places], count: int
 ) -> tuple[Places, Places]:
-    """Each way, among the `count` commonest. A piece that is near to many is held back (CSLS)."""
+    """Return the best matches from `a` to `b` and back, among the `count` commonest subwords.
+
+    A subword that is close to many others is penalised (CSLS).
+    """
     ours, theirs = _described(a, anchors[0], count), _described(b, anchors[1], count)
 
     def scores() -> Iterator[tuple[slice, Floats]]:
@@ -151,10 +156,11 @@ def _best_matches(
 
 
 def _described(profile: _Profile, anchors: Places, count: int) -> Floats:
-    company = profile.company[:, :count]
-    rows = np.empty((company.shape[1], len(company), len(anchors)), np.float32)
+    """Return centred unit vectors of each subword's co-occurrence with the anchors."""
+    contexts = profile.contexts[:, :count]
+    rows = np.empty((contexts.shape[1], len(contexts), len(anchors)), np.float32)
     for channel, weight in enumerate(_CHANNEL_WEIGHTS):
-        rows[:, channel] = company[channel][:, anchors]
+        rows[:, channel] = contexts[channel][:, anchors]
         _unit_(rows[:, channel], weight)
     flat = _unit_(rows.reshape(len(rows), -1))
     flat -= flat.mean(0)
@@ -162,7 +168,7 @@ def _described(profile: _Profile, anchors: Places, count: int) -> Floats:
 
 
 def _prior(a: _Profile, b: _Profile, rows: slice, columns: slice) -> Floats:
-    """Translations are about as common as each other, and often spelled alike."""
+    """Score pairs by frequency and spelling, in which translations tend to be similar."""
     gap = np.abs(a.log_frequency[rows, None] - b.log_frequency[columns])
     chance = np.sqrt((1 / a.counts[rows, None] + 1 / b.counts[columns]).astype(np.float32))
     alike = np.maximum(2 * _product(a.spelling[rows], b.spelling[columns]) - 1, 0)
@@ -173,6 +179,7 @@ def _prior(a: _Profile, b: _Profile, rows: slice, columns: slice) -> Floats:
 def _trusted(
     a: _Profile, b: _Profile, forth: Places, back: Places, tokenizer: Tokenizer
 ) -> list[list[int]]:
+    """Return [subwords, matches] for the matches that are mutual or of a common subword."""
     pairs = np.stack([a.subwords, b.subwords[forth]])
     sure = (back[forth] == np.arange(len(forth))) | (a.counts >= _COMMON)
     sure &= (pairs[0] != pairs[1]) & (pairs != tokenizer.end).all(0)
@@ -180,7 +187,7 @@ def _trusted(
 
 
 def _largest(block: Floats) -> Floats:
-    """The largest few in each column."""
+    """Return the `_RIVALS` largest values in each column."""
     count = min(_RIVALS, len(block))
     return np.partition(block, -count, axis=0)[-count:]
 
@@ -191,5 +198,5 @@ def _unit_(rows: Floats, length: float = 1) -> Floats:
 
 
 def _product(left: Floats, right: Floats) -> Floats:
-    """Through torch, whose matrix library is loaded already."""
+    """Return `left @ right.T` through torch, whose matrix library is already loaded."""
     return torch.mm(torch.from_numpy(left), torch.from_numpy(right).T).numpy()

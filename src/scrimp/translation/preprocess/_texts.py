@@ -1,4 +1,4 @@
-"""A run's training text as token ids on disk, and what is found out from it. For the leader."""
+"""A run's training text as token ids on disk, and statistics of it. Only rank 0 uses this."""
 
 import json
 from pathlib import Path
@@ -14,15 +14,17 @@ from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.preprocess._inputs import Inputs
 from scrimp.translation.preprocess._lexicon import match_subwords, subword_counts
 
-# By "from to" in languages: some pieces of the first, and the guessed translation of each.
+# Maps two languages, as "en fr", to [subwords of the first, their guessed translations].
 Lexicons = dict[str, list[list[int]]]
 
 _COUNTED_TOKENS = 5_000_000
-_FOREIGN = 0.01  # of a piece's frequency in the language that uses it most
+_FOREIGN = 0.01  # of a subword's frequency in the language that uses it most
 _ROUND_TRIP_TOKENS = 3000
 
 
 class Texts:
+    """The corpus of each training text, loaded from `folder` or else built there."""
+
     def __init__(
         self, run: ResolvedRun, inputs: Inputs, tokenizer: Tokenizer, folder: Path
     ) -> None:
@@ -47,7 +49,7 @@ class Texts:
             self.corpora[route] = corpus
 
     def lexicons(self) -> Lexicons:
-        """Between each two languages that have text of their own and translate into each other."""
+        """Induce lexicons for each two languages with monolingual text and both directions."""
         found: Lexicons = {}
         for a, b in self._objectives.round_trips:
             if (b,) in self.corpora and f"{a} {b}" not in found:
@@ -56,9 +58,9 @@ class Texts:
         return found
 
     def foreign_subwords(self, languages: list[str]) -> list[list[int]]:
-        """Those that each language hardly uses. Back-translation may not write them.
+        """Return the subwords that each language hardly uses, which back-translation may not write.
 
-        If it could, copying its input would be the easiest way to make the round trip.
+        Otherwise, copying its input would be the easiest way for the model to make a round trip.
         """
         size = len(self._tokenizer)
         counts: dict[str, NDArray[np.int64]] = {}

@@ -1,4 +1,4 @@
-"""The files of a run, and the rules that keep them whole. docs/run-folder.md has the format."""
+"""The files of a run, written so that a kill is safe. docs/run-folder.md has the format."""
 
 import json
 import logging
@@ -27,7 +27,10 @@ _CHECKPOINT = re.compile(r"step-(\d+)\.safetensors")
 
 @dataclass
 class Progress:
-    """All that a resume needs besides tensors. Data order, dropout and rate follow from `step`."""
+    """The state that a resume needs besides tensors.
+
+    The data order, dropout and learning rate follow from `step`.
+    """
 
     step: int = 0
     optimizer_steps: int = 0  # fewer than `step` once an update has been skipped
@@ -40,12 +43,14 @@ class Progress:
     runtime_bytes: int | None = None  # so that the same budget gives the same plan again
     fingerprints: dict[str, list[str]] = field(default_factory=dict)  # of the data, by flag
     lexicons: dict[str, list[list[int]]] = field(default_factory=dict)  # see `_texts.Lexicons`
-    # For the report: predicted and measured bytes, and translations by the published weights.
+    # For the report: predicted and measured bytes, and translations by the saved model.
     memory_parts: dict[str, list[int]] = field(default_factory=dict)
     samples: list[list[str]] = field(default_factory=list)
 
 
 class RunFolder:
+    """The paths of a run's files, and the operations that read and write them."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.toml"
@@ -56,11 +61,11 @@ class RunFolder:
         self.corpus = path / "corpus"
         self.report = path / "report.html"
         self.tensorboard = path / "tensorboard"
-        self.last_checkpoint: Path | None = None  # the newest that is known to be whole
+        self.last_checkpoint: Path | None = None  # the newest that is known to be undamaged
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder for one run."""
+        """Create and lock the folder, unless it is in use or has files in training's way."""
         created = not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -79,7 +84,7 @@ class RunFolder:
                 yield
             finally:
                 if created:
-                    with suppress(OSError):  # only an empty one goes: the run was refused
+                    with suppress(OSError):  # fails unless it is empty, as after a refusal
                         self.path.rmdir()
 
     def read_run(self) -> ResolvedRun:
@@ -100,7 +105,7 @@ class RunFolder:
             )
 
     def model_metadata(self) -> dict[str, Any]:
-        """Check the model's whole file."""
+        """Check the whole model file for damage, and return its metadata."""
         self.require_model()
         try:
             return read_metadata(self.model)
@@ -108,7 +113,7 @@ class RunFolder:
             raise InputError(f"{error}. Copy it again, or restore it from a backup.") from error
 
     def peek_progress(self) -> Progress | None:
-        """The state in the newest whole checkpoint, if there is one."""
+        """Return the progress in the newest undamaged checkpoint, or None if there is none."""
         for path in self._checkpoint_files():
             try:
                 progress = Progress(**read_metadata(path)["progress"])
@@ -120,7 +125,7 @@ class RunFolder:
         return None
 
     def find_progress(self) -> Progress | None:
-        """The state to resume from, or None if the run has to start."""
+        """Return the progress to resume from, or None if the run must start from the beginning."""
         if (progress := self.peek_progress()) is None and self.model.exists():
             raise InputError(
                 f"{self.path} has a trained model but no whole checkpoint to resume from. Give "
@@ -131,7 +136,7 @@ class RunFolder:
     def begin(
         self, run: ResolvedRun, backend: str, files: dict[str, bytes], progress: Progress
     ) -> None:
-        """Write what a run starts from, and drop what a kill left after its last checkpoint."""
+        """Write the settings and `files`. Drop partial files and log lines past the checkpoint."""
         settings = to_toml(run.config, run.files, backend)
         write_whole(self.config, settings.encode(errors="replace"))  # marks the folder as ours
         for name, contents in files.items():
@@ -152,20 +157,20 @@ class RunFolder:
         return self.checkpoints / f"step-{step:08d}.safetensors"
 
     def sync_log(self) -> int:
-        """Put the log on disk, and return its size."""
+        """Flush the log to disk, and return its size in bytes."""
         with writing_to(self.log), self.log.open("ab") as log:
             os.fsync(log.fileno())
             return log.tell()
 
     def drop_checkpoints_before(self, path: Path) -> None:
-        """Keep the one just before it, in case this one is damaged later."""
+        """Delete all checkpoints but `path` and the previous one, a fallback in case of damage."""
         if path != self.last_checkpoint:
             for old in set(self._checkpoint_files()) - {path, self.last_checkpoint}:
                 old.unlink()
         self.last_checkpoint = path
 
     def _checkpoint_files(self) -> list[Path]:
-        """Newest first."""
+        """Return the paths of the checkpoints, newest first."""
         found = ((_CHECKPOINT.fullmatch(path.name), path) for path in self.checkpoints.glob("*"))
         steps = {path: int(match[1]) for match, path in found if match}
         return sorted(steps, key=steps.__getitem__, reverse=True)
@@ -182,7 +187,7 @@ class RunFolder:
 
 
 def _finite(value: object) -> object:
-    """JSON has no NaN or infinity."""
+    """Replace NaN and infinity with None, because JSON cannot represent them."""
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value

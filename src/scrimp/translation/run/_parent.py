@@ -1,4 +1,4 @@
-"""What a run takes from the one that `--init` names. This imports no torch."""
+"""What a run inherits from its parent, the run named by `--init`. This does not import torch."""
 
 import logging
 from pathlib import Path
@@ -6,13 +6,7 @@ from typing import Any
 
 from scrimp.errors import InputError
 from scrimp.models._spec import Spec
-from scrimp.translation.config._config import (
-    PRESET_FIELDS,
-    TrainConfig,
-    flag,
-    sizes,
-    ties,
-)
+from scrimp.translation.config._config import PRESET_FIELDS, TrainConfig, flag, sizes, ties
 from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.run._folder import RunFolder
 
@@ -21,14 +15,14 @@ _UNSET = TrainConfig()
 
 
 def parents_settings(config: TrainConfig) -> dict[str, Any]:
-    """Those that the parent's weights decide."""
+    """Return the settings that the parent's weights determine, or {} without `--init`."""
     if not config.init:
         return {}
     parent = RunFolder(Path(config.init))
     if config.out and Path(config.out).resolve() == parent.path.resolve():
         raise InputError(f"--init and --out are both {config.out}. Give a new folder as --out.")
     if config.out and (own := RunFolder(Path(config.out))).model.exists() and own.config.exists():
-        parent = own  # a resume needs no parent any more
+        parent = own  # so that a resume works without the parent
     theirs = parent.read_run().config
     given = sizes(config) if config.preset != _UNSET.preset else {}
     taken: dict[str, Any] = {}
@@ -52,7 +46,7 @@ def parents_settings(config: TrainConfig) -> dict[str, Any]:
 
 
 def inherited_names(run: ResolvedRun, spec: Spec) -> dict[str, str]:
-    """For each weight, the parent's that has its role: in the same language if there is one."""
+    """Map each weight to the parent's weight with the same role, and language if possible."""
     config = run.config
     parent = RunFolder(Path(config.init or "")).read_run().spec(spec.vocab_size)
     found: dict[str, list[str]] = {}

@@ -1,4 +1,4 @@
-"""`scrimp report`: from a run folder to its page. This imports no torch."""
+"""`scrimp report`: writing a run folder's HTML report. This module does not import torch."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from scrimp.utils._files import write_whole
 
 
 def write_report(folder: RunFolder, progress: Progress | None = None) -> Path:
-    """Without `progress`, that of the newest checkpoint is used, if there is one."""
+    """Write report.html and return its path. `progress` defaults to the newest checkpoint's."""
     run, path = folder.read_run(), folder.report
     if path.exists() and not _is_ours(path):
         raise InputError(f"{path} is not a report of scrimp's, so it stays. Move it away.")

@@ -1,1 +1,1 @@
-"""The training loop, and what opens, feeds and validates it."""
+"""The training loop, with its start-up checks, data loader and validation."""

@@ -1,4 +1,4 @@
-"""Each update's tasks, on every rank. The leader reads their text from disk, a little ahead."""
+"""The data loader: rank 0 prefetches each update's batches from disk and broadcasts them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -16,20 +16,19 @@ from scrimp.planner._planner import longest_back_translation
 from scrimp.search._settings import GREEDY
 from scrimp.text._sources import Direction
 from scrimp.text._tokenizer import Ids, Tokenizer, sentence
-from scrimp.translation.backends._protocols import (
-    Backend,
-    Task,
-)
+from scrimp.translation.backends._protocols import Backend, Task
 from scrimp.translation.config._objectives import Objective
 from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.preprocess._texts import Lexicons, Texts
 from scrimp.utils._keys import Stream, keyed_bits, keyed_uniform
 
 _AHEAD = "128KiB"
-_APART = 2**40  # between the objectives' seeds, and between their sentences' numbers
+_APART = 2**40  # the offset between objectives, for both seeds and sentence numbers
 
 
 class DataLoader:
+    """The source of each update's tasks, on every rank. Only rank 0 has `texts`."""
+
     def __init__(
         self,
         run: ResolvedRun,
@@ -38,7 +37,6 @@ class DataLoader:
         tokenizer: Tokenizer,
         ranks: Ranks,
     ) -> None:
-        """Only the leader has `texts`."""
         config = run.config
         self._config, self._tokenizer, self._ranks = config, tokenizer, ranks
         self._objectives = objectives = run.objectives.all
@@ -66,13 +64,16 @@ class DataLoader:
 
     @property
     def length_ratio(self) -> float:
-        """Target tokens for each source token, in the pairs where that is the most."""
+        """The largest ratio of target tokens to source tokens among the parallel texts."""
         pairs = (counts for counts in self.counts.values() if counts.source_tokens)
         return max((counts.target_tokens / counts.source_tokens for counts in pairs), default=1.0)
 
     @contextmanager
     def reading(self, first_step: int, backend: Backend) -> Iterator[Iterator[dict[str, Task]]]:
-        """Back-translation happens as each update is taken, with the weights as they are then."""
+        """Yield an iterator over each update's tasks by objective name, from `first_step` on.
+
+        Back-translation is not prefetched, so it always uses the current weights.
+        """
         ranks, device = self._ranks, backend.device.torch
         packed = (
             [self._batch(index, step).to_bytes() for index in self._active(step)]
@@ -102,7 +103,7 @@ class DataLoader:
         return [index for index, each in enumerate(self._objectives) if each.weight.at(step)]
 
     def _direction(self, objective: Objective, step: int) -> Direction:
-        """Denoising may start from a word-by-word translation, and so from another language."""
+        """Return the direction to train. Word swapping gives denoising another source language."""
         language, key = objective.route[0], (self._config.seed, step)
         partners = [b for a, b in self._swaps if a == language and objective.denoises]
         if partners and keyed_uniform(*key, Stream.WORD_SWAP).item() < (
@@ -128,7 +129,7 @@ class DataLoader:
         return replace(batch, sources=[sentence(side, ids) for ((_, ids),) in found])
 
     def _table(self, subwords: list[int], matches: list[int]) -> Ids:
-        """Each piece's match, or the piece itself."""
+        """Return an array that maps each subword id to its match, or to itself if it has none."""
         table = np.arange(len(self._tokenizer), dtype=np.int32)
         table[subwords] = matches
         return table

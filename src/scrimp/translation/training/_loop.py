@@ -1,4 +1,4 @@
-"""The training loop: update, validate, save, stop. It knows no memory technique."""
+"""The training loop: update, validate, save and stop. Saving memory is left to the backend."""
 
 import math
 import time
@@ -10,11 +10,7 @@ from typing import Any
 from scrimp.checkpoint._saving import load, save
 from scrimp.optim._schedule import Schedule
 from scrimp.optim._skipping import report_skipped
-from scrimp.translation.backends._protocols import (
-    Task,
-    Trainable,
-    Update,
-)
+from scrimp.translation.backends._protocols import Task, Trainable, Update
 from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.run._folder import FOREIGN_FILE, Progress, RunFolder
 from scrimp.translation.training._data_loader import DataLoader
@@ -25,6 +21,8 @@ Event = dict[str, Any]
 
 
 class Loop:
+    """The training loop of one run. Creating it loads the checkpoint if the run is resuming."""
+
     def __init__(
         self,
         run: ResolvedRun,
@@ -51,7 +49,7 @@ class Loop:
         if progress.step:
             load(folder.last_checkpoint or folder.path, backend.state(), self._ranks, FOREIGN_FILE)
             backend.after_load(progress.optimizer_steps)
-            self._publish()  # in case the kill came between the checkpoint and the model
+            self._publish()  # in case the run was killed between saving checkpoint and model
 
     def run(self, stop: StopRequest) -> str | None:
         """Train until a limit is reached and return its name, or None if asked to stop."""
@@ -76,7 +74,7 @@ class Loop:
                 self._update(updates)
 
     def _agree(self, stop: StopRequest) -> tuple[bool, str | None]:
-        """Whether to stop, and at which limit. Each rank has its own signals and its own clock."""
+        """Return (stop requested, limit reached), agreed by ranks whose signals and clocks vary."""
         stopping, seconds = self._ranks.max(stop(), self._seconds())
         return bool(stopping), self._limit_reached(seconds)
 
@@ -129,7 +127,7 @@ class Loop:
             progress.best = {"step": progress.step, **scores}
             progress.validations_without_gain = 0
             progress.samples = self._validation.samples()
-        elif counts_for_patience:  # the one at the end would not happen in a longer run
+        elif counts_for_patience:  # a longer run would not have the final validation
             progress.validations_without_gain += 1
         progress.validated_step, self._unsaved = progress.step, True
         self._record("validation", **scores, best=gain, seconds=time.perf_counter() - started)
@@ -147,7 +145,7 @@ class Loop:
             self._unsaved = False
 
     def _publish(self) -> None:
-        """Make these weights the run's model, unless validation found earlier ones better."""
+        """Save these weights as the run's model, unless earlier ones validated better."""
         step, best = self._progress.step, self._progress.best
         if best is None or best["step"] == step:
             metadata = {"step": step, "length_ratio": self._loader.length_ratio}
@@ -155,6 +153,7 @@ class Loop:
                 save(self._folder.model, self._backend.weights(), metadata, self._ranks)
 
     def _record(self, kind: str, **figures: object) -> None:
+        """Add memory figures to an event, append it to the log and pass it to `on_event`."""
         device = self._backend.device
         peak, held = map(int, self._ranks.max(device.peak_bytes(), device.held_bytes()))
         event = {"event": kind, "step": self._progress.step, **figures, "peak_bytes": peak}

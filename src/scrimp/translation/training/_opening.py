@@ -1,4 +1,4 @@
-"""How a run opens. Only the leader reads the text and the folder; it tells the other ranks."""
+"""The start of a run: rank 0 reads the text and the run folder, and broadcasts the result."""
 
 from __future__ import annotations
 
@@ -17,11 +17,7 @@ from scrimp.translation.config._config import (
 )
 from scrimp.translation.config._resolve import ResolvedRun, resolve
 from scrimp.translation.config._text_files import TextFiles
-from scrimp.translation.preprocess._inputs import (
-    Inputs,
-    Learning,
-    examine,
-)
+from scrimp.translation.preprocess._inputs import Inputs, Learning, examine
 from scrimp.translation.run._folder import Progress, RunFolder
 from scrimp.translation.run._parent import parents_settings
 from scrimp.translation.training._resuming import check_same_data, check_same_settings
@@ -32,6 +28,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Opening:
+    """Everything that is known about a run before its model is planned."""
+
     run: ResolvedRun
     backend: str
     inputs: Inputs
@@ -40,7 +38,7 @@ class Opening:
 
 
 def open_run(config: TrainConfig, folder: RunFolder | None) -> Opening:
-    """Check the text, and the run in `folder` if there is one. This imports no torch."""
+    """Check the text, and the saved run in `folder` if there is one, without importing torch."""
     decided = parents_settings(config)
     files = TextFiles(config)
     for name, listed in files.by_setting.items():
@@ -68,7 +66,10 @@ def open_run(config: TrainConfig, folder: RunFolder | None) -> Opening:
 def broadcast_opening(
     config: TrainConfig, found: Opening | ScrimpError | None, ranks: Ranks
 ) -> Opening:
-    """The resolved settings and what the leader `found`, or its failure, on every rank."""
+    """Return rank 0's `Opening` on every rank, or raise its error on every rank.
+
+    Raise `InputError` if a rank's settings differ from those of rank 0.
+    """
     with ranks.together():
         if isinstance(found, ScrimpError):
             raise found
@@ -79,9 +80,9 @@ def broadcast_opening(
     with ranks.together():
         run = found.run if found else resolve(replace(config, **decided))
     ours = _common_settings(run)
-    leaders = ranks.broadcast(ours)
+    of_rank_zero = ranks.broadcast(ours)
     with ranks.together():
-        if other := [flag(name) for name in ours if ours[name] != leaders.get(name)]:
+        if other := [flag(name) for name in ours if ours[name] != of_rank_zero.get(name)]:
             raise InputError(
                 f"Rank {ranks.rank} differs from rank 0 in {', '.join(other)}. "
                 "Run the same command on every machine."
@@ -91,7 +92,7 @@ def broadcast_opening(
 
 
 def _common_settings(run: ResolvedRun) -> dict[str, str]:
-    """Budgets and paths may differ between machines. Nothing else may."""
+    """Return the settings that all ranks must agree on: everything but budgets and paths."""
     common, config, files = {}, run.config, run.files.by_setting
     for setting in fields(config):
         value = getattr(config, setting.name)

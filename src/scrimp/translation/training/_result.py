@@ -14,8 +14,8 @@ class TrainResult:
         steps: The number of updates, over all resumes.
         stopped_by: The limit that was reached: "steps", "epochs", "minutes" or "patience".
         best: The `step`, `bleu` and `loss` of the best validation, or None if there was none.
-        peak_bytes: The most memory that the process has held on its device.
-        budget_bytes: The budget.
+        peak_bytes: The peak memory of the process on its device.
+        budget_bytes: The memory budget.
     """
 
     folder: Path

@@ -1,15 +1,10 @@
-"""Whether a command goes on with the run that is in its folder, or is another run."""
+"""Checks that a command has the same settings and data as the run that it would resume."""
 
 from dataclasses import fields, replace
 from typing import Any
 
 from scrimp.errors import InputError
-from scrimp.translation.config._config import (
-    FILE_LISTS,
-    FILES,
-    TrainConfig,
-    flag,
-)
+from scrimp.translation.config._config import FILE_LISTS, FILES, TrainConfig, flag
 from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.preprocess._inputs import Inputs
 from scrimp.translation.run._folder import Progress, RunFolder
@@ -36,7 +31,7 @@ def check_same_settings(config: TrainConfig, folder: RunFolder) -> None:
 
 
 def _spelled_out(config: TrainConfig) -> TrainConfig:
-    """A default that is given is no change."""
+    """Fill in implicit defaults, so that giving one explicitly does not count as a change."""
     defaults: dict[str, Any] = {"share_enc": config.n_enc_layers, "share_dec": config.n_dec_layers}
     defaults["lambda_xe_para"] = "1"
     return replace(config, **{n: v for n, v in defaults.items() if getattr(config, n) is None})

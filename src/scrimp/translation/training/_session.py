@@ -1,4 +1,4 @@
-"""Putting the parts of a training run together, once it is known to fit."""
+"""Planning a training run, and assembling and running it if it fits its budget."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -13,9 +13,7 @@ from scrimp.errors import InputError, ScrimpError
 from scrimp.memory._devices import Device, get_device, working_on
 from scrimp.memory._workspace import workspace
 from scrimp.translation.backends._registry import BACKENDS
-from scrimp.translation.config._config import (
-    TrainConfig,
-)
+from scrimp.translation.config._config import TrainConfig
 from scrimp.translation.inference._lines import LineTranslator
 from scrimp.translation.preprocess._texts import Texts
 from scrimp.translation.run._folder import RunFolder
@@ -27,12 +25,13 @@ from scrimp.translation.training._result import TrainResult
 from scrimp.translation.training._signals import deferred_interrupts
 from scrimp.translation.training._validation import Validation
 
-Found = Opening | ScrimpError | None  # by the leader; None on the other ranks
+Found = Opening | ScrimpError | None  # rank 0's result or error; None on the other ranks
 
 _log = logging.getLogger("scrimp")
 
 
 def plan_session(config: TrainConfig, found: Found) -> dict[str, Any]:
+    """Return the summary that `scrimp plan --json` prints."""
     with _working(config) as (device, ranks):
         opening = broadcast_opening(config, found, ranks)
         planner = BACKENDS[opening.backend].load().planner
@@ -42,6 +41,7 @@ def plan_session(config: TrainConfig, found: Found) -> dict[str, Any]:
 def run_session(
     config: TrainConfig, found: Found, folder: RunFolder, on_event: Callable[[Event], None]
 ) -> TrainResult:
+    """Check that the run fits, build its data loader and model, and train to a limit."""
     with _working(config) as (device, ranks):
         opening = broadcast_opening(config, found, ranks)
         run, config = opening.run, opening.run.config
@@ -105,6 +105,7 @@ def run_session(
 
 @contextmanager
 def _working(config: TrainConfig) -> Iterator[tuple[Device, Ranks]]:
+    """Set up the device and join the process group for the duration of the block."""
     if ":" in config.device and launch().local_size > 1:
         raise InputError(
             f"--device {config.device} would put every rank of this machine on one card. "

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as a request that the loop answers between updates."""
+"""Deferring Ctrl-C and SIGTERM, so that the training loop can stop between updates."""
 
 import signal
 import threading
@@ -10,7 +10,7 @@ StopRequest = Callable[[], bool]
 
 @contextmanager
 def deferred_interrupts() -> Iterator[StopRequest]:
-    """Note the first signal. A second Ctrl-C interrupts at once, as usual."""
+    """Yield a function that tells whether a signal came. A second Ctrl-C interrupts at once."""
     received: list[int] = []
 
     def note(number: int, _frame: object) -> None:
@@ -18,7 +18,7 @@ def deferred_interrupts() -> Iterator[StopRequest]:
             raise KeyboardInterrupt
         received.append(number)
 
-    in_main = threading.current_thread() is threading.main_thread()  # no other may set handlers
+    in_main = threading.current_thread() is threading.main_thread()  # only it may set handlers
     numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
     before = {number: signal.signal(number, note) for number in numbers}
     try:

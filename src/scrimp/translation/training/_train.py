@@ -1,4 +1,4 @@
-"""`scrimp.train`: the checks that need no torch, then the session."""
+"""`scrimp.train` and `scrimp plan`. Both check their inputs before they import torch."""
 
 from __future__ import annotations
 
@@ -13,9 +13,7 @@ from scrimp.distributed._launch import launch
 from scrimp.errors import InputError, ScrimpError
 from scrimp.memory._allocator import without_collecting
 from scrimp.report._tensorboard import TensorBoard
-from scrimp.translation.config._config import (
-    TrainConfig,
-)
+from scrimp.translation.config._config import TrainConfig
 from scrimp.translation.config._resolve import resolve
 from scrimp.translation.config._text_files import TextFiles
 from scrimp.translation.run._folder import RunFolder
@@ -29,11 +27,28 @@ _log = logging.getLogger("scrimp")
 def train(
     config: TrainConfig, *, on_event: Callable[[dict[str, Any]], None] | None = None
 ) -> TrainResult:
-    """Train a model into `config.out`, or resume the run that is there.
+    """Train a translation model into `config.out`, or resume the run that is there.
 
-    `on_event` gets a "start" event and then each event of `log.jsonl`. Ctrl-C and SIGTERM save the
-    run and raise `KeyboardInterrupt`. The budget covers the whole process, so whatever the caller
-    already holds comes out of it. Under torchrun, every rank calls this and they train one model.
+    The budget covers the whole process, including any memory that the caller already holds. Under
+    torchrun, every rank calls this function, and the ranks train one model together.
+
+    Args:
+        config: The settings. They must include `out`, and `train` or `mono`.
+        on_event: A function that is called with a "start" event, and then with each event that is
+            written to `log.jsonl`. An event is a dict, and its "event" key gives its kind.
+
+    Returns:
+        A `TrainResult`, with the run folder, the number of updates, the limit that was reached,
+        the best validation scores and the peak memory.
+
+    Raises:
+        InputError: A setting or a file cannot be used, another run is using `config.out`, or that
+            folder holds a run with other settings or data.
+        BudgetTooSmall: The run does not fit in `config.memory`.
+        ScrimpError: Training diverged, a file could not be written, or the device has less free
+            memory than the plan needs.
+        KeyboardInterrupt: Ctrl-C or SIGTERM arrived during training. The run is saved first,
+            unless a second Ctrl-C follows.
     """
     if not (config.train or config.mono) or config.out is None:
         raise InputError("Training needs --train SOURCE TARGET or --mono FILES, and --out FOLDER.")
@@ -47,7 +62,7 @@ def train(
 
         found = _on_rank_zero(claim_and_open)
 
-        with without_collecting():  # torch comes after the vocabulary
+        with without_collecting():  # import torch only after learning the vocabulary
             from scrimp.translation.training._session import run_session
 
         def tell(event: dict[str, Any]) -> None:
@@ -60,12 +75,12 @@ def train(
 
 
 def plan(config: TrainConfig, *, sizes_given: bool = False) -> dict[str, Any]:
-    """What `train` would plan, found the same way. It needs no text and writes no run.
+    """Return a summary of the plan that `train` would make. This needs no text and writes no run.
 
-    With the vocabulary's size and the longest sentence given, the files need not exist yet.
+    `sizes_given` means that `vocab_size` and `max_len` were given, so the files need not exist.
     """
     if config.tensorboard:
-        TensorBoard(Path())  # for the memory of its imports
+        TensorBoard(Path())  # so that the plan counts the memory of its imports
 
     def opening() -> Opening:
         files = TextFiles(config)
@@ -88,7 +103,10 @@ def plan(config: TrainConfig, *, sizes_given: bool = False) -> dict[str, Any]:
 
 
 def _on_rank_zero(opening: Callable[[], Opening]) -> Opening | ScrimpError | None:
-    """Among several ranks a failure is returned, to be raised once the others can hear of it."""
+    """Call `opening` on rank 0, and return None on the other ranks.
+
+    With several ranks, an error is returned, so that it can be raised once all have joined.
+    """
     try:
         return opening() if launch().is_rank_zero else None
     except ScrimpError as error:

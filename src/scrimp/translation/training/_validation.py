@@ -1,4 +1,4 @@
-"""Loss and BLEU in each direction: on held-out pairs, or else on round trips."""
+"""Validation loss and BLEU by direction, on held-out pairs or else on round trips."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -23,10 +23,11 @@ _SAMPLES, _SAMPLE_CHARS, _SEARCHED_LINES = 6, 400, 200
 
 
 class Validation:
+    """A run's validation, which is false if there is nothing to score. Only rank 0 has `texts`."""
+
     def __init__(
         self, objectives: Objectives, texts: Texts | None, translator: LineTranslator
     ) -> None:
-        """Only the leader has `texts`."""
         self._texts, self._translator, self._ranks = texts, translator, translator.backend.ranks
         self._objectives, self._held_out = objectives, objectives.validation()
         self._round_trips = [] if self._held_out else objectives.round_trips
@@ -35,7 +36,7 @@ class Validation:
         return bool(self._held_out or self._round_trips)
 
     def run(self, stop: Stop) -> dict[str, Any] | None:
-        """The mean `loss` and `bleu`, and those of all `directions`. None if asked to `stop`."""
+        """Return the mean `loss` and `bleu` and the scores of all `directions`; None if stopped."""
         found = {}
         for direction in self._held_out or self._round_trips:
             if self._held_out:
@@ -52,7 +53,10 @@ class Validation:
         return {**means, "directions": found}
 
     def samples(self) -> list[list[str]]:
-        """The first lines of the held-out text or else of the training text, translated."""
+        """Translate the first lines of the held-out text, or else of the training text.
+
+        Each row of the result is [direction, source, translation, reference].
+        """
         found, directions = [], list(self._held_out or self._objectives.directions)[:_SAMPLES]
         for direction in directions:
             examples = self._first_examples(direction) if self._ranks.is_rank_zero else ()
@@ -74,7 +78,7 @@ class Validation:
     def _on_pairs(
         self, text: Iterable[tuple[str, str]], direction: Direction, stop: Stop
     ) -> Scores | None:
-        """Cross-entropy per token, and greedy BLEU."""
+        """Return the cross-entropy per token and the greedy BLEU, or None if stopped."""
         translator, ranks = self._translator, self._ranks
         metrics = Metrics(direction[1], chrf=False)
         loss, tokens, sides = 0.0, 0, sides_of(translator.backend.tokenizer, direction)
@@ -91,7 +95,10 @@ class Validation:
         return {"loss": loss / max(1, tokens), **metrics.scores()}
 
     def _on_round_trip(self, out: Direction, stop: Stop) -> Scores | None:
-        """Training lines, translated and brought back. Copying would be perfect, so it counts 0."""
+        """Score training lines that are translated in direction `out` and back again.
+
+        Copying the input would score perfectly, so BLEU is scaled down by the amount of copying.
+        """
         lines = self._ranks.broadcast(self._texts and self._texts.round_trip_lines(out[0]))
         pairs = list(zip(self._translator.greedy(lines, out), lines, strict=True))
         if (scores := self._on_pairs(pairs, (out[1], out[0]), stop)) is None:
@@ -104,6 +111,7 @@ class Validation:
 
 
 def _scorable(pairs: list[tuple[str, str]], sides: list[Tokenizer], limit: int) -> Batch:
+    """Encode the pairs that have no blank side as one batch, sorted by length."""
     parts = [part for pair in pairs if all(pair) for part in _parts(pair, sides, limit)]
     parts.sort(key=lambda part: (len(part[1]), len(part[0])))
     return Batch(np.arange(len(parts)), [part[0] for part in parts], [part[1] for part in parts])

@@ -26,9 +26,7 @@ from scrimp.search._beam_search import Scored, beam_search
 from scrimp.search._settings import SearchSettings
 from scrimp.text._sources import Direction
 from scrimp.text._tokenizer import Ids, Tokenizer
-from scrimp.translation.backends._protocols import (
-    MemoryReport,
-)
+from scrimp.translation.backends._protocols import MemoryReport
 from scrimp.translation.backends.native._calibration import precision_name
 
 _log = logging.getLogger("scrimp")

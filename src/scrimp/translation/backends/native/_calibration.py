@@ -1,4 +1,4 @@
-"""Measuring what this process needs besides the model."""
+"""Calibration: measuring the memory that this process needs besides the model."""
 
 import gc
 from dataclasses import replace
@@ -30,9 +30,7 @@ from scrimp.planner._planner import Machine
 from scrimp.search._beam_search import beam_search
 from scrimp.search._settings import SearchSettings
 from scrimp.text._metrics import Metrics
-from scrimp.translation.config._config import (
-    TrainConfig,
-)
+from scrimp.translation.config._config import TrainConfig
 from scrimp.translation.config._resolve import resolve
 
 _MINIATURE = TrainConfig(n_enc_layers=1, n_dec_layers=1, dim=64, ffn=64, heads=2)
@@ -40,7 +38,7 @@ _KERNEL_BYTES = 700 * KIB  # covers oneDNN's kernels for AVX-512; larger ones ar
 
 
 def operand_dtype(precision: str, device: Device, ranks: Ranks) -> torch.dtype:
-    """`auto` follows the hardware alone, never the budget."""
+    """Return the dtype of matmul operands. `auto` depends on the hardware, never on the budget."""
     bf16 = precision == "bf16" or (
         precision == "auto" and all(ranks.gather(device.has_fast_bf16()))
     )
@@ -61,10 +59,10 @@ def calibrate(
     earlier_runtime: int | None = None,
     for_later: bool = False,
 ) -> Machine:
-    """Rehearse the work on a miniature model, and see what the process then holds.
+    """Run the work on a miniature model, and measure the memory that the process then holds.
 
     Importing torch is not the whole cost: code pages, thread pools, library handles and CUDA
-    modules all arrive on first use, and how large they are depends on the build and the machine.
+    modules are all loaded on first use, and their size depends on the build and the machine.
     """
     compiles = compiles_kernels(device.torch, dtype)
     miniature = resolve(replace(_MINIATURE, arch=config.arch)).spec(vocab_size=64)
@@ -104,18 +102,18 @@ def _run_miniature(
         model.add_gradients(batch, compute, micro_batch, dropout, smoothing=0.1, scale=1)
         weights = model.weights
         dense = FlatParameters(weights.dense_shapes, weights.values, weights.grads, ranks)
-        for kind in get_args(Kind):  # all of them, so that advice to change it holds exactly
+        for kind in get_args(Kind):  # all kinds, so that advice to switch optimizer is exact
             Optimizer(dense, {}, kind, weight_decay=0, clip_norm=1e-3).step(1e-3)
         ones = [1] * ranks.size  # NCCL makes its buffers for each peer on first use
         ranks.exchange(dense.grads[: ranks.size], ones, ones)
     decoder = start_decoding(model, sentences, 2, 4, compute)
     beam_search(decoder, compute.arena, [2, 3, 4], SearchSettings(2), [2], end=2, banned=[0])
-    largest(compute.arena.take(2, 256).zero_(), 2)  # the miniature has too few pieces for it
+    largest(compute.arena.take(2, 256).zero_(), 2)  # the miniature's vocabulary is too small
     Metrics("en", chrf=False).add("a b c d", "a b c d")
 
 
 def _kernel_bytes(device: Device, dtype: torch.dtype) -> int:
-    """What the process keeps for one more shape of matrix product."""
+    """Measure the memory that the process keeps for each new matmul shape."""
     shapes = (128, 192, 256)
     a, b, out = torch.zeros(3, 256, 256, dtype=dtype, device=device.torch)
     gemm(out[:64], a[:64], b, add=False, tiled=True)  # loads whatever all of them share

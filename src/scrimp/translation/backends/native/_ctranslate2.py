@@ -24,7 +24,7 @@ from scrimp.utils._files import PARTIAL_SUFFIX, writing_to
 
 _FILES = ("vocab.model", "shared_vocabulary.json", "model.bin", "config.json")
 _MARK = "scrimp_direction"  # in config.json
-_NEVER = -1e4  # a logit's bias; within the range of fp16
+_NEVER = -1e4  # the logit bias of banned tokens; within the range of fp16
 # Without VNNI, x86 adds two products of a weight and an activation (0 to 255) in 16 signed bits.
 # 2 × 255 × 64 is the most that fits, and larger weights make the sum saturate.
 _LARGEST_INT8 = 64
@@ -70,6 +70,7 @@ def export_ctranslate2(
 
 
 def _check_destination(out: Path) -> None:
+    """Refuse to overwrite files in `out` that are not from an earlier export."""
     with suppress(OSError, ValueError, TypeError):
         if _MARK in json.loads((out / "config.json").read_bytes()):
             return
@@ -82,6 +83,7 @@ def _check_destination(out: Path) -> None:
 
 
 def _fill(theirs: Any, model: Transformer, vocabulary: Vocabulary, *, int8: bool) -> None:
+    """Copy the model's weights and vocabulary into the CTranslate2 spec `theirs`."""
     spec = model.spec
 
     def weight(role: str) -> NDArray[np.float32]:

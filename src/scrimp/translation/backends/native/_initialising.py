@@ -31,6 +31,7 @@ _LOW_COVERAGE = 0.5
 def start_weights(
     model: Model, run: ResolvedRun, vocabulary: Vocabulary, lexicons: Lexicons, ranks: Ranks
 ) -> None:
+    """Initialise the weights at random, then apply `--init`, pretrained vectors or lexicons."""
     config, spec = run.config, model.spec
     model.initialise(config.seed)
     inputs = list(dict.fromkeys(spec.stored_as("tables.source") + spec.stored_as("tables.target")))
@@ -47,6 +48,7 @@ def start_weights(
 
 
 def _inherit(model: Model, run: ResolvedRun, ranks: Ranks) -> None:
+    """Load the weights of the run that `--init` names."""
     path, weights = RunFolder(Path(run.config.init or "")).model, model.weights
     with ranks.together():
         names = inherited_names(run, model.spec) if ranks.is_rank_zero else {}
@@ -68,8 +70,8 @@ def _inherit(model: Model, run: ResolvedRun, ranks: Ranks) -> None:
 def _load_vectors(
     model: Model, embeddings: list[str], vectors: VectorFile, vocabulary: Vocabulary, ranks: Ranks
 ) -> None:
-    """Each vector is scaled to length 1, which is about that of the random rows."""
-    row = np.dtype([("piece", np.int64), ("vector", np.float32, (vectors.width,))])
+    """Write pretrained vectors into `embeddings`, scaled to length 1 to match the random rows."""
+    row = np.dtype([("subword", np.int64), ("vector", np.float32, (vectors.width,))])
     matches = vectors.matches(vocabulary) if ranks.is_rank_zero else iter(())
     covered = np.zeros(len(vocabulary), bool)
     while True:
@@ -82,14 +84,14 @@ def _load_vectors(
             break
         lengths = np.linalg.norm(block["vector"].astype(np.float64), axis=1, keepdims=True)
         block, lengths = block[lengths[:, 0] > 0], lengths[lengths[:, 0] > 0]
-        subwords, units = block["piece"].copy(), (block["vector"] / lengths).astype(np.float32)
+        subwords, units = block["subword"].copy(), (block["vector"] / lengths).astype(np.float32)
         covered[subwords] = True
         for embedding in embeddings:
             model.weights.write_rows(embedding, torch.from_numpy(subwords), torch.from_numpy(units))
     if ranks.is_rank_zero:
-        message = f"{vectors.path} covers {covered.mean():.0%} of the {len(covered):,} pieces."
+        message = f"{vectors.path} covers {covered.mean():.0%} of the {len(covered):,} subwords."
         if covered.mean() < _LOW_COVERAGE:
-            _log.warning(f"{message} The rest start at random. Is it for this text and its pieces?")
+            _log.warning(f"{message} The rest start at random. Is it for this vocabulary?")
         else:
             _log.info(message)
 
@@ -97,9 +99,9 @@ def _load_vectors(
 def _start_matches_alike(
     model: Model, embeddings: list[str], lexicons: Lexicons, seed: int
 ) -> None:
-    """Draw the tables again, all alike, with one vector for pieces that are each other's match.
+    """Give all `embeddings` the same new random rows, in which mutual matches share a vector.
 
-    What the model learns of one language then holds for the other from the start.
+    What the model learns about one language then applies to the other from the start.
     """
     size, dim = model.spec.vocab_size, model.spec.dim
     twin = np.arange(size)
@@ -114,7 +116,7 @@ def _start_matches_alike(
 
 
 def _mutual(lexicons: Lexicons) -> Iterator[tuple[int, int]]:
-    """Each two languages once."""
+    """Yield the subword pairs that are each other's match, once for each pair of languages."""
     for key, (subwords, matches) in islice(lexicons.items(), 0, None, 2):
         back = dict(zip(*lexicons[" ".join(key.split()[::-1])], strict=True))
         yield from ((a, b) for a, b in zip(subwords, matches, strict=True) if back.get(b) == a)

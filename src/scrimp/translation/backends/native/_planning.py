@@ -1,4 +1,4 @@
-"""From settings to a plan, with what would lower its minimum."""
+"""Planning the memory of a native training run, with advice on lowering its minimum."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -110,7 +110,7 @@ class NativePlanner:
         return trainer
 
     def _advice(self) -> Iterator[Advice]:
-        """Single changes that lower the minimum, with or without streaming."""
+        """Yield single changes that lower the minimum budget, with or without offloading."""
         vocab_size = self._inputs.vocab_size
         changed = ideas(self._run.config, self._run.spec(vocab_size))
         options = {tuple(as_flags(changes)): (changes, self._ranks.size) for changes in changed}
@@ -128,7 +128,7 @@ class NativePlanner:
                 yield Advice(list(flags), ranks, least, in_memory, changes_model=bool(flags))
 
     def _plan(self, run: ResolvedRun, vocab_size: int, ranks: int) -> tuple[Plan, str | None]:
-        """The plan, and what keeps it from streaming the optimizer's state, if anything does."""
+        """Return the plan, and the reason why optimizer state cannot be offloaded, or None."""
         config, inputs, machine, size = run.config, self._inputs, self._machine, run.batch_size
         if self._ranks.size == 1 < ranks:
             added = self._device.profile.process_group_bytes
