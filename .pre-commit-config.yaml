@@ -1,0 +1,27 @@
+# The hooks run the tools in .venv, so that constraints.txt alone pins their versions.
+# `make lint` creates .venv.
+repos:
+  - repo: local
+    hooks:
+      - id: ruff-check
+        name: ruff check
+        entry: .venv/bin/ruff check --force-exclude
+        language: system
+        types: [python]
+      - id: ruff-format
+        name: ruff format
+        entry: .venv/bin/ruff format --force-exclude
+        language: system
+        types: [python]
+      - id: mypy
+        name: mypy
+        entry: .venv/bin/mypy
+        language: system
+        files: \.py$|^pyproject\.toml$
+        pass_filenames: false
+      - id: lint-imports
+        name: lint-imports
+        entry: .venv/bin/lint-imports
+        language: system
+        files: ^src/.*\.py$|^pyproject\.toml$
+        pass_filenames: false
