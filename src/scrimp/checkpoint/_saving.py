@@ -61,12 +61,10 @@ def load(
     With `whole`, the file must hold no other tensors. `way_out` is the advice to give if the file
     does not match.
     """
+    reader = None
     with ranks.together():
-        reader = (
-            TensorReader(path, _layout(arrays), way_out, whole=whole)
-            if ranks.is_rank_zero
-            else None
-        )
+        if ranks.is_rank_zero:
+            reader = TensorReader(path, _layout(arrays), way_out, whole=whole)
     for array in arrays:
         for owner, window in _visit(array, ranks, changing=True):
             host = window.cpu()

@@ -18,12 +18,11 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from scrimp.errors import InputError
-from scrimp.utils._files import replacing
+from scrimp.utils._files import file_crc32, replacing
 
 Layout = Mapping[str, tuple[str, tuple[int, ...]]]  # each tensor's element type and shape
 
 _ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "U8": 1, "I8": 1}
-_BLOCK = 2**18
 _LARGEST_HEADER = 2**24  # room for over 100,000 tensors
 # The header opens with the file's CRC-32, computed with its own eight digits set to zero.
 _CRC_PREFIX = b'{"__metadata__":{"crc32":"'
@@ -69,15 +68,12 @@ def read_metadata(path: Path) -> dict[str, Any]:
     """Verify the whole file and return its metadata, which another tool's file may lack."""
     try:
         with path.open("rb") as raw:
-            if int.from_bytes(raw.read(8), "little") > _LARGEST_HEADER:
-                raise ValueError(f"its header is above the limit of {_LARGEST_HEADER >> 20} MiB")
+            start, stated = raw.read(_CRC_AT), raw.read(len(_NO_CRC))
+        if int.from_bytes(start[:8], "little") > _LARGEST_HEADER:
+            raise ValueError(f"its header is above the limit of {_LARGEST_HEADER >> 20} MiB")
         with safe_open(path, "np") as file:
             metadata = json.loads((file.metadata() or {}).get("scrimp", "{}"))
-        with path.open("rb") as raw:
-            start, stated = raw.read(_CRC_AT), raw.read(len(_NO_CRC))
-            crc = zlib.crc32(start + _NO_CRC)
-            while block := raw.read(_BLOCK):
-                crc = zlib.crc32(block, crc)
+        crc = file_crc32(path, start + _NO_CRC)
     except (OSError, SafetensorError, ValueError, RecursionError) as error:
         raise DamagedFile(path, error) from error
     if start.endswith(_CRC_PREFIX) and stated != b"%08x" % crc:

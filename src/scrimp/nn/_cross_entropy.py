@@ -19,6 +19,7 @@ from scrimp.ops._loss import ChunkedLoss
 from scrimp.ops._weights import Weight
 
 _TILING = Tiling((256, 64))
+_Inputs = tuple[Tensor, Tensor, Tensor | None, Tensor]  # hidden, weight, bias and target
 _Grads = list[Tensor | None]  # of hidden, weight and bias
 
 
@@ -57,12 +58,13 @@ def linear_cross_entropy(
             `label_smoothing`, `reduction` or `memory` is invalid, or the device is unsupported.
         BudgetTooSmall: If `memory` cannot hold a chunk of one row.
     """
-    _check(hidden, weight, target, bias, label_smoothing, ignore_index, reduction)
+    inputs = hidden, weight, bias, target
+    _check(inputs, label_smoothing, ignore_index, reduction)
     budget = parse_size(memory, get_device(hidden.device).available_bytes)
-    job = _Job.fitting(budget, hidden, weight, target, label_smoothing, ignore_index)
+    job = _Job.fitting(budget, inputs, label_smoothing, ignore_index)
     # Inside a Function, `needs_input_grad` is true even under `no_grad`.
     eager = torch.is_grad_enabled() and reduction != "none"
-    loss: Tensor = _LinearCrossEntropy.apply(hidden, weight, bias, target, job, reduction, eager)  # type: ignore[no-untyped-call]
+    loss: Tensor = _LinearCrossEntropy.apply(job, reduction, eager, *inputs)  # type: ignore[no-untyped-call]
     return loss
 
 
@@ -74,21 +76,15 @@ def loss_and_gradients(
     `grads` holds a buffer, or None, for each of `hidden`, `weight` and `bias`. The gradient of
     `hidden` is overwritten. The other two are added to, which avoids a second weight-sized tensor.
     """
-    _check(hidden, weight, target, bias, 0.0, -100, "sum")
-    job = _Job.fitting(budget, hidden, weight, target, 0.0, -100)
+    inputs = hidden, weight, bias, target
+    _check(inputs, 0.0, -100, "sum")
+    job = _Job.fitting(budget, inputs, 0.0, -100)
     scale = hidden.new_ones(1).expand(target.numel())
-    return job.run_into((hidden, weight, bias, target), scale, grads).sum()
+    return job.run_into(inputs, scale, grads).sum()
 
 
-def _check(
-    hidden: Tensor,
-    weight: Tensor,
-    target: Tensor,
-    bias: Tensor | None,
-    smoothing: float,
-    ignore_index: int,
-    reduction: str,
-) -> None:
+def _check(inputs: _Inputs, smoothing: float, ignore_index: int, reduction: str) -> None:
+    hidden, weight, bias, target = inputs
     if reduction not in ("mean", "sum", "none"):
         raise InputError(f"reduction must be 'mean', 'sum' or 'none', but got {reduction!r}.")
     if not 0 <= smoothing <= 1:
@@ -122,15 +118,9 @@ class _Job:
     sum_in_fp32: bool  # whether a low-precision weight's gradient has an fp32 accumulator
 
     @staticmethod
-    def fitting(
-        budget: int,
-        hidden: Tensor,
-        weight: Tensor,
-        target: Tensor,
-        smoothing: float,
-        ignore_index: int,
-    ) -> "_Job":
+    def fitting(budget: int, inputs: _Inputs, smoothing: float, ignore_index: int) -> "_Job":
         """Choose the tiling and chunk size that fit in `budget`, or raise `BudgetTooSmall`."""
+        hidden, weight, _, target = inputs
         (classes, width), rows = weight.shape, target.numel()
         size = weight.element_size()
         exact = max(size, 4)
@@ -140,10 +130,8 @@ class _Job:
         # Outside the scratch: a few numbers for each row and class, and any copy of an input.
         outside = rows * (8 + 3 * exact) + 3 * classes * exact
         outside += sum(t.nbytes for t in (hidden, weight) if not t.is_contiguous())
-        tiling, kernel_scratch = choose_tiling(
-            _TILING, weight, budget - scratch - outside - per_row
-        )
-        outside += kernel_scratch
+        tiling, kernel_bytes = choose_tiling(_TILING, weight, budget - scratch - outside - per_row)
+        outside += kernel_bytes
         minimum = scratch + outside + per_row
         require_bytes(budget, minimum, f"A loss over {classes} classes")
         staging = weight_block(classes) * width * size + 4 * min(UPCAST_ELEMENTS, classes * width)
@@ -180,13 +168,8 @@ class _Job:
             operand = value.contiguous().to(weight.dtype)
             return Weight(value, operand, value.new_empty(0) if grad is None else grad)
 
-        loss = ChunkedLoss(
-            parameter(weight, grads[1]),
-            None if bias is None else parameter(bias, grads[2]),
-            self.smoothing,
-            self.ignore_index,
-            self.chunk_rows,
-        )
+        linear = parameter(weight, grads[1]), None if bias is None else parameter(bias, grads[2])
+        loss = ChunkedLoss(*linear, self.smoothing, self.ignore_index, self.chunk_rows)
         width = weight.shape[1]
         with (
             workspace(weight.device).borrow(self.scratch_bytes) as scratch,
@@ -210,17 +193,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        target: Tensor,
-        job: _Job,
-        reduction: str,
-        eager: bool,
-    ) -> Tensor:
-        inputs = hidden, weight, bias, target
+    def forward(ctx: Any, job: _Job, reduction: str, eager: bool, *inputs: Any) -> Tensor:
+        hidden, _, _, target = inputs
         ctx.save_for_backward(*inputs)
         ctx.job = job
         ctx.factor = 1.0
@@ -229,7 +203,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         eager = eager and any(ctx.needs_input_grad)
         factor = torch.tensor(ctx.factor, dtype=torch.float64, device=hidden.device)
         scale = factor.expand(target.numel()) if eager else None
-        losses, grads = job.run(inputs, scale, ctx.needs_input_grad)
+        losses, grads = job.run(inputs, scale, ctx.needs_input_grad[3:])
         ctx.grads = grads if eager else None
         return losses.view(target.shape) if reduction == "none" else losses.sum() * ctx.factor
 
@@ -241,5 +215,5 @@ class _LinearCrossEntropy(torch.autograd.Function):
             grads, ctx.grads = [g if g is None else g.mul_(grad) for g in ctx.grads], None
         else:
             scale = (grad * ctx.factor).expand(inputs[3].shape).reshape(-1)
-            grads = ctx.job.run(inputs, scale, ctx.needs_input_grad)[1]
-        return (*grads, None, None, None, None)
+            grads = ctx.job.run(inputs, scale, ctx.needs_input_grad[3:])[1]
+        return (None, None, None, *grads, None)

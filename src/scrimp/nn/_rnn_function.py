@@ -13,7 +13,7 @@ from scrimp.memory._allocator import trim_heap
 from scrimp.memory._arena import Arena
 from scrimp.memory._workspace import workspace
 from scrimp.nn._rnn_network import Key, Network, States, Timeline
-from scrimp.nn._rnn_passes import BothWays, OneWay, Part, Pass
+from scrimp.nn._rnn_passes import BothWays, Grads, OneWay, Part
 from scrimp.nn._rnn_plan import RnnPlan, RnnShape
 from scrimp.ops._compute import Compute
 from scrimp.ops._dropout import KeyedDropout
@@ -22,6 +22,8 @@ from scrimp.ops._weights import Weight
 from scrimp.ops.recurrent._cells import CellWeights
 from scrimp.ops.recurrent._fused_sweep import FusedSweep
 from scrimp.ops.recurrent._sweep import ArenaSweep
+
+Pass = OneWay | BothWays
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,8 @@ class RnnJob:
 
     def join(self, states: States) -> list[Tensor]:
         """Stack the cells' states into torch's layout."""
-        return [
-            torch.stack(parts) for parts in zip(*map(states.__getitem__, self.keys), strict=True)
-        ]
+        ordered = [states[key] for key in self.keys]
+        return [torch.stack(parts) for parts in zip(*ordered, strict=True)]
 
     def cell_weights(
         self, parameters: Sequence[Tensor], grads: Sequence[Tensor | None]
@@ -132,7 +133,7 @@ class _Run:
                 source, passes = self._stages.pop()
                 source_grad = torch.zeros_like(source) if self._stages or wanted[0] else None
                 for way, columns in zip(passes, out_grad.chunk(len(passes), -1), strict=True):
-                    first |= way.backward(columns, last, source_grad, compute)
+                    first |= way.backward(Grads(columns, last, source_grad), compute)
                 out_grad = source_grad
         return out_grad, *job.join(first), *weight_grads
 

@@ -55,7 +55,6 @@ class Network:
 
     def run(
         self,
-        keys: Sequence[Key],
         x: Tensor,
         span: slice,
         states: States,
@@ -63,12 +62,13 @@ class Network:
         keep: bool,
         known: Tensor | None = None,
     ) -> tuple[Tensor, Backward]:
-        """Run the cells in `keys` on the rows `x`. Return the output and a backward function.
+        """Run the cells in `states` on the rows `x`. Return the output and a backward function.
 
         `states` is advanced in place, and `x` may be overwritten. `keep` saves the activations that
         the backward function needs. With one direction, `known` may give the output of an earlier
         run, which the last cell then reuses.
         """
+        keys = list(states)
         steps = step_rows(self.timeline.sizes[span])
         layers: list[tuple[int, int, list[tuple[Key, slice, Sweep]]]] = []
         for layer in sorted({layer for layer, _ in keys}):

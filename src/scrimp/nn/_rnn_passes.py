@@ -2,13 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple
 
 from torch import Tensor
 
 from scrimp.nn._rnn_network import Key, Network, States
 from scrimp.ops._compute import Compute
 from scrimp.recompute._schedule import Leg, Schedule
+
+
+class Grads(NamedTuple):
+    """The gradients of a pass's output, of its states and of its source."""
+
+    out: Tensor
+    states: States
+    source: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -24,50 +32,30 @@ class Part:
     def run(self, index: int, states: States, compute: Compute, out: Tensor | None) -> None:
         """Advance `states` over segment `index`, saving no activations. Write to `out` if given."""
         timeline, span = self.network.timeline, self.segments[index]
-        keys = [key for key in self.keys if key in states]
         with compute.arena.frame():
             x = timeline.load(self.source, span, compute)
-            y, _ = self.network.run(keys, x, span, states, compute, keep=False)
+            y, _ = self.network.run(x, span, states, compute, keep=False)
             if out is not None:
                 part = timeline.part(out, span)
                 part.copy_(y.view(part.shape))
 
     def reverse(
-        self,
-        index: int,
-        states: States,
-        compute: Compute,
-        grads: tuple[Tensor, States, Tensor | None],
-        learn: bool = True,
+        self, index: int, states: States, compute: Compute, grads: Grads, learn: bool = True
     ) -> None:
         """Recompute segment `index` from `states`, and backpropagate through it.
 
-        `grads` holds the gradients of the output, of the states and of the source. The state
-        gradients are updated in place. Only with `learn` are the gradients of the source and of the
-        weights accumulated.
+        The state gradients are updated in place. Only with `learn` are the gradients of the source
+        and of the weights accumulated.
         """
         timeline, span = self.network.timeline, self.segments[index]
-        out_grad, state_grads, source_grad = grads
         with compute.arena.frame():
             x = timeline.load(self.source, span, compute)
             known = None if self.result is None else timeline.part(self.result, span)
-            _, backward = self.network.run(self.keys, x, span, states, compute, True, known)
-            x_grad = backward(timeline.load(out_grad, span, compute), state_grads, learn)
-            if learn and source_grad is not None:
-                part = timeline.part(source_grad, span)
+            _, backward = self.network.run(x, span, states, compute, True, known)
+            x_grad = backward(timeline.load(grads.out, span, compute), grads.states, learn)
+            if learn and grads.source is not None:
+                part = timeline.part(grads.source, span)
                 part += x_grad.view(part.shape)
-
-
-class Pass(Protocol):
-    """A forward and a backward pass of some cells over the whole sequence."""
-
-    def forward(self, out: Tensor, compute: Compute) -> States:
-        """Write the output to `out`, and return the final states."""
-
-    def backward(
-        self, out_grad: Tensor, last_grads: States, source_grad: Tensor | None, compute: Compute
-    ) -> States:
-        """Accumulate the source and weight gradients. Return the initial states' gradients."""
 
 
 def _copy(states: States, keys: Sequence[Key]) -> States:
@@ -98,22 +86,20 @@ class OneWay:
         self._slots = _allocate_states(first, part.keys, slots)
 
     def forward(self, out: Tensor, compute: Compute) -> States:
+        """Write the output to `out`, and return the final states."""
         leg = next(self._schedule.legs())
         return self._advance(leg, len(self._indices), compute, out)
 
-    def backward(
-        self, out_grad: Tensor, last_grads: States, source_grad: Tensor | None, compute: Compute
-    ) -> States:
-        grads = _copy(last_grads, self._part.keys)
+    def backward(self, given: Grads, compute: Compute) -> States:
+        """Accumulate the source and weight gradients. Return the initial states' gradients."""
+        grads = given._replace(states=_copy(given.states, self._part.keys))
         for leg in self._schedule.legs():
             (place,) = leg.saved
             states = self._advance(leg, place, compute, None)
-            self._part.reverse(
-                self._indices[place], states, compute, (out_grad, grads, source_grad)
-            )
+            self._part.reverse(self._indices[place], states, compute, grads)
             if place:
                 self._stored.pop(place, None)
-        return grads
+        return grads.states
 
     def _advance(self, leg: Leg, stop: int, compute: Compute, out: Tensor | None) -> States:
         """Run from the latest stored state to segment `stop`, storing the states `leg` names."""
@@ -140,6 +126,7 @@ class BothWays:
         self._entering = self._per_segment(first, edges=(0, -1))
 
     def forward(self, out: Tensor, compute: Compute) -> States:
+        """Write the output to `out`, and return the final states."""
         last: States = {}
         for trip in range(self._layers + 1):
             keys = [key for key in self._part.keys if key[0] <= trip]
@@ -149,15 +136,14 @@ class BothWays:
                 self._pass_on(states, trip % 2, self._entering, index + (1, -1)[trip % 2], last)
         return last
 
-    def backward(
-        self, out_grad: Tensor, last_grads: States, source_grad: Tensor | None, compute: Compute
-    ) -> States:
-        keys, leaving, first = self._part.keys, self._per_segment(last_grads, (-1, 0)), States()
+    def backward(self, given: Grads, compute: Compute) -> States:
+        """Accumulate the source and weight gradients. Return the initial states' gradients."""
+        keys, leaving, first = self._part.keys, self._per_segment(given.states, (-1, 0)), States()
         for trip in range(self._layers + 1):
             for index in self._indices(descending=1 - trip % 2):
                 states, grads = _copy(self._entering[index], keys), _copy(leaving[index], keys)
                 exact = trip == self._layers
-                self._part.reverse(index, states, compute, (out_grad, grads, source_grad), exact)
+                self._part.reverse(index, states, compute, given._replace(states=grads), exact)
                 self._pass_on(grads, trip % 2, leaving, index - (1, -1)[trip % 2], first)
         return first
 

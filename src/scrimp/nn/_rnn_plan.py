@@ -61,9 +61,8 @@ def plan_rnn(shape: RnnShape, budget: int, device: str) -> RnnPlan:
         if options:
             steps = min(options, key=lambda steps: cost.work(steps, budget, best_steps))
             slots, scratch = cost.slots(steps, budget), cost.scratch(steps)
-            return RnnPlan(
-                both_ways, steps, slots, scratch, (fused, fused and library.runs_backward)
-            )
+            kernels = fused, fused and library.runs_backward
+            return RnnPlan(both_ways, steps, slots, scratch, kernels)
     raise AssertionError("a budget that holds the minimum has a plan")
 
 
@@ -92,11 +91,9 @@ class _Cost:
         self._state = shape.itemsize * cells * shape.batch * carried  # bytes, for all the cells
 
         # For each row of a segment: each layer's input, output, saved activations and gradients.
-        saved = (
-            0
-            if library and library.runs_backward
-            else saved_per_row(shape.kind, shape.hidden_size, shape.proj_size)
-        )
+        saved = saved_per_row(shape.kind, shape.hidden_size, shape.proj_size)
+        if library and library.runs_backward:
+            saved = 0
         if shape.directions == 1 or both_ways:
             together, flow = cells, shape.input_size + shape.layers * between
         else:

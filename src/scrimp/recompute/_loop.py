@@ -26,17 +26,10 @@ class _State:
 class Loop:
     """One call of `scan`. The carry and context rows are sorted; xs keeps the caller's order."""
 
-    def __init__(
-        self,
-        step: Step,
-        rows: Rows,
-        device: Device,
-        inputs: tuple[list[Tensor], list[Tensor], list[Tensor]],
-    ) -> None:
+    def __init__(self, step: Step, rows: Rows, device: Device, inputs: list[list[Tensor]]) -> None:
         self.step, self.rows, self.device = step, rows, device
         self.carry, self.xs, self.context = inputs
-        self._start = _State(self.carry, device.random_state())
-        self._states = {0: self._start}
+        self._states = {0: _State(self.carry, device.random_state())}
         self._graphs: list[Graph] = []  # the first leg's graphs, held from forward to backward
         self._checksum = self._zero()
 

@@ -65,22 +65,19 @@ def scan(
     flat = flatten(carry, "carry"), flatten(xs, "xs"), flatten(context, "context")
     carries, sequences, contexts = (leaves for leaves, _ in flat)
     nestings = [nesting for _, nesting in flat]
-    if not sequences or any(
-        x.shape[:1] != sequences[0].shape[:1] or not x.dim() for x in sequences
-    ):
-        shapes = [tuple(x.shape) for x in sequences]
-        raise InputError(
-            f"xs must hold (time, batch, ...) tensors of one length, but got {shapes}."
-        )
+    times = {x.shape[:1] for x in sequences}
+    if len(times) != 1 or () in times:
+        found = [tuple(x.shape) for x in sequences]
+        raise InputError(f"xs must hold (time, batch, ...) tensors of one length, but got {found}.")
     batch = _batch_size(carries, sequences, contexts) if lengths is not None else 0
     device = get_device((carries or sequences)[0].device)
     budget = budget_bytes(memory, device.available_bytes)
     rows = Rows(lengths, batch, len(sequences[0]), device.torch)
     if not len(sequences[0]):
         return carry, None
-    step = Step(fn, nestings, device.torch, torch.is_grad_enabled())
+    step = Step(fn, nestings, device.torch)
     carries, contexts = ([rows.sort(tensor) for tensor in part] for part in (carries, contexts))
-    loop = Loop(step, rows, device, (carries, sequences, contexts))
+    loop = Loop(step, rows, device, [carries, sequences, contexts])
 
     if not rows.steps:  # every length is 0, so run one step only to learn the shape of y
         with torch.no_grad():

@@ -14,6 +14,7 @@ backpropagated. r = 0 saves everything, r = 1 is one level of checkpointed segme
 gives the binomial schedule of Griewank and Walther's Revolve (2000).
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
@@ -80,9 +81,7 @@ class Schedule:
         This is as many as r − 1 passes can backpropagate, but leaves at least N(r − 1, s − 1) steps
         for the right part.
         """
-        low, high = 0, len(self._reach) - 1  # find the least r with N(r, s) ≥ steps
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (low, middle) if self._reach[middle][free] >= steps else (middle, high)
-        fewer = self._reach[low]
+        most = len(self._reach) - 1  # find the least r with N(r, s) ≥ steps
+        passes = bisect_left(self._reach, steps, lo=1, hi=most, key=lambda reach: reach[free])
+        fewer = self._reach[passes - 1]
         return min(fewer[free], steps - fewer[free - 1])

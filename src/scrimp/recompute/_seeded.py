@@ -27,9 +27,8 @@ def gradients(
     outputs: Sequence[Tensor], grads: Sequence[Tensor | None], inputs: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """Return each input's gradient, or None if it needs none or does not affect the outputs."""
-    pairs = [
-        (y, g) for y, g in zip(outputs, grads, strict=True) if g is not None and y.requires_grad
-    ]
+    given = zip(outputs, grads, strict=True)
+    pairs = [(y, g) for y, g in given if g is not None and y.requires_grad]
     wanted = [x for x in inputs if x.requires_grad]
     if not pairs or not wanted:
         return [None] * len(inputs)

@@ -28,15 +28,11 @@ class Step:
     """Calls the user's step function on flat lists of tensors, and checks what it returns."""
 
     def __init__(
-        self,
-        fn: Callable[..., Any],
-        nestings: Sequence[Nesting | None],
-        device: torch.device,
-        differentiable: bool,
+        self, fn: Callable[..., Any], nestings: Sequence[Nesting | None], device: torch.device
     ) -> None:
         self._fn = fn
         self._carry_nesting, self._x_nesting, self._context_nesting = nestings
-        self._differentiable = differentiable
+        self._differentiable = torch.is_grad_enabled()
         self._device_type = device.type
         self._autocast = torch.is_autocast_enabled(device.type)
         self._autocast_dtype = torch.get_autocast_dtype(device.type)
@@ -56,9 +52,8 @@ class Step:
         if not self._differentiable:
             return self._call(carry, x, context)
         carry = [t.detach().requires_grad_(t.is_floating_point() or t.is_complex()) for t in carry]
-        x, context = (
-            [t.detach().requires_grad_(t.requires_grad) for t in ts] for ts in (x, context)
-        )
+        x = [t.detach().requires_grad_(t.requires_grad) for t in x]
+        context = [t.detach().requires_grad_(t.requires_grad) for t in context]
         self.captures.begin_step([*carry, *x, *context])
         # Autocast's cache would keep a copy of every step's inputs.
         autocast = torch.autocast(
@@ -67,9 +62,7 @@ class Step:
         with torch.enable_grad(), autocast:
             with self.captures:
                 graph = self._call(carry, x, context)
-            return Graph(
-                graph.inputs, self.captures.inside(graph.carry), self.captures.inside(graph.y)
-            )
+            return Graph(graph.inputs, *self.captures.inside([graph.carry, graph.y]))
 
     def reverse(self, graph: Graph, carry_grads: Grads, y_grads: Grads) -> tuple[Grads, Grads]:
         """Return the gradients of the step's inputs and of captured tensors. Free its graph."""

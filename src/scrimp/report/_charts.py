@@ -31,15 +31,13 @@ def line_chart(title: str, lines: Mapping[str, Sequence[Point]], updates: float)
 
     drawn = [tag("text", "update", x=(_LEFT + _RIGHT) / 2, y=_HEIGHT - 3, text_anchor="middle")]
     for value in rows:
-        drawn.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=y_of(value), y2=y_of(value)))
-        drawn.append(
-            tag("text", f"{value:,.10g}", x=_LEFT - 6, y=y_of(value) + 4, text_anchor="end")
-        )
+        y = y_of(value)
+        drawn.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=y, y2=y))
+        drawn.append(tag("text", f"{value:,.10g}", x=_LEFT - 6, y=y + 4, text_anchor="end"))
     for step in _ticks(width):
         if step <= width and step == int(step):
-            drawn.append(
-                tag("text", f"{step:,.0f}", x=x_of(step), y=_BOTTOM + 16, text_anchor="middle")
-            )
+            x = x_of(step)
+            drawn.append(tag("text", f"{step:,.0f}", x=x, y=_BOTTOM + 16, text_anchor="middle"))
     legend = []
     for index, (name, points) in enumerate(lines.items()):
         style = "limit" if name == "budget" else f"c{(index - ('budget' in lines)) % _COLOURS}"

@@ -12,6 +12,7 @@ from scrimp.text._reading import read_lines
 
 Point = tuple[float, float]
 
+MEMORY_NAMES = {"budget_bytes": "budget", "peak_bytes": "peak so far", "held_bytes": "held"}
 _MOST_POINTS = 400
 
 
@@ -50,9 +51,7 @@ class Curves:
     """The memory, loss, BLEU and speed curves of a run, and its totals, read from its log."""
 
     def __init__(self, log: Path) -> None:
-        self.memory = {
-            key: Curve(peaks=True) for key in ("budget_bytes", "peak_bytes", "held_bytes")
-        }
+        self.memory = {key: Curve(peaks=True) for key in MEMORY_NAMES}
         self.loss = {"training": Curve(), "validation": Curve()}
         self.bleu: dict[str, Curve] = defaultdict(Curve)
         self.speed = Curve()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from scrimp.memory._sizes import MIB
 from scrimp.report._charts import line_chart
-from scrimp.report._curves import Curves
+from scrimp.report._curves import MEMORY_NAMES, Curves
 from scrimp.report._markup import Markup, tag
 
 HEAD = '<!doctype html><html lang="en"><meta name="generator" content="scrimp">'
@@ -15,7 +15,6 @@ _META = (
     '<meta http-equiv="Content-Security-Policy" '
     "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
 )
-_MEMORY_NAMES = {"budget_bytes": "budget", "peak_bytes": "peak so far", "held_bytes": "held"}
 
 
 def page(
@@ -31,7 +30,7 @@ def page(
     `samples` is a direction, a source, its translation and its reference.
     """
     memory = {
-        _MEMORY_NAMES[key]: [(step, value / MIB) for step, value in curve.points]
+        MEMORY_NAMES[key]: [(step, value / MIB) for step, value in curve.points]
         for key, curve in curves.memory.items()
     }
     loss, bleu = ({n: c.points for n, c in each.items()} for each in (curves.loss, curves.bleu))
@@ -75,9 +74,8 @@ def _parts(parts: Mapping[str, Sequence[int]]) -> Markup:
             for style, size in zip(("planned", "c0"), sizes, strict=True)
         )
         numbers = (tag("td", f"{size / MIB:,.0f}", class_="number") for size in sizes)
-        return tag(
-            "tr", tag("td", name), *numbers, tag("td", *drawn if bars else (), class_="bars")
-        )
+        picture = tag("td", *drawn if bars else (), class_="bars")
+        return tag("tr", tag("td", name), *numbers, picture)
 
     columns = [tag("th", name, class_="number") for name in ("predicted", "measured")]
     rows = [tag("tr", tag("th", "part"), *columns, tag("th")), *(row(*p) for p in parts.items())]
@@ -92,6 +90,5 @@ def _samples(samples: Sequence[Sequence[str]]) -> Markup:
         return Markup("")
     head = tag("tr", *(tag("th", name) for name in ("", "source", "translation", "reference")))
     rows = (tag("tr", *(tag("td", cell, dir="auto") for cell in sample)) for sample in samples)
-    return tag(
-        "section", tag("h2", "Sample translations"), tag("table", head, *rows), class_="wide"
-    )
+    table = tag("table", head, *rows)
+    return tag("section", tag("h2", "Sample translations"), table, class_="wide")

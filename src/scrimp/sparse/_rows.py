@@ -31,10 +31,7 @@ class Rows:
     """
 
     def __init__(
-        self,
-        rows: Tensor | Sequence[int],
-        values: Tensor | Sequence[Sequence[float]],
-        height: int,
+        self, rows: Tensor | Sequence[int], values: Tensor | Sequence[Sequence[float]], height: int
     ) -> None:
         self.values = torch.as_tensor(values)
         self.rows = checked_ids(torch.as_tensor(rows, device=self.values.device), height)

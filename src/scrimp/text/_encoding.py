@@ -136,11 +136,9 @@ def _decode_block(
     except UnicodeError:
         decoder.setstate(state)
     good = []  # decode again byte by byte, to find the line of the error
-    try:
+    with suppress(UnicodeError):
         for index in range(len(data)):
             good.append(decoder.decode(data[index : index + 1]))
-    except UnicodeError:
-        pass
     return "".join(good), (
         f"these bytes are not {encoding} text. Save the file as UTF-8 or, if it holds "
         "sentences, name its encoding, as in --encoding cp1252."

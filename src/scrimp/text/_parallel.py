@@ -42,10 +42,9 @@ class ParallelText:
     def by_direction(self) -> dict[Direction, "ParallelText"]:
         """Group the files by the directions that their names give."""
         directions = [self.direction()]
-        if any(_misfit(pair, directions[0]) for pair in self._pairs()):
-            directions = [
-                (a.language, b.language) for a, b in self._pairs() if a.language and b.language
-            ]
+        pairs = self._pairs()
+        if any(_misfit(pair, directions[0]) for pair in pairs):
+            directions = [(a.language, b.language) for a, b in pairs if a.language and b.language]
             if unnamed := [file for file in self.files if not file.language]:
                 raise unnamed_language(unnamed[0])
         return self.sorted_into(list(dict.fromkeys(directions)))
@@ -78,9 +77,8 @@ class ParallelText:
 
     def survey(self, sample_chars: int = 0) -> list[Survey]:
         """Read and sample each side, and refuse sides that differ in length."""
-        return [
-            side for pair in self._pairs() for side in survey(pair, self.encoding, sample_chars)
-        ]
+        surveys = (survey(pair, self.encoding, sample_chars) for pair in self._pairs())
+        return [side for sides in surveys for side in sides]
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
         """Yield cleaned (source, target) pairs of lines."""

@@ -35,6 +35,11 @@ def shortened(text: str, chars: int = 60) -> str:
     return clean(text) if len(text) <= chars else clean(text[: chars - 1]) + "…"
 
 
+def fault(file: Path | str, line: int, message: str) -> InputError:
+    """Return an `InputError` that names the file and the line."""
+    return InputError(f"{file}, line {line}: {message}")
+
+
 def line_bytes(longest_line: int) -> int:
     """Return the peak bytes of a line's copies, words and tokens, beyond those of a usual block."""
     return 64 * max(0, longest_line - BLOCK // 4)
@@ -82,7 +87,7 @@ def stream_blocks(stream: io.BufferedIOBase, name: str, encoding: str) -> Iterat
     against the other. CR ends lines only in a file that has no LF in its first MiB.
     """
     count, pending, ending = 0, "", ""
-    for text, fault in decode(stream, encoding):
+    for text, problem in decode(stream, encoding):
         pending += text
         last = not text
         if not ending and "\n" in text:
@@ -90,17 +95,15 @@ def stream_blocks(stream: io.BufferedIOBase, name: str, encoding: str) -> Iterat
         elif not ending and "\r" in pending and (last or len(pending) > LONGEST_LINE):
             ending = "\r"
         *lines, pending = pending.split(ending or "\n")
-        if fault:
-            raise InputError(f"{name}, line {count + len(lines) + 1}: {fault}")
+        if problem:
+            raise fault(name, count + len(lines) + 1, problem)
         if last and pending:
             lines.append(pending)
         # Only a line that began in an earlier block can be too long.
         for number, line in ((1, lines[0] if lines else ""), (len(lines) + 1, pending)):
             if len(line) > LONGEST_LINE:
-                raise InputError(
-                    f"{name}, line {count + number}: this line is longer than the limit of "
-                    f"{LONGEST_LINE:,} characters. Put one sentence on each line."
-                )
+                reason = f"this line is longer than the limit of {LONGEST_LINE:,} characters"
+                raise fault(name, count + number, f"{reason}. Put one sentence on each line.")
         if lines:
             count += len(lines)
             yield [line.removesuffix("\r") for line in lines]

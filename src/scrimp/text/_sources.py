@@ -177,9 +177,8 @@ def read_together(files: Sequence[TextFile], encoding: str) -> Iterator[Block]:
     """Yield blocks of aligned lines from one file, or from a source and its target."""
     for block in windows(_examples(files, encoding), lambda example: example[1], BLOCK):
         numbers, sizes, lines = zip(*block, strict=True)
-        yield Block(
-            list(numbers), list(map(list, zip(*lines, strict=True))), max(sizes), sum(sizes)
-        )
+        sides = [list(side) for side in zip(*lines, strict=True)]
+        yield Block(list(numbers), sides, max(sizes), sum(sizes))
 
 
 def _examples(files: Sequence[TextFile], encoding: str) -> Iterator[tuple[int, int, Sequence[str]]]:

@@ -102,8 +102,7 @@ def _misalignment_warning(names: str, misalignment: Misalignment) -> str:
         sign = f"each source's length fits the target {count} line{'s' * (count > 1)} {where} it"
     return (
         f"The sides of {names} may have slipped against each other at about line "
-        f"{misalignment.line}: from "
-        f"there, {sign}. Look there for a missing or an extra line."
+        f"{misalignment.line}: from there, {sign}. Look there for a missing or an extra line."
     )
 
 

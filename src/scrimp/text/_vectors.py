@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scrimp.errors import InputError
-from scrimp.text._reading import read_lines
+from scrimp.text._reading import fault, read_lines
 from scrimp.text._vocabulary import WORD_START, Vocabulary
 
 _FASTTEXT_MAGIC = (793712314).to_bytes(4, "little")
@@ -76,10 +76,8 @@ class VectorFile:
     def _check_width(self, line: int, found: int, *, is_first: bool) -> None:
         if found != self.width:
             way_out = f"Pass --dim {found}, or use other vectors" if is_first else "Fix the line"
-            raise InputError(
-                f"{self.path}, line {line}: expected vectors of {self.width} numbers (--dim), "
-                f"but found {found}. {way_out}."
-            )
+            expected = f"expected vectors of {self.width} numbers (--dim)"
+            raise fault(self.path, line, f"{expected}, but found {found}. {way_out}.")
 
     def _parsed(self, line: int, numbers: str) -> NDArray[np.float32]:
         """Parse one vector, and refuse values that are not finite or are huge."""
@@ -93,9 +91,7 @@ class VectorFile:
             if (usable := np.abs(vector) < 1e18).all():
                 return vector.astype(np.float32)
             found = words[int(usable.argmin())][:40]
-        raise InputError(
-            f"{self.path}, line {line}: expected a finite number, but found {found}. Fix the line."
-        )
+        raise fault(self.path, line, f"expected a finite number, but found {found}. Fix the line.")
 
     def _refuse_binary(self) -> None:
         if self.path.is_file():

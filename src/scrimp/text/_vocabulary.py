@@ -31,9 +31,8 @@ class Vocabulary:
         self.unknown: int = self._processor.unk_id()
         self.end: int = self._processor.eos_id()
         # No sentence has a begin token, so denoising can use that id to hide a subword.
-        self.blank: int = (
-            self._processor.bos_id() if self._processor.bos_id() >= 0 else self.unknown
-        )
+        begin = self._processor.bos_id()
+        self.blank: int = begin if begin >= 0 else self.unknown
 
     @staticmethod
     def read_model(path: Path) -> bytes:
@@ -112,12 +111,8 @@ class Vocabulary:
     def _best_split(self, ids: list[int]) -> int:
         subwords = self._processor.id_to_piece(ids)
         splits = range(len(ids) - 1, len(ids) // 4, -1)
-        between_words = [
-            split for split in splits if subwords[split].startswith(WORD_START)
-        ] or list(splits)
-        after_stop = (
-            split for split in between_words if subwords[split - 1].endswith(_SENTENCE_ENDS)
-        )
+        between_words = [i for i in splits if subwords[i].startswith(WORD_START)] or list(splits)
+        after_stop = (i for i in between_words if subwords[i - 1].endswith(_SENTENCE_ENDS))
         return next(after_stop, between_words[0])
 
     def _ids(self, line: str) -> Iterator[int]:

@@ -51,9 +51,11 @@ def write_whole(path: Path, contents: bytes) -> None:
         file.write(contents)
 
 
-def file_crc32(path: Path) -> int:
-    crc = 0
+def file_crc32(path: Path, head: bytes = b"") -> int:
+    """Return the CRC-32 of a file, with `head` in place of its first bytes."""
+    crc = zlib.crc32(head)
     with path.open("rb") as file:
+        file.seek(len(head))
         while block := file.read(2**18):
             crc = zlib.crc32(block, crc)
     return crc

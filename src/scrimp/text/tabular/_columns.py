@@ -82,17 +82,13 @@ def _find(sheet: Sheet, name: str) -> str | None:
     keys, folded = list(sheet.labels), name.strip().casefold()
     labels = {key: label.casefold().replace("_", "-") for key, label in sheet.labels.items()}
     folded, language = folded.replace("_", "-"), language_of(name)
+    in_language = [key for key in keys if language and language_of(sheet.labels[key]) == language]
+    other_region = {key for key in keys if "-" in folded and labels[key].startswith(f"{language}-")}
     for found in (
         [key for key in keys if labels[key] == folded],
         [key for key in keys if labels[key].rpartition(".")[2] == folded],
         [key for number, key in enumerate(keys, start=1) if str(number) == folded],
-        [
-            key
-            for key in keys
-            if language
-            and language_of(sheet.labels[key]) == language
-            and not ("-" in folded and labels[key].startswith(f"{language}-"))  # another region
-        ],
+        [key for key in in_language if key not in other_region],
     ):
         if len(found) == 1:
             return found[0]

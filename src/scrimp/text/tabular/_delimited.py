@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import dropwhile, pairwise
 from pathlib import Path
 
-from scrimp.text._reading import read_lines
+from scrimp.text._reading import fault, read_lines
 from scrimp.text.tabular._dialects import (
     DELIMITERS,
     Dialect,
@@ -17,7 +17,7 @@ from scrimp.text.tabular._dialects import (
     usual_width,
 )
 from scrimp.text.tabular._labels import is_label
-from scrimp.text.tabular._rows import SAMPLE_CHARS, SAMPLE_ROWS, Row, Sheet, fault, sampled
+from scrimp.text.tabular._rows import SAMPLE_CHARS, SAMPLE_ROWS, Row, Sheet, sampled
 
 _TITLE_ROWS = 8
 _EXCELS_HINT = re.compile(r'"?sep=([\t;|,:])\W*')
@@ -76,9 +76,8 @@ def read_delimited(path: Path, encoding: str, form: Form) -> Sheet:
         for line, chars, cells in dropwhile(lambda record: record.line < form.start, records):
             if form.header and tuple(cells) == form.header:  # concatenated files repeat the header
                 continue
-            if any(cells[form.width :]) or (
-                len(cells) > form.width and not may_trail and any(cells)
-            ):
+            extra = cells[form.width :]
+            if any(extra) or (extra and not may_trail and any(cells)):
                 raise fault(path, line, _too_many_cells(len(cells), form, path))
             yield Row(line, chars, dict(zip(keys, cells, strict=False)) if any(cells) else {})
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from scrimp.errors import InputError
-from scrimp.text._reading import LONGEST_LINE
-from scrimp.text.tabular._rows import MOST_COLUMNS, fault
+from scrimp.text._reading import LONGEST_LINE, fault
+from scrimp.text.tabular._rows import MOST_COLUMNS
 
 DELIMITERS = "\t;|,"  # the least likely to be in a sentence comes first, and wins a tie
 _PART_OF_QUOTED = re.compile(r'("?)((?:[^"]|"")*+)("?)')
@@ -39,11 +39,10 @@ class Dialect:
     def records(self, path: Path, lines: Iterable[str]) -> Iterator[Record]:
         """Split `lines` into records, and strip the whitespace around each cell."""
         lines = (line.removeprefix("\ufeff") for line in lines)  # from concatenated files
-        split = (
-            self._unquoted(path, lines)
-            if self.quoted
-            else ((n, len(line), line.split(self.delimiter)) for n, line in enumerate(lines, 1))
-        )
+        if self.quoted:
+            split = self._unquoted(path, lines)
+        else:
+            split = ((n, len(line), line.split(self.delimiter)) for n, line in enumerate(lines, 1))
         for line, chars, cells in split:
             if len(cells) > MOST_COLUMNS:
                 raise fault(path, line, f"there are over {MOST_COLUMNS:,} columns. Remove some.")

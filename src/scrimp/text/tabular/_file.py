@@ -58,9 +58,8 @@ class TabularFile:
         With `if_it_can_be`, a file that could be either plain or tabular counts as plain.
         """
         if self.is_structured:
-            return (
-                if_it_can_be and _suffix(self.path) == ".json" and not _cached(self, _opens_as_json)
-            )
+            is_json = _suffix(self.path) == ".json"
+            return if_it_can_be and is_json and not _cached(self, _opens_as_json)
         form = _cached(self, _form)
         return form.width < 2 or (if_it_can_be and form.may_be_prose and not self.asked)
 

@@ -5,16 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from scrimp.text._reading import read_lines
-from scrimp.text.tabular._rows import (
-    DEEPEST,
-    MOST_COLUMNS,
-    Row,
-    Sheet,
-    fault,
-    keys_in_order,
-    sampled,
-)
+from scrimp.text._reading import fault, read_lines
+from scrimp.text.tabular._rows import DEEPEST, MOST_COLUMNS, Row, Sheet, keys_in_order, sampled
 
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL and surrogates, which only an escape can produce
 _LONGEST_PATH = 1000

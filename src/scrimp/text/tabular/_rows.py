@@ -3,10 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
-from pathlib import Path
 from typing import NamedTuple
-
-from scrimp.errors import InputError
 
 DEEPEST = 64  # levels of nesting
 MOST_COLUMNS = 10_000
@@ -46,8 +43,3 @@ def keys_in_order(sample: list[Row]) -> dict[str, None]:
     orders = Counter(tuple(row.cells) for row in sample)
     ranked = sorted(orders, key=lambda order: (len(order) < 2, -orders[order]))
     return dict.fromkeys(chain.from_iterable(ranked))
-
-
-def fault(path: Path, line: int, message: str) -> InputError:
-    """Return an `InputError` that names the file and the line."""
-    return InputError(f"{path}, line {line}: {message}")

@@ -9,16 +9,8 @@ from typing import NoReturn
 from xml.parsers import expat
 
 from scrimp.text._encoding import decode, opened
-from scrimp.text._reading import LONGEST_LINE
-from scrimp.text.tabular._rows import (
-    DEEPEST,
-    MOST_COLUMNS,
-    Row,
-    Sheet,
-    fault,
-    keys_in_order,
-    sampled,
-)
+from scrimp.text._reading import LONGEST_LINE, fault
+from scrimp.text.tabular._rows import DEEPEST, MOST_COLUMNS, Row, Sheet, keys_in_order, sampled
 
 _DECLARED = re.compile(rb"""\s*<\?xml[^>]{0,100}?encoding\s*=\s*["']([\w.-]{1,40})["']""")
 _CODES = {"bpt", "ept", "it", "ph", "ut"}  # these hold the original file's markup, not its text
@@ -120,11 +112,9 @@ class _Units:
                 self._segments[self._language] = []
 
     def _text(self, text: str) -> None:
-        if (
-            self._language in self._segments
-            and "seg" in self._open
-            and _CODES.isdisjoint(self._open)
-        ):
+        if self._language not in self._segments:
+            return
+        if "seg" in self._open and _CODES.isdisjoint(self._open):
             self._segments[self._language].append(text)
             self._chars += len(text)
 
