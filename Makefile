@@ -2,13 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint docs bench
 
 demo: $(READY)
 	$(BIN)/scrimp demo
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow and not downloads'
+
+test-all: $(READY)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m ''
+
+docs: $(READY)
+	$(BIN)/python docs/write_flags.py
+	$(BIN)/python docs/write_api.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -64,6 +64,7 @@ def test_the_minimum_is_enough_and_needed_and_less_is_refused(data, tmp_path, mo
 
 
 @pytest.mark.parametrize("first", ["scrimp", "torch"])
+@pytest.mark.slow
 def test_a_program_can_try_again_with_the_minimum_it_was_given(data, tmp_path, first):
     script = """
 import sys, scrimp
@@ -88,6 +89,7 @@ def test_small_trains_in_512_mib_and_translates_in_400(data, tmp_path):
     assert done.out.count("\n") == 12
 
 
+@pytest.mark.slow
 def test_the_attention_lstm_of_56_million_parameters_trains_in_1_115_982_080_bytes(tmp_path):
     if is_in_ram(tmp_path):
         pytest.skip("needs a temporary folder on a disk")
@@ -112,6 +114,7 @@ def test_back_translation_fits_its_minimum(data, tmp_path):
     assert done.peak_bytes <= least
 
 
+@pytest.mark.slow
 def test_a_corpus_larger_than_the_budget_whose_longest_pair_comes_last(tmp_path):
     sources = write_pairs(tmp_path, "text", [3] * 900 + [256])[0].read_text().splitlines()
     with (table := tmp_path / "a.tsv").open("w") as file:
@@ -125,6 +128,7 @@ def test_a_corpus_larger_than_the_budget_whose_longest_pair_comes_last(tmp_path)
     table.unlink()
 
 
+@pytest.mark.slow
 def test_a_line_of_20000_tokens_is_translated_at_the_minimum(trained):
     flags = ["translate", trained, "--device", "cpu", "--memory"]
     least = run_scrimp(*flags, "1MiB", code=3).err.split("--memory ")[1].split()[0]
@@ -136,6 +140,7 @@ def test_a_line_of_20000_tokens_is_translated_at_the_minimum(trained):
     assert "line 2" in done.err
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_changing_shapes(data, tmp_path):
     flags = [*data, *SMALL_MODEL.split(), "--vocab-size", 300, "--batch-sentences", 3]
     least = minimum(*flags) + 20 * MIB
@@ -158,7 +163,7 @@ def test_the_budget_does_not_change_the_update(data, tmp_path, arch):
         for run, memory in ((tight, f"{minimum(*flags)}B"), (roomy, "4GiB"))
     ]
     assert done[1].peak_bytes > done[0].peak_bytes + 50 * MIB
-    assert ["streamed" in run.err for run in done] == [not is_in_ram(tmp_path), False]
+    assert ["offloaded" in run.err for run in done] == [not is_in_ram(tmp_path), False]
     for kind in ("update", "validation"):
         assert dict(losses(tight, kind)) == pytest.approx(dict(losses(roomy, kind)), rel=1e-5)
     ours, theirs = (load_file(run / "model.safetensors") for run in (tight, roomy))
@@ -166,7 +171,8 @@ def test_the_budget_does_not_change_the_update(data, tmp_path, arch):
         assert (weight - theirs[name]).norm() <= 1e-4 * weight.norm() + 1e-5
 
 
-def test_stopped_three_times_at_the_minimum_it_goes_on_to_the_same_bits(data, tmp_path):
+@pytest.mark.slow
+def test_stopped_three_times_at_the_minimum_it_resumes_bit_for_bit(data, tmp_path):
     flags = [*data, *SMALL_MODEL.split(), "--vocab-size", 300, "--batch-tokens", 500]
     flags += ["--steps", 30, "--save-every", 2, "--valid-every", 15, "--average", 5]
     least = minimum(*flags)

@@ -4,8 +4,10 @@ import inspect
 import json
 import shutil
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
+import torch
 
 import scrimp
 from docs.write_flags import COMMANDS, arguments
@@ -33,6 +35,20 @@ def test_it_opens_translates_and_resumes(tmp_path, monkeypatch, version, name, t
     assert [loss for _, loss in losses(name)[60:]] == pytest.approx(expected["next_losses"], 1e-4)
     assert scrimp.Translator.load(name, device="cpu").target_language == target
     assert "Validation BLEU" in Path(name, "report.html").read_text()
+
+
+def test_modules_pickled_by_a_release_still_load_and_train():
+    path = ROOT / "tests/saved/pickles/modules.pt"
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    assert "scrimp.ranks._group.Ranks" in names
+    with torch.serialization.safe_globals([(resolve_name(name), name) for name in names]):
+        saved = torch.load(path, weights_only=True)
+    torch.testing.assert_close(saved["lstm"](saved["x"])[0], saved["y"])
+    rows = saved["embedding"](saved["ids"])
+    assert torch.equal(rows, saved["rows"])
+    rows.sum().backward()
+    saved["optimizer"].step()
+    torch.testing.assert_close(saved["embedding"](saved["ids"]), saved["rows"] - 0.1)
 
 
 def described(name, thing):

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from scrimp.translation.inference._translator import Translator
     from scrimp.translation.training._train import train
 
+__version__ = "0.1.0"
 __all__ = [
     "BudgetTooSmall",
     "InputError",

@@ -5,10 +5,12 @@ import shutil
 import subprocess
 import sys
 from contextlib import suppress
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
 
+import scrimp
 from scrimp.cli import main
 from scrimp.memory import _offload
 from tests.support import MIB, as_toml, losses, run_python, run_scrimp, toy_config
@@ -32,10 +34,16 @@ def test_help_and_import_leave_torch_alone():
     assert out.endswith("False\n")
 
 
+def test_the_version_is_the_installed_one(capsys):
+    assert call(capsys, "--version").out.strip() == scrimp.__version__ == version("scrimp")
+
+
 def test_plan_needs_no_data_and_answers_even_if_it_does_not_fit(capsys):
     found = plan(capsys, "--vocab-size", 8000, "--max-len", 100, "--memory", "100MiB")
     assert (found["fits"], round(found["parameters"], -5)) == (False, 7_600_000)
-    assert found["predicted_peak_bytes"] == sum(found["parts"].values())
+    assert found["parts"]["gradients"] == 4 * found["parameters"] <= found["parts"]["weights"]
+    assert 100 * MIB < found["minimum_bytes"] - MIB < found["predicted_peak_bytes"]
+    assert found["predicted_peak_bytes"] <= found["minimum_bytes"]
     assert "does not fit in 100MiB" in call(capsys, "plan", "--memory", "100MiB").out
 
 
@@ -64,7 +72,7 @@ def test_each_piece_of_advice_is_true(capsys, tmp_path, monkeypatch, in_ram):
     assert ("is kept in RAM" in text) == in_ram
 
 
-def test_state_is_not_streamed_to_a_disk_that_has_no_room(capsys, tmp_path, monkeypatch):
+def test_state_is_not_offloaded_to_a_disk_that_has_no_room(capsys, tmp_path, monkeypatch):
     monkeypatch.setattr(_offload, "is_in_ram", lambda _: False)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=MIB))
     found = plan(capsys, "--out", tmp_path / "run")
@@ -160,6 +168,7 @@ def test_a_terminal_gets_a_live_bar(tmp_path):
     assert all(part in screen.decode() for part in ("━", "loss", "tokens/s", "MiB of", "left"))
 
 
+@pytest.mark.slow
 def test_the_demo_runs_in_its_budget():
     done = run_scrimp("demo", "--steps", 10)
     assert "word error rate" in done.out

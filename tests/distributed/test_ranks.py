@@ -19,7 +19,7 @@ from torch.testing import assert_close
 
 import scrimp
 from scrimp.distributed._launch import even_split
-from scrimp.memory._devices import Cpu
+from scrimp.memory._devices import Device
 from scrimp.translation.config._config_file import config_from
 from tests.support import (
     as_toml,
@@ -53,7 +53,7 @@ def written(config, name="config.toml"):
 def train_each(*files):
     """Several runs in one launch, which also shows that a process can form a group again."""
     bound, real = set(), threading.Thread.start
-    Cpu.bind = lambda _: bound.add(threading.current_thread())
+    Device.bind = lambda _: bound.add(threading.current_thread())
     started = []
     threading.Thread.start = lambda thread: started.append(thread) or real(thread)
     for file in files:
@@ -72,6 +72,7 @@ def assert_same_run(found, expected):
         assert_close(load_file(file(found)), load_file(file(expected)), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_any_number_of_ranks_trains_and_resumes_the_same_model(tmp_path):
     base = toy_config(tmp_path, dropout=0.3, batch_tokens=None, lr=0.003, steps=15)
     configs = [replace(base, out=tmp_path / name, **case) for name, case in CASES.items()]
@@ -90,6 +91,7 @@ def test_any_number_of_ranks_trains_and_resumes_the_same_model(tmp_path):
         assert len(scrimp.Translator.load(config.out).translate(["a"], source="en")) == 1
 
 
+@pytest.mark.slow
 def test_torchrun_keeps_each_rank_within_its_smaller_minimum(tmp_path):
     files = write_pairs(tmp_path, "train", [20] * 2000, words=9000)
     flags = ["--train", *files, "--tokens", "word", "--device", "cpu", "--max-len", "20"]
@@ -118,6 +120,7 @@ def test_torchrun_keeps_each_rank_within_its_smaller_minimum(tmp_path):
     [(1, signal.SIGKILL, [1]), (0, signal.SIGSTOP, [1]), (1, signal.SIGTERM, [130, 130])],
     ids=["killed", "silent", "asked to stop"],
 )
+@pytest.mark.slow
 def test_one_ranks_end_ends_all_and_the_run_resumes(tmp_path, victim, number, codes):
     config = toy_config(tmp_path, steps=10**6, lr=0.001, valid=())
     script = (
@@ -155,7 +158,7 @@ def test_a_refusal_on_one_rank_is_every_ranks(tmp_path, flags, code, message):
     assert not (tmp_path / "run").exists()
 
 
-def test_only_the_leader_needs_the_table_and_the_parent(tmp_path, trained):
+def test_only_rank_zero_needs_the_tabular_file_and_the_parent(tmp_path, trained):
     (tmp_path / "a.csv").write_text("fr,en\nUN DEUX,one two\n")
     paths = [tmp_path / "a.csv", trained], ["elsewhere.csv", "elsewhere"]
     flags = [["--train", table, "--init", parent] for table, parent in paths]
@@ -164,7 +167,7 @@ def test_only_the_leader_needs_the_table_and_the_parent(tmp_path, trained):
     assert scrimp.Translator.load(tmp_path / "run").directions == [("fr", "en")]
 
 
-def test_sparse_tables_get_sparse_adam_and_the_rest_is_unchanged(tmp_path):
+def test_sparse_embeddings_get_sparse_adam_and_the_rest_is_unchanged(tmp_path):
     config = toy_config(tmp_path, batch_tokens=4, steps=1, weight_decay=0.0, **SPARSE)
     dense = scrimp.train(replace(config, sparse_emb=False, out=tmp_path / "dense")).folder
     first = load_file(last_checkpoint(scrimp.train(config).folder))
@@ -175,10 +178,10 @@ def test_sparse_tables_get_sparse_adam_and_the_rest_is_unchanged(tmp_path):
     for table in ("tables.source", "tables.target"):
         moved = (first[f"weights/{table}"] != second[f"weights/{table}"]).any(1)
         assert 1 <= moved.sum() <= 7  # one sentence's rows; momentum moves no other
-        assert not moved[0]  # the row that fillers read
+        assert not moved[0]  # the row that padding reads
 
 
-def test_sparse_emb_with_every_table_tied_is_refused():
+def test_sparse_emb_with_every_embedding_tied_is_refused():
     with pytest.raises(scrimp.InputError, match=r"--sparse-emb .* --no-share-encdec-emb"):
         scrimp.TrainConfig(sparse_emb=True)
 
@@ -192,8 +195,8 @@ def test_two_cards_train_what_one_does(tmp_path, case):
 
 
 @given(st.integers(0, 10_000), st.integers(1, 9), st.integers(1, 300))
-def test_sections_are_even_and_aligned(count, owners, multiple):
-    sections = even_split(count, owners, multiple)
-    assert (len(sections), sum(sections)) == (owners, count)
-    assert max(sections) == sections[0] <= count / owners + multiple
-    assert all(sum(sections[:n]) % multiple == 0 or not sum(sections[n:]) for n in range(owners))
+def test_shards_are_even_and_aligned(count, owners, multiple):
+    shards = even_split(count, owners, multiple)
+    assert (len(shards), sum(shards)) == (owners, count)
+    assert max(shards) == shards[0] <= count / owners + multiple
+    assert all(sum(shards[:n]) % multiple == 0 or not sum(shards[n:]) for n in range(owners))

@@ -46,12 +46,21 @@ def test_a_printed_size_is_never_too_small(count):
     assert count <= parse_size(format_size(count), available) < count + 2**20
 
 
-@given(st.text("0123456789.%kmgib -e", max_size=8))
-def test_any_text_is_a_size_or_an_input_error(text):
-    try:
-        assert parse_size(text, available) > 0
-    except InputError as error:
-        assert "memory" in str(error)
+def test_any_text_is_a_size_or_an_input_error():
+    accepted = []
+
+    @given(
+        st.text("0123456789.%kmgib -e", max_size=8) | st.from_regex(r"[0-9.]{1,3} ?[kmg%]i?b?\Z")
+    )
+    def check(text):
+        try:
+            assert parse_size(text, available) > 0
+            accepted.append(text)
+        except InputError as error:
+            assert "memory" in str(error)
+
+    check()
+    assert len(accepted) >= 5
 
 
 def write_tree(root, files):

@@ -149,6 +149,7 @@ def test_it_holds_no_more_than_its_budget(name, options, factor):
 
 
 @pytest.mark.parametrize("name", ["LSTM", "GRU"])
+@pytest.mark.slow
 def test_1000_steps_of_width_256_take_32_mib_in_a_real_process(name):
     script = f"""
 import torch, scrimp
@@ -175,6 +176,7 @@ def test_ten_layers_need_the_workspace_of_the_largest():
     assert needs[0] == needs[1] > 0
 
 
+@pytest.mark.slow
 def test_the_bidirectional_tanh_case_gives_the_same_bits_100_times():
     layer = scrimp.nn.RNN(800, 800, 2, bidirectional=True, memory="32MiB")
     x = torch.randn(5, 20, 800, requires_grad=True)

@@ -3,7 +3,7 @@ from contextlib import suppress
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scrimp.optim._loss_weight import LossWeight
@@ -40,7 +40,15 @@ def test_a_loss_weight_reads_back_and_stays_between_its_points(points, step):
     assert weight.at(step) == points.get(step, weight.at(step))
 
 
-@given(st.text("0123456789:,.-eninfa ", max_size=12))
-def test_any_text_is_a_usable_loss_weight_or_a_value_error(text):
-    with suppress(ValueError):
-        assert 0 <= LossWeight.parse(text).at(3) < math.inf
+def test_any_text_is_a_usable_loss_weight_or_a_value_error():
+    accepted = []
+
+    @settings(max_examples=300)
+    @given(st.text("0123456789:,.-eninfa ", max_size=12))
+    def check(text):
+        with suppress(ValueError):
+            assert 0 <= LossWeight.parse(text).at(3) < math.inf
+            accepted.append(text)
+
+    check()
+    assert len(accepted) >= 10

@@ -120,6 +120,7 @@ def load_and_save_again(folder, origin):
     return whole(table).tolist()
 
 
+@pytest.mark.slow
 def test_one_rank_and_three_equal_torch_and_load_each_others_tables(tmp_path):
     everything(tmp_path)
     on_ranks(3, HERE, "everything", tmp_path)
@@ -168,6 +169,7 @@ def tall_table(folder):
     }
 
 
+@pytest.mark.slow
 def test_two_ranks_each_hold_half_of_a_tall_table_and_send_little(tmp_path):
     table_bytes = 2_000_000 * 64 * 4
     for figures in on_ranks(2, HERE, "tall_table", tmp_path):
@@ -179,6 +181,7 @@ def test_two_ranks_each_hold_half_of_a_tall_table_and_send_little(tmp_path):
     (tmp_path / "table").unlink()
 
 
+@pytest.mark.slow
 def test_the_word_vectors_example_groups_words_by_their_company(tmp_path):
     rng = random.Random(0)
     text, _ = write_pairs(tmp_path, "text", [])

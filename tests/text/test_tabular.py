@@ -241,23 +241,32 @@ def test_what_a_standard_writer_wrote_is_read_back(scratch, pairs, form):
 DAMAGE = st.sampled_from([*b'"\t\n\r,;\\<>&{}[]:\0\xff\xc3']).map(lambda byte: bytes([byte]))
 
 
-@settings(max_examples=400)
-@given(
-    st.sampled_from(sorted(UNNAMED | NAMED)),
-    st.lists(st.tuples(st.integers(0, 999), st.integers(0, 30), DAMAGE | st.binary(max_size=3))),
-)
-def test_a_damaged_tabular_file_gives_pairs_or_an_input_error(scratch, name, edits):
-    data = (UNNAMED | NAMED)[name]
-    data = bytearray(data if isinstance(data, bytes) else data.encode())
-    for place, length, insert in edits:
-        place %= len(data) + 1
-        data[place : place + length] = insert
-    try:
-        _, pairs = read(scratch / name, bytes(data))
-    except InputError as error:
-        assert name in str(error)
-    else:
-        assert all("\n" not in side and "\0" not in side for pair in pairs for side in pair)
+def test_a_damaged_tabular_file_gives_pairs_or_an_input_error(scratch):
+    accepted = []
+
+    @settings(max_examples=400)
+    @given(
+        st.sampled_from(sorted(UNNAMED | NAMED)),
+        st.lists(
+            st.tuples(st.integers(0, 999), st.integers(0, 30), DAMAGE | st.binary(max_size=3))
+        ),
+    )
+    def check(name, edits):
+        data = (UNNAMED | NAMED)[name]
+        data = bytearray(data if isinstance(data, bytes) else data.encode())
+        for place, length, insert in edits:
+            place %= len(data) + 1
+            data[place : place + length] = insert
+        try:
+            _, pairs = read(scratch / name, bytes(data))
+        except InputError as error:
+            assert name in str(error)
+        else:
+            assert all("\n" not in side and "\0" not in side for pair in pairs for side in pair)
+            accepted.extend([name] * bool(edits and pairs))
+
+    check()
+    assert len(accepted) >= 20
 
 
 def test_every_command_reads_a_tabular_file_as_it_does_two_files(tmp_path, capsys):

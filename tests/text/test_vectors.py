@@ -70,9 +70,16 @@ def test_errors_name_the_file_the_line_and_what_was_found(tmp_path, content, mes
         read(tmp_path / "words.vec", content)
 
 
-@given(st.lists(st.sampled_from(["dog", " ", " ", "1", "2", "\n", "\t", "@@", "-", "\u2003"])))
-def test_any_file_gives_whole_vectors_or_an_input_error(tmp_path_factory, parts):
-    path = tmp_path_factory.getbasetemp() / "any.vec"
-    path.write_text("".join(parts))
-    with suppress(InputError):
-        assert all(v.shape == (2,) for _, v in VectorFile(path, 2, "utf-8").matches(VOCABULARY))
+def test_any_file_gives_whole_vectors_or_an_input_error(tmp_path_factory):
+    accepted = []
+
+    @given(st.lists(st.sampled_from(["dog 1 2\n"] * 9 + [*" 12\n\t-\u2003", "dog", "@@"])))
+    def check(parts):
+        path = tmp_path_factory.getbasetemp() / "any.vec"
+        path.write_text("".join(parts))
+        with suppress(InputError):
+            accepted.extend(v.shape for _, v in VectorFile(path, 2, "utf-8").matches(VOCABULARY))
+
+    check()
+    assert len(accepted) >= 10
+    assert set(accepted) == {(2,)}

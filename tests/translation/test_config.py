@@ -38,7 +38,7 @@ def test_bad_settings_are_refused_by_name(settings, message):
 
 
 @pytest.mark.parametrize(
-    ("untied", "tables"),
+    ("untied", "embeddings"),
     [
         ([], {"target"}),
         (["encdec"], {"source", "target"}),
@@ -48,10 +48,10 @@ def test_bad_settings_are_refused_by_name(settings, message):
         (["encdec", "decpro"], {"source", "target", "output"}),
     ],
 )
-def test_sharing_flags_decide_the_tables(untied, tables):
+def test_sharing_flags_decide_the_embeddings(untied, embeddings):
     config = resolve(TrainConfig(**{f"share_{name}_emb": False for name in untied})).config
     names = resolve(config).spec(100).shapes
-    assert {name.removeprefix("tables.") for name in names if "tables" in name} == tables
+    assert {name.removeprefix("tables.") for name in names if "tables" in name} == embeddings
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="/\0"), min_size=2), st.floats(0, 9))
@@ -75,7 +75,7 @@ def test_settings_as_windows_saves_them(tmp_path, encoding):
     assert config_from(tmp_path / "c.toml", {}) == TrainConfig(train="D:\\é.tsv", vocab_size=9)
 
 
-def test_files_of_a_run_from_before_tables_stay_plain_text(tmp_path):
+def test_files_of_a_run_from_before_tabular_files_stay_plain_text(tmp_path):
     paths = [tmp_path / name for name in ("a.tsv", "b.tsv")]
     for path in paths:
         path.write_text("1\tOne line.\n")
@@ -92,11 +92,22 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=300)
-@given(st.dictionaries(st.sampled_from([f.name for f in fields(TrainConfig)]), VALUES, max_size=2))
-def test_any_values_are_settings_that_can_be_saved_or_an_input_error(values):
-    with suppress(InputError):
-        assert "format_version" in tomllib.loads(as_toml(resolve(TrainConfig(**values)).config))
+def test_any_values_are_settings_that_can_be_saved_or_an_input_error():
+    accepted, likely = [], st.sampled_from([1, 2, 0.5, True, False])
+
+    @settings(max_examples=300)
+    @given(
+        st.dictionaries(
+            st.sampled_from([f.name for f in fields(TrainConfig)]), likely | VALUES, max_size=2
+        )
+    )
+    def check(values):
+        with suppress(InputError):
+            assert "format_version" in tomllib.loads(as_toml(resolve(TrainConfig(**values)).config))
+            accepted.extend(values)
+
+    check()
+    assert len(set(accepted)) >= 10
 
 
 @pytest.mark.parametrize(
