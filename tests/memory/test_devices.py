@@ -7,7 +7,7 @@ import torch
 
 import scrimp
 from scrimp.memory import _allocator, _host
-from scrimp.memory._devices import Cpu, get_device
+from scrimp.memory._devices import Device, get_device
 from tests.support import MIB, run_python, toy_config
 
 
@@ -29,7 +29,7 @@ for mib in (200, 80):
 
 def test_the_meters_thread_binds_its_device_and_ends(monkeypatch):
     bound = []
-    monkeypatch.setattr(Cpu, "bind", lambda self: bound.append(threading.current_thread()))
+    monkeypatch.setattr(Device, "bind", lambda self: bound.append(threading.current_thread()))
     with scrimp.measure("cpu"):
         pass
     assert [thread.is_alive() for thread in bound] == [False]

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, cached_property
@@ -19,52 +18,55 @@ DeviceName = str | torch.device
 Upload = Callable[[torch.Tensor], torch.Tensor]
 
 
-class Device(ABC):
-    """A CPU or GPU, with measurements of the memory that this process holds on it."""
+class Device:
+    """The CPU, on which a budget counts the resident memory of the whole process.
+
+    `Cuda` overrides what differs on a GPU.
+    """
 
     def __init__(self, where: torch.device) -> None:
         self.torch = where
         self.is_host = where.type == "cpu"
         self.profile = PROFILES[where.type]
 
-    @abstractmethod
     def held_bytes(self) -> int:
         """Return the bytes that currently count against a budget."""
+        return _host.resident_bytes()
 
-    @abstractmethod
     def peak_bytes(self) -> int:
         """Return the highest value that `held_bytes` has ever had."""
+        return _host.peak_resident_bytes()
 
-    @abstractmethod
     def available_bytes(self) -> int:
         """Return the highest value that `held_bytes` could reach."""
+        return _host.available_bytes()
 
-    @abstractmethod
     def release_cached(self) -> None:
         """Release the memory that the allocator keeps for reuse."""
+        trim_heap()
 
-    @abstractmethod
-    def has_fast_bf16(self) -> bool: ...
+    def has_fast_bf16(self) -> bool:
+        features = torch.cpu.get_capabilities()
+        native = features.get("avx512_bf16") or features.get("amx_bf16")
+        return bool(native) and bool(torch.backends.mkldnn.is_available())  # type: ignore[no-untyped-call]
 
-    @abstractmethod
     def bind(self) -> None:
         """Make this the calling thread's current device. A new thread must call this first."""
 
-    @abstractmethod
     def fence(self, used: torch.Tensor) -> Callable[[], None]:
         """Mark the work queued so far on the tensor `used`.
 
         Calling the returned function makes the caller's later work wait for the marked work.
         """
+        return lambda: None  # CPU work is complete when its call returns
 
-    @abstractmethod
     def uploading(self) -> AbstractContextManager[Upload]:
         """Return a context that yields a function which copies a tensor to this device.
 
         The copies do not block other work, and are complete when the context exits.
         """
+        return nullcontext(torch.Tensor.cpu)
 
-    @abstractmethod
     def adopt(self, uploaded: list[torch.Tensor]) -> None:
         """Make tensors that another thread uploaded safe for the calling thread to use."""
 
@@ -74,40 +76,6 @@ class Device(ABC):
 
     def set_random_state(self, state: list[torch.Tensor]) -> None:
         torch.set_rng_state(state[0])
-
-
-class Cpu(Device):
-    """The host. A budget counts the resident memory of the whole process."""
-
-    def held_bytes(self) -> int:
-        return _host.resident_bytes()
-
-    def peak_bytes(self) -> int:
-        return _host.peak_resident_bytes()
-
-    def available_bytes(self) -> int:
-        return _host.available_bytes()
-
-    def release_cached(self) -> None:
-        trim_heap()
-
-    def has_fast_bf16(self) -> bool:
-        features = torch.cpu.get_capabilities()
-        native = features.get("avx512_bf16") or features.get("amx_bf16")
-        return bool(native) and bool(torch.backends.mkldnn.is_available())  # type: ignore[no-untyped-call]
-
-    def bind(self) -> None:
-        """Do nothing, because the CPU needs no binding."""
-
-    def fence(self, used: torch.Tensor) -> Callable[[], None]:
-        """Return a no-op, because CPU work is complete when its call returns."""
-        return lambda: None
-
-    def uploading(self) -> AbstractContextManager[Upload]:
-        return nullcontext(torch.Tensor.cpu)
-
-    def adopt(self, uploaded: list[torch.Tensor]) -> None:
-        """Do nothing, because any thread may use a CPU tensor."""
 
 
 class Cuda(Device):
@@ -232,7 +200,7 @@ def get_device(name: DeviceName = "auto") -> Device:
 
 @cache
 def _device(where: torch.device) -> Device:
-    return Cpu(where) if where.type == "cpu" else Cuda(where)
+    return Device(where) if where.type == "cpu" else Cuda(where)
 
 
 @contextmanager

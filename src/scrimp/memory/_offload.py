@@ -44,11 +44,9 @@ class OffloadStorage:
         else:
             place, free = str(self._folder), shutil.disk_usage(self._folder).free
             nbytes += saved_bytes
-        if free < nbytes:
-            return (
-                f"{place} has {format_size(free)} free of the {format_size(nbytes)} that it needs"
-            )
-        return None
+        if free >= nbytes:
+            return None
+        return f"{place} has {format_size(free)} free of the {format_size(nbytes)} that it needs"
 
     def zeros(self, count: int, dtype: torch.dtype) -> Offloaded:
         """Return an offloaded array of `count` zeros."""

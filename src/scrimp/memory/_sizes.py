@@ -89,9 +89,8 @@ def round_up(count: int, multiple: int) -> int:
 def where_it_goes(parts: Mapping[str, int]) -> str:
     """Format a breakdown of memory use, largest part first, without the empty parts."""
     largest_first = sorted(parts, key=parts.__getitem__, reverse=True)
-    return "It goes to: " + ", ".join(
-        f"{n} {format_size(parts[n])}" for n in largest_first if parts[n]
-    )
+    listed = (f"{name} {format_size(parts[name])}" for name in largest_first if parts[name])
+    return "It goes to: " + ", ".join(listed)
 
 
 def format_size(count: int) -> str:

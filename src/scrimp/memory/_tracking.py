@@ -1,7 +1,7 @@
 """Counting of the tensor bytes that code holds. No other module uses torch's dispatch modes."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -27,19 +27,12 @@ class TensorTracker:
 
     def watch(self) -> AbstractContextManager[object]:
         """Return a context manager that counts the storages which operations create inside it."""
-        tracker = self
 
-        def observe(
-            mode: object,
-            func: Callable[..., Any],
-            types: object,
-            args: Any = (),
-            kwargs: Any = None,
-        ) -> Any:
-            tracker._known.update(storages([args, list((kwargs or {}).values())]))
-            result = tracker.run(func, args, kwargs or {})
+        def observe(_: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            self._known.update(storages([args, list((kwargs or {}).values())]))
+            result = self.run(func, args, kwargs or {})
             for storage in storages(result):
-                tracker._count(storage)
+                self._count(storage)
             return result
 
         if self.sees_everything:

@@ -29,14 +29,8 @@ def build_model(
     shards: dict[str, Shard] | None = None,
 ) -> Model:
     """Build the model of `spec`, with its weights allocated but not initialised."""
-    weights = Weights(
-        spec.shapes,
-        device,
-        dtype,
-        trainable=trainable,
-        mixed_precision=spec.mixed_precision,
-        shards=shards or {},
-    )
+    shards = shards or {}
+    weights = Weights(spec.shapes, device, dtype, spec.mixed_precision, shards, trainable=trainable)
     if isinstance(spec, RecurrentSpec):
         return Recurrent(spec, weights)
     assert isinstance(spec, TransformerSpec)

@@ -33,10 +33,8 @@ class ModelFootprint:
         return _largest_block(shape for shape in self.spec.shapes.values() if len(shape) == 2)
 
     def weight_bytes(self) -> int:
-        mixed_precision = sum(
-            math.prod(self.spec.shapes[name]) for name in self.spec.mixed_precision
-        )
-        return 4 * self.parameters + self.bf16_bytes(mixed_precision)
+        copied = sum(math.prod(self.spec.shapes[name]) for name in self.spec.mixed_precision)
+        return 4 * self.parameters + self.bf16_bytes(copied)
 
     def bf16_bytes(self, elements: int) -> int:
         """Return the bytes of a bf16 copy of `elements` values, or 0 if matmuls run in fp32."""

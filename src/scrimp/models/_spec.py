@@ -7,7 +7,6 @@ has one weight for each language, stored with a suffix such as `@en`.
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
 from typing import Literal, Self
 
 from scrimp.text._sources import UNNAMED, Direction
@@ -85,10 +84,8 @@ class Spec(ABC):
     def stored_as(self, role: str) -> list[str]:
         """Return the stored names of the weights that have `role` in any direction."""
         # A name depends on the source or on the target language, never on both.
-        directions = (
-            *product(self.sources[:1], self.targets),
-            *product(self.sources, self.targets[:1]),
-        )
+        directions = [(self.sources[0], target) for target in self.targets]
+        directions += [(source, self.targets[0]) for source in self.sources]
         return list(dict.fromkeys(self._stored(role, *each) for each in directions))
 
     def _stored(self, role: str, source: str, target: str) -> str:
@@ -107,7 +104,6 @@ class Spec(ABC):
             shared = layer >= self.own_encoder_layers
             if side == "decoder":
                 shared = layer < self.decoder_layers - self.own_decoder_layers
-        language, languages = (
-            (source, self.sources) if side == "encoder" else (target, self.targets)
-        )
+        language = source if side == "encoder" else target
+        languages = self.sources if side == "encoder" else self.targets
         return role if shared or len(languages) == 1 else f"{role}@{language}"

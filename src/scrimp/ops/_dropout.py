@@ -27,7 +27,6 @@ class KeyedDropout:
     def __init__(self, rate: float, width: int, key: tuple[int, ...], device: torch.device) -> None:
         """Draw the pool for masks that are at most `width` wide."""
         self._key = key
-        self._device = device
         draws = keyed_bits(*key, Stream.DROPOUT_POOL, np.arange(DROPOUT_POOL + width))
         kept = (draws >> np.uint64(1)) >= np.uint64(int(rate * 2**63))
         gain = np.float32(1 / (1 - rate) if rate < 1 else 0)
@@ -36,7 +35,7 @@ class KeyedDropout:
     def token_keys(self, sentences: NDArray[np.int64], positions: NDArray[np.int64]) -> Tensor:
         """Return a hash of each token's sentence number and position, which selects its masks."""
         bits = keyed_bits(*self._key, Stream.DROPOUT_TOKEN, sentences, positions)
-        return torch.from_numpy(bits.view(np.int64)).to(self._device)
+        return torch.from_numpy(bits.view(np.int64)).to(self._pool.device)
 
     def mask(self, token_keys: Tensor, site: int, out: Tensor) -> Tensor:
         """Fill `out` with each token's mask: 0 where dropped and 1 / (1 − rate) where kept."""

@@ -60,11 +60,9 @@ def choose_tiling(fast: Tiling, like: Tensor, spare: int) -> tuple[Tiling, int]:
     """
     scratch = _SCRATCH_PER_THREAD * torch.get_num_threads()
     crowded = like.dtype == torch.float32 and 4 * scratch > spare
-    return (
-        (fast, scratch)
-        if compiles_kernels(like.device, like.dtype) and not crowded
-        else (Tiling(), 0)
-    )
+    if compiles_kernels(like.device, like.dtype) and not crowded:
+        return fast, scratch
+    return Tiling(), 0
 
 
 def gemm(out: Tensor, a: Tensor, b: Tensor, *, add: bool, tiled: bool) -> None:

@@ -99,9 +99,8 @@ class Packing:
             shape = np.broadcast_shapes(first.shape, offsets.shape)
             self._indices[key] = self._on_device(first), self._on_device(offsets), shape
         left, right, shape = self._indices[key]
-        return torch.add(left, right, out=self._compute.arena.take(*shape, dtype=torch.int64)).view(
-            -1
-        )
+        index = self._compute.arena.take(*shape, dtype=torch.int64)
+        return torch.add(left, right, out=index).view(-1)
 
     def _on_device(self, array: NDArray[np.generic]) -> Tensor:
         return torch.from_numpy(array).to(self._compute.arena.device)

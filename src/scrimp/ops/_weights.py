@@ -29,10 +29,10 @@ class Weights:
         shapes: Mapping[str, tuple[int, ...]],
         device: torch.device,
         operand_dtype: torch.dtype,
-        *,
-        trainable: bool,
         mixed_precision: Collection[str],
         shards: Mapping[str, Shard],
+        *,
+        trainable: bool,
     ) -> None:
         """Allocate the buffers, with a copy in `operand_dtype` of each `mixed_precision` weight.
 
@@ -117,6 +117,4 @@ def _count(shapes: Mapping[str, tuple[int, ...]]) -> int:
 
 def _views(flat: Tensor, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
     parts = torch.split(flat, [math.prod(shape) for shape in shapes.values()])
-    return {
-        name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)
-    }
+    return {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}

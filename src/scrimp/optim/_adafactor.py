@@ -29,12 +29,11 @@ class Adafactor:
     def apply(self, rate: float, decay: float, step: int) -> None:
         dense, share = self._dense, step**_DECAY
         dense.ranks.all_gather_(dense.grads, dense.shard_sizes)
-        sizes = [math.prod(shape) for shape in dense.shapes.values()]
+        shapes = dense.shapes.values()
+        sizes = [math.prod(shape) for shape in shapes]
         values, grads = (torch.split(flat, sizes) for flat in (dense.values, dense.grads))
         states = torch.split(self._state, [count for (count,) in self._counts.values()])
-        for shape, value, grad, state in zip(
-            dense.shapes.values(), values, grads, states, strict=True
-        ):
+        for shape, value, grad, state in zip(shapes, values, grads, states, strict=True):
             if len(shape) == 1:
                 grad.mul_(state.lerp_(grad.square(), share).clamp(min=_TINY).rsqrt_())
             else:

@@ -35,10 +35,8 @@ class AdamW:
         dense.ranks.all_gather_(dense.values, dense.shard_sizes)
 
     def saved(self) -> list[Saved]:
-        shapes, shard_sizes = self._dense.shapes, self._dense.shard_sizes
-        return [
-            Saved(shapes, array, shard_sizes).under(name) for name, array in self._moments.items()
-        ]
+        shapes, sizes = self._dense.shapes, self._dense.shard_sizes
+        return [Saved(shapes, array, sizes).under(name) for name, array in self._moments.items()]
 
 
 def adamw_(

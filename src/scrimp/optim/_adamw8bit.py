@@ -70,12 +70,8 @@ class AdamW8bit:
 
     def apply(self, rate: float, decay: float, step: int) -> None:
         dense = self._dense
-        arrays = (
-            dense.own(dense.values),
-            dense.own(dense.grads),
-            self._mean.codes,
-            self._square.codes,
-        )
+        values, grads = dense.own(dense.values), dense.own(dense.grads)
+        arrays = values, grads, self._mean.codes, self._square.codes
         parts = zip(*(windows(array, changing=True) for array in arrays), strict=True)
         for index, (value, grad, mean_codes, square_codes) in enumerate(parts):
             start = index * WINDOW

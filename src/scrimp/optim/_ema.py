@@ -22,9 +22,7 @@ class EMA:
     ) -> None:
         self._dense, self._shards, self._updates = dense, shards, updates
         self._means = zeros(len(dense.own(dense.values)), torch.float32)
-        self._embedding_means = {
-            name: torch.zeros_like(each.weight) for name, each in shards.items()
-        }
+        self._row_means = {name: torch.zeros_like(shard.weight) for name, shard in shards.items()}
         for value, mean in self._windows():
             mean.copy_(value)
 
@@ -43,15 +41,11 @@ class EMA:
 
     def saved(self) -> list[Saved]:
         dense = Saved(self._dense.shapes, self._means, self._dense.shard_sizes)
-        embeddings = (
-            self._shards[name].saved(name, mean) for name, mean in self._embedding_means.items()
-        )
-        return [part.under("average") for part in (dense, *embeddings)]
+        sharded = (self._shards[name].saved(name, mean) for name, mean in self._row_means.items())
+        return [part.under("average") for part in (dense, *sharded)]
 
     def _windows(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield matching windows of this rank's weights and of their EMA."""
-        embeddings = (
-            (self._shards[name].weight, mean) for name, mean in self._embedding_means.items()
-        )
-        for values, means in ((self._dense.own(self._dense.values), self._means), *embeddings):
+        sharded = ((self._shards[name].weight, mean) for name, mean in self._row_means.items())
+        for values, means in ((self._dense.own(self._dense.values), self._means), *sharded):
             yield from zip(windows(values), windows(means, changing=True), strict=True)

@@ -87,9 +87,8 @@ class Plan:
             tokens = sum(self.tiling.pad(sum(side[micro_batch.span])) for side in lengths) / 2
             redone = _RECOMPUTE_COST * micro_batch.recomputed / max(1, blocks)
             chunks = -(-sum(lengths[1][micro_batch.span]) // micro_batch.loss_rows)
-            return tokens * (1 + redone) + self.profile.micro_batch_cost * (
-                1 + _CHUNK_COST * chunks
-            )
+            overhead = self.profile.micro_batch_cost * (1 + _CHUNK_COST * chunks)
+            return tokens * (1 + redone) + overhead
 
         return min(options, key=lambda micro_batches: sum(map(cost, micro_batches)))
 
@@ -100,12 +99,10 @@ class Plan:
             need = self.footprint.scoring_bytes(shape, self.tiling, loss_rows)
             return need <= self.workspace_bytes
 
-        return [
-            MicroBatch(
-                span, 0, next(filter(partial(fits, _shape(lengths, span)), self._loss_rows()))
-            )
-            for span in self._split(lengths, fits)
-        ]
+        def most_loss_rows(span: slice) -> int:
+            return next(filter(partial(fits, _shape(lengths, span)), self._loss_rows()))
+
+        return [MicroBatch(span, 0, most_loss_rows(span)) for span in self._split(lengths, fits)]
 
     def split_for_search(self, lengths: Lengths, beam: int) -> list[slice]:
         """Split sentences into search batches, given source lengths and output length limits."""

@@ -133,10 +133,8 @@ def plan_search(
 
     def whole_batch(tiling: Tiling) -> int:
         sentences = -(-machine.profile.search_rows // beam)
-        shape = Shape.uniform(sentences, _TYPICAL_LENGTH)._replace(
-            longest_target=3 * _TYPICAL_LENGTH
-        )
-        return model.search_bytes(shape, tiling, beam)
+        shape = Shape.uniform(sentences, _TYPICAL_LENGTH)
+        return model.search_bytes(shape._replace(longest_target=3 * _TYPICAL_LENGTH), tiling, beam)
 
     phase = _Phase(_SEARCH_TILINGS, 1, worst_sentence, whole_batch, 0)
     return _divide_budget(model, machine, budget, _common_parts(model, machine, text_bytes), phase)

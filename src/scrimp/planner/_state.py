@@ -38,9 +38,8 @@ class State:
         dense = 4 * model.parameters - embeddings * model.vocab_size * row
         rows = sum((row + 8) * min(height, touched) + 8 * height for touched in self.touched_rows)
         offloadable, held = self._bytes(self.ranks)
-        held += _TRANSIENT[self.optimizer] + (
-            min(offloadable, _OFFLOAD_BUFFERS) if offloaded else offloadable
-        )
+        held += _TRANSIENT[self.optimizer]
+        held += min(offloadable, _OFFLOAD_BUFFERS) if offloaded else offloadable
         parts = {
             "weights": model.weight_bytes() - embeddings * (model.vocab_size - height) * row,
             "gradients": dense + rows,

@@ -48,9 +48,8 @@ def choose(
         least = 1 if splittable else rows
         cost = measure(least, level)
         if cost.nbytes > room:
-            leanest = min(
-                leanest, Choice(rows // least, level, cost.nbytes), key=lambda c: c.nbytes
-            )
+            too_large = Choice(rows // least, level, cost.nbytes)
+            leanest = min(leanest, too_large, key=lambda choice: choice.nbytes)
             continue
         choice = _fewest_micro_batches(measure, level, least, rows, room)
         work = max(1, measure(least, 0).flops * rows / least)

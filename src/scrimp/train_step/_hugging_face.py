@@ -45,9 +45,7 @@ class HuggingFaceLoss:
         generates = getattr(model, "can_generate", bool)()
         self._shifted = generates and not getattr(model.config, "is_encoder_decoder", False)
         self.chunked = False
-        self.adds_up: bool | None = (
-            None  # whether the loss is additive over rows; None until checked
-        )
+        self.adds_up: bool | None = None  # whether the loss is additive over rows, once checked
 
     def check(self, rows: Any) -> None:
         """Set `chunked` and `adds_up` by running the model on a few tokens of one or two rows."""
@@ -77,9 +75,8 @@ class HuggingFaceLoss:
         finally:
             for module, training in modes.items():
                 module.training = training
-        coarsest = max(
-            torch.finfo(w.dtype).eps for w in self._model.parameters() if w.is_floating_point()
-        )
+        floats = (weight for weight in self._model.parameters() if weight.is_floating_point())
+        coarsest = max(torch.finfo(weight.dtype).eps for weight in floats)
         return math.isclose(whole, sum(parts), rel_tol=max(1e-4, 3 * coarsest))
 
     def _is_plain_cross_entropy(self, row: Any) -> bool:
@@ -155,13 +152,9 @@ class HuggingFaceLoss:
         """
         weight, bias = self._head.weight, self._head.bias
         with torch.no_grad():
-            grads = [
-                torch.zeros_like(hidden, memory_format=torch.contiguous_format),
-                *(
-                    gradient_of(w) if w is not None and w.requires_grad else None
-                    for w in (weight, bias)
-                ),
-            ]
+            hidden_grad = torch.zeros_like(hidden, memory_format=torch.contiguous_format)
+            head = weight, bias
+            grads = [gradient_of(w) if w is not None and w.requires_grad else None for w in head]
             if isinstance(added := self._added_bias(), Tensor) and added.any():
                 bias = added if bias is None else bias + added
             # Rows with no label would be most of the work in a batch with much padding.
@@ -172,11 +165,10 @@ class HuggingFaceLoss:
             chunk = next((n for n in _CHUNK_ROWS if n * row <= _CHUNK_BYTES), _CHUNK_ROWS[-1])
             budget = (chunk + 8) * row + 64 * len(rows) + 2 * MIB * torch.get_num_threads()
             loss = loss_and_gradients(
-                rows, weight, targets.flatten()[order], bias, [rows, *grads[1:]], budget
+                rows, weight, targets.flatten()[order], bias, [rows, *grads], budget
             )
-            assert grads[0] is not None
-            grads[0].view(-1, rows.shape[1]).index_copy_(0, order, rows)
-        through = (hidden * grads[0]).sum(dtype=loss.dtype)
+            hidden_grad.view(-1, rows.shape[1]).index_copy_(0, order, rows)
+        through = (hidden * hidden_grad).sum(dtype=loss.dtype)
         return loss + (through - through.detach())
 
     def _added_bias(self) -> Tensor | float:

@@ -22,7 +22,7 @@ from scrimp.train_step._rows import RowBatch
 from scrimp.train_step.interception._calls import BATCH_NORM, Calls, CannotSplit, Traits
 from scrimp.train_step.interception._dropout import UNSPLIT_COST
 from scrimp.train_step.probing._fake_tensors import Shapes
-from scrimp.train_step.probing._pressure import MemoryChecks, make_room
+from scrimp.train_step.probing._pressure import Check, MemoryChecks, make_room
 from scrimp.train_step.probing._probe import Probe
 from scrimp.utils._pytree import map_tensors
 
@@ -110,13 +110,8 @@ class Passes:
         per_operation, per_weight = self._device.profile.pass_flops
         fixed = per_operation * probe.operations + per_weight * sum(w.numel() for w in weights)
         burst = min(1, probe.burst_bytes / max(1, probe.cost_bytes)) if probe.sees_everything else 1
-        return Cost(
-            probe.cost_bytes,
-            burst,
-            probe.flops,
-            fixed,
-            UNSPLIT_COST if self.traits.has_dropout else 1,
-        )
+        unsplit = UNSPLIT_COST if self.traits.has_dropout else 1
+        return Cost(probe.cost_bytes, burst, probe.flops, fixed, unsplit)
 
     def on_device(self, rows: Any) -> Any:
         if self._device.is_host:
@@ -124,17 +119,10 @@ class Passes:
         return map_tensors(rows, lambda tensor: tensor.to(self._device.torch))
 
     def _run(
-        self,
-        batch: RowBatch,
-        span: slice,
-        level: int,
-        check: Callable[[], None],
-        *,
-        measuring: bool = False,
+        self, batch: RowBatch, span: slice, level: int, check: Check, *, measuring: bool = False
     ) -> tuple[float, float]:
-        calls = Calls(
-            self.traits, MemoryChecks(check), is_split=span.stop - span.start < batch.count
-        )
+        is_split = span.stop - span.start < batch.count
+        calls = Calls(self.traits, MemoryChecks(check), is_split=is_split)
         with torch.enable_grad(), checkpointing(self.levels[level]), calls:
             loss, count = _checked(self._loss(self._model, self.on_device(batch.rows(span))))
             if (count or measuring) and loss.requires_grad:

@@ -17,12 +17,7 @@ from scrimp.planner._estimates import stable_estimate
 from scrimp.train_step._choosing import Choice, Cost, choose
 from scrimp.train_step._passes import Passes
 from scrimp.train_step._rows import RowBatch, RowShape
-from scrimp.train_step.probing._optimizer_cost import (
-    OptimizerCost,
-    held_bytes,
-    optimizer_cost,
-    trained_by,
-)
+from scrimp.train_step.probing._optimizer_cost import held_bytes, optimizer_cost, trained_by
 
 _GAPS = 1.1  # bytes that the allocator holds for each byte of tensors
 _STEP = 16 * MIB  # the size of the process is rounded up to a multiple of this
@@ -77,7 +72,7 @@ class StepPlanner:
         self._device, self._budget = device, budget
         self._setting: object = None
         self._costs: dict[RowShape, dict[_Key, Cost]] = {}
-        self._optimizer_cost = OptimizerCost(0, 0)
+        self._state_bytes = self._step_bytes = 0  # the optimizer's predicted memory
         self._runtime: int | None = None
         self.caution = 1.0  # a safety factor, raised when an allocation fails despite the plan
 
@@ -102,17 +97,13 @@ class StepPlanner:
                 f"No pass over this batch fits in {format_size(self._budget)}, and a pass on "
                 f"fake tensors failed ({self._passes.last_fault}). Try a larger budget."
             )
-        working = max(choice.nbytes * _GAPS * self.caution, self._optimizer_cost.step_bytes)
+        working = max(choice.nbytes * _GAPS * self.caution, self._step_bytes)
         parts["working"] = math.ceil(working)
         if sum(parts.values()) > self._budget:
             raise self._refusal(parts, reason)
         blocks = tuple(block.name for block in self._passes.levels[choice.level])
         sizes = tuple(even_split(batch.count, choice.micro_batches))
         return StepPlan(sizes, blocks, chunked_loss, reason, self._budget, parts), choice, room
-
-    def forget(self) -> None:
-        """Clear the cached costs."""
-        self._costs.clear()
 
     def follow_changes(self) -> bool:
         """Clear the cached costs if the training setup has changed, and return whether it has.
@@ -128,8 +119,8 @@ class StepPlanner:
         )
         if changed := setting != self._setting:
             self._setting = setting
-            self._optimizer_cost = optimizer_cost(self._optimizer, self._device)
-            self.forget()
+            self._state_bytes, self._step_bytes = optimizer_cost(self._optimizer, self._device)
+            self._costs.clear()
             for weight in self._module.parameters():
                 weight.detach().sum()  # a memory-mapped weight is not resident until it is read
         return changed
@@ -146,7 +137,7 @@ class StepPlanner:
             "runtime": self._runtime + self._first_use_bytes(),
             "weights": weights,
             "gradients": self._gradient_bytes(),
-            "optimizer": max(state, self._optimizer_cost.state_bytes),
+            "optimizer": max(state, self._state_bytes),
             "reserve": self._budget - self._passes.ceiling,
         }
 
@@ -188,11 +179,11 @@ class StepPlanner:
         return self._costs.setdefault(shape, {})
 
     def _refusal(self, parts: dict[str, int], unsplittable: str | None) -> BudgetTooSmall:
-        # Another process, or this one after more work, may round the other way.
         """Clear the cached costs, and return the error that states the minimum budget."""
+        # Another process, or this one after more work, may round the other way.
         minimum = round_up(sum(parts.values()) + 2 * _STEP, MIB)
         reason = [f"The batch is not split, because {unsplittable}."] if unsplittable else []
-        self.forget()
+        self._costs.clear()
         return budget_too_small("This update", minimum, self._budget, where_it_goes(parts), *reason)
 
 

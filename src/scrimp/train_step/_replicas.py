@@ -61,11 +61,8 @@ class Replicas:
         with reporting_lost_ranks():
             for weight, kind in zip(weights, self.reduce(own, "MAX"), strict=True):
                 if kind == 2 and weight.grad is None:
-                    weight.grad = (
-                        weight.detach()[:0]
-                        .to_sparse(1)
-                        .sparse_resize_(weight.shape, 1, weight.dim() - 1)
-                    )
+                    no_rows = weight.detach()[:0].to_sparse(1)
+                    weight.grad = no_rows.sparse_resize_(weight.shape, 1, weight.dim() - 1)
                 if kind:
                     pending.append(dist.all_reduce(gradient_of(weight), group=group, async_op=True))
             for work in pending:

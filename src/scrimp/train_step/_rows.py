@@ -33,9 +33,7 @@ class RowBatch:
         heights = sorted({shape[0] for shape in shapes} - {1}) or [1]
         self.count = heights[-1]
         self.unsplittable: str | None = None  # why the batch cannot be split, if it cannot
-        if any(
-            isinstance(leaf, PackedSequence) or getattr(leaf, "is_sparse", 0) for leaf in leaves
-        ):
+        if any(isinstance(x, PackedSequence) or getattr(x, "is_sparse", 0) for x in leaves):
             self.unsplittable = "it holds a packed sequence or a sparse tensor"
         elif len(heights) > 1:
             self.unsplittable = f"its tensors differ in their first dimension: {heights}"

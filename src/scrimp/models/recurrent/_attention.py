@@ -11,6 +11,8 @@ from torch import Tensor
 from scrimp.memory._arena import Arena
 from scrimp.ops._weights import Weight
 
+Pair = tuple[Tensor, Tensor]  # the gradients of the keys and of the values
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -34,9 +36,7 @@ class Attention:
         torch.softmax(weights.add_(self.bias[:count]), 2, out=weights)
         torch.bmm(weights, self.values[:count], out=context)
 
-    def backward_(
-        self, query: Tensor, weights: Tensor, context_grad: Tensor, grads: tuple[Tensor, Tensor]
-    ) -> None:
+    def backward_(self, query: Tensor, weights: Tensor, context_grad: Tensor, grads: Pair) -> None:
         """Add to the key and value `grads`, and overwrite `query` with its gradient. K is 1."""
         count, (keys_grad, values_grad), score = len(query), grads, self.score.value[0]
         with self.arena.frame():

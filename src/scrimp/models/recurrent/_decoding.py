@@ -28,18 +28,16 @@ class RecurrentDecoding:
     def log_probabilities(self, tokens: NDArray[np.int64]) -> Tensor:
         """Decode the last `tokens`, (sentences, beam). Return a row for each hypothesis."""
         model, compute, arena = self._model, self._fp32, self._fp32.arena
-        weights, dim, live = model.layers, model.spec.dim, tokens.size
+        weights, dim = model.layers, model.spec.dim
+        live, shape = tokens.size, tokens.shape
         hidden = arena.take(compute.tiling.pad(live), dim).zero_()
         with arena.frame():
             ids = torch.from_numpy(tokens.ravel()).to(arena.device)
             x = model.target_embedding.embed(ids, arena)
             queries = compute.linear(self._states[0][0][:live], weights["attention.query"])
             context = arena.take(live, 2 * dim)
-            self._attention.forward(
-                queries.view(*tokens.shape, -1),
-                arena.take(*tokens.shape, self._attention.keys.shape[1]),
-                context.view(*tokens.shape, -1),
-            )
+            scores = arena.take(*shape, self._attention.keys.shape[1])
+            self._attention.forward(queries.view(*shape, -1), scores, context.view(*shape, -1))
             for cell_weights, state in zip(model.decoder, self._states, strict=True):
                 with arena.frame():
                     cell = CELLS[model.spec.cell](cell_weights, x, compute)

@@ -47,7 +47,8 @@ class RecurrentFootprint(ModelFootprint):
         backward = 3 * slots + sentences + max(decoder_grads, encoder_grads)
         rows = min(loss_rows, tiling.pad(targets))
         loss = self.bf16_bytes(rows * spec.dim) + self.logits_bytes(rows)
-        loss += max(self.operand_size * rows * spec.dim, self.staging_bytes([self._embedding]))
+        staging = self.staging_bytes([(spec.vocab_size, spec.dim)])
+        loss += max(self.operand_size * rows * spec.dim, staging)
         return self._bytes(held) + weights + max(self._bytes(backward), loss) + self._alignment
 
     def scoring_bytes(self, shape: Shape, tiling: Tiling, loss_rows: int) -> int:
@@ -75,10 +76,6 @@ class RecurrentFootprint(ModelFootprint):
     def _saved(self) -> int:
         """The number of vectors that a cell saves for each row."""
         return saved_per_row(self.spec.cell, 1, 0)
-
-    @property
-    def _embedding(self) -> tuple[int, int]:
-        return self.spec.vocab_size, self.spec.dim
 
     @property
     def _alignment(self) -> int:

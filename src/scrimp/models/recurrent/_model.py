@@ -14,7 +14,7 @@ from torch import Tensor
 
 from scrimp.data._corpus import Batch
 from scrimp.models._model import IGNORE_INDEX, Head, Model
-from scrimp.models.recurrent._attention import Attention
+from scrimp.models.recurrent._attention import Attention, Pair
 from scrimp.models.recurrent._layout import TimeMajor
 from scrimp.models.recurrent._spec import DIRECTIONS, RecurrentSpec
 from scrimp.ops._compute import Compute
@@ -84,9 +84,8 @@ class Recurrent(Model):
 
         def backward(keys_grad: Tensor, values_grad: Tensor, start_grad: Tensor) -> None:
             start_grad *= start.square_().neg_().add_(1)
-            values_grad[:, 0, dim:] += compute.linear_backward(
-                start_grad, summary, weights["decoder.start"]
-            )
+            summary_grad = compute.linear_backward(start_grad, summary, weights["decoder.start"])
+            values_grad[:, 0, dim:] += summary_grad
             keys_grad, values_grad = keys_grad.flatten(0, 1), values_grad.flatten(0, 1)
             compute.add_weight_grad(keys_grad, values, weights["attention.keys"])
             compute.input_grad(keys_grad, weights["attention.keys"], add_to=values_grad)
@@ -160,9 +159,8 @@ class Recurrent(Model):
         """
         count, dim = len(layout.order), self.spec.dim
         out, sweeps = compute.take(len(x), len(cells) * dim), []
-        for cell, steps, columns in zip(
-            cells, (layout.steps, layout.steps[::-1]), out.chunk(len(cells), 1), strict=False
-        ):
+        orders = layout.steps, layout.steps[::-1]
+        for cell, steps, columns in zip(cells, orders, out.chunk(len(cells), 1), strict=False):
             with compute.arena.frame(keep):
                 sweeps.append(ArenaSweep(self.spec.cell, cell, steps, compute))
                 sweeps[-1].forward(x, self.zero_state(count, compute), columns, keep)
@@ -188,7 +186,7 @@ class Recurrent(Model):
         context_out: Tensor,
         compute: Compute,
         keep: bool,
-    ) -> tuple[Tensor, Callable[[Tensor, Tensor, tuple[Tensor, Tensor], Tensor], Tensor]]:
+    ) -> tuple[Tensor, Callable[[Tensor, Tensor, Pair, Tensor], Tensor]]:
         """Run the first decoder layer, and return its output and backward pass.
 
         At each step, the previous h queries attention for a context, which joins the step's input.
@@ -211,15 +209,10 @@ class Recurrent(Model):
                 cell.step(rows, part, out[rows])
             context_out.copy_(contexts[:, 0])
 
-        def backward(
-            grad: Tensor,
-            context_grad: Tensor,
-            keys_values: tuple[Tensor, Tensor],
-            start_grad: Tensor,
-        ) -> Tensor:
+        def backward(grad: Tensor, context_grad: Tensor, grads: Pair, start_grad: Tensor) -> Tensor:
             context_grad = arena.take(*context_grad.shape).copy_(context_grad)
             state_grad = self.zero_state(len(start), compute)
-            for padded in keys_values:
+            for padded in grads:
                 padded.zero_()
             with arena.frame():
                 cell.begin_backward()
@@ -228,7 +221,7 @@ class Recurrent(Model):
                     cell.step_backward(rows, part)
                     compute.input_grad(cell.gates[rows], from_context, add_to=context_grad[rows])
                     attention.backward_(
-                        queries[rows], weights[rows], context_grad[rows, None], keys_values
+                        queries[rows], weights[rows], context_grad[rows, None], grads
                     )
                     compute.input_grad(queries[rows, 0], to_query, add_to=part[0])
             start_grad.copy_(state_grad[0])

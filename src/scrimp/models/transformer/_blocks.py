@@ -191,8 +191,8 @@ class CrossAttention(Block):
     def features(self, projected: Tensor, side: Side) -> Features:
         compute, arena, encoded = side.compute, side.compute.arena, side.encoded
         assert encoded is not None
-        target, source = side.packing, encoded.packing
-        keys_values = compute.linear(encoded.states, self.keys_values)
+        target, source, states = side.packing, encoded.packing, encoded.states
+        keys_values = compute.linear(states, self.keys_values)
         out = compute.take(*projected.shape)
         shape = target.sentences * self.heads, target.width, source.width
         attention = Attention(shape, source.key_bias, arena)
@@ -215,10 +215,15 @@ class CrossAttention(Block):
                     attention.backward(padded_grad, (q[0], *kv.unbind()), out)
                     target.unpad(q_grad, projected_grad)
                     source.unpad(kv_grad, keys_values_grad)
-                states_grad = compute.linear_backward(
-                    keys_values_grad, encoded.states, self.keys_values
-                )
+                states_grad = compute.linear_backward(keys_values_grad, states, self.keys_values)
                 compute.add_upcast(encoded.grad, states_grad)
             return projected_grad
 
         return out, backward
+
+
+BLOCKS: dict[str, type[Block]] = {
+    "self_attention": SelfAttention,
+    "cross_attention": CrossAttention,
+    "feed_forward": FeedForward,
+}

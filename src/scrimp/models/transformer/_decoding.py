@@ -64,14 +64,11 @@ class Decoding:
         used = self._step * self._beam
         self._ancestry[: self._sentences, :, used - self._beam : used] = self._only_itself
         sentences, ancestry = slice(self._sentences), self._ancestry[:, None, :, :used]
-        for layer, (own, source) in enumerate(
-            zip(self._target_cache, self._source_cache, strict=True)
-        ):
+        bias = self._source_bias
+        caches = zip(self._target_cache, self._source_cache, strict=True)
+        for layer, (own, source) in enumerate(caches):
             self._cached[f"decoder.{layer}.self_attention"] = own[:, sentences, :, :used], ancestry
-            self._cached[f"decoder.{layer}.cross_attention"] = (
-                source[:, sentences],
-                self._source_bias,
-            )
+            self._cached[f"decoder.{layer}.cross_attention"] = source[:, sentences], bias
         for block in decoder.blocks:
             block.step(x, self)
         return self._model.log_probabilities(decoder.norm.forward(x, compute), live, compute)

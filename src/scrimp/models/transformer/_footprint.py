@@ -53,10 +53,8 @@ class TransformerFootprint(ModelFootprint):
         source, target = self._sides(shape, tiling)
         encoder, decoder = self._layers(source, target)
         held = peak = 0
-        for side, layer, layers in (
-            (source, encoder, spec.encoder_layers),
-            (target, decoder, spec.decoder_layers),
-        ):
+        towers = (source, encoder, spec.encoder_layers), (target, decoder, spec.decoder_layers)
+        for side, layer, layers in towers:
             blocks = len(layer) * layers
             held += (4 * (blocks + 1) + e) * side.cells  # each block's input, and the output
             transient = 0
@@ -130,10 +128,8 @@ class TransformerFootprint(ModelFootprint):
             rows, width, dim = tiling.pad(tokens), padded_width(longest), self.spec.dim
             return _Side(shape.sentences, rows, width, rows * dim, shape.sentences * width * dim)
 
-        return (
-            side(shape.source_tokens, shape.longest_source),
-            side(shape.target_tokens, shape.longest_target),
-        )
+        source = side(shape.source_tokens, shape.longest_source)
+        return source, side(shape.target_tokens, shape.longest_target)
 
     def _layers(self, source: _Side, target: _Side) -> tuple[tuple[_Block, ...], ...]:
         """Return the costs of the blocks of an encoder layer and of a decoder layer."""
@@ -156,14 +152,9 @@ class TransformerFootprint(ModelFootprint):
         scoring = (1 if kept else 2) * scoring + 4 * score_rows
         backward = 4 * (2 * qkv + queries.padded) + max(scoring, moving)
         after = self._input_backward(queries) + (e * encoded.cells if encoded else 0)
-        return _Block(
-            kept=projections + e * queries.cells + kept,
-            forward=max(forward, self._mixed(queries.cells)),
-            backward=self._mixed(queries.cells)
-            + e * queries.cells
-            + projections
-            + max(backward, after),
-        )
+        own = projections + e * queries.cells  # the projections and the features
+        branch = self._mixed(queries.cells)
+        return _Block(own + kept, max(forward, branch), branch + own + max(backward, after))
 
     def _feed_forward(self, side: _Side) -> _Block:
         hidden, branch = self.operand_size * side.rows * self.spec.ffn, self._mixed(side.cells)

@@ -1,7 +1,6 @@
 """The encoder-decoder: its weights, its loss and its gradients."""
 
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 import torch
@@ -9,17 +8,8 @@ from torch import Tensor
 
 from scrimp.data._corpus import Batch
 from scrimp.models._model import IGNORE_INDEX, Head, Model
-from scrimp.models.transformer._blocks import (
-    Backward,
-    Block,
-    CrossAttention,
-    EncoderOutput,
-    FeedForward,
-    Layers,
-    SelfAttention,
-    Side,
-    layer_norm,
-)
+from scrimp.models._spec import Half
+from scrimp.models.transformer._blocks import BLOCKS, Backward, EncoderOutput, Side, layer_norm
 from scrimp.models.transformer._spec import TransformerSpec
 from scrimp.ops._compute import Compute
 from scrimp.ops._dropout import KeyedDropout
@@ -28,30 +18,18 @@ from scrimp.ops._packing import Packing
 from scrimp.ops._weights import Weights
 from scrimp.text._tokenizer import Ids
 
-_BLOCKS: dict[str, type[Block]] = {
-    "self_attention": SelfAttention,
-    "cross_attention": CrossAttention,
-    "feed_forward": FeedForward,
-}
-
 
 class Tower:
     """The encoder or the decoder: an embedding, residual blocks and a final norm."""
 
-    def __init__(
-        self,
-        spec: TransformerSpec,
-        weights: Layers,
-        embedding: Embedding,
-        sinusoids: Tensor,
-        name: Literal["encoder", "decoder"],
-    ) -> None:
+    def __init__(self, model: "Transformer", embedding: Embedding, name: Half) -> None:
+        spec, weights = model.spec, model.layers
         is_decoder = name == "decoder"
         self._embedding = embedding
-        self._sinusoids = sinusoids
+        self._sinusoids = model.sinusoids
         self._site = int(is_decoder)  # dropout sites are even in the encoder, odd in the decoder
         self.blocks = [
-            _BLOCKS[kind](weights, block, spec.heads, self._site + 2 * (1 + index), is_decoder)
+            BLOCKS[kind](weights, block, spec.heads, self._site + 2 * (1 + index), is_decoder)
             for index, (block, kind) in enumerate(spec.blocks(name))
         ]
         self.norm = layer_norm(weights, name)
@@ -60,9 +38,8 @@ class Tower:
         arena = compute.arena
         x = self._embedding.embed(ids, arena)
         with arena.frame():
-            return x.add_(
-                torch.index_select(self._sinusoids, 0, positions, out=arena.take(*x.shape))
-            )
+            encodings = torch.index_select(self._sinusoids, 0, positions, out=arena.take(*x.shape))
+            return x.add_(encodings)
 
     def infer(self, tokens: Ids, side: Side) -> Tensor:
         """Return the normalised output for each row."""
@@ -106,12 +83,8 @@ class Transformer(Model):
 
     def _bind(self) -> None:
         super()._bind()
-        self.encoder = Tower(
-            self.spec, self.layers, self.source_embedding, self.sinusoids, "encoder"
-        )
-        self.decoder = Tower(
-            self.spec, self.layers, self.target_embedding, self.sinusoids, "decoder"
-        )
+        self.encoder = Tower(self, self.source_embedding, "encoder")
+        self.decoder = Tower(self, self.target_embedding, "decoder")
 
     def encode(self, sources: list[Ids], compute: Compute) -> EncoderOutput:
         side = _side(sources, compute)

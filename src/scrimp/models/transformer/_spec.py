@@ -27,9 +27,8 @@ class TransformerSpec(Spec):
     @property
     def mixed_precision(self) -> list[str]:
         matrices = (name for name, shape in self.shapes.items() if len(shape) == 2)
-        return super().mixed_precision + [
-            name for name in matrices if not name.startswith("tables")
-        ]
+        in_layers = [name for name in matrices if not name.startswith("tables")]
+        return super().mixed_precision + in_layers
 
     def layer_of(self, role: str) -> tuple[Half, int]:
         """Return a weight's side and layer. A side's final norm belongs to its last layer."""
@@ -43,13 +42,10 @@ class TransformerSpec(Spec):
         """The shapes by role. Matrices are (outputs, inputs), and the norms supply their bias."""
         dim, ffn, shapes = self.dim, self.ffn, Shapes()
         norm = {"norm.scale": (dim,), "norm.shift": (dim,)}
+        square = dim, dim
         matrices = {
-            "self_attention": {"input": (3 * dim, dim), "output": (dim, dim)},
-            "cross_attention": {
-                "input": (dim, dim),
-                "memory": (2 * dim, dim),
-                "output": (dim, dim),
-            },
+            "self_attention": {"input": (3 * dim, dim), "output": square},
+            "cross_attention": {"input": square, "memory": (2 * dim, dim), "output": square},
             "feed_forward": {"input": (ffn, dim), "output": (dim, ffn)},
         }
         for side in ("encoder", "decoder"):

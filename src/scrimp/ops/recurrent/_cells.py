@@ -82,9 +82,8 @@ class Cell(ABC):
 
     def _biases(self) -> list[tuple[Tensor, list[Weight]]]:
         """Pair each tensor of gates with all its biases, so that one pass over it handles them."""
-        first, second = (
-            [b] if b else [] for b in (self._weights.input_bias, self._weights.hidden_bias)
-        )
+        biases = self._weights.input_bias, self._weights.hidden_bias
+        first, second = ([bias] if bias else [] for bias in biases)
         groups = [(self.gates, first), (self._hidden_gates, second)]
         if self._hidden_gates is self.gates:
             groups = [(self.gates, first + second)]

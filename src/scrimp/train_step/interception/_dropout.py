@@ -81,11 +81,8 @@ class _DropoutMatmul(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         weights, values, kept = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return (
-                _masked(grad @ values.mT, kept, ctx.gain),
-                _masked(weights, kept, ctx.gain).mT @ grad,
-                None,
-            )
+            weights_grad = _masked(grad @ values.mT, kept, ctx.gain)
+            return weights_grad, _masked(weights, kept, ctx.gain).mT @ grad, None
         mask = kept.to(weights.dtype)
         grad = grad * ctx.gain
         return (grad @ values.mT).mul_(mask), mask.mul_(weights).mT @ grad, None
@@ -107,9 +104,8 @@ def _attention(
     """
     plain = query.element_size() >= 4 and not torch.is_autocast_enabled("cpu")
     same_heads = query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
-    if not (_is_usable(dropout_p) and plain and same_heads) or (
-        is_causal and attn_mask is not None
-    ):
+    two_masks = is_causal and attn_mask is not None
+    if not (_is_usable(dropout_p) and plain and same_heads) or two_masks:
         return None
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
     fully_masked = None  # queries that may see no key get zeros

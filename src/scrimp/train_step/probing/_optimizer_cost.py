@@ -3,8 +3,7 @@
 import inspect
 import warnings
 from collections import OrderedDict, defaultdict
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
@@ -15,8 +14,7 @@ from scrimp.train_step.probing._probe import Probe
 from scrimp.utils._pytree import batch_bytes, map_tensors
 
 
-@dataclass(frozen=True)
-class OptimizerCost:
+class OptimizerCost(NamedTuple):
     """The memory that an optimizer needs."""
 
     state_bytes: int  # the state after a step, including any that exists already

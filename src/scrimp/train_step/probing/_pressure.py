@@ -13,6 +13,8 @@ from torch import Tensor
 from scrimp.memory._devices import Device
 from scrimp.memory._sizes import MIB
 
+Check = Callable[[], None]  # a check of the process's memory
+
 _INTERVAL = 4 * MIB  # bytes of results between two checks
 
 
@@ -25,7 +27,7 @@ def make_room(device: Device, nbytes: float, ceiling: int) -> None:
 class MemoryChecks:
     """A trigger that calls `check` at the same points in every pass, forward and backward."""
 
-    def __init__(self, check: Callable[[], None]) -> None:
+    def __init__(self, check: Check) -> None:
         self._check, self._since = check, 0
 
     def note(self, result: object) -> None:

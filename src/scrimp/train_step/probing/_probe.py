@@ -62,9 +62,8 @@ class Probe(TensorTracker):
         predicted = self._shapes.of(func, args, kwargs)
         needed = predicted[1] if predicted else 0
         if any(word in name for word in _COPYING):
-            needed = 2 * needed + sum(
-                s.nbytes() for s in storages(args) if s.nbytes() <= 4 * needed
-            )
+            copies = sum(s.nbytes() for s in storages(args) if s.nbytes() <= 4 * needed)
+            needed = 2 * needed + copies
         elif any(word in name for word in _COPYING_IF_STRIDED):
             needed *= 3 if name in _MATMULS and args[0].element_size() < 4 else 1  # fp32 sums
             needed += sum(arg.nbytes for arg in args if _is_strided(arg, name in _MATMULS))
