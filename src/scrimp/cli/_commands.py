@@ -22,13 +22,9 @@ from scrimp.search._settings import SearchSettings
 from scrimp.text._encoding import reader_bytes
 from scrimp.text._reading import stream_blocks
 from scrimp.text._sources import Reading, input_blocks
-from scrimp.translation.config._config import (
-    TrainConfig,
-    check_setting,
-    column_names,
-)
+from scrimp.translation.backends._registry import BACKENDS, backend_of
+from scrimp.translation.config._config import TrainConfig, check_setting, column_names
 from scrimp.translation.config._config_file import config_from, given_settings
-from scrimp.translation.inference import _exporting
 from scrimp.translation.inference._directions import pick_direction
 from scrimp.translation.run._folder import RunFolder
 from scrimp.translation.run._reporting import write_report
@@ -195,7 +191,10 @@ def export(
     target: _To = None,
 ) -> None:
     """Write one direction of a trained Transformer for another engine to serve."""
-    _exporting.export(RunFolder(run), out, source, target, quantization)
+    folder = RunFolder(run)
+    saved = folder.read_run()
+    direction = pick_direction(saved.objectives.directions, source, target, ("--from", "--to"))
+    BACKENDS[backend_of(folder)].load().export(saved, folder, direction, out, quantization)
     say(f"Wrote the model to {out}. Split text into subwords with {out / 'vocab.model'}.")
 
 

@@ -3,9 +3,9 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from scrimp.errors import InputError
 from scrimp.text._reading import read_lines
@@ -18,8 +18,7 @@ _SIDES = ("letters", "sounds")
 _SPLITS = ("train", "valid", "test")
 
 
-@dataclass(frozen=True)
-class Guess:
+class Guess(NamedTuple):
     word: str
     predicted: str
     expected: str

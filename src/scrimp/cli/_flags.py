@@ -8,11 +8,7 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from cyclopts import Group, Parameter
 
-from scrimp.translation.config._config import (
-    FILE_LISTS,
-    TrainConfig,
-    flag,
-)
+from scrimp.translation.config._config import FILE_LISTS, TrainConfig, flag
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _FILE_LISTS = (*map(flag, FILE_LISTS), "--test", "--columns")
@@ -48,12 +44,8 @@ def _parameter(setting: Field[Any]) -> inspect.Parameter:
     elif str in get_args(hint):  # sizes, schedules and paths stay as typed
         hint = str | None
     help_ = Parameter(help=setting.metadata["help"], group=_GROUPS[setting.metadata["group"]])
-    return inspect.Parameter(
-        setting.name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=default,
-        annotation=Annotated[hint, help_],
-    )
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(setting.name, kind, default=default, annotation=Annotated[hint, help_])
 
 
 def normalised(words: Sequence[str]) -> list[str]:

@@ -55,10 +55,8 @@ class TrainingDisplay:
             mark = "  best so far" if event["best"] else ""
             each = [f"{name} {scores['bleu']:.2f}" for name, scores in event["directions"].items()]
             detail = f" ({', '.join(each)})" if len(each) > 1 else ""
-            say(
-                f"Validation at update {event['step']}: "
-                f"loss {event['loss']:.3f}  BLEU {event['bleu']:.2f}{detail}{mark}"
-            )
+            scores = f"loss {event['loss']:.3f}  BLEU {event['bleu']:.2f}"
+            say(f"Validation at update {event['step']}: {scores}{detail}{mark}")
 
     def finish(self, result: TrainResult) -> None:
         elapsed = timedelta(seconds=round(time.monotonic() - self._began))
@@ -71,9 +69,8 @@ class TrainingDisplay:
         self._start = event | {"at": time.monotonic()}
         several = f", in {event['ranks']} ranks with a budget each" if event["ranks"] > 1 else ""
         for name, text in event["texts"].items():
-            unit, blank = (
-                ("pairs", "with a blank side") if text["source_tokens"] else ("lines", "blank")
-            )
+            unit = "pairs" if text["source_tokens"] else "lines"
+            blank = "with a blank side" if text["source_tokens"] else "blank"
             say(
                 f"{name}: {text['pairs']:,} {unit}. Left out: {text['blank']:,} {blank}, "
                 f"{text['too_long']:,} longer than --max-len {self._config.max_len}."
@@ -85,10 +82,8 @@ class TrainingDisplay:
             f"in {event['precision']} on {event['device']}{several}."
         )
         origin = " (80% of what is available)" if self._config.memory is None else ""
-        say(
-            f"Budget {format_size(event['budget_bytes'])}{origin}; "
-            f"planned peak {format_size(event['predicted_peak_bytes'])}."
-        )
+        budget, peak = map(format_size, (event["budget_bytes"], event["predicted_peak_bytes"]))
+        say(f"Budget {budget}{origin}; planned peak {peak}.")
         if event["streams"]:
             say("To fit, the optimizer state is offloaded. The update is the same.")
         if event["step"]:
@@ -112,9 +107,8 @@ class TrainingDisplay:
         if (left := self._seconds_left(step, now)) < math.inf:
             status += f"  {timedelta(seconds=round(left))} left"
         if live:
-            self._bar.update(
-                self._task, description=status, completed=step, total=total, refresh=True
-            )
+            self._bar.update(self._task, description=status, completed=step, total=total)
+            self._bar.refresh()
         else:
             say(f"Update {status}")
 

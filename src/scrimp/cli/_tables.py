@@ -52,9 +52,7 @@ def show_demo(guesses: list[Guess], budget_bytes: int) -> None:
         table.add_row(Text(guess.word), Text(guess.predicted), Text(expected))
     words, phonemes = error_rates(guesses)
     console.print(table)
-    console.print(
-        f"On {len(guesses):,} held-out words: word error rate {words:.1%}, "
-        f"phoneme error rate {phonemes:.1%}."
-    )
+    rates = f"word error rate {words:.1%}, phoneme error rate {phonemes:.1%}"
+    console.print(f"On {len(guesses):,} held-out words: {rates}.")
     peak, budget = format_size(peak_resident_bytes()), format_size(budget_bytes)
     console.print(f"Peak memory {peak}, against a budget of {budget}.")

@@ -256,9 +256,8 @@ def _unmet(hint: Any, value: object, low: float, high: float) -> str | None:
     if get_origin(hint) is Sequence:
         names = value if isinstance(value, list | tuple) else [value]
         fine = all(isinstance(name, str | os.PathLike) and "\0" not in str(name) for name in names)
-        return (
-            None if fine and len(names) <= _MOST_FILES else f"a list of up to {_MOST_FILES} files"
-        )
+        expected = f"a list of up to {_MOST_FILES} files"
+        return None if fine and len(names) <= _MOST_FILES else expected
     if bool in kinds:
         return None if isinstance(value, bool) else "true or false"
     if str in kinds:

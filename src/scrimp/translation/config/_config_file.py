@@ -86,9 +86,9 @@ def _read_settings(path: Path) -> dict[str, Any]:
 
 def to_toml(config: TrainConfig, files: TextFiles, backend: str = NATIVE) -> str:
     """Return the settings as TOML, with absolute paths that work from any directory."""
-    lines = [f"format_version = {FORMAT_VERSION}"] + [f'backend = "{backend}"'] * (
-        backend != NATIVE
-    )
+    lines = [f"format_version = {FORMAT_VERSION}"]
+    if backend != NATIVE:
+        lines.append(f'backend = "{backend}"')
     for name in _NAMES:
         value = getattr(config, name)
         if name == "mono":
@@ -122,9 +122,8 @@ def _parse(path: Path) -> tuple[str, dict[str, Any]]:
     try:
         return text, tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        reason = (
-            "it is nested too deeply" if isinstance(error, RecursionError) else str(error)[:200]
-        )
+        too_deep = isinstance(error, RecursionError)
+        reason = "it is nested too deeply" if too_deep else str(error)[:200]
         raise InputError(
             f'{path} is not TOML: {reason}. Write one setting a line, as in memory = "1GiB", and '
             "put a path that has backslashes in single quotes."

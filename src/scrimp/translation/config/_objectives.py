@@ -88,11 +88,12 @@ class Objectives:
             )
         self.all: list[Objective] = []
         for length, (_, setting) in _KINDS.items():
-            weight = LossWeight.parse(str(_or(getattr(config, setting), 1)))
+            weight = _weight(config, setting, default=1)
             self.all += [Objective(route, weight) for route in self._routes(length)]
-        idle = [name for name in (*_NOISE, "word_swap", "lambda_xe_mono") if _is_on(config, name)]
-        if _is_on(config, "lambda_xe_otfd") and not any(each.generated for each in self.all):
-            idle.append("lambda_xe_otfd")
+        need_mono = [*_NOISE, "word_swap", "lambda_xe_mono"]
+        if not any(each.generated for each in self.all):
+            need_mono.append("lambda_xe_otfd")
+        idle = [name for name in need_mono if not _weight(config, name, default=0).is_zero]
         if idle and config.train and not config.mono:
             raise InputError(
                 f"{flag(idle[0])} applies to monolingual text, and there is none. "
@@ -240,12 +241,9 @@ class Objectives:
         self._lines = dict.fromkeys(languages, MonolingualText((), self._files.reading))
 
 
-def _is_on(config: TrainConfig, name: str) -> bool:
-    return not LossWeight.parse(str(_or(getattr(config, name), 0))).is_zero
-
-
-def _or(value: object, default: object) -> object:
-    return default if value is None else value
+def _weight(config: TrainConfig, name: str, default: int) -> LossWeight:
+    given = getattr(config, name)
+    return LossWeight.parse(str(default if given is None else given))
 
 
 def _readings(word: str, languages: Container[str], most: int = 3) -> Iterator[Route]:

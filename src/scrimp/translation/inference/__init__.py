@@ -1,1 +1,1 @@
-"""Translating, scoring and exporting with a trained run."""
+"""Translating and scoring with a trained run."""

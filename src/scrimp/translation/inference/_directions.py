@@ -15,15 +15,12 @@ def pick_direction(
     fitting = [(a, b) for a, b in known if source in (None, a) and target in (None, b)]
     if len(fitting) == 1:
         return fitting[0]
+    offer = f"This model translates {listed(known)}"
     if fitting:
-        raise InputError(
-            f"This model translates {listed(known)}. Choose with {' and '.join(names)}."
-        )
+        raise InputError(f"{offer}. Choose with {' and '.join(names)}.")
     asked = zip(names, (source, target), strict=True)
-    words = " ".join(
-        f"{name} {value}".replace("= ", "=") for name, value in asked if value is not None
-    )
+    words = (f"{name} {value}".replace("= ", "=") for name, value in asked if value is not None)
     raise InputError(
-        f"This model translates {listed(known)}, so it cannot do {words}. "
+        f"{offer}, so it cannot do {' '.join(words)}. "
         "Ask for one of those, or train a model for that direction."
     )

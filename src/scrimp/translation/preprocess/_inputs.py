@@ -85,11 +85,8 @@ def examine(run: ResolvedRun, saved_vocab: Path | None = None, *, learn: bool = 
     vocabulary = Vocabulary.read_model(given) if given else None
     tune_allocator()
     start, after_torch = _host.resident_bytes(), "torch" in sys.modules
-    share = (
-        0
-        if given or not learn
-        else SAMPLE_CHARS // max(1, len(files["train"]) + len(files["mono"]))
-    )
+    n_files = max(1, len(files["train"]) + len(files["mono"]))
+    share = SAMPLE_CHARS // n_files if learn and not given else 0
     held_out = run.files.valid.survey()
     pairs = run.files.train.survey(share)
     columns = (file.as_one_column(run.files.reading) for file in files["mono"])
@@ -158,9 +155,8 @@ def _learn(config: TrainConfig, sample: list[str], start: int) -> tuple[bytes | 
     Return it (or None), and the bytes needed to learn a vocabulary of full and of half size.
     """
     recipe = config.tokens, config.vocab_size
-    words = (
-        count_words(sample, *recipe) if _has_room(config, start + counting_bytes(sample)) else None
-    )
+    can_count = _has_room(config, start + counting_bytes(sample))
+    words = count_words(sample, *recipe) if can_count else None
     added = [learning_bytes(sample, words, config.tokens, config.vocab_size // n) for n in (1, 2)]
     if words is None or not _has_room(config, start + added[0]):
         return None, added

@@ -98,15 +98,12 @@ class RunFolder:
     def backend_name(self) -> str:
         return backend_in(self.config)
 
-    def require_model(self) -> None:
+    def model_metadata(self) -> dict[str, Any]:
+        """Check the whole model file for damage, and return its metadata."""
         if not self.model.is_file():
             raise InputError(
                 f"{self.model} does not exist yet. Let scrimp train reach its first save."
             )
-
-    def model_metadata(self) -> dict[str, Any]:
-        """Check the whole model file for damage, and return its metadata."""
-        self.require_model()
         try:
             return read_metadata(self.model)
         except DamagedFile as error:

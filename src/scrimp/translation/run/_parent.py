@@ -36,9 +36,8 @@ def parents_settings(config: TrainConfig) -> dict[str, Any]:
     if all(getattr(config, name) is None for name in ties(config)):
         taken |= ties(theirs)
     else:  # tied is the default, and saying so could contradict the flags that were given
-        taken |= {
-            n: False for n, on in ties(theirs).items() if not on and getattr(config, n) is None
-        }
+        untied = (name for name, on in ties(theirs).items() if not on)
+        taken |= {name: False for name in untied if getattr(config, name) is None}
     for name in ("share_enc", "share_dec"):
         if getattr(config, name) is None:
             taken[name] = getattr(theirs, name)

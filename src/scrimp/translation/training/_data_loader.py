@@ -83,13 +83,10 @@ class DataLoader:
         def tasks(step: int, ahead: Prefetcher[list[bytes]] | None) -> dict[str, Task]:
             active = self._active(step)
             found = {}
-            for index, data in zip(
-                active, next(ahead) if ahead else [b""] * len(active), strict=True
-            ):
-                objective, batch = (
-                    self._objectives[index],
-                    Batch.from_bytes(ranks.broadcast_bytes(data)),
-                )
+            batches = next(ahead) if ahead else [b""] * len(active)
+            for index, data in zip(active, batches, strict=True):
+                objective = self._objectives[index]
+                batch = Batch.from_bytes(ranks.broadcast_bytes(data))
                 if objective.generated:
                     batch = self._back_translated(batch, objective.generated, backend)
                 direction = self._direction(objective, step)
@@ -106,9 +103,8 @@ class DataLoader:
         """Return the direction to train. Word swapping gives denoising another source language."""
         language, key = objective.route[0], (self._config.seed, step)
         partners = [b for a, b in self._swaps if a == language and objective.denoises]
-        if partners and keyed_uniform(*key, Stream.WORD_SWAP).item() < (
-            self._config.word_swap or 0
-        ):
+        rate = self._config.word_swap or 0
+        if partners and keyed_uniform(*key, Stream.WORD_SWAP).item() < rate:
             return partners[keyed_bits(*key, Stream.SWAP_LANGUAGE).item() % len(partners)], language
         return objective.trained
 

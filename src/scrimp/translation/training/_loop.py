@@ -1,8 +1,11 @@
 """The training loop: update, validate, save and stop. Saving memory is left to the backend."""
 
 import math
+import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any
@@ -14,8 +17,7 @@ from scrimp.translation.backends._protocols import Task, Trainable, Update
 from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.run._folder import FOREIGN_FILE, Progress, RunFolder
 from scrimp.translation.training._data_loader import DataLoader
-from scrimp.translation.training._signals import StopRequest
-from scrimp.translation.training._validation import Validation
+from scrimp.translation.training._validation import Stop, Validation
 
 Event = dict[str, Any]
 
@@ -37,11 +39,8 @@ class Loop:
         assert config.lr is not None
         self._config, self._loader, self._validation = config, loader, validation
         self._folder, self._progress, self._on_event = folder, progress, on_event
-        self._backend, self._ranks, self._budget = (
-            backend,
-            backend.ranks,
-            backend.memory().budget_bytes,
-        )
+        self._backend, self._ranks = backend, backend.ranks
+        self._budget = backend.memory().budget_bytes
         self.total = run.total_updates(loader.per_epoch)
         self._schedule = Schedule(config.lr, config.warmup, config.cooldown, self.total)
         self._clock_start = time.monotonic() - progress.seconds
@@ -51,7 +50,7 @@ class Loop:
             backend.after_load(progress.optimizer_steps)
             self._publish()  # in case the run was killed between saving checkpoint and model
 
-    def run(self, stop: StopRequest) -> str | None:
+    def run(self, stop: Stop) -> str | None:
         """Train until a limit is reached and return its name, or None if asked to stop."""
         config, progress = self._config, self._progress
         with self._loader.reading(progress.step + 1, self._backend) as updates:
@@ -73,7 +72,7 @@ class Loop:
                     return None if stopping else limit
                 self._update(updates)
 
-    def _agree(self, stop: StopRequest) -> tuple[bool, str | None]:
+    def _agree(self, stop: Stop) -> tuple[bool, str | None]:
         """Return (stop requested, limit reached), agreed by ranks whose signals and clocks vary."""
         stopping, seconds = self._ranks.max(stop(), self._seconds())
         return bool(stopping), self._limit_reached(seconds)
@@ -117,7 +116,7 @@ class Loop:
                 "Start again in a new --out with a lower --lr or a longer --warmup.",
             )
 
-    def _validate(self, stop: StopRequest, *, counts_for_patience: bool) -> None:
+    def _validate(self, stop: Stop, *, counts_for_patience: bool) -> None:
         progress, started = self._progress, time.perf_counter()
         if (scores := self._validation.run(stop)) is None:
             return
@@ -164,3 +163,23 @@ class Loop:
 
     def _seconds(self) -> float:
         return time.monotonic() - self._clock_start
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[Stop]:
+    """Yield a function that tells whether a signal came. A second Ctrl-C interrupts at once."""
+    received: list[int] = []
+
+    def note(number: int, _frame: object) -> None:
+        if received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    in_main = threading.current_thread() is threading.main_thread()  # only it may set handlers
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+    before = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield lambda: bool(received)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

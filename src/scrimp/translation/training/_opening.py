@@ -1,4 +1,7 @@
-"""The start of a run: rank 0 reads the text and the run folder, and broadcasts the result."""
+"""The start of a run: rank 0 reads the text and the run folder, and broadcasts the result.
+
+A command that resumes a run must have the same settings and data as that run.
+"""
 
 from __future__ import annotations
 
@@ -20,10 +23,13 @@ from scrimp.translation.config._text_files import TextFiles
 from scrimp.translation.preprocess._inputs import Inputs, Learning, examine
 from scrimp.translation.run._folder import Progress, RunFolder
 from scrimp.translation.run._parent import parents_settings
-from scrimp.translation.training._resuming import check_same_data, check_same_settings
 
 if TYPE_CHECKING:
     from scrimp.distributed._group import Ranks
+
+# Files are compared by their contents, and a preset by the sizes that it stands for.
+_MAY_CHANGE = {*FILE_LISTS, *FILES, "encoding", "columns", "preset", "tensorboard"}
+_MAY_CHANGE |= {s.name for s in fields(TrainConfig) if s.metadata["group"] in ("Budget", "Length")}
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,9 @@ class Opening:
     decided: dict[str, Any]  # settings that follow from files, which other machines may not have
 
 
+Found = Opening | ScrimpError | None  # rank 0's result or error; None on the other ranks
+
+
 def open_run(config: TrainConfig, folder: RunFolder | None) -> Opening:
     """Check the text, and the saved run in `folder` if there is one, without importing torch."""
     decided = parents_settings(config)
@@ -47,25 +56,22 @@ def open_run(config: TrainConfig, folder: RunFolder | None) -> Opening:
     progress = folder.find_progress() if folder else None
     if folder and progress:
         decided |= usual_defaults_in(folder.read_run().config, config)
-    run = resolve(
-        replace(config, **{n: v for n, v in decided.items() if n not in FILE_LISTS}), files
-    )
+    settings = {name: value for name, value in decided.items() if name not in FILE_LISTS}
+    run = resolve(replace(config, **settings), files)
     if folder and config.patience and not (config.valid or run.objectives.round_trips):
         raise InputError("--patience counts validations, so it needs --valid SOURCE TARGET.")
     if folder is None or progress is None:
         backend = backend_for(run.config)
         inputs = examine(run, learn=BACKENDS[backend].learns_vocabulary)
         return Opening(run, backend, inputs, Progress(fingerprints=inputs.fingerprints), decided)
-    check_same_settings(run.config, folder)
+    _check_same_settings(run.config, folder)
     learn = BACKENDS[backend := backend_of(folder)].learns_vocabulary
     inputs = examine(run, folder.vocab if learn else None, learn=learn)
-    check_same_data(run, inputs, progress, folder)
+    _check_same_data(run, inputs, progress, folder)
     return Opening(run, backend, inputs, progress, decided)
 
 
-def broadcast_opening(
-    config: TrainConfig, found: Opening | ScrimpError | None, ranks: Ranks
-) -> Opening:
+def broadcast_opening(config: TrainConfig, found: Found, ranks: Ranks) -> Opening:
     """Return rank 0's `Opening` on every rank, or raise its error on every rank.
 
     Raise `InputError` if a rank's settings differ from those of rank 0.
@@ -103,3 +109,47 @@ def _common_settings(run: ResolvedRun) -> dict[str, str]:
         if setting.metadata["group"] != "Budget":
             common[setting.name] = str(value)
     return common
+
+
+def _check_same_settings(config: TrainConfig, folder: RunFolder) -> None:
+    saved, config = _spelled_out(folder.read_run().config), _spelled_out(config)
+    changed = [
+        f"{flag(name)} was {getattr(saved, name)} and is now {getattr(config, name)}"
+        for name in (setting.name for setting in fields(config))
+        if name not in _MAY_CHANGE and getattr(saved, name) != getattr(config, name)
+    ]
+    if config.init and not saved.init:
+        changed.append("--init was not given")
+    if changed:
+        raise InputError(
+            f"{folder.path} holds a run with other settings: {'; '.join(changed)}. Put them back "
+            "to resume it, or give another --out to start a new one."
+        )
+
+
+def _spelled_out(config: TrainConfig) -> TrainConfig:
+    """Fill in implicit defaults, so that giving one explicitly does not count as a change."""
+    defaults: dict[str, Any] = {"share_enc": config.n_enc_layers, "share_dec": config.n_dec_layers}
+    defaults["lambda_xe_para"] = "1"
+    return replace(config, **{n: v for n, v in defaults.items() if getattr(config, n) is None})
+
+
+def _check_same_data(
+    run: ResolvedRun, inputs: Inputs, progress: Progress, folder: RunFolder
+) -> None:
+    config = run.config
+    listed = run.files.by_setting
+    files: dict[str, list[Any]] = {name: [file.path for file in listed[name]] for name in listed}
+    files |= {"vocab": [config.vocab or folder.vocab], "pretrained_emb": [config.pretrained_emb]}
+    for name, now in inputs.fingerprints.items():
+        before = progress.fingerprints.get(name, [])
+        if now == before:
+            continue
+        what = f"the number of files in {flag(name)}"
+        if len(now) == len(before):
+            marks = zip(files[name], now, before, strict=True)
+            what = " and ".join(dict.fromkeys(str(file) for file, new, old in marks if new != old))
+        raise InputError(
+            f"Since the run in {folder.path} began, {what} changed. Restore {flag(name)} to "
+            "resume it, or give another --out to start a new one."
+        )

@@ -9,7 +9,7 @@ from typing import Any
 from scrimp.distributed._group import Ranks
 from scrimp.distributed._joining import joined
 from scrimp.distributed._launch import launch
-from scrimp.errors import InputError, ScrimpError
+from scrimp.errors import InputError
 from scrimp.memory._devices import Device, get_device, working_on
 from scrimp.memory._workspace import workspace
 from scrimp.translation.backends._registry import BACKENDS
@@ -19,13 +19,10 @@ from scrimp.translation.preprocess._texts import Texts
 from scrimp.translation.run._folder import RunFolder
 from scrimp.translation.run._reporting import write_report
 from scrimp.translation.training._data_loader import DataLoader
-from scrimp.translation.training._loop import Event, Loop
-from scrimp.translation.training._opening import Opening, broadcast_opening
+from scrimp.translation.training._loop import Event, Loop, deferred_interrupts
+from scrimp.translation.training._opening import Found, broadcast_opening
 from scrimp.translation.training._result import TrainResult
-from scrimp.translation.training._signals import deferred_interrupts
 from scrimp.translation.training._validation import Validation
-
-Found = Opening | ScrimpError | None  # rank 0's result or error; None on the other ranks
 
 _log = logging.getLogger("scrimp")
 
@@ -68,26 +65,25 @@ def run_session(
             if ranks.is_rank_zero and loop.total:
                 run.objectives.check_active(loop.total)
         texts_read = {name: asdict(counts) for name, counts in loader.counts.items()}
+        start = {
+            "event": "start",
+            "step": progress.step,
+            "seconds": progress.seconds,
+            "total_steps": loop.total,
+            "corpus": next(iter(texts_read.values())),
+            "texts": texts_read,
+            "examples": inputs.examples,
+            "vocab_size": len(tokenizer),
+            "parameters": memory.parameters,
+            "device": str(device.torch),
+            "ranks": ranks.size,
+            "precision": memory.precision,
+            "streams": memory.offloads,
+            "budget_bytes": memory.budget_bytes,
+            "predicted_peak_bytes": memory.predicted_peak_bytes,
+        }
         with deferred_interrupts() as stop:
-            on_event(
-                {
-                    "event": "start",
-                    "step": progress.step,
-                    "seconds": progress.seconds,
-                    "total_steps": loop.total,
-                    "corpus": next(iter(texts_read.values())),
-                    "texts": texts_read,
-                    "examples": inputs.examples,
-                    "vocab_size": len(tokenizer),
-                    "parameters": memory.parameters,
-                    "device": str(device.torch),
-                    "ranks": ranks.size,
-                    "precision": memory.precision,
-                    "streams": memory.offloads,
-                    "budget_bytes": memory.budget_bytes,
-                    "predicted_peak_bytes": memory.predicted_peak_bytes,
-                }
-            )
+            on_event(start)
             try:
                 limit = loop.run(stop)
             finally:

@@ -1,7 +1,5 @@
 """`scrimp.train` and `scrimp plan`. Both check their inputs before they import torch."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,7 +16,7 @@ from scrimp.translation.config._resolve import resolve
 from scrimp.translation.config._text_files import TextFiles
 from scrimp.translation.run._folder import RunFolder
 from scrimp.translation.run._parent import parents_settings
-from scrimp.translation.training._opening import Opening, open_run
+from scrimp.translation.training._opening import Found, Opening, open_run
 from scrimp.translation.training._result import TrainResult
 
 _log = logging.getLogger("scrimp")
@@ -102,7 +100,7 @@ def plan(config: TrainConfig, *, sizes_given: bool = False) -> dict[str, Any]:
     return plan_session(config, found)
 
 
-def _on_rank_zero(opening: Callable[[], Opening]) -> Opening | ScrimpError | None:
+def _on_rank_zero(opening: Callable[[], Opening]) -> Found:
     """Call `opening` on rank 0, and return None on the other ranks.
 
     With several ranks, an error is returned, so that it can be raised once all have joined.

@@ -40,10 +40,8 @@ class Validation:
         found = {}
         for direction in self._held_out or self._round_trips:
             if self._held_out:
-                route, scores = (
-                    [*direction],
-                    self._on_pairs(self._held_out[direction], direction, stop),
-                )
+                route = [*direction]
+                scores = self._on_pairs(self._held_out[direction], direction, stop)
             else:
                 route, scores = [*direction, direction[0]], self._on_round_trip(direction, stop)
             if scores is None:

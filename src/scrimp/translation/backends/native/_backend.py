@@ -89,13 +89,12 @@ class NativeBackend:
         model, beam, end = self._toward(direction), settings.beam, self.tokenizer.end
 
         def attempt(compute: Compute) -> list[list[Scored]]:
+            arena = compute.arena
             found = []
             for span in self.plan.split_for_search((list(map(len, sources)), limits), beam):
-                with compute.arena.frame():
+                with arena.frame():
                     decoder = start_decoding(model, sources[span], beam, max(limits[span]), compute)
-                    found += beam_search(
-                        decoder, compute.arena, limits[span], settings, [end], end, banned
-                    )
+                    found += beam_search(decoder, arena, limits[span], settings, [end], end, banned)
             return found
 
         shares, size = self.ranks.gather(self._run(attempt)), self.ranks.size

@@ -39,10 +39,8 @@ _KERNEL_BYTES = 700 * KIB  # covers oneDNN's kernels for AVX-512; larger ones ar
 
 def operand_dtype(precision: str, device: Device, ranks: Ranks) -> torch.dtype:
     """Return the dtype of matmul operands. `auto` depends on the hardware, never on the budget."""
-    bf16 = precision == "bf16" or (
-        precision == "auto" and all(ranks.gather(device.has_fast_bf16()))
-    )
-    return torch.bfloat16 if bf16 else torch.float32
+    fast = precision == "auto" and all(ranks.gather(device.has_fast_bf16()))
+    return torch.bfloat16 if precision == "bf16" or fast else torch.float32
 
 
 def precision_name(dtype: torch.dtype) -> str:
@@ -53,10 +51,10 @@ def calibrate(
     config: TrainConfig,
     device: Device,
     dtype: torch.dtype,
-    *,
-    training: bool,
     ranks: Ranks = ALONE,
     earlier_runtime: int | None = None,
+    *,
+    training: bool,
     for_later: bool = False,
 ) -> Machine:
     """Run the work on a miniature model, and measure the memory that the process then holds.
@@ -71,11 +69,9 @@ def calibrate(
     gc.collect()
     threads = torch.get_num_threads()
     name = f"{device.torch.type}-{dtype.itemsize * 8}"
-    kernel = _kernel_bytes(device, dtype) if compiles else 0
-    if compiles:
-        kernel = (
-            _KERNEL_BYTES if kernel <= _KERNEL_BYTES else stable_estimate(name, kernel, 128 * KIB)
-        )
+    kernel = max(_kernel_bytes(device, dtype), _KERNEL_BYTES) if compiles else 0
+    if kernel > _KERNEL_BYTES:
+        kernel = stable_estimate(name, kernel, 128 * KIB)
     device.release_cached()
     name = f"{'train' if training else 'search'}-{config.arch}-{name}-{threads}"
     name += "-ranks" if ranks.size > 1 else ""
@@ -93,9 +89,8 @@ def _run_miniature(
     model = build_model(spec, device.torch, dtype, trainable=training)
     model.initialise(seed=0)
     sentences = [np.arange(length, dtype=np.int32) for length in (3, 17, 20)]
-    compute = Compute(
-        Arena(torch.empty(2 * MIB, dtype=torch.uint8, device=device.torch)), dtype, tiling
-    )
+    arena = Arena(torch.empty(2 * MIB, dtype=torch.uint8, device=device.torch))
+    compute = Compute(arena, dtype, tiling)
     if training:
         batch, micro_batch = Batch(np.arange(3), sentences, sentences), MicroBatch(slice(3), 0, 64)
         dropout = KeyedDropout(0.1, spec.dim, (0,), device.torch)
@@ -107,8 +102,8 @@ def _run_miniature(
         ones = [1] * ranks.size  # NCCL makes its buffers for each peer on first use
         ranks.exchange(dense.grads[: ranks.size], ones, ones)
     decoder = start_decoding(model, sentences, 2, 4, compute)
-    beam_search(decoder, compute.arena, [2, 3, 4], SearchSettings(2), [2], end=2, banned=[0])
-    largest(compute.arena.take(2, 256).zero_(), 2)  # the miniature's vocabulary is too small
+    beam_search(decoder, arena, [2, 3, 4], SearchSettings(2), [2], end=2, banned=[0])
+    largest(arena.take(2, 256).zero_(), 2)  # the miniature's vocabulary is too small
     Metrics("en", chrf=False).add("a b c d", "a b c d")
 
 

@@ -39,9 +39,8 @@ def start_weights(
     if config.init:
         _inherit(model, run, ranks)
     elif vectors := vector_file(config):
-        _load_vectors(
-            model, embeddings if config.pretrained_out else inputs, vectors, vocabulary, ranks
-        )
+        pretrained = embeddings if config.pretrained_out else inputs
+        _load_vectors(model, pretrained, vectors, vocabulary, ranks)
     elif lexicons:
         _start_matches_alike(model, embeddings, lexicons, config.seed)
     model.weights.refresh_operands()
@@ -77,9 +76,8 @@ def _load_vectors(
     while True:
         with ranks.together():
             latest = dict(islice(matches, max(1, WINDOW // 8 // vectors.width)))
-        block = np.frombuffer(
-            ranks.broadcast_bytes(np.array([*latest.items()], row).tobytes()), row
-        )
+        block = np.array([*latest.items()], row)
+        block = np.frombuffer(ranks.broadcast_bytes(block.tobytes()), row)
         if not len(block):
             break
         lengths = np.linalg.norm(block["vector"].astype(np.float64), axis=1, keepdims=True)

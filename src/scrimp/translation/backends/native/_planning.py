@@ -51,13 +51,7 @@ class NativePlanner:
         self.offload = OffloadStorage(device, Path(config.out or "."))
         self._run, self._inputs, self._device, self._ranks = run, inputs, device, ranks
         self._machine = calibrate(
-            config,
-            device,
-            self.dtype,
-            training=True,
-            ranks=ranks,
-            earlier_runtime=earlier_runtime,
-            for_later=for_later,
+            config, device, self.dtype, ranks, earlier_runtime, training=True, for_later=for_later
         )
         self._resuming = earlier_runtime is not None
         self._budget = rank_budget(config.memory, device.available_bytes, on_host=device.is_host)
@@ -140,18 +134,16 @@ class NativePlanner:
         obstacle = None
         if state.offloadable_bytes:
             one_save = 8 * footprint.parameters + state.saved_bytes  # a checkpoint and the model
-            obstacle = self.offload.obstacle(
-                launch().local_size * state.offloadable_bytes, one_save
-            )
+            on_machine = launch().local_size * state.offloadable_bytes
+            obstacle = self.offload.obstacle(on_machine, one_save)
 
         text = inputs.reading_bytes + metric_bytes(inputs.longest_reference, chrf=False)
         text += len(run.objectives.all) * size.host_bytes(inputs.lines)
-        earlier = inputs.learning.peak_bytes(
-            machine.runtime_bytes, halved=vocab_size < inputs.vocab_size
-        )
-        earlier = max(earlier, machine.runtime_bytes + text + _BUILDING + inputs.building_bytes)
+        runtime = machine.runtime_bytes
+        earlier = inputs.learning.peak_bytes(runtime, halved=vocab_size < inputs.vocab_size)
+        earlier = max(earlier, runtime + text + _BUILDING + inputs.building_bytes)
         if config.word_swap:
-            earlier = max(earlier, machine.runtime_bytes + text + lexicon_bytes(vocab_size))
+            earlier = max(earlier, runtime + text + lexicon_bytes(vocab_size))
             text += LEXICON_RESIDUE
         plan = plan_training(
             footprint,

@@ -46,10 +46,8 @@ class NativeTrainer(NativeBackend):
             model, batch = self._toward(task.direction), task.batch[self._own]
             scale = task.weight / task.batch.target_tokens
             losses = [
-                model.add_gradients(
-                    batch[micro_batch.span], compute, micro_batch, dropout, smoothing, scale
-                )
-                for micro_batch in self.plan.split_for_training(batch.lengths())
+                model.add_gradients(batch[part.span], compute, part, dropout, smoothing, scale)
+                for part in self.plan.split_for_training(batch.lengths())
             ]
             return float(sum(losses)) / task.batch.target_tokens
 
