@@ -163,10 +163,10 @@ def test_changed_settings_and_changed_data_are_refused_by_name(tmp_path):
 
 def test_tiny_has_its_own_defaults_but_a_run_with_the_usual_ones_resumes(tmp_path):
     config = toy_config(tmp_path, preset="tiny", steps=1)
-    assert RunFolder(scrimp.train(config).folder).read_config().dropout == 0.15
+    assert RunFolder(scrimp.train(config).folder).read_run().config.dropout == 0.15
     config = replace(config, out=tmp_path / "earlier")
     scrimp.train(replace(config, dropout=0.1, weight_decay=0.01))
-    assert RunFolder(scrimp.train(replace(config, steps=2)).folder).read_config().dropout == 0.1
+    assert RunFolder(scrimp.train(replace(config, steps=2)).folder).read_run().config.dropout == 0.1
 
 
 def test_a_folder_in_use_is_refused(tmp_path):
