@@ -6,7 +6,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import cache
 from itertools import count
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -41,9 +43,15 @@ def joined(device: Device) -> Iterator[Ranks]:
         yield Ranks.current()
 
 
+@cache
+def _rendezvous(*address: str) -> Any:
+    """Connect once for each address. A second time, a rank could reach a store that is closing."""
+    return next(dist.rendezvous("env://", timeout=_TIMEOUT))  # type: ignore[attr-defined]
+
+
 def _form_group(device: Device) -> None:
-    store, rank, size = next(dist.rendezvous("env://", timeout=_TIMEOUT))  # type: ignore[attr-defined]
-    # torchrun's store outlives a group and keeps its addresses, so each group needs a new prefix.
+    store, rank, size = _rendezvous(os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])
+    # The store outlives a group and keeps its addresses, so each group needs a new prefix.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
     dist.init_process_group(
         "gloo" if device.is_host else "cpu:gloo,cuda:nccl",
