@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 import scrimp
+from tests.card import stand_in
 from tests.support import toy_config, write_pairs
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -25,10 +26,36 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The stand-in is slow, so the quick suite runs one `cuda` case of each test that has many."""
+    seen = set()
+    for item in items:
+        if getattr(item, "callspec", None) and item.callspec.params.get("device") == "cuda":
+            if item.function in seen:
+                item.add_marker(pytest.mark.slow)
+            seen.add(item.function)
+
+
+@pytest.fixture
+def card():
+    """The stand-in card, even where there is a real one, for tests that count its work."""
+    with stand_in() as card:
+        yield card
+
+
+@pytest.fixture(autouse=True)
+def _a_card_for_cuda_tests(request):
+    """Tests marked `cuda` use a real card if there is one, and otherwise the stand-in."""
+    if marker := request.node.get_closest_marker("hardware"):
+        if torch.cuda.device_count() < (cards := marker.kwargs.get("cards", 1)):
+            pytest.skip(f"needs real CUDA hardware: {cards} card(s)")
+    elif request.node.get_closest_marker("cuda") and not torch.cuda.is_available():
+        request.getfixturevalue("card")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA card")
     return torch.device(request.param)
 
 

@@ -123,7 +123,8 @@ def test_no_thread_of_rank_1_touches_gpu_0(monkeypatch):
     assert set(touched) == {(kind, 1) for kind in kinds}
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA cards")
+@pytest.mark.cuda
+@pytest.mark.hardware(cards=2)
 def test_no_context_opens_on_a_real_gpu_0(tmp_path):
     script = """
 import os, pathlib, sys, torch, scrimp

@@ -11,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -186,7 +185,8 @@ def test_sparse_emb_with_every_embedding_tied_is_refused():
         scrimp.TrainConfig(sparse_emb=True)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA cards")
+@pytest.mark.cuda
+@pytest.mark.hardware(cards=2)
 @pytest.mark.parametrize("case", CASES)
 def test_two_cards_train_what_one_does(tmp_path, case):
     config = toy_config(tmp_path, device="cuda", batch_tokens=None, steps=10, **CASES[case])

@@ -53,7 +53,8 @@ def test_the_block_comes_back_after_an_error_and_outlives_inference_mode(space):
         assert second.zero_().data_ptr() == first.data_ptr()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+@pytest.mark.cuda
+@pytest.mark.hardware
 def test_a_stream_waits_for_the_last_borrowers_work():
     space, busy = scrimp.workspace("cuda"), torch.ones(4096, 4096, device="cuda")
     with torch.cuda.stream(torch.cuda.Stream()), space.borrow(2**20) as scratch:

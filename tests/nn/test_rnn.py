@@ -80,7 +80,7 @@ def test_every_option_matches_torch_at_every_budget(data):
     check_against_torch(data, "cpu", lambda least: (least + 4096, 2 * least, "1GiB"))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.cuda
 @given(st.data())
 def test_every_option_matches_torch_on_a_gpu(data):
     check_against_torch(data, "cuda", lambda least: (2 * least, "1GiB"))
