@@ -13,10 +13,13 @@ from pathlib import Path
 import pytest
 
 from scrimp import BudgetTooSmall, TrainConfig
+from scrimp.memory._torch_build import is_cuda_build
 from scrimp.translation.config._config_file import to_toml
 from scrimp.translation.config._text_files import TextFiles
 
 MIB = 2**20
+# What a fixed budget must add for the libraries of torch's CUDA build.
+BUILD_BYTES = 256 * MIB * is_cuda_build()
 ROOT = Path(__file__).parent.parent
 
 # A child's high-water mark starts at its parent's size, so a small process stands in between.

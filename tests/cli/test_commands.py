@@ -9,11 +9,12 @@ from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import scrimp
 from scrimp.cli import main
-from scrimp.memory import _offload
-from tests.support import MIB, as_toml, losses, run_python, run_scrimp, toy_config
+from scrimp.memory import _offload, _torch_build
+from tests.support import BUILD_BYTES, MIB, as_toml, losses, run_python, run_scrimp, toy_config
 
 
 def call(capsys, *words, code=0):
@@ -172,4 +173,14 @@ def test_a_terminal_gets_a_live_bar(tmp_path):
 def test_the_demo_runs_in_its_budget():
     done = run_scrimp("demo", "--steps", 10)
     assert "word error rate" in done.out
-    assert done.peak_bytes <= 512 * MIB
+    assert done.peak_bytes <= 512 * MIB + BUILD_BYTES
+
+
+@pytest.mark.parametrize("is_cuda", [False, True])
+def test_a_refusal_names_the_cuda_build_as_a_cause(capsys, monkeypatch, trained, tmp_path, is_cuda):
+    assert _torch_build.is_cuda_build() == bool(torch.version.cuda)
+    monkeypatch.setattr(_torch_build, "is_cuda_build", lambda: is_cuda)
+    train = "train", "--config", trained / "config.toml", "--out", tmp_path
+    for command in (train, ("translate", trained)):
+        printed = call(capsys, *command, "--memory", "1MiB", "--device", "cpu", code=3).err
+        assert ("CUDA build" in printed and "whl/cpu" in printed) == is_cuda

@@ -2,12 +2,14 @@ import os
 import sys
 import threading
 
+import pynvml
 import pytest
 import torch
 
 import scrimp
 from scrimp.memory import _allocator, _host
 from scrimp.memory._devices import Device, get_device
+from scrimp.memory._foreach import foreach_
 from tests.support import MIB, run_python, toy_config
 
 
@@ -64,3 +66,32 @@ def test_a_run_needs_none_of_linuxs_special_calls(tmp_path, monkeypatch, caplog,
     assert result.peak_bytes > 0.9 * _host.resident_bytes()
     assert ("Cannot lock" in caplog.text) == bool(missing)
     assert len(scrimp.Translator.load(result.folder).translate(["a"])) == 1
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("nvml", ["ours", "hidden", "missing"])
+def test_a_cards_context_comes_from_nvml_or_else_from_its_free_memory(card, monkeypatch, nvml):
+    def missing():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+    others = 200 * 2**20
+    free = card.capacity - card.CONTEXT_BYTES - others
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, card.capacity))
+    if nvml == "hidden":
+        monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda _: [])
+    elif nvml == "missing":
+        monkeypatch.setattr(pynvml, "nvmlInit", missing)
+    assert get_device("cuda").held_bytes() == card.CONTEXT_BYTES + others * (nvml != "ours")
+
+
+@pytest.mark.parametrize("name", ["add_", "copy_", "mul_"])
+def test_foreach_gives_the_same_without_torchs_private_functions(monkeypatch, name):
+    targets, operands = (
+        [list(torch.arange(6.0).split([2, 4])) for _ in range(2)],
+        [torch.ones(n) * 3 for n in (2, 4)],
+    )
+    foreach_(name, targets[0], operands)
+    monkeypatch.delattr(torch, f"_foreach_{name}")
+    foreach_(name, targets[1], operands)
+    assert torch.equal(*map(torch.cat, targets))
+    assert not torch.equal(torch.cat(targets[0]), torch.arange(6.0))

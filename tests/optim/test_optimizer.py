@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import get_args
@@ -10,7 +11,8 @@ from torch.testing import assert_close
 
 from scrimp.distributed._group import ALONE
 from scrimp.memory import _offload
-from scrimp.memory._devices import get_device
+from scrimp.memory._devices import Cuda, get_device
+from scrimp.memory._profiles import PROFILES
 from scrimp.memory._windows import windows
 from scrimp.optim import _adamw
 from scrimp.optim._kinds import Kind, state_bytes
@@ -101,11 +103,11 @@ def test_offloaded_state_gives_the_same_bits_and_leaves_no_file(device, tmp_path
     assert not list(tmp_path.iterdir())
 
 
-def test_state_offloaded_to_the_host_equals_torchs_adamw():
-    def zeros(count, dtype):
-        return _offload._OnHost(count, dtype, torch.device("cpu"))
-
-    assert_equals_torchs(*make(offloaded=zeros), torch_adamw)
+@pytest.mark.cuda
+def test_state_offloaded_in_many_windows_equals_torchs_adamw(monkeypatch, tmp_path):
+    monkeypatch.setitem(PROFILES, "cuda", replace(PROFILES["cuda"], window_elements=2**16))
+    offload = _offload.OffloadStorage(Cuda(torch.device("cuda", 0)), tmp_path)
+    assert_equals_torchs(*make(device="cuda", offloaded=offload.zeros), torch_adamw)
 
 
 @pytest.mark.parametrize(

@@ -324,7 +324,9 @@ def test_a_pass_on_fake_tensors_is_measured_like_a_real_one_and_changes_nothing(
         Passes(model, model, loss, get_device("cpu"), 2**40),
     )
     passes.begin()
-    real, *sized = (passes.measure(RowBatch(x), 4, 0, room).nbytes for room in (2**40, 0, MIB))
+    real, *sized = (
+        passes.measure(RowBatch(x), 4, 0, room, exact=True).nbytes for room in (2**40, 0, MIB)
+    )
     assert all(0.95 * real <= cost <= 1.6 * real for cost in sized)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not hasattr(model, "cache")

@@ -56,9 +56,9 @@ class Decoder:
         self._rows = iter(logits[source[1:].tolist()])
 
     def log_probabilities(self, tokens):
-        return next(self._rows).log_softmax(0).repeat(tokens.size, 1)
+        return next(self._rows).log_softmax(0).repeat(tokens.numel(), 1)
 
-    def advance(self, parents, survivors):
+    def reorder(self, parents):
         pass
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from scrimp.checkpoint._tensor_file import Layout, TensorReader, write_tensors
 from scrimp.distributed._group import Ranks
-from scrimp.memory._windows import WINDOW, Array, windows
+from scrimp.memory._windows import Array, window_elements, windows
 
 _TYPE_NAMES = {
     torch.float64: "F64",
@@ -93,9 +93,10 @@ def _visit(array: Saved, ranks: Ranks, *, changing: bool) -> Iterator[tuple[int,
     for window in windows(array.local, changing=changing):
         yield ranks.rank, window
     if ranks.is_rank_zero and array.shard_sizes is not None and ranks.size > 1:
-        buffer = torch.empty(WINDOW, dtype=array.local.dtype, device="cpu")
+        size = window_elements(array.local)
+        buffer = torch.empty(size, dtype=array.local.dtype, device="cpu")
         for owner, count in enumerate(array.shard_sizes[1:], start=1):
-            for start in range(0, count, WINDOW):
+            for start in range(0, count, size):
                 yield owner, buffer[: count - start]
 
 

@@ -68,7 +68,7 @@ def demo(
     out: Annotated[Path | None, Parameter(help="Keep the run in this folder.")] = None,
     steps: Annotated[int, Parameter(help="Updates to train for.")] = _demo.STEPS,
 ) -> None:
-    """Learn English pronunciation in a few minutes and 512 MiB."""
+    """Learn English pronunciation in a few minutes and 512 MiB (768 with CUDA's PyTorch)."""
     with ExitStack() as stack:
         folder = out or Path(stack.enter_context(TemporaryDirectory(prefix="scrimp-demo-")))
         say("Learning to pronounce English words from the CMU dictionary.")

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from scrimp.errors import InputError
+from scrimp.memory._torch_build import is_cuda_build
 from scrimp.text._reading import read_lines
 from scrimp.translation.config._config import TrainConfig
 from scrimp.utils._files import replacing, writing_to
 
-MEMORY = "512MiB"
+MEMORY = "768MiB" if is_cuda_build() else "512MiB"
 STEPS = 1500
 _SIDES = ("letters", "sounds")
 _SPLITS = ("train", "valid", "test")

@@ -1,18 +1,21 @@
 """One interface to the CPU and to CUDA GPUs. No other module calls `torch.cuda`."""
 
 import os
-import subprocess
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, cached_property
+from itertools import accumulate
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from scrimp.errors import InputError
 from scrimp.memory import _host
 from scrimp.memory._allocator import trim_heap, tune_allocator
 from scrimp.memory._profiles import PROFILES
-from scrimp.memory._sizes import GIB, MIB
+from scrimp.memory._sizes import ALIGNMENT, GIB, round_up
 
 DeviceName = str | torch.device
 Upload = Callable[[torch.Tensor], torch.Tensor]
@@ -44,6 +47,10 @@ class Device:
     def release_cached(self) -> None:
         """Release the memory that the allocator keeps for reuse."""
         trim_heap()
+
+    def limited_to(self, budget: int) -> AbstractContextManager[None]:
+        """Return a context in which the allocator itself keeps to `budget`, if it is able to."""
+        return nullcontext()
 
     def has_fast_bf16(self) -> bool:
         features = torch.cpu.get_capabilities()
@@ -104,6 +111,18 @@ class Cuda(Device):
             torch.cuda.empty_cache()
         self._context_bytes = None  # kernels load on first use, so the context may have grown
 
+    @contextmanager
+    def limited_to(self, budget: int) -> Iterator[None]:
+        """At the limit, torch frees its cached blocks, and only then raises `OutOfMemoryError`."""
+        before = torch.cuda.get_per_process_memory_fraction(self.torch)
+        total = torch.cuda.get_device_properties(self.torch).total_memory
+        share = max(0.0, (budget - self._context()) / total)
+        torch.cuda.set_per_process_memory_fraction(min(before, share), self.torch)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(before, self.torch)
+
     def has_fast_bf16(self) -> bool:
         return torch.cuda.get_device_capability(self.torch)[0] >= 8
 
@@ -136,6 +155,17 @@ class Cuda(Device):
         for tensor in uploaded:
             tensor.record_stream(torch.cuda.current_stream(self.torch))
 
+    def copy_aside(self, target: torch.Tensor, source: torch.Tensor) -> Callable[[], None]:
+        """Copy to or from pinned memory on the side stream, after the work queued so far.
+
+        Calling the returned function makes the caller's later work wait for the copy.
+        """
+        self._side_stream.wait_stream(torch.cuda.current_stream(self.torch))
+        with torch.cuda.stream(self._side_stream):
+            target.copy_(source, non_blocking=True)
+        event = self._side_stream.record_event()
+        return lambda: torch.cuda.current_stream(self.torch).wait_event(event)
+
     def random_state(self) -> list[torch.Tensor]:
         return [*super().random_state(), torch.cuda.get_rng_state(self.torch)]
 
@@ -159,17 +189,18 @@ class Cuda(Device):
         return self._context_bytes
 
     def _reported_bytes(self) -> int | None:
-        """Return this process's usage according to nvidia-smi, or None. Most containers hide it."""
-        query = "--query-compute-apps=pid,gpu_uuid,used_memory"
-        command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
-        try:
-            listing = subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
-        except (OSError, subprocess.TimeoutExpired):
-            return None
-        ours = [str(os.getpid()), f"GPU-{torch.cuda.get_device_properties(self.torch).uuid}"]
-        for *owner, used in (line.split(", ") for line in listing.splitlines()):
-            if owner == ours and used.isdigit():
-                return int(used) * MIB
+        """Return this process's usage according to NVML, or None. Most containers hide it."""
+        import pynvml
+
+        uuid = torch.cuda.get_device_properties(self.torch).uuid
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            try:
+                card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+                processes = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
+            finally:
+                pynvml.nvmlShutdown()
+            return next((p.usedGpuMemory for p in processes if p.pid == os.getpid()), None)
         return None
 
 
@@ -218,6 +249,26 @@ def working_on(device: Device, threads: int | None) -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(before)
+
+
+def upload(arrays: Sequence[NDArray[Any]], where: torch.device) -> list[torch.Tensor]:
+    """Return the arrays as tensors on a device.
+
+    A GPU gets them all in one copy from pinned memory, for which the host does not wait.
+    """
+    tensors = [torch.from_numpy(np.ascontiguousarray(array)) for array in arrays]
+    if where.type == "cpu":
+        return tensors
+    *starts, size = accumulate((round_up(t.nbytes, ALIGNMENT) for t in tensors), initial=0)
+
+    def views(buffer: torch.Tensor) -> list[torch.Tensor]:
+        places = zip(starts, tensors, strict=True)
+        return [buffer[at : at + t.nbytes].view(t.dtype).view(t.shape) for at, t in places]
+
+    pinned = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    for view, tensor in zip(views(pinned), tensors, strict=True):
+        view.copy_(tensor)
+    return views(pinned.to(where, non_blocking=True))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

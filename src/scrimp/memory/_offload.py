@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -11,9 +12,9 @@ import torch
 from torch import Tensor
 
 from scrimp.memory import _host
-from scrimp.memory._devices import Device
+from scrimp.memory._devices import Cuda, Device
 from scrimp.memory._sizes import format_size
-from scrimp.memory._windows import Offloaded
+from scrimp.memory._windows import WINDOW, Offloaded
 from scrimp.utils._files import writing_to
 
 _IN_RAM = ("tmpfs", "ramfs", "devtmpfs", "rootfs", "hugetlbfs")
@@ -50,9 +51,9 @@ class OffloadStorage:
 
     def zeros(self, count: int, dtype: torch.dtype) -> Offloaded:
         """Return an offloaded array of `count` zeros."""
-        if self._device.is_host:
-            return _OnDisk(count, dtype, self._folder)
-        return _OnHost(count, dtype, self._device.torch)
+        if isinstance(self._device, Cuda):
+            return _OnHost(count, dtype, self._device)
+        return _OnDisk(count, dtype, self._folder)
 
 
 def is_in_ram(folder: Path) -> bool:
@@ -81,26 +82,50 @@ class _OnDisk(Offloaded):
             if count and hasattr(os, "posix_fallocate"):  # reserve the disk space up front
                 os.posix_fallocate(self._file.fileno(), 0, count * dtype.itemsize)
 
-    def read(self, start: int, window: Tensor) -> None:
-        self._file.seek(start * self.dtype.itemsize)
-        self._file.readinto(window.numpy().data)
-
-    def write(self, start: int, window: Tensor) -> None:
-        with writing_to(self._folder):
+    def windows(self, changing: bool) -> Iterator[Tensor]:
+        buffer = torch.empty(min(WINDOW, self.count), dtype=self.dtype, device=self.device)
+        for start in range(0, self.count, WINDOW):
+            window = buffer[: self.count - start]
             self._file.seek(start * self.dtype.itemsize)
-            self._file.write(window.numpy().data)
-            self._file.flush()
+            self._file.readinto(window.numpy().data)
+            yield window
+            if changing:
+                with writing_to(self._folder):
+                    self._file.seek(start * self.dtype.itemsize)
+                    self._file.write(window.numpy().data)
+                    self._file.flush()
 
 
 class _OnHost(Offloaded):
-    """A GPU's array, kept in host memory."""
+    """A GPU's array, kept in pinned host memory.
 
-    def __init__(self, count: int, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__(count, dtype, device)
-        self._values = torch.zeros(count, dtype=dtype, device="cpu")
+    Two buffers take turns. While the GPU computes on one, a side stream writes the other back and
+    fills it with the next window.
+    """
 
-    def read(self, start: int, window: Tensor) -> None:
-        window.copy_(self._values[start : start + len(window)])
+    def __init__(self, count: int, dtype: torch.dtype, card: Cuda) -> None:
+        super().__init__(count, dtype, card.torch)
+        self._card, size = card, card.profile.window_elements
+        # torch rounds a pinned allocation up to a power of two, so each window has its own.
+        self._parts = [
+            torch.zeros(min(size, count - start), dtype=dtype, device="cpu", pin_memory=True)
+            for start in range(0, count, size)
+        ]
 
-    def write(self, start: int, window: Tensor) -> None:
-        self._values[start : start + len(window)].copy_(window)
+    def windows(self, changing: bool) -> Iterator[Tensor]:
+        if not (parts := self._parts):
+            return
+        buffers = [torch.empty_like(part, device=self.device) for part in parts[:2]]
+        windows = [buffers[index % 2][: len(part)] for index, part in enumerate(parts)]
+        await_window = await_all = self._card.copy_aside(windows[0], parts[0])
+        try:
+            for index, (window, part) in enumerate(zip(windows, parts, strict=True)):
+                await_window()
+                if index + 1 < len(parts):
+                    await_window = self._card.copy_aside(windows[index + 1], parts[index + 1])
+                    await_all = await_window
+                yield window
+                if changing:
+                    await_all = self._card.copy_aside(part, window)
+        finally:
+            await_all()  # before the allocator can reuse the buffers

@@ -22,7 +22,10 @@ class DeviceProfile:
     micro_batch_tokens: int  # source tokens beyond which a larger micro-batch is no faster
     micro_batch_cost: int  # the fixed cost of one more micro-batch, in tokens
     loss_rows: int  # rows of logits in one chunk of the loss
+    loss_bytes: int  # the same for `TrainStep`, whose minimum budget it raises
     search_rows: int  # hypotheses in one batch of beam search
+    search_interval: int  # steps of beam search between two reads of its results by the host
+    window_elements: int  # of a long array, such as an optimizer's state, handled at once
     rnn_rows: int  # rows in one segment of a recurrent layer; more would not fit a CPU's cache
     rnn_library: RnnLibrary  # oneDNN's figures are measured, and cuDNN's are estimates
     pass_flops: tuple[float, float]  # a pass's overhead in FLOPs: (per operation, per weight)
@@ -37,7 +40,10 @@ PROFILES = {
         micro_batch_tokens=4096,
         micro_batch_cost=200,
         loss_rows=512,
+        loss_bytes=64 * MIB,
         search_rows=640,
+        search_interval=1,
+        window_elements=2**18,
         rnn_rows=1024,
         rnn_library=RnnLibrary(6, 1, MIB, runs_backward=False),
         pass_flops=(1e6, 150),
@@ -50,7 +56,10 @@ PROFILES = {
         micro_batch_tokens=65536,
         micro_batch_cost=16000,
         loss_rows=4096,
+        loss_bytes=512 * MIB,
         search_rows=4096,
+        search_interval=4,
+        window_elements=2**22,
         rnn_rows=65536,
         rnn_library=RnnLibrary(24, 3, 16 * MIB, runs_backward=True),
         pass_flops=(5e8, 6000),

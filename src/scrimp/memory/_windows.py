@@ -6,7 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-WINDOW = 2**18  # elements
+from scrimp.memory._profiles import PROFILES
+
+WINDOW = PROFILES["cpu"].window_elements
 
 
 class Offloaded(ABC):
@@ -16,10 +18,7 @@ class Offloaded(ABC):
         self.count, self.dtype, self.device = count, dtype, device
 
     @abstractmethod
-    def read(self, start: int, window: Tensor) -> None: ...
-
-    @abstractmethod
-    def write(self, start: int, window: Tensor) -> None: ...
+    def windows(self, changing: bool) -> Iterator[Tensor]: ...
 
 
 Array = Tensor | Offloaded
@@ -31,16 +30,14 @@ def windows(array: Array, *, changing: bool = False) -> Iterator[Tensor]:
     With `changing`, each window of an offloaded array is written back when the iterator advances,
     so the caller must exhaust the iterator.
     """
-    if isinstance(array, Tensor):
-        flat = array.view(-1)
-        yield from (flat[start : start + WINDOW] for start in range(0, len(flat), WINDOW))
-        return
-    buffer = torch.empty(min(WINDOW, array.count), dtype=array.dtype, device=array.device)
-    for start in range(0, array.count, WINDOW):
-        array.read(start, window := buffer[: array.count - start])
-        yield window
-        if changing:
-            array.write(start, window)
+    if isinstance(array, Offloaded):
+        return array.windows(changing)
+    flat, size = array.view(-1), window_elements(array)
+    return (flat[start : start + size] for start in range(0, len(flat), size))
+
+
+def window_elements(array: Array) -> int:
+    return PROFILES[array.device.type].window_elements
 
 
 def sum_of_squares(tensor: Tensor) -> float:

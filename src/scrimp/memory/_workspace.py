@@ -66,10 +66,16 @@ class Workspace:
         finally:
             self._lent.release()
 
-    def release(self) -> None:
-        """Return the block's memory to the system. Do nothing if the block is on loan."""
+    def release(self, *, to_cache: bool = False) -> None:
+        """Return the block's memory to the system. Do nothing if the block is on loan.
+
+        Args:
+            to_cache: Leave the memory with torch's allocator for reuse, which is faster on a GPU.
+        """
         if self._lent.acquire(blocking=False):
             try:
+                if to_cache:
+                    self._block = None
                 self._drop()
             finally:
                 self._lent.release()

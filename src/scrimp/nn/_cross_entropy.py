@@ -69,18 +69,17 @@ def linear_cross_entropy(
 
 
 def loss_and_gradients(
-    hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, grads: _Grads, budget: int
+    inputs: _Inputs, smoothing: float, scale: Tensor | None, grads: _Grads, budget: int
 ) -> Tensor:
-    """Return the summed loss and put its gradients in `grads`, without using autograd.
+    """Return the summed loss, and put `scale` times its gradients in `grads`, without autograd.
 
     `grads` holds a buffer, or None, for each of `hidden`, `weight` and `bias`. The gradient of
     `hidden` is overwritten. The other two are added to, which avoids a second weight-sized tensor.
     """
-    inputs = hidden, weight, bias, target
-    _check(inputs, 0.0, -100, "sum")
-    job = _Job.fitting(budget, inputs, 0.0, -100)
-    scale = hidden.new_ones(1).expand(target.numel())
-    return job.run_into(inputs, scale, grads).sum()
+    if inputs[0].is_cpu:  # the host would have to wait for a GPU, whose kernels check the targets
+        _check(inputs, smoothing, -100, "sum")
+    scales = None if scale is None else scale.expand(inputs[3].numel())
+    return _Job.fitting(budget, inputs, smoothing, -100).run_into(inputs, scales, grads).sum()
 
 
 def _check(inputs: _Inputs, smoothing: float, ignore_index: int, reduction: str) -> None:

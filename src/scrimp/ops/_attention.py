@@ -64,9 +64,9 @@ class Attention:
         return probabilities(q[:, queries], keys, self._mask, scores, queries.start)
 
     def _transposed(self, padded: Tensor) -> Tensor:
-        """Return a transposed copy: MKL's small matmuls are 3× slower if they must transpose it."""
+        """Transpose, on a CPU by a copy: MKL's small matmuls are 3× slower if they transpose."""
         flipped = padded.mT
-        return self._arena.take(*flipped.shape).copy_(flipped)
+        return flipped if flipped.is_cuda else self._arena.take(*flipped.shape).copy_(flipped)
 
 
 def probabilities(q: Tensor, keys: Tensor, mask: Mask, out: Tensor, first_query: int = 0) -> Tensor:

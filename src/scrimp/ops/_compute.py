@@ -24,13 +24,20 @@ class Compute:
         """Take an uninitialised tensor of the operand dtype from the arena."""
         return self.arena.take(*shape, dtype=self.dtype)
 
+    def mixable(self, x: Tensor) -> Tensor:
+        """Return `x` in a dtype that an elementwise operation can combine with fp32.
+
+        CUDA converts elements as it reads them. A CPU would allocate a copy outside the arena.
+        """
+        return x if x.is_cuda else self.arena.cast(x, torch.float32)
+
     def linear(
         self, x: Tensor, weight: Weight, out: Tensor | None = None, *, add: bool = False
     ) -> Tensor:
         """Return `x @ weight.T`, written or added to `out`."""
         count, height = x.shape[0], weight.operand.shape[0]
         out = self.take(count, height) if out is None else out
-        for block in spans(height, weight_block(height)):
+        for block in spans(height, self._block(height)):
             transposed, columns = _rows(weight.operand, block).T, _columns(out, block)
             for rows, tiled in self._tiles(count):
                 gemm(_rows(columns, rows), _rows(x, rows), transposed, add=add, tiled=tiled)
@@ -46,10 +53,10 @@ class Compute:
         height, width = weight.operand.shape
         out = self.take(len(grad), width) if add_to is None else add_to
         # Even the first block accumulates, so that all blocks share one kernel.
-        add = add_to is not None or weight_block(height) < height
+        add = add_to is not None or self._block(height) < height
         if add and add_to is None:
             out.zero_()
-        for block in spans(height, weight_block(height)):
+        for block in spans(height, self._block(height)):
             operand, columns = _rows(weight.operand, block), _columns(grad, block)
             for rows, tiled in self._tiles(len(grad)):
                 gemm(_rows(out, rows), _rows(columns, rows), operand, add=add, tiled=tiled)
@@ -62,25 +69,33 @@ class Compute:
         """
         if not weight.grad.numel():
             return
-        height = weight.operand.shape[0]
-        for block in spans(height, weight_block(height)):
+        height, is_staged = weight.operand.shape[0], weight.grad.dtype != self.dtype
+        for block in spans(height, weight_block(height) if is_staged else self._block(height)):
             total, columns = _rows(weight.grad, block), _columns(grad, block)
             with self.arena.frame():
-                part = total if total.dtype == self.dtype else self.take(*total.shape).zero_()
+                part = total if total.dtype == self.dtype else self.take(*total.shape)
+                # A GPU's one matmul can overwrite `part`. A CPU's tiles all add, to share a kernel.
+                add = part is total or part.is_cpu or bool(self.tiling.tiles)
+                if add and part is not total:
+                    part.zero_()
                 for rows, tiled in self._tiles(x.shape[0]):
-                    gemm(part, _rows(columns, rows).T, _rows(x, rows), add=True, tiled=tiled)
+                    gemm(part, _rows(columns, rows).T, _rows(x, rows), add=add, tiled=tiled)
                 if part is not total:
                     self.add_upcast(total, part)
 
     def add_upcast(self, total: Tensor, part: Tensor) -> None:
-        """Add `part` to `total` in slices, as torch would convert a whole copy for mixed dtypes."""
-        if total.dtype == part.dtype:
+        """Add `part` to `total` in slices, or a CPU would convert a whole copy for mixed dtypes."""
+        if total.dtype == part.dtype or total.is_cuda:
             total += part
             return
         total, part = total.view(-1), part.view(-1)
         for span in spans(len(total), UPCAST_ELEMENTS):
             with self.arena.frame():
                 total[span].add_(self.arena.cast(part[span], total.dtype))
+
+    def _block(self, height: int) -> int:
+        """Return the rows of a weight that one matmul reads. Only a CPU's buffers need a limit."""
+        return weight_block(height) if self.arena.device.type == "cpu" else height
 
     def _tiles(self, count: int) -> Iterator[tuple[slice, bool]]:
         """Yield each span of `count` rows, and whether it is a whole tile."""

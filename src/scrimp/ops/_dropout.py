@@ -8,10 +8,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from scrimp.memory._arena import Arena
+from scrimp.memory._devices import upload
 from scrimp.ops._geometry import DROPOUT_POOL
 from scrimp.utils._keys import Stream, keyed_bits
 
 _OFFSET_BITS = DROPOUT_POOL.bit_length() - 1
+_MOST_OFFSETS = 2**22  # beyond this, a site's masks take longer to apply than to launch
 
 
 class KeyedDropout:
@@ -30,17 +32,33 @@ class KeyedDropout:
         draws = keyed_bits(*key, Stream.DROPOUT_POOL, np.arange(DROPOUT_POOL + width))
         kept = (draws >> np.uint64(1)) >= np.uint64(int(rate * 2**63))
         gain = np.float32(1 / (1 - rate) if rate < 1 else 0)
-        self._pool = torch.from_numpy(kept * gain).to(device)
+        (self._pool,) = upload([kept * gain], device)
 
     def token_keys(self, sentences: NDArray[np.int64], positions: NDArray[np.int64]) -> Tensor:
         """Return a hash of each token's sentence number and position, which selects its masks."""
+        return upload([self.host_keys(sentences, positions, 0)], self._pool.device)[0]
+
+    def host_keys(
+        self, sentences: NDArray[np.int64], positions: NDArray[np.int64], sites: int
+    ) -> NDArray[np.integer]:
+        """Return `token_keys` for the caller to upload.
+
+        For a GPU, they may come as the offsets of the first `sites` sites, (sites, tokens). That
+        saves three launches for every mask.
+        """
         bits = keyed_bits(*self._key, Stream.DROPOUT_TOKEN, sentences, positions)
-        return torch.from_numpy(bits.view(np.int64)).to(self._pool.device)
+        if self._pool.is_cpu or not 0 < sites * len(bits) <= _MOST_OFFSETS:
+            return bits.view(np.int64)
+        multipliers = np.array([_multiplier(site) for site in range(sites)]).view(np.uint64)
+        return ((multipliers[:, None] * bits) >> np.uint64(64 - _OFFSET_BITS)).astype(np.int32)
 
     def mask(self, token_keys: Tensor, site: int, out: Tensor) -> Tensor:
         """Fill `out` with each token's mask: 0 where dropped and 1 / (1 − rate) where kept."""
-        # Multiply-shift hashing: the top bits of the key times the site's own odd number.
-        offsets = ((token_keys * _multiplier(site)) >> (64 - _OFFSET_BITS)) & (DROPOUT_POOL - 1)
+        if token_keys.dim() == 2:
+            offsets = token_keys[site]
+        else:  # multiply-shift hashing: the top bits of the key times the site's own odd number
+            offsets = (token_keys * _multiplier(site)) >> (64 - _OFFSET_BITS)
+            offsets &= DROPOUT_POOL - 1
         return torch.index_select(self._pool.unfold(0, out.shape[1], 1), 0, offsets, out=out)
 
     def drop_(self, x: Tensor, token_keys: Tensor, site: int, arena: Arena) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from scrimp.memory._foreach import foreach_
 from scrimp.ops._aten import layer_norm, layer_norm_backward
 from scrimp.ops._compute import Compute
 from scrimp.ops._geometry import spans
@@ -55,12 +56,8 @@ class LayerNorm:
 
         def backward(grad: Tensor, x_grad: Tensor) -> None:
             for rows, part, moments in chunks:
-                of_x, of_scale, of_shift = layer_norm_backward(
-                    grad[rows].float(), part, scale, shift, moments
-                )
-                x_grad[rows].add_(of_x)
-                self.scale.grad.add_(of_scale)
-                self.shift.grad.add_(of_shift)
+                grads = layer_norm_backward(grad[rows].float(), part, scale, shift, moments)
+                foreach_("add_", [x_grad[rows], self.scale.grad, self.shift.grad], grads)
 
         return out, backward
 

@@ -1,14 +1,18 @@
 """Sentences laid end to end, one token a row, with no padding between them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from scrimp.memory._devices import upload
 from scrimp.ops._compute import Compute
 from scrimp.ops._geometry import padded_width
+
+_MOST_CACHED = 2**18  # slots × heads; larger indices take longer to use than to launch
 
 
 class Packing:
@@ -18,89 +22,94 @@ class Packing:
     only during one attention call. A slot is one position of one sentence in it. A few padding rows
     after the packed tokens complete the last matmul tile; they hold finite values and get a zero
     gradient.
+
+    Each of `columns` has one value for each token in its last dimension. It goes to the device, in
+    the same copy as the layout, with zeros for the padding rows.
     """
 
-    def __init__(self, lengths: Sequence[int], compute: Compute) -> None:
-        self._compute = compute
+    def __init__(
+        self, lengths: Sequence[int], heads: int, compute: Compute, columns: Sequence[NDArray[Any]]
+    ) -> None:
+        self._compute, self._heads = compute, heads
         sizes = np.asarray(lengths, np.int64)
-        starts = np.cumsum(sizes) - sizes
         self.sentences = len(sizes)
         self.tokens = int(sizes.sum())
         self.rows = compute.tiling.pad(self.tokens)
-        self.width = padded_width(int(sizes.max()))
+        self.width = width = padded_width(int(sizes.max()))
 
-        filled = np.arange(self.width) < sizes[:, None]
-        self.sentence_of_token, self.position_of_token = np.nonzero(filled)
-        self._places = {"tokens": np.nonzero(filled), "empty": np.nonzero(~filled)}
-        self._indices: dict[tuple[str, int, int], tuple[Tensor, Tensor, tuple[int, ...]]] = {}
-        self._row_of_slot = np.where(filled, starts[:, None] + np.arange(self.width), 0)
-        bias = np.where(filled, 0, -np.inf).astype(np.float32)
-        self.key_bias = self._on_device(bias[:, None, None, :])  # masks empty slots as keys
+        filled = np.arange(width) < sizes[:, None]
+        row_of_slot = np.where(filled, (np.cumsum(sizes) - sizes)[:, None] + np.arange(width), 0)
+        first_head = np.arange(len(sizes))[:, None] * heads * width + np.arange(width)
+        part, head = np.ogrid[:3, :heads]
+        layout = {
+            "bias": np.where(filled, 0, -np.inf).astype(np.float32)[:, None, None, :],
+            "slots": row_of_slot[:, None],
+            "tokens": first_head[filled][:, None, None],
+            "empty": first_head[~filled][:, None, None],
+            "packed offsets": (part * heads + head)[:, None, :, None],
+            "padded offsets": (part * len(sizes) * heads + head) * width,
+        }
+        arrays = [*layout.values(), *(zero_padded(column, self.rows) for column in columns)]
+        tensors = upload(arrays, compute.arena.device)
+        self._layout = dict(zip(layout, tensors, strict=False))
+        self.key_bias = self._layout["bias"]  # masks empty slots as keys
+        self.columns = tensors[len(layout) :]
+        self._indices: dict[tuple[str, int], Tensor] = {}
 
-    def fill(self, per_token: NDArray[np.integer], pad_value: int = 0) -> NDArray[np.int64]:
-        """Extend one value per token to one per row, with `pad_value` in the padding rows."""
-        per_row = np.full(self.rows, pad_value, np.int64)
-        per_row[: self.tokens] = per_token
-        return per_row
-
-    def column(self, per_token: NDArray[np.integer], pad_value: int = 0) -> Tensor:
-        """Return the result of `fill` as a tensor on the device."""
-        return self._on_device(self.fill(per_token, pad_value))
-
-    def pad(self, packed: Tensor, parts: int, heads: int) -> Tensor:
+    def pad(self, packed: Tensor, parts: int) -> Tensor:
         """Convert `parts` side-by-side packed projections into one fp32 padded batch each.
 
         Empty slots get a copy of the first row. That is harmless, as they are masked as keys and
         unused as queries.
         """
-        arena, size = self._compute.arena, packed.shape[1] // (parts * heads)
-        padded = arena.take(parts, self.sentences * heads, self.width, size)
+        arena, size = self._compute.arena, packed.shape[1] // (parts * self._heads)
+        padded = arena.take(parts, self.sentences * self._heads, self.width, size)
         with arena.frame():
-            index = self._index("slots", parts, heads)
+            index = self._index("slots", parts)
             moved = padded if packed.dtype == padded.dtype else self._compute.take(*padded.shape)
             torch.index_select(packed.view(-1, size), 0, index, out=moved.view(-1, size))
-            return padded.copy_(moved)
+            return padded if moved is padded else padded.copy_(moved)
 
-    def pad_gradient(self, packed: Tensor, heads: int) -> Tensor:
+    def pad_gradient(self, packed: Tensor) -> Tensor:
         """Convert a packed gradient into one padded batch, with zeros in its empty slots."""
-        padded = self.pad(packed, 1, heads)[0]
+        padded = self.pad(packed, 1)[0]
         if self.tokens < self.sentences * self.width:
             with self._compute.arena.frame():
-                empty = self._index("empty", 1, heads)
+                empty = self._index("empty", 1)
                 padded.view(-1, padded.shape[2]).index_fill_(0, empty, 0)
         return padded
 
     def unpad(self, padded: Tensor, out: Tensor) -> Tensor:
         """Write padded batches to `out` as packed rows, reversing `pad`."""
-        arena, (parts, count, _, size) = self._compute.arena, padded.shape
+        arena, (parts, *_, size) = self._compute.arena, padded.shape
         with arena.frame():
-            index = self._index("tokens", parts, count // self.sentences)
+            index = self._index("tokens", parts)
             slots = arena.cast(padded, out.dtype).view(-1, size)
             torch.index_select(slots, 0, index, out=out[: self.tokens].view(-1, size))
         if self.tokens < self.rows:
             out[self.tokens :].zero_()
         return out
 
-    def _index(self, of: str, parts: int, heads: int) -> Tensor:
+    def _index(self, of: str, parts: int) -> Tensor:
         """Return the index of each head's vector, for moving between the two layouts.
 
         "slots" indexes the packed rows; "tokens" and "empty" index the padded batches. The index is
-        the sum of two small tensors, which are cached because every layer needs them.
+        the sum of two small tensors. On a GPU it is cached, which saves each layer the launch.
         """
-        if (key := (of, parts, heads)) not in self._indices:
-            part, head = np.ogrid[:parts, :heads]
-            if of == "slots":
-                first = self._row_of_slot[:, None] * parts * heads
-                offsets = (part * heads + head)[:, None, :, None]
-            else:
-                sentences, positions = self._places[of]
-                first = (sentences * heads * self.width + positions)[:, None, None]
-                offsets = (part * self.sentences * heads + head) * self.width
-            shape = np.broadcast_shapes(first.shape, offsets.shape)
-            self._indices[key] = self._on_device(first), self._on_device(offsets), shape
-        left, right, shape = self._indices[key]
+        if (index := self._indices.get((of, parts))) is not None:
+            return index
+        first, offsets, step = self._layout[of], self._layout["padded offsets"][:parts], 1
+        if of == "slots":
+            offsets, step = self._layout["packed offsets"][:parts], parts * self._heads
+        if first.is_cuda and self.sentences * self.width * self._heads <= _MOST_CACHED:
+            return self._indices.setdefault((of, parts), offsets.add(first, alpha=step).view(-1))
+        shape = np.broadcast_shapes(first.shape, offsets.shape)
         index = self._compute.arena.take(*shape, dtype=torch.int64)
-        return torch.add(left, right, out=index).view(-1)
+        return torch.add(offsets, first, alpha=step, out=index).view(-1)
 
-    def _on_device(self, array: NDArray[np.generic]) -> Tensor:
-        return torch.from_numpy(array).to(self._compute.arena.device)
+
+def zero_padded(column: NDArray[Any], rows: int) -> NDArray[Any]:
+    """Extend the last dimension to `rows` with zeros."""
+    padded = np.zeros((*column.shape[:-1], rows), column.dtype)
+    padded[..., : column.shape[-1]] = column
+    return padded

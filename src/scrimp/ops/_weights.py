@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from scrimp.checkpoint._saving import Saved
+from scrimp.memory._foreach import foreach_
 from scrimp.ops._embeddings import DenseEmbedding, DistributedEmbedding, Embedding
 from scrimp.sparse._shard import Shard
 
@@ -92,8 +93,7 @@ class Weights:
 
         The weights are then cast once per update instead of once per matmul.
         """
-        for weight in self._copied:
-            weight.operand.copy_(weight.value)
+        foreach_("copy_", [w.operand for w in self._copied], [w.value for w in self._copied])
 
     def zero_gradients(self) -> None:
         self.grads.zero_()

@@ -50,7 +50,7 @@ def adamw_(
             [mean],
             [square],
             [],
-            [value.new_tensor(step)],
+            [value.new_full((), step)],
             lr=rate,
             beta1=BETAS[0],
             beta2=BETAS[1],

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from scrimp.checkpoint._saving import Saved
-from scrimp.memory._windows import WINDOW, windows
+from scrimp.memory._windows import window_elements, windows
 from scrimp.optim._adamw import adamw_
 from scrimp.optim._kinds import BLOCK
 from scrimp.optim._rule import FlatParameters, Zeros
@@ -74,7 +74,7 @@ class AdamW8bit:
         arrays = values, grads, self._mean.codes, self._square.codes
         parts = zip(*(windows(array, changing=True) for array in arrays), strict=True)
         for index, (value, grad, mean_codes, square_codes) in enumerate(parts):
-            start = index * WINDOW
+            start = index * window_elements(values)
             mean = self._mean.decode(mean_codes, start)
             square = self._square.decode(square_codes, start)
             adamw_(value, grad, mean[: len(value)], square[: len(value)], rate, decay, step)

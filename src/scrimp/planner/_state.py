@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
+from scrimp.memory._profiles import PROFILES
 from scrimp.memory._sizes import MIB
 from scrimp.optim._kinds import Kind, shard_sizes, state_bytes
 from scrimp.planner._footprint import Footprint
 
-_OFFLOAD_BUFFERS = 2 * MIB  # one buffer for each moment, while the moments are offloaded
 _TRANSIENT = {"adamw": 0, "adamw8bit": 4 * MIB, "adafactor": 2 * MIB}
 
 
@@ -38,8 +38,11 @@ class State:
         dense = 4 * model.parameters - embeddings * model.vocab_size * row
         rows = sum((row + 8) * min(height, touched) + 8 * height for touched in self.touched_rows)
         offloadable, held = self._bytes(self.ranks)
-        held += _TRANSIENT[self.optimizer]
-        held += min(offloadable, _OFFLOAD_BUFFERS) if offloaded else offloadable
+        # Adafactor works on copies of its state.
+        held += max(_TRANSIENT[self.optimizer], 3 * held * (self.optimizer == "adafactor"))
+        # Each of two offloaded moments needs one buffer, or two on a GPU.
+        buffers = 8 * PROFILES["cpu" if is_host else "cuda"].window_elements * (1 if is_host else 2)
+        held += min(offloadable, buffers) if offloaded else offloadable
         parts = {
             "weights": model.weight_bytes() - embeddings * (model.vocab_size - height) * row,
             "gradients": dense + rows,

@@ -15,6 +15,8 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from scrimp.memory._arena import Arena
+from scrimp.memory._devices import upload
+from scrimp.memory._profiles import PROFILES
 from scrimp.ops._top_k import largest
 from scrimp.search._settings import SearchSettings
 
@@ -22,9 +24,16 @@ Scored = tuple[float, list[int]]  # a score, and the tokens before the end token
 
 
 class Decoder(Protocol):
-    def log_probabilities(self, tokens: NDArray[np.int64]) -> Tensor: ...
+    """A model's state during a search. Its methods must not make the host wait for the device."""
 
-    def advance(self, parents: NDArray[np.int64], survivors: NDArray[np.intp]) -> None: ...
+    def log_probabilities(self, tokens: Tensor) -> Tensor:
+        """Feed each hypothesis its last token, (B, K). Return (B × K, classes)."""
+
+    def reorder(self, parents: Tensor) -> None:
+        """Give each hypothesis the state of its parent. `parents`, (B, K), count from 0 to K."""
+
+    def keep(self, survivors: NDArray[np.intp]) -> None:
+        """Move sentence `survivors[i]` to index i, which is its own or a finished sentence's."""
 
 
 def beam_search(
@@ -40,55 +49,95 @@ def beam_search(
 
     `prompt` is the start token and then any forced prefix. It is neither scored nor returned.
 
-    A sentence leaves the batch when enough ended hypotheses are no worse than its best running
-    one, or at its own limit of steps. Neither depends on the other sentences in the batch.
+    A sentence is finished when enough ended hypotheses are no worse than its best running one, or
+    at its own limit of steps. Neither depends on the other sentences in the batch.
+
+    The device chooses each step's beams by itself. The host reads the choices of a few steps at
+    once, replays them to collect the ended hypotheses, and then drops the finished sentences.
     """
-    beam, ended = settings.beam, _Ended(len(limits), settings.n_best)
-    never = torch.from_numpy(np.asarray(banned, np.int64)).to(arena.device)
-    last_step = np.array(limits)
-    running = np.arange(len(limits))
-    scores = np.full((len(limits), beam), -np.inf, np.float32)
+    beam, last = settings.beam, max(limits)
+    interval = PROFILES[arena.device.type].search_interval
+    history, records = _History(limits, settings, end), []
+    (never,) = upload([np.asarray(banned, np.int64)], arena.device)
+    scores = torch.full((len(limits), beam), -math.inf, dtype=torch.float32, device=arena.device)
     scores[:, 0] = 0
-    history = np.full((len(limits), beam, 1), prompt[-1], np.int32)
+    latest = torch.full(scores.shape, prompt[-1], device=arena.device)
     for token in prompt[:-1]:
         with arena.frame():
-            decoder.log_probabilities(np.full(scores.shape, token, np.int64))
+            decoder.log_probabilities(torch.full_like(latest, token))
 
-    for step in range(1, max(limits) + 1):
+    for step in range(1, last + 1):
         with arena.frame():
-            log_probabilities = decoder.log_probabilities(history[:, :, -1].astype(np.int64))
+            log_probabilities = decoder.log_probabilities(latest)
             log_probabilities.index_fill_(1, never, -math.inf)
             if step == 1:
                 log_probabilities[:, end] = -math.inf
             # One more than the beam, so that K go on even if one of them is the end.
             width = min(beam + 1, log_probabilities.shape[1])
-            values, classes = largest(log_probabilities, width)
-        tokens = classes.cpu().numpy().reshape(len(running), -1)  # (B, K × C)
-        totals = scores.repeat(width, axis=1) + values.cpu().numpy().reshape(tokens.shape)
-        rows, length = np.arange(len(running))[:, None], step**settings.length_penalty
+            values, tokens = largest(log_probabilities, width)
+        tokens = tokens.view(len(scores), -1)  # (B, K × C)
+        totals = (scores[:, :, None] + values.view(-1, beam, width)).flatten(1)
+        ranked = totals.masked_fill(tokens == end, -math.inf).sort(descending=True, stable=True)
+        scores, chosen = ranked.values[:, :beam], ranked.indices[:, :beam]
+        latest = tokens.gather(1, chosen)
+        decoder.reorder(chosen // width)
+        # Token ids are below 2²⁴, so they are exact in fp32.
+        records.append(torch.cat([totals, tokens.float(), chosen.float()], 1))
+        if step < last and (step % interval or last - step < interval):
+            continue
+
+        for record in torch.stack(records).cpu().numpy():
+            history.replay(record, width)
+        records.clear()
+        if history.done.all():
+            break
+        if history.done.any():
+            decoder.keep(survivors := history.drop_finished())
+            (rows,) = upload([survivors], arena.device)
+            scores, latest = scores[rows], latest[rows]
+    return history.ended.lists
+
+
+class _History:
+    """The tokens of each running hypothesis, and the hypotheses that have ended, on the host."""
+
+    def __init__(self, limits: Sequence[int], settings: SearchSettings, end: int) -> None:
+        self.ended = _Ended(len(limits), settings.n_best)
+        self.done = np.zeros(len(limits), bool)  # for each sentence that is still in the batch
+        self._running, self._limits = np.arange(len(limits)), np.array(limits)
+        self._tokens = np.zeros((len(limits), settings.beam, 0), np.int32)
+        self._settings, self._end = settings, end
+
+    def replay(self, record: NDArray[np.float32], width: int) -> None:
+        """Follow one step, given its candidates' scores and tokens and the candidates chosen."""
+        beam, running, step = self._settings.beam, self._running, self._tokens.shape[2] + 1
+        totals, numbers = record[:, : beam * width], record[:, beam * width :].astype(np.int32)
+        tokens, chosen = numbers[:, :-beam], numbers[:, -beam:]
+        rows, length = np.arange(len(running))[:, None], step**self._settings.length_penalty
 
         leaders = np.argsort(-totals, axis=1, kind="stable")[:, :beam]
-        for row, rank in np.argwhere(tokens[rows, leaders] == end):
+        for row, rank in np.argwhere((tokens[rows, leaders] == self._end) & ~self.done[:, None]):
             candidate = leaders[row, rank]
-            ids = history[row, candidate // width, 1:].tolist()
-            ended.add(running[row], (float(totals[row, candidate] / length), ids))
+            ids = self._tokens[row, candidate // width].tolist()
+            self.ended.add(running[row], (float(totals[row, candidate] / length), ids))
 
-        totals[tokens == end] = -np.inf
-        chosen = np.argsort(-totals, axis=1, kind="stable")[:, :beam]
-        parents, scores = chosen // width, totals[rows, chosen]
-        latest = tokens[rows, chosen, None].astype(np.int32)
-        history = np.concatenate([history[rows, parents], latest], axis=2)
+        latest = tokens[rows, chosen]
+        scores = np.where(latest == self._end, np.float32(-np.inf), totals[rows, chosen]) / length
+        self._tokens = np.concatenate([self._tokens[rows, chosen // width], latest[..., None]], 2)
+        finished = self.ended.close(running, scores[:, 0]) | (step >= self._limits[running])
+        for row in np.flatnonzero(finished & ~self.done):
+            unended = zip(scores[row].tolist(), self._tokens[row], strict=True)
+            self.ended.fill(running[row], ((score, ids.tolist()) for score, ids in unended))
+        self.done |= finished
 
-        done = ended.close(running, scores[:, 0] / length) | (step >= last_step[running])
-        for row in np.flatnonzero(done):
-            unended = zip((scores[row] / length).tolist(), history[row, :, 1:], strict=True)
-            ended.fill(running[row], ((score, ids.tolist()) for score, ids in unended))
-        if done.all():
-            break
-        survivors = _closing_gaps(done)
-        decoder.advance(parents, survivors)
-        running, scores, history = running[survivors], scores[survivors], history[survivors]
-    return ended.lists
+    def drop_finished(self) -> NDArray[np.intp]:
+        """Return the unfinished rows, with the last ones filling the gaps so that few must move."""
+        count = int((~self.done).sum())
+        order = np.arange(count)
+        order[self.done[:count]] = count + np.flatnonzero(~self.done[count:])
+        self._running, self._tokens = self._running[order], self._tokens[order]
+        self.done = self.done[order]
+        return order
 
 
 class _Ended:
@@ -128,11 +177,3 @@ class _Ended:
         usable = (each for each in unended if -math.inf < each[0] <= ceiling)
         found += islice(usable, self._count - len(found))
         found.sort(key=lambda each: -each[0])
-
-
-def _closing_gaps(done: NDArray[np.bool_]) -> NDArray[np.intp]:
-    """Return the unfinished rows, with the last ones filling the gaps so that few must move."""
-    count = int((~done).sum())
-    order = np.arange(count)
-    order[done[:count]] = count + np.flatnonzero(~done[count:])
-    return order

@@ -1,12 +1,13 @@
 """Gradient clipping that gives sparse gradients the norm of their dense equivalent."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from scrimp.errors import InputError
+from scrimp.memory._foreach import foreach_
 from scrimp.memory._windows import sum_of_squares
 from scrimp.sparse._embedding import ShardedEmbedding
 from scrimp.sparse._rows import Rows, merge
@@ -37,7 +38,7 @@ def clip_grad_norm_(parameters: Holder | Iterable[Holder], max_norm: float) -> T
     if not max_norm >= 0:
         raise InputError(f"max_norm must be 0 or more, but got {max_norm}.")
     holders = [parameters] if isinstance(parameters, Holder) else parameters
-    squares, grads = 0.0, []
+    squares, grads, own_grads = 0.0, [], []
     for leaf in {id(leaf): leaf for holder in holders for leaf in _leaves(holder)}.values():
         if isinstance(leaf, ShardedEmbedding):
             if (own := leaf._deliver()) is not None:
@@ -47,13 +48,19 @@ def clip_grad_norm_(parameters: Holder | Iterable[Holder], max_norm: float) -> T
             squares += sum_of_squares(merge([leaf]).values)
             grads.append(leaf.values)
         elif (grad := leaf.grad) is not None:
-            squares += sum_of_squares(grad.coalesce().values() if grad.is_sparse else grad)
-            grads.append(grad)
-    norm = math.sqrt(squares)
+            own_grads.append(grad)
+    norm = math.sqrt(squares + float(total_norm(own_grads)) ** 2)
     if max_norm < norm < math.inf:
-        for grad in grads:
-            grad.mul_(max_norm / norm)
+        foreach_("mul_", grads + own_grads, max_norm / norm)
     return torch.tensor(norm)
+
+
+def total_norm(grads: Sequence[Tensor]) -> Tensor:
+    """Return the 2-norm of dense or sparse gradients. The host does not wait for a GPU."""
+    values = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+    if any(each.is_cuda for each in values):
+        return nn.utils.get_total_norm(values)
+    return torch.tensor(sum(map(sum_of_squares, values)) ** 0.5, dtype=torch.float64, device="cpu")
 
 
 def _leaves(holder: Holder) -> Iterator[Tensor | Rows | ShardedEmbedding]:

@@ -6,17 +6,18 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from scrimp.distributed._launch import rank_budget
 from scrimp.errors import InputError, ScrimpError
 from scrimp.memory._allocator import keeping_freed_memory
 from scrimp.memory._devices import get_device, is_out_of_memory
+from scrimp.memory._foreach import foreach_
 from scrimp.memory._sizes import Size, budget_too_small, format_size
 from scrimp.memory._workspace import workspace
 from scrimp.train_step._hugging_face import HuggingFaceLoss, without_cache
-from scrimp.train_step._passes import Loss, Passes
+from scrimp.train_step._passes import Loss, Passes, Sums, divisor
 from scrimp.train_step._planning import StepPlan, StepPlanner
 from scrimp.train_step._replicas import Replicas
 from scrimp.train_step._rows import RowBatch
@@ -52,7 +53,7 @@ class GradientAccumulator:
         if any(map(nn.parameter.is_lazy, module.parameters())):
             raise InputError("This model has lazy layers. Call it on one small batch first.")
         self.device = device = get_device(places.pop())
-        budget = rank_budget(memory, device.available_bytes, on_host=device.is_host)
+        self.budget = budget = rank_budget(memory, device.available_bytes, on_host=device.is_host)
         if memory is None:
             _log.info(f"Budget {format_size(budget)}, 80% of what is available.")
         self._optimizer, self._split = optimizer, split
@@ -62,17 +63,17 @@ class GradientAccumulator:
         self._found_reason: str | None = None  # why a batch could not be split
         self.plan: StepPlan | None = None
 
-    def __call__(self, batch: Any) -> float | None:
-        """Return the mean loss over all ranks, or None if the batch has no term to average."""
+    def __call__(self, batch: Any) -> Tensor:
+        """Return the summed loss and its count over all ranks, in one tensor on the device."""
         rows = RowBatch(batch)
-        replicas, failure, sums = self._replicas, None, (0.0, 0.0)
+        replicas, failure, parts = self._replicas, None, list[Sums]()
         replicas.broadcast_buffers()
         self._passes.begin()
         self._drop_gradients()
         try:
             threads = torch.get_num_threads()
             with replicas.apart(), without_cache(self._module), keeping_freed_memory(threads):
-                sums = self._accumulate(rows) if rows.count else sums
+                parts = self._accumulate(rows) if rows.count else []
         except ScrimpError as error:
             failure = error
         own = getattr(failure, "minimum_bytes", 0)
@@ -82,24 +83,26 @@ class GradientAccumulator:
             self._passes.undo()
             raise failure if failure and own == minimum else _from_another_rank(int(minimum))
 
-        workspace(self.device.torch).release()  # the optimizer's step has the room now
-        loss, count = replicas.reduce(sums)
-        weights = self.weights()
+        workspace(self.device.torch).release(to_cache=not self.device.is_host)
+        local = torch.zeros(2, dtype=torch.float64, device=self.device.torch)
+        for loss, count in parts:
+            local[0].add_(loss)
+            local[1].add_(count)
+        weights, sums = self.weights(), replicas.sum(local)
+        # A whole batch's gradients are already those of its own mean loss.
+        if len(parts) != 1 or sums is not local:
+            scale = (divisor(local[1]) if len(parts) == 1 else 1) / divisor(sums[1])
+            grads = [weight.grad for weight in weights if weight.grad is not None]
+            scale_gradients(grads, torch.as_tensor(scale))
         replicas.sum_gradients(weights)
-        if not count:
-            return None
-        with torch.no_grad():
-            for weight in weights:
-                if weight.grad is not None:
-                    weight.grad.div_(count)
-        return loss / count
+        return sums
 
     def restore_buffers(self) -> None:
         """Undo the last batch's changes to buffers, such as BatchNorm's running statistics."""
         self._passes.snapshot.buffers.restore_values()
 
-    def _accumulate(self, rows: RowBatch) -> tuple[float, float]:
-        """Return the summed loss and its count. If the plan proves wrong, replan and restart."""
+    def _accumulate(self, rows: RowBatch) -> list[Sums]:
+        """Run each micro-batch, and return its sums. If the plan proves wrong, start again."""
         passes, planner = self._passes, self._planner
         if planner.follow_changes():
             self._found_reason = None
@@ -123,7 +126,7 @@ class GradientAccumulator:
                 planner.caution *= max(2, room / max(1, self.plan.parts["working"]))
             else:
                 self._found_reason = self._found_reason if stated else reason
-                return sum(loss for loss, _ in parts), sum(count for _, count in parts)
+                return parts
             self._drop_gradients()
             passes.undo()
 
@@ -146,6 +149,12 @@ class GradientAccumulator:
     def _drop_gradients(self) -> None:
         self._module.zero_grad()
         self._optimizer.zero_grad()
+
+
+def scale_gradients(grads: list[Tensor], scale: Tensor) -> None:
+    # On a GPU, one launch covers many tensors only if the factor has their dtype.
+    in_fp32 = all(grad.dtype == torch.float32 for grad in grads)
+    foreach_("mul_", grads, scale.float() if in_fp32 else scale)
 
 
 def _from_another_rank(minimum: int) -> ScrimpError:

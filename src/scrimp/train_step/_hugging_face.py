@@ -14,16 +14,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from scrimp.errors import InputError
-from scrimp.memory._sizes import MIB
-from scrimp.nn._cross_entropy import loss_and_gradients
+from scrimp.train_step._head_loss import IGNORE_INDEX, HeadLoss, count_labels
 from scrimp.train_step._restoring import replaced
 from scrimp.train_step._rows import RowBatch
-from scrimp.train_step.interception._in_place import gradient_of, takes_gradient_in_place
+from scrimp.train_step.interception._in_place import takes_gradient_in_place
 
-_IGNORED = -100
 _CHECKED_TOKENS = 8
-_CHUNK_ROWS = 256, 128, 64  # rows of logits; use the first within `_CHUNK_BYTES`, else the last
-_CHUNK_BYTES = 64 * MIB
 
 
 class _AtTheHead(BaseException):
@@ -63,7 +59,7 @@ class HuggingFaceLoss:
         both, modes = dict(batch.rows(slice(0, 2))), {m: m.training for m in self._model.modules()}
         if _is_tokens(labels := both["labels"]):
             both["labels"] = labels.clone()
-            both["labels"][1, 2:] = _IGNORED
+            both["labels"][1, 2:] = IGNORE_INDEX
         batch = RowBatch(both)
         try:
             with torch.no_grad():
@@ -90,7 +86,7 @@ class HuggingFaceLoss:
         if any(w.requires_grad and not takes_gradient_in_place(w) for w in head.parameters()):
             return False
         logits = 10 * torch.randn(*labels.shape, head.out_features, device=labels.device)
-        found = []
+        found, added = [], self._added_bias()
 
         def large_logits(hidden: Tensor) -> Tensor:
             found.append(hidden.shape[:-1])
@@ -106,7 +102,9 @@ class HuggingFaceLoss:
             # If the loss has a gradient, some weight affects it other than through the head.
             for shifted in () if own.requires_grad else (self._shifted, not self._shifted):
                 targets = _targets(labels, shifted).flatten()
-                plain = F.cross_entropy((logits + self._added_bias()).flatten(0, 1), targets)
+                plain = F.cross_entropy(
+                    (logits if added is None else logits + added).flatten(0, 1), targets
+                )
                 if found == [labels.shape] and math.isclose(own, plain, rel_tol=3e-6):
                     self._shifted = shifted
                     return True
@@ -121,16 +119,21 @@ class HuggingFaceLoss:
             found["attention_mask"] = F.pad(torch.ones_like(mask[:, 1:]), (0, 1))
         return found
 
-    def __call__(self, _: object, batch: Any) -> tuple[Tensor, int]:
+    def __call__(self, _: object, batch: Any) -> tuple[Tensor, int | Tensor]:
         labels = _labels(batch)
         if labels.is_floating_point():
             return self._model(**batch).loss * len(labels), len(labels)
         targets = _targets(labels, self._shifted) if labels.dim() == 2 else labels
-        if not (count := _count(targets)):
+        count = count_labels(targets)
+        if isinstance(count, int) and not count:
             return torch.zeros(()), 0
-        if not self.chunked:
-            return self._model(**batch).loss.float() * count, count
-        return self._chunked_loss(self._hidden(batch), targets), count
+        if self.chunked:
+            return HeadLoss(self._head, self._added_bias(), 0.0)(
+                self._hidden(batch), targets
+            ), count
+        if isinstance(count, Tensor):  # the mean over no label is NaN, even when multiplied by 0
+            batch = {**batch, "labels": labels * (count > 0)}
+        return self._model(**batch).loss.float() * count, count
 
     def _hidden(self, batch: Any) -> Tensor:
         """Run the model as far as its output head, and return the head's input."""
@@ -144,37 +147,10 @@ class HuggingFaceLoss:
             self._model(**batch)
         return found.pop()
 
-    def _chunked_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """Return the summed loss, computed in chunks of logits.
-
-        The head's gradients are accumulated immediately. Backpropagating the result computes the
-        remaining gradients, starting from `hidden`.
-        """
-        weight, bias = self._head.weight, self._head.bias
-        with torch.no_grad():
-            hidden_grad = torch.zeros_like(hidden, memory_format=torch.contiguous_format)
-            head = weight, bias
-            grads = [gradient_of(w) if w is not None and w.requires_grad else None for w in head]
-            if isinstance(added := self._added_bias(), Tensor) and added.any():
-                bias = added if bias is None else bias + added
-            # Rows with no label would be most of the work in a batch with much padding.
-            order = torch.argsort(targets.flatten() == _IGNORED, stable=True)
-            order = order[: _count(targets)]
-            rows = hidden.reshape(-1, hidden.shape[-1])[order]
-            row = (4 if weight.element_size() == 4 else 8) * len(weight) + 16 * weight.shape[1]
-            chunk = next((n for n in _CHUNK_ROWS if n * row <= _CHUNK_BYTES), _CHUNK_ROWS[-1])
-            budget = (chunk + 8) * row + 64 * len(rows) + 2 * MIB * torch.get_num_threads()
-            loss = loss_and_gradients(
-                rows, weight, targets.flatten()[order], bias, [rows, *grads], budget
-            )
-            hidden_grad.view(-1, rows.shape[1]).index_copy_(0, order, rows)
-        through = (hidden * hidden_grad).sum(dtype=loss.dtype)
-        return loss + (through - through.detach())
-
-    def _added_bias(self) -> Tensor | float:
-        """Return the constant that BART and its relatives add to the head's logits, or 0."""
+    def _added_bias(self) -> Tensor | None:
+        """Return the constant that BART and its relatives add to the head's logits, if any."""
         bias = getattr(self._model, "final_logits_bias", None)
-        return bias.view(-1) if isinstance(bias, Tensor) and not bias.requires_grad else 0.0
+        return bias.view(-1) if isinstance(bias, Tensor) and not bias.requires_grad else None
 
 
 def without_cache(model: nn.Module) -> AbstractContextManager[object]:
@@ -207,14 +183,9 @@ def _labels(batch: Any) -> Tensor:
     return labels
 
 
-def _count(targets: Tensor) -> int:
-    """Count the labels, avoiding `item`, which a probe treats as a sign of data-dependent sizes."""
-    return int((targets != _IGNORED).sum()[None].tolist()[0])
-
-
 def _is_tokens(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.dim() == 2 and not value.is_floating_point()
 
 
 def _targets(labels: Tensor, shifted: bool) -> Tensor:
-    return F.pad(labels[:, 1:], (0, 1), value=_IGNORED) if shifted else labels
+    return F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX) if shifted else labels

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -12,6 +13,7 @@ from scrimp.distributed._launch import even_split
 from scrimp.errors import BudgetTooSmall, ScrimpError
 from scrimp.memory._devices import Device
 from scrimp.memory._sizes import MIB, budget_too_small, format_size, round_up, where_it_goes
+from scrimp.memory._torch_build import build_advice
 from scrimp.memory._workspace import workspace
 from scrimp.planner._estimates import stable_estimate
 from scrimp.train_step._choosing import Choice, Cost, choose
@@ -74,6 +76,7 @@ class StepPlanner:
         self._costs: dict[RowShape, dict[_Key, Cost]] = {}
         self._state_bytes = self._step_bytes = 0  # the optimizer's predicted memory
         self._runtime: int | None = None
+        self._measured_since = True  # whether a pass was measured since the runtime was
         self.caution = 1.0  # a safety factor, raised when an allocation fails despite the plan
 
     def plan(
@@ -121,7 +124,7 @@ class StepPlanner:
             self._setting = setting
             self._state_bytes, self._step_bytes = optimizer_cost(self._optimizer, self._device)
             self._costs.clear()
-            for weight in self._module.parameters():
+            for weight in self._module.parameters() if self._device.is_host else ():
                 weight.detach().sum()  # a memory-mapped weight is not resident until it is read
         return changed
 
@@ -129,10 +132,14 @@ class StepPlanner:
         """Return the bytes of the parts whose size does not depend on the batch."""
         kind, state = self._device.torch.type, held_bytes(self._optimizer)
         weights = sum(weight.nbytes for weight in self._module.parameters())
-        workspace(self._device.torch).release()
-        self._device.release_cached()
-        rest = max(0, self._device.held_bytes() - state - weights)
-        self._runtime = stable_estimate(f"step-{kind}", rest, _STEP, self._runtime)
+        # Measuring a GPU is slow. If the process grows there, an allocation fails, and that
+        # raises `caution`.
+        if self._device.is_host or self._measured_since or self.caution > 1 or not self._runtime:
+            workspace(self._device.torch).release()
+            self._device.release_cached()
+            rest = max(0, self._device.held_bytes() - state - weights)
+            self._runtime = stable_estimate(f"step-{kind}", rest, _STEP, self._runtime)
+            self._measured_since = False
         return {
             "runtime": self._runtime + self._first_use_bytes(),
             "weights": weights,
@@ -153,13 +160,16 @@ class StepPlanner:
         def measure(rows: int, level: int) -> Cost:
             key = rows, level, rows == batch.count
             if key not in (known := self._costs_like(batch.row_shape, key)):
+                self._measured_since, exact = True, rows == 1 or not splittable
+                run = partial(self._passes.measure, batch, rows, level, exact=exact)
+                self._device.release_cached()
                 free = self._passes.ceiling - self._device.held_bytes()
                 first_use = self._first_use_bytes()
                 free = int((free - first_use - self._gradient_bytes()) / _GAPS)
                 # An unsplit batch takes as long as an update, so try fake tensors first.
-                cost = None if splittable else self._passes.measure(batch, rows, level, 0)
+                cost = None if splittable else run(0)
                 if cost is None or not min(free, room + first_use) < cost.nbytes < math.inf:
-                    cost = self._passes.measure(batch, rows, level, free)
+                    cost = run(free)
                 known[key] = cost
             return known[key]
 
@@ -182,9 +192,10 @@ class StepPlanner:
         """Clear the cached costs, and return the error that states the minimum budget."""
         # Another process, or this one after more work, may round the other way.
         minimum = round_up(sum(parts.values()) + 2 * _STEP, MIB)
-        reason = [f"The batch is not split, because {unsplittable}."] if unsplittable else []
+        notes = [f"The batch is not split, because {unsplittable}."] if unsplittable else []
+        notes += build_advice(on_host=self._device.is_host)
         self._costs.clear()
-        return budget_too_small("This update", minimum, self._budget, where_it_goes(parts), *reason)
+        return budget_too_small("This update", minimum, self._budget, where_it_goes(parts), *notes)
 
 
 def _barely_covers(larger: RowShape, shape: RowShape) -> bool:

@@ -52,6 +52,13 @@ class Replicas:
             return list(numbers)
         return reduced(numbers, how, self._wrapper.device, self._wrapper.process_group)
 
+    def sum(self, numbers: Tensor) -> Tensor:
+        """Return the sum over all ranks. For a model with no wrapper, that is `numbers` itself."""
+        if self._wrapper is not None:
+            with reporting_lost_ranks():
+                dist.all_reduce(numbers := numbers.clone(), group=self._wrapper.process_group)
+        return numbers
+
     def sum_gradients(self, weights: list[Tensor]) -> None:
         """Sum each gradient over the ranks, using zeros on a rank that has none."""
         if self._wrapper is None:

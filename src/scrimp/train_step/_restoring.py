@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from scrimp.memory._devices import Device
+from scrimp.memory._foreach import foreach_
 from scrimp.memory._sizes import MIB
 
 _LARGEST_BUFFER = 64 * MIB
@@ -18,18 +19,24 @@ class Buffers:
     """Copies of the buffers of up to `largest` bytes, such as BatchNorm's running statistics."""
 
     def __init__(self, modules: Iterable[nn.Module], largest: int) -> None:
-        self._values = [
-            (buffer, buffer.detach().clone())
+        self._buffers = [
+            buffer
             for module in modules
             for buffer in module.buffers()
-            if buffer.numel() * buffer.element_size() <= largest and buffer.dtype != torch.bool
+            if _is_writable(buffer) and buffer.nbytes <= largest and buffer.dtype != torch.bool
         ]
+        self._values = [torch.empty_like(buffer) for buffer in self._buffers]
+        foreach_("copy_", self._values, [buffer.detach() for buffer in self._buffers])
 
     def restore_values(self) -> None:
-        for buffer, value in self._values:
-            is_view = buffer.layout != torch.strided or 0 in buffer.stride()
-            if buffer.shape == value.shape and not is_view and not buffer.is_inference():
-                buffer.data.copy_(value)  # `data` avoids autograd's check of saved tensors
+        # `data` avoids autograd's check of saved tensors.
+        pairs = zip(self._buffers, self._values, strict=True)
+        same = [(buffer.data, value) for buffer, value in pairs if buffer.shape == value.shape]
+        foreach_("copy_", [buffer for buffer, _ in same], [value for _, value in same])
+
+
+def _is_writable(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and 0 not in tensor.stride() and not tensor.is_inference()
 
 
 class Snapshot:

@@ -8,9 +8,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from scrimp.errors import InputError
+from scrimp.memory._foreach import foreach_
 from scrimp.memory._sizes import Size
 from scrimp.optim._skipping import report_skipped
-from scrimp.sparse._clipping import clip_grad_norm_
+from scrimp.sparse._clipping import total_norm
 from scrimp.train_step._accumulator import GradientAccumulator
 from scrimp.train_step._passes import Loss
 from scrimp.train_step._planning import StepPlan
@@ -87,7 +88,8 @@ class TrainStep:
         else:
             closure()
             if self._is_usable(results[0][1]):
-                with self._without_autocast():
+                limited = self._accumulate.device.limited_to(self._accumulate.budget)
+                with self._without_autocast(), limited:
                     self._optimizer.step()
         torch.clear_autocast_cache()  # if the caller's autocast spans updates, it has old weights
         return results[0][0]
@@ -95,13 +97,16 @@ class TrainStep:
     def _clipped_gradient(self, batch: Any) -> tuple[float, float | None]:
         """Set the gradients. Return the mean loss and their norm, or None if no term counted."""
         try:
-            loss = self._accumulate(batch)
+            sums = self._accumulate(batch)
         finally:
             self.plan = self._accumulate.plan
-        if loss is None:
-            return 0.0, None
+        grads = [weight.grad for weight in self._accumulate.weights() if weight.grad is not None]
         with self._without_autocast():
-            return loss, float(clip_grad_norm_(self._accumulate.weights(), self._clip_norm))
+            # On a GPU, this is the one time that the host waits.
+            loss, count, norm = torch.cat([sums, total_norm(grads).to(sums)[None]]).tolist()
+        if self._clip_norm < norm < math.inf:
+            foreach_("mul_", grads, self._clip_norm / norm)
+        return (loss / count, norm) if count else (0.0, None)
 
     def _without_autocast(self) -> torch.autocast:
         return torch.autocast(self._accumulate.device.torch.type, enabled=False)

@@ -25,15 +25,14 @@ class RecurrentDecoding:
         self._states = [model.zero_state(len(sources) * beam, fp32) for _ in model.decoder]
         self._states[0][0].view(len(sources), beam, -1).copy_(start[:, None])
 
-    def log_probabilities(self, tokens: NDArray[np.int64]) -> Tensor:
+    def log_probabilities(self, tokens: Tensor) -> Tensor:
         """Decode the last `tokens`, (sentences, beam). Return a row for each hypothesis."""
         model, compute, arena = self._model, self._fp32, self._fp32.arena
         weights, dim = model.layers, model.spec.dim
-        live, shape = tokens.size, tokens.shape
+        live, shape = tokens.numel(), tokens.shape
         hidden = arena.take(compute.tiling.pad(live), dim).zero_()
         with arena.frame():
-            ids = torch.from_numpy(tokens.ravel()).to(arena.device)
-            x = model.target_embedding.embed(ids, arena)
+            x = model.target_embedding.embed(tokens.flatten(), arena)
             queries = compute.linear(self._states[0][0][:live], weights["attention.query"])
             context = arena.take(live, 2 * dim)
             scores = arena.take(*shape, self._attention.keys.shape[1])
@@ -52,16 +51,20 @@ class RecurrentDecoding:
             compute.linear(features, weights["decoder.readout"], hidden[:live]).tanh_()
         return model.log_probabilities(arena.cast(hidden, model.dtype), live, self._compute)
 
-    def advance(self, parents: NDArray[np.int64], survivors: NDArray[np.intp]) -> None:
-        """Give each hypothesis its parent's state, then move sentence `survivors[i]` to index i."""
-        arena, attention = self._compute.arena, self._attention
-        rows = (survivors[:, None] * self._beam + parents[survivors]).ravel()
-        index = torch.from_numpy(rows).to(arena.device)
+    def reorder(self, parents: Tensor) -> None:
+        arena, (count, beam) = self._compute.arena, parents.shape
+        firsts = torch.arange(0, count * beam, beam, device=parents.device)
+        rows = (parents + firsts[:, None]).flatten()
         with arena.frame():
             moved = arena.take(len(rows), self._model.spec.dim)
             for part in (part for state in self._states for part in state):
-                part[: len(rows)] = torch.index_select(part, 0, index, out=moved)
+                part[: len(rows)] = torch.index_select(part, 0, rows, out=moved)
+
+    def keep(self, survivors: NDArray[np.intp]) -> None:
+        attention = self._attention
+        states = (h.view(-1, self._beam, h.shape[1]) for state in self._states for h in state)
+        by_sentence = attention.keys, attention.values, attention.bias, *states
         for place, sentence in enumerate(survivors.tolist()):
             if place != sentence:
-                for padded in (attention.keys, attention.values, attention.bias):
-                    padded[place] = padded[sentence]
+                for tensor in by_sentence:
+                    tensor[place] = tensor[sentence]

@@ -66,17 +66,21 @@ class Recurrent(Model):
         """
         arena, dim, weights = compute.arena, self.spec.dim, self.layers
         rows = layout.padded_rows(order, padded_width(int(layout.lengths.max())))
-        row_of_slot = layout.on_device(rows.clip(min=0).ravel())
+        filled = np.flatnonzero(rows >= 0)
+        ids, row_of_slot, slot_of_row, bias = layout.upload(
+            layout.column(np.concatenate(sources)),
+            rows.clip(min=0).ravel(),
+            filled[np.argsort(rows.ravel()[filled])],
+            np.where(rows < 0, -np.inf, 0).astype(np.float32)[:, None],
+        )
         values, keys = arena.take(rows.size, 2 * dim), arena.take(rows.size, dim)
         with arena.frame(keep=training):
-            ids = layout.column(np.concatenate(sources))
             x, steps = self.source_embedding.embed(ids, arena), []
             for layer, cells in enumerate(self._encoder):
                 x, step = self._layer(cells, layout.drop_(x, 2 * layer), layout, compute, training)
                 steps.append(step)
             torch.index_select(x, 0, row_of_slot, out=values)
         compute.linear(values, weights["attention.keys"], keys)
-        bias = layout.on_device(np.where(rows < 0, -np.inf, 0).astype(np.float32)[:, None])
         keys_values = keys.view(*rows.shape, dim), values.view(*rows.shape, 2 * dim)
         # The backward direction has read the whole sentence when it reaches the first token.
         summary = arena.take(len(rows), dim).copy_(keys_values[1][:, 0, dim:])
@@ -89,8 +93,6 @@ class Recurrent(Model):
             keys_grad, values_grad = keys_grad.flatten(0, 1), values_grad.flatten(0, 1)
             compute.add_weight_grad(keys_grad, values, weights["attention.keys"])
             compute.input_grad(keys_grad, weights["attention.keys"], add_to=values_grad)
-            filled = np.flatnonzero(rows >= 0)
-            slot_of_row = layout.on_device(filled[np.argsort(rows.ravel()[filled])])
             grad = torch.index_select(values_grad, 0, slot_of_row, out=x)
             for layer, step in reversed(list(enumerate(steps))):
                 grad = layout.drop_(step(grad), 2 * layer)
@@ -117,7 +119,8 @@ class Recurrent(Model):
 
         # Dropout sites are even in the encoder and odd in the decoder.
         tokens, embedding = np.concatenate(batch.targets), self.target_embedding
-        ids = target.column(np.roll(tokens, 1))  # each sentence starts from an end token
+        # Each sentence starts from the end token before it.
+        ids, targets = target.upload(target.column(np.roll(tokens, 1)), target.column(tokens))
         features = arena.take(target.rows, 3 * dim)  # the top layer's output, and the context
         x = target.drop_(embedding.embed(ids, arena), 1)
         x, attending_backward = self._attending(
@@ -132,7 +135,7 @@ class Recurrent(Model):
         hidden = arena.take(compute.tiling.pad(target.rows), dim).zero_()
         target.drop_(hidden[: target.rows].copy_(output), 2 * len(self.decoder) + 1)
         labels = torch.full((len(hidden),), IGNORE_INDEX, device=arena.device)
-        labels[: target.rows] = target.column(tokens)
+        labels[: target.rows] = targets
 
         def backward(hidden_grad: Tensor) -> None:
             keys_values = arena.take(*attention.keys.shape), arena.take(*attention.values.shape)

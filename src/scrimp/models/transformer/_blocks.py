@@ -42,6 +42,8 @@ class Side:
 
     compute: Compute
     packing: Packing
+    ids: Tensor  # of each row
+    positions: Tensor
     dropout: tuple[KeyedDropout, Tensor] | None = None  # with each row's key
     encoded: EncoderOutput | None = None  # on the target side only
 
@@ -101,8 +103,8 @@ class Block(ABC):
             return compute.linear(self.norm.forward(x, compute, transient=True), self.input, out)
 
     def branch(self, features: Tensor, compute: Compute) -> Tensor:
-        """Apply the output projection, and return the residual branch in fp32."""
-        return compute.arena.cast(compute.linear(features, self.output), torch.float32)
+        """Apply the output projection, and return the residual branch."""
+        return compute.mixable(compute.linear(features, self.output))
 
     def infer_(self, x: Tensor, side: Side) -> None:
         """Apply the block to `x` in place, saving no activations."""
@@ -135,7 +137,11 @@ class Block(ABC):
                     self.features(self.project(x, compute), side) if recompute else kept
                 )
                 mask = side.mask(grad, self.site)
-                branch_grad = arena.cast(grad if mask is None else mask.mul_(grad), compute.dtype)
+                if mask is not None and mask.is_cuda and compute.dtype != mask.dtype:
+                    branch_grad = torch.mul(mask, grad, out=compute.take(*grad.shape))
+                else:
+                    masked = grad if mask is None else mask.mul_(grad)
+                    branch_grad = arena.cast(masked, compute.dtype)
                 features_grad = compute.linear_backward(branch_grad, features, self.output)
                 projected_grad = features_backward(features_grad)
                 normed, norm_backward = self.norm.train(x, compute, transient=True)
@@ -165,14 +171,14 @@ class SelfAttention(Block):
         # The causal mask hides padding too, since padding follows every real token.
         attention = Attention(shape, "causal" if self.causal else packing.key_bias, arena)
         with arena.frame():
-            q, k, v = packing.pad(projected, 3, self.heads).unbind()
+            q, k, v = packing.pad(projected, 3).unbind()
             packing.unpad(attention.forward(q, k, v)[None], out)
 
         def backward(grad: Tensor) -> Tensor:
             projected_grad = compute.take(*projected.shape)
             with arena.frame():
-                qkv = packing.pad(projected, 3, self.heads)
-                padded_grad = packing.pad_gradient(grad, self.heads)
+                qkv = packing.pad(projected, 3)
+                padded_grad = packing.pad_gradient(grad)
                 qkv_grad = arena.take(*qkv.shape)
                 attention.backward(padded_grad, qkv.unbind(), qkv_grad.unbind())
                 return packing.unpad(qkv_grad, projected_grad)
@@ -197,8 +203,8 @@ class CrossAttention(Block):
         shape = target.sentences * self.heads, target.width, source.width
         attention = Attention(shape, source.key_bias, arena)
         with arena.frame():
-            q = target.pad(projected, 1, self.heads)[0]
-            k, v = source.pad(keys_values, 2, self.heads).unbind()
+            q = target.pad(projected, 1)[0]
+            k, v = source.pad(keys_values, 2).unbind()
             target.unpad(attention.forward(q, k, v)[None], out)
 
         def backward(grad: Tensor) -> Tensor:
@@ -207,9 +213,9 @@ class CrossAttention(Block):
             with arena.frame():
                 keys_values_grad = compute.take(*keys_values.shape)
                 with arena.frame():
-                    q = target.pad(projected, 1, self.heads)
-                    kv = source.pad(keys_values, 2, self.heads)
-                    padded_grad = target.pad_gradient(grad, self.heads)
+                    q = target.pad(projected, 1)
+                    kv = source.pad(keys_values, 2)
+                    padded_grad = target.pad_gradient(grad)
                     q_grad, kv_grad = arena.take(*q.shape), arena.take(*kv.shape)
                     out = q_grad[0], *kv_grad.unbind()
                     attention.backward(padded_grad, (q[0], *kv.unbind()), out)

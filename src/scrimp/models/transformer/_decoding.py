@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -45,19 +46,17 @@ class Decoding:
                 with arena.frame():
                     weight = model.layers[f"decoder.{layer}.cross_attention.memory"]
                     keys_values = compute.linear(encoded.states, weight)
-                    cache.flatten(1, 2).copy_(encoded.packing.pad(keys_values, 2, spec.heads))
+                    cache.flatten(1, 2).copy_(encoded.packing.pad(keys_values, 2))
         self._target_cache = arena.take(*outer, steps * beam, size)  # memory peaks here
         self._ancestry = arena.take(len(sources), beam, steps * beam)
         self._only_itself = arena.take(beam, beam).fill_(-math.inf).fill_diagonal_(0)
         self._cached: dict[str, tuple[Tensor, Tensor]] = {}  # each block's cache and mask
 
-    def log_probabilities(self, tokens: NDArray[np.int64]) -> Tensor:
+    def log_probabilities(self, tokens: Tensor) -> Tensor:
         """Decode each hypothesis's last token, (B, K). Return (B × K, classes) in the arena."""
         compute, decoder = self.compute, self._model.decoder
-        live = tokens.size
-        ids = np.zeros(compute.tiling.pad(live), np.int64)
-        ids[:live] = tokens.ravel()
-        column = torch.from_numpy(ids).to(compute.arena.device)
+        live = tokens.numel()
+        column = F.pad(tokens.flatten(), (0, compute.tiling.pad(live) - live))
         x = decoder.embed(column, torch.full_like(column, self._step), compute)
 
         self._step += 1
@@ -73,16 +72,17 @@ class Decoding:
             block.step(x, self)
         return self._model.log_probabilities(decoder.norm.forward(x, compute), live, compute)
 
-    def advance(self, parents: NDArray[np.int64], survivors: NDArray[np.intp]) -> None:
-        """Give each hypothesis its parent's history, then move sentence `survivors[i]` to index i.
-
-        A surviving sentence must keep its index, or move down to the index of a finished sentence.
-        """
-        arena, used = self.compute.arena, self._step * self._beam
-        ancestry = self._ancestry[: self._sentences, :, :used]
+    def reorder(self, parents: Tensor) -> None:
+        arena, ancestry = self.compute.arena, self._used_ancestry()
         with arena.frame():
-            index = torch.from_numpy(parents).to(arena.device)[:, :, None].expand_as(ancestry)
+            index = parents[:, :, None].expand_as(ancestry)
             ancestry.copy_(torch.gather(ancestry, 1, index, out=arena.take(*ancestry.shape)))
+
+    def _used_ancestry(self) -> Tensor:
+        return self._ancestry[: self._sentences, :, : self._step * self._beam]
+
+    def keep(self, survivors: NDArray[np.intp]) -> None:
+        ancestry, used = self._used_ancestry(), self._step * self._beam
         for place, sentence in enumerate(survivors.tolist()):
             if place != sentence:
                 for cache in (self._source_cache, self._target_cache[..., :used, :]):
@@ -108,5 +108,6 @@ class Decoding:
         mixed = arena.take(*q.shape).baddbmm_(weights, v, beta=0).view(parts.shape[1:])
         out = self.compute.take(len(projected), self._heads * size)
         out[:live].view(count, self._beam, self._heads, size).copy_(mixed.transpose(1, 2))
-        out[live:].zero_()
+        if live < len(out):
+            out[live:].zero_()
         return out

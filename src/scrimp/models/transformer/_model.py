@@ -1,9 +1,10 @@
 """The encoder-decoder: its weights, its loss and its gradients."""
 
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from scrimp.data._corpus import Batch
@@ -26,13 +27,39 @@ class Tower:
         spec, weights = model.spec, model.layers
         is_decoder = name == "decoder"
         self._embedding = embedding
-        self._sinusoids = model.sinusoids
+        self._sinusoids, self._heads = model.sinusoids, spec.heads
         self._site = int(is_decoder)  # dropout sites are even in the encoder, odd in the decoder
         self.blocks = [
             BLOCKS[kind](weights, block, spec.heads, self._site + 2 * (1 + index), is_decoder)
             for index, (block, kind) in enumerate(spec.blocks(name))
         ]
         self.norm = layer_norm(weights, name)
+
+    def side(
+        self,
+        sentences: list[Ids],
+        compute: Compute,
+        dropout: tuple[KeyedDropout, NDArray[np.int64]] | None = None,
+        encoded: EncoderOutput | None = None,
+    ) -> tuple[Side, Tensor]:
+        """Pack the sentences on the device, and return them with each row's label.
+
+        `dropout` comes with each sentence's number. The decoder's inputs are its labels, shifted
+        so that a sentence starts from the end token before it.
+        """
+        lengths, labels = list(map(len, sentences)), np.concatenate(sentences, dtype=np.int64)
+        positions = np.arange(len(labels)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+        columns: list[NDArray[Any]] = [np.roll(labels, int(encoded is not None)), positions, labels]
+        if dropout:
+            sites = self.blocks[-1].site + 1
+            columns.append(dropout[0].host_keys(np.repeat(dropout[1], lengths), positions, sites))
+        packing = Packing(lengths, self._heads, compute, columns)
+        ids, places, targets, *keys = packing.columns
+        if packing.tokens < packing.rows:
+            targets[packing.tokens :] = IGNORE_INDEX
+        return Side(
+            compute, packing, ids, places, dropout and (dropout[0], keys[0]), encoded
+        ), targets
 
     def embed(self, ids: Tensor, positions: Tensor, compute: Compute) -> Tensor:
         arena = compute.arena
@@ -41,17 +68,16 @@ class Tower:
             encodings = torch.index_select(self._sinusoids, 0, positions, out=arena.take(*x.shape))
             return x.add_(encodings)
 
-    def infer(self, tokens: Ids, side: Side) -> Tensor:
+    def infer(self, side: Side) -> Tensor:
         """Return the normalised output for each row."""
-        x = self.embed(*self._columns(tokens, side.packing), side.compute)
+        x = self.embed(side.ids, side.positions, side.compute)
         for block in self.blocks:
             block.infer_(x, side)
         return self.norm.forward(x, side.compute)
 
-    def train(self, tokens: Ids, side: Side, recomputed: int) -> tuple[Tensor, Backward]:
+    def train(self, side: Side, recomputed: int) -> tuple[Tensor, Backward]:
         """Return the output and its backward pass, checkpointing the first `recomputed` blocks."""
-        ids, positions = self._columns(tokens, side.packing)
-        x = side.drop_(self.embed(ids, positions, side.compute), self._site)
+        x = side.drop_(self.embed(side.ids, side.positions, side.compute), self._site)
         steps = []
         for index, block in enumerate(self.blocks):
             x, step = block.train(x, side, recompute=index < recomputed)
@@ -64,14 +90,9 @@ class Tower:
             for step in reversed(steps):
                 step(grad)
             real = slice(side.packing.tokens)  # or a lazy optimizer updates the padding id's row
-            self._embedding.backward(ids[real], side.drop_(grad, self._site)[real])
+            self._embedding.backward(side.ids[real], side.drop_(grad, self._site)[real])
 
         return output, backward
-
-    @staticmethod
-    def _columns(tokens: Ids, packing: Packing) -> tuple[Tensor, Tensor]:
-        """Return the token id and the position of each row."""
-        return packing.column(tokens), packing.column(packing.position_of_token)
 
 
 class Transformer(Model):
@@ -87,51 +108,29 @@ class Transformer(Model):
         self.decoder = Tower(self, self.target_embedding, "decoder")
 
     def encode(self, sources: list[Ids], compute: Compute) -> EncoderOutput:
-        side = _side(sources, compute)
-        return EncoderOutput(self.encoder.infer(np.concatenate(sources), side), side.packing, None)
+        side, _ = self.encoder.side(sources, compute)
+        return EncoderOutput(self.encoder.infer(side), side.packing, None)
 
     def _infer(self, batch: Batch, compute: Compute) -> tuple[Tensor, Tensor]:
         encoded = self.encode(batch.sources, compute)
-        side = replace(_side(batch.targets, compute), encoded=encoded)
-        inputs, labels = _shifted(batch.targets, side.packing)
-        return self.decoder.infer(inputs, side), labels
+        side, labels = self.decoder.side(batch.targets, compute, encoded=encoded)
+        return self.decoder.infer(side), labels
 
     def _train(
         self, batch: Batch, compute: Compute, dropout: KeyedDropout | None, blocks: int, head: Head
     ) -> Tensor:
-        source = _with_dropout(_side(batch.sources, compute), batch, dropout)
-        states, encoder_backward = self.encoder.train(np.concatenate(batch.sources), source, blocks)
+        keyed = (dropout, batch.numbers) if dropout else None
+        source, _ = self.encoder.side(batch.sources, compute, keyed)
+        states, encoder_backward = self.encoder.train(source, blocks)
         states_grad = compute.arena.take(*states.shape).zero_()
         with compute.arena.frame():
-            target = _with_dropout(_side(batch.targets, compute), batch, dropout)
-            target = replace(target, encoded=EncoderOutput(states, source.packing, states_grad))
-            inputs, labels = _shifted(batch.targets, target.packing)
-            blocks -= len(self.encoder.blocks)
-            hidden, decoder_backward = self.decoder.train(inputs, target, blocks)
+            encoded = EncoderOutput(states, source.packing, states_grad)
+            target, labels = self.decoder.side(batch.targets, compute, keyed, encoded)
+            hidden, decoder_backward = self.decoder.train(target, blocks - len(self.encoder.blocks))
             losses = head(hidden, labels)
             decoder_backward(hidden)
         encoder_backward(states_grad)
         return losses
-
-
-def _side(sentences: list[Ids], compute: Compute) -> Side:
-    return Side(compute, Packing([len(sentence) for sentence in sentences], compute))
-
-
-def _with_dropout(side: Side, batch: Batch, dropout: KeyedDropout | None) -> Side:
-    """Return `side` with the dropout key of each row attached, if there is dropout."""
-    if dropout is None:
-        return side
-    packing = side.packing
-    sentences = packing.fill(batch.numbers[packing.sentence_of_token])
-    keys = dropout.token_keys(sentences, packing.fill(packing.position_of_token))
-    return replace(side, dropout=(dropout, keys))
-
-
-def _shifted(targets: list[Ids], packing: Packing) -> tuple[Ids, Tensor]:
-    """Return the decoder's inputs and labels. A sentence starts from the end token before it."""
-    labels = np.concatenate(targets)
-    return np.roll(labels, 1), packing.column(labels, IGNORE_INDEX)
 
 
 def _sinusoids(positions: int, dim: int) -> Tensor:

@@ -104,9 +104,13 @@ class _Linear(torch.autograd.Function):
         (x,), weight = ctx.saved_tensors, ctx.weight
         grad, rows = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
         left, right = (rows.T, grad) if ctx.flipped else (grad.T, rows)
-        weight_grad = None if ctx.how.adds else left @ right
-        if ctx.how.adds:
-            gradient_of(weight).addmm_(left, right)
+        weight_grad = None
+        if not ctx.how.adds:
+            weight_grad = left @ right
+        elif weight.grad is None:
+            weight.grad = left @ right
+        else:
+            weight.grad.addmm_(left, right)
         wants_x, _, wants_bias, *_ = ctx.needs_input_grad
         x_grad = (grad @ (weight.T if ctx.flipped else weight)).view(x.shape) if wants_x else None
         return x_grad, weight_grad, grad.sum(0) if wants_bias else None, None, None

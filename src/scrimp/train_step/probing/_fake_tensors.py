@@ -1,7 +1,8 @@
 """Running operations on fake (shape-only) tensors, to find the sizes of their results.
 
 A fake tensor here is an ordinary tensor on the real device, so any code accepts it. Its storage is
-a shared buffer of zeros that is never written, and on a CPU never becomes resident.
+a shared buffer of zeros that is never written, and on a CPU never becomes resident. On a GPU it
+is real memory, of the size of the largest tensor.
 """
 
 from typing import Any
@@ -42,11 +43,18 @@ class Shapes:
         return self._known[key]
 
 
-class FakeTensors:
-    """A factory of fake tensors that share one buffer of zeros."""
+class Outgrown(BaseException):
+    """A signal that a GPU's fake tensors need a larger buffer, with its bytes as the argument.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    The caller starts again, which frees the smaller one. No model catches a `BaseException`.
+    """
+
+
+class FakeTensors:
+    """A factory of fake tensors that share one buffer of zeros, of at least `least_bytes`."""
+
+    def __init__(self, device: torch.device, least_bytes: int = 0) -> None:
+        self._device, self._least_bytes = device, least_bytes
         self._zeros = torch.empty(0, dtype=torch.uint8, device=device)
         self._addresses: set[int] = set()
 
@@ -55,7 +63,7 @@ class FakeTensors:
         nbytes = template.untyped_storage().nbytes()
         tensor = torch.empty(0, dtype=template.dtype, device=self._device)
         if nbytes <= _LARGEST_REAL:
-            storage = self._zeros.new_zeros(nbytes).untyped_storage()
+            storage = self._new_zeros(nbytes).untyped_storage()
         else:
             storage = self._at_least(nbytes).untyped_storage()[:nbytes]
         return tensor.set_(storage, template.storage_offset(), template.shape, template.stride())
@@ -78,6 +86,9 @@ class FakeTensors:
                 return map_tensors(result, self.like)
         return func(*args, **kwargs)
 
+    def _new_zeros(self, nbytes: int) -> Tensor:
+        return torch.zeros(nbytes, dtype=torch.uint8, device=self._device)
+
     def _holds(self, values: object) -> bool:
         """Return whether any tensor in `values` is backed by the shared zeros."""
         return any(storage.data_ptr() in self._addresses for storage in storages(values))
@@ -87,8 +98,10 @@ class FakeTensors:
         if nbytes > len(self._zeros):
             if self._device.type == "cpu":
                 self._zeros = torch.frombuffer(untouched_zeros(nbytes), dtype=torch.uint8)
+            elif len(self._zeros):
+                raise Outgrown(nbytes)
             else:
-                self._zeros = self._zeros.new_zeros(nbytes)
+                self._zeros = self._new_zeros(max(nbytes, self._least_bytes))
             self._addresses.add(self._zeros.data_ptr())
         return self._zeros
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from scrimp.memory._devices import Device
-from scrimp.train_step.probing._fake_tensors import Shapes
+from scrimp.train_step.probing._fake_tensors import FakeTensors, Outgrown, Shapes
 from scrimp.train_step.probing._probe import Probe
 from scrimp.utils._pytree import batch_bytes, map_tensors
 
@@ -43,6 +43,7 @@ def optimizer_cost(optimizer: Optimizer, device: Device) -> OptimizerCost:
         history = optimizer.param_groups[0]["history_size"]
         return OptimizerCost((2 * history + 2) * sum(sizes), 8 * sum(sizes))
     probe = Probe(0, 0, device, Shapes())
+    probe.fakes = FakeTensors(device.torch, max(sizes, default=0))
     try:
         if not probe.sees_everything:
             raise NotImplementedError
@@ -50,7 +51,7 @@ def optimizer_cost(optimizer: Optimizer, device: Device) -> OptimizerCost:
         with warnings.catch_warnings(action="ignore"), probe.watch():
             for _ in range(2):  # only the second step starts with all the state allocated
                 type(optimizer).step(twin)
-    except Exception:  # it may need sparse gradients or a closure; assume Adam's memory
+    except (Exception, Outgrown):  # it may need sparse gradients or a closure; assume Adam
         return OptimizerCost(2 * sum(sizes), 3 * max(sizes, default=0))
     return OptimizerCost(held_bytes(twin), probe.cost_bytes - probe.live_bytes)
 

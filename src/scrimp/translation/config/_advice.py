@@ -78,7 +78,8 @@ def advice_lines(summary: dict[str, Any]) -> list[str]:
 
     everything = summary["advice"] + summary["alternatives"]
     lower = [advice for advice in everything if advice["minimum_bytes"] < summary["minimum_bytes"]]
-    lines = listed("Each of these lowers the minimum:", "minimum_bytes", lower)
+    lines = [] if summary["fits"] else [*summary["notes"]]
+    lines += listed("Each of these lowers the minimum:", "minimum_bytes", lower)
     if summary["no_streaming"]:
         lines.append(f"Offloading optimizer state would too, but {summary['no_streaming']}.")
     heading = (

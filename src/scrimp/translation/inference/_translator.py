@@ -192,7 +192,8 @@ class Translator:
         with self._busy, working_on(self._device, self._threads):
             lists = _HYPOTHESIS_BYTES * (search.n_best - 1) * max(map(len, lines))
             self._backend.make_room(search, self._held + max(0, lists - MIB))
-            return self._lines.search(lines, direction, search, first)
+            with self._device.limited_to(self.budget_bytes):
+                return self._lines.search(lines, direction, search, first)
 
 
 def translate_blocks(

@@ -74,7 +74,7 @@ class DataLoader:
 
         Back-translation is not prefetched, so it always uses the current weights.
         """
-        ranks, device = self._ranks, backend.device.torch
+        ranks = self._ranks
         packed = (
             [self._batch(index, step).to_bytes() for index in self._active(step)]
             for step in count(first_step)
@@ -93,7 +93,7 @@ class DataLoader:
                 found[objective.name] = Task(batch, direction, objective.weight.at(step))
             return found
 
-        with Prefetcher(packed, device, _AHEAD) if ranks.is_rank_zero else nullcontext() as ahead:
+        with Prefetcher(packed, "cpu", _AHEAD) if ranks.is_rank_zero else nullcontext() as ahead:
             yield (tasks(step, ahead) for step in count(first_step))
 
     def _active(self, step: int) -> list[int]:

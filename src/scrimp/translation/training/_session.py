@@ -82,7 +82,7 @@ def run_session(
             "budget_bytes": memory.budget_bytes,
             "predicted_peak_bytes": memory.predicted_peak_bytes,
         }
-        with deferred_interrupts() as stop:
+        with deferred_interrupts() as stop, device.limited_to(memory.budget_bytes):
             on_event(start)
             try:
                 limit = loop.run(stop)

@@ -4,6 +4,7 @@ import torch
 
 from scrimp.memory._devices import Device
 from scrimp.memory._sizes import Size, budget_bytes, budget_too_small
+from scrimp.memory._torch_build import build_advice
 from scrimp.models._architectures import build_model, footprint_of
 from scrimp.planner._plan import Plan
 from scrimp.planner._planner import plan_search
@@ -45,6 +46,7 @@ class NativeInference(NativeBackend):
         if not plan.fits:
             flags = "--n-best or --beam" if settings.n_best > 1 else "--beam"
             hints = [f"A smaller {flags} needs less."] * (beam > 1)
+            hints += build_advice(on_host=self._machine.is_host)
             subject = f"Translating with a beam of {beam}"
             raise budget_too_small(subject, plan.minimum_bytes, budget, *hints, flag=True)
         return plan

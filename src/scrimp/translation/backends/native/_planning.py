@@ -14,6 +14,7 @@ from scrimp.errors import InputError
 from scrimp.memory._devices import Device
 from scrimp.memory._offload import OffloadStorage
 from scrimp.memory._sizes import MIB, budget_too_small, where_it_goes
+from scrimp.memory._torch_build import build_advice
 from scrimp.models._architectures import build_model, footprint_of
 from scrimp.planner._plan import Plan
 from scrimp.planner._planner import plan_training
@@ -72,6 +73,7 @@ class NativePlanner:
             "streams": plan.offloads,
             "no_streaming": self._obstacle,
             "parts": plan.parts,
+            "notes": build_advice(on_host=self._device.is_host),
             "advice": [asdict(advice) for advice in lowering],
             "alternatives": [asdict(advice) for advice in found if advice not in lowering],
         }

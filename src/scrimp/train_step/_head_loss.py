@@ -1,0 +1,99 @@
+"""The cross-entropy of a model's output head, without its logits or a copy of its gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from scrimp.memory._profiles import PROFILES
+from scrimp.memory._sizes import MIB
+from scrimp.nn._cross_entropy import loss_and_gradients
+from scrimp.train_step.interception._in_place import gradient_of
+
+IGNORE_INDEX = -100
+_CPU_CHUNK_ROWS = 256, 128, 64  # use the first that the device profile allows, or else the last
+
+
+class HeadLoss:
+    """The summed cross-entropy of `head(hidden) + added_bias`, a chunk of rows at a time."""
+
+    def __init__(self, head: nn.Linear, added_bias: Tensor | None, smoothing: float) -> None:
+        self._head, self._added_bias, self._smoothing = head, added_bias, smoothing
+
+    def __call__(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Return the loss. If it requires a gradient, it has its value only after backward.
+
+        The loss and its gradients come from the same pass over the logits, and the gradients need
+        the scale that backward brings.
+        """
+        inputs = hidden, self._head.weight, self._head.bias
+        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+            return _Deferred.apply(self, targets, *inputs)  # type: ignore[no-any-return, no-untyped-call]
+        return self.compute(hidden, targets, None)[0]
+
+    @torch.no_grad()
+    def compute(
+        self, hidden: Tensor, targets: Tensor, scale: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the loss and, given its `scale`, the gradient of `hidden`. The head's is added."""
+        weight: Tensor = self._head.weight
+        bias: Tensor | None = self._head.bias
+        grads = [
+            gradient_of(each)
+            if scale is not None and each is not None and each.requires_grad
+            else None
+            for each in (weight, bias)
+        ]
+        if (added := self._added_bias) is not None:
+            bias = added if bias is None else bias + added
+        rows, targets = hidden.reshape(-1, hidden.shape[-1]), targets.flatten()
+        if hidden.is_cpu:  # rows with no label would be most of the work in a padded batch
+            order = torch.argsort(targets == IGNORE_INDEX, stable=True)[
+                : int(count_labels(targets))
+            ]
+            rows, targets = rows[order], targets[order]
+        else:  # the host would have to wait to learn which rows those are
+            rows = rows.clone()
+        inputs = rows, weight, bias, targets
+        loss = loss_and_gradients(
+            inputs, self._smoothing, scale, [rows, *grads], _budget(rows, weight)
+        )
+        if hidden.is_cpu and scale is not None:
+            rows = rows.new_zeros(hidden.shape[:-1].numel(), rows.shape[1]).index_copy_(
+                0, order, rows
+            )
+        return loss, rows
+
+
+class _Deferred(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: HeadLoss, targets: Tensor, hidden: Tensor, *head: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden, targets)
+        value = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
+        ctx.loss, ctx.value = loss, value.data
+        return value
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, targets = ctx.saved_tensors
+        value, grad = ctx.loss.compute(hidden, targets, scale)
+        ctx.value.copy_(value)
+        return None, None, grad.view(hidden.shape), None, None
+
+
+def count_labels(targets: Tensor) -> int | Tensor:
+    """Count the labels. On a GPU the result stays there, so that the host need not wait."""
+    count = (targets != IGNORE_INDEX).sum()
+    # Avoid `item`, which a probe treats as a sign of data-dependent sizes.
+    return int(count[None].tolist()[0]) if count.is_cpu else count
+
+
+def _budget(rows: Tensor, weight: Tensor) -> int:
+    """Return the bytes for one chunk of logits, and for what the loss needs besides."""
+    row = (4 if weight.element_size() == 4 else 8) * len(weight) + 16 * weight.shape[1]
+    chunk = max(PROFILES[rows.device.type].loss_bytes // row, _CPU_CHUNK_ROWS[-1])
+    if rows.is_cpu:
+        chunk = next(size for size in _CPU_CHUNK_ROWS if size <= chunk)
+    return (chunk + 8) * row + 64 * len(rows) + 2 * MIB * torch.get_num_threads()
