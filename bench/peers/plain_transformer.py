@@ -6,6 +6,7 @@ It has batches sorted by length, fused AdamW, and logits only for real tokens. T
 loses the biases and the inner dropouts that scrimp's model lacks.
 """
 
+import copy
 import math
 import sys
 from pathlib import Path
@@ -30,7 +31,9 @@ class Plain(nn.Module):
         spec = resolve(config).spec(config.vocab_size)
         self.table = nn.Embedding(spec.vocab_size, spec.dim)
         nn.init.normal_(self.table.weight, std=spec.dim**-0.5)
-        self.positions = torch.randn(spec.positions, spec.dim)  # their values cost no time
+        self.source_table = self.table if spec.tie_source else copy.deepcopy(self.table)
+        self.output_table = self.table if spec.tie_output else copy.deepcopy(self.table)
+        self.positions = nn.Buffer(torch.randn(spec.positions, spec.dim))  # any values will do
         self.dropout = nn.Dropout(config.dropout)
         self.body = nn.Transformer(
             spec.dim,
@@ -49,21 +52,21 @@ class Plain(nn.Module):
             elif isinstance(module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
                 module.dropout.p = 0.0
 
-    def embed(self, ids: Tensor) -> Tensor:
-        scaled = self.table(ids) * math.sqrt(self.table.embedding_dim)
+    def embed(self, table: nn.Embedding, ids: Tensor) -> Tensor:
+        scaled = table(ids) * math.sqrt(table.embedding_dim)
         return self.dropout(scaled + self.positions[: ids.shape[1]])
 
     def forward(self, source: Tensor, target: Tensor, smoothing: float) -> Tensor:
         hidden = self.body(
-            self.embed(source),
-            self.embed(F.pad(target[:, :-1], (1, 0), value=PAD)),
-            tgt_mask=self.body.generate_square_subsequent_mask(target.shape[1]),
+            self.embed(self.source_table, source),
+            self.embed(self.table, F.pad(target[:, :-1], (1, 0), value=PAD)),
+            tgt_mask=self.body.generate_square_subsequent_mask(target.shape[1], target.device),
             tgt_is_causal=True,
             src_key_padding_mask=source == PAD,
             memory_key_padding_mask=source == PAD,
         )
         real = target != PAD
-        logits = F.linear(hidden[real], self.table.weight)
+        logits = F.linear(hidden[real], self.output_table.weight)
         return F.cross_entropy(logits, target[real], label_smoothing=smoothing)
 
 
