@@ -1,5 +1,3 @@
-import sys
+from scrimp.cli._main import run
 
-from scrimp.cli import main
-
-sys.exit(main())
+run()

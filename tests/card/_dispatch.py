@@ -55,7 +55,7 @@ class CardMode(TorchDispatchMode):
             self._order(card.host, inputs, _written(func, args, kwargs))
         result = func(*args, **kwargs)
         known = [storage_of(tensor) for tensor in inputs]
-        for index, tensor in enumerate(_tensors(result)):
+        for index, tensor in enumerate(_tensors([result, [t for t in inputs if t.is_sparse]])):
             storage = storage_of(tensor)
             # An operation in place may give a sparse tensor new storage.
             is_new = tensor.is_sparse or not any(storage is each for each in known)

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from tests.card import stand_in
 from tests.card._state import Race
 
 pytestmark = pytest.mark.cuda
@@ -27,12 +26,12 @@ def test_it_counts_launches_copies_and_waits(card):
     assert counts == {"launches": 3, "copies to the card": 2, "waits": 2}
 
 
-def test_it_runs_out_of_memory_and_keeps_freed_memory_reserved():
-    with stand_in(capacity=304 * 2**20):
-        torch.empty(3 * 2**18, device="cuda")
-        assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) == (0, 3 * 2**20)
-        with pytest.raises(torch.OutOfMemoryError):
-            torch.empty(5 * 2**18, device="cuda")
+def test_it_runs_out_of_memory_and_keeps_freed_memory_reserved(card):
+    card.capacity = card.CONTEXT_BYTES + 4 * 2**20
+    torch.empty(3 * 2**18, device="cuda")
+    assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) == (0, 3 * 2**20)
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(5 * 2**18, device="cuda")
 
 
 def test_it_finds_a_race_between_streams(card):

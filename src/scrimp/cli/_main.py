@@ -12,8 +12,16 @@ from scrimp.cli._commands import app
 from scrimp.cli._console import ConsoleHandler, say
 from scrimp.cli._flags import normalised
 from scrimp.errors import BudgetTooSmall, InputError, ScrimpError
+from scrimp.memory._torch_build import skip_unloading
 
 _FAILED, _BAD_INPUT, _TOO_SMALL, _INTERRUPTED = 1, 2, 3, 130
+
+
+def run() -> None:
+    """Run the command line as the whole of this process."""
+    code = _FAILED
+    skip_unloading(lambda: code)
+    sys.exit(code := main())
 
 
 def main(argv: Sequence[str] | None = None) -> int:

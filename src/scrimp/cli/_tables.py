@@ -22,7 +22,7 @@ _PARTS = {
     "kernels": "what the matrix library compiles or keeps",
     "text": "the vocabulary, batch order and lines being read",
     "temporaries": "what kernels and threads allocate for themselves",
-    "start-up": "what learning the vocabulary or the lexicon needs beyond all that",
+    "start-up": "what learning the vocabulary or the lexicon, or ending, needs beyond that",
 }
 _DEMO_WORDS = 12
 

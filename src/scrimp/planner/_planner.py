@@ -36,7 +36,8 @@ class Machine:
     kernel_bytes: int  # cached for each matmul shape; 0 if nothing is cached
     threads: int
     is_host: bool
-    measured_bytes: int = 0  # the runtime before it was rounded
+    measured_bytes: int = 0  # the runtime before it was rounded up
+    exit_bytes: int = 0  # added to the runtime as the process ends
 
     @property
     def profile(self) -> DeviceProfile:
@@ -186,15 +187,16 @@ def _divide_budget(
     allowed = max(_KERNEL_SHARE * spare, spare - max(0, most - least))
     tiling = [t for t in tilings if kernels(t) - kernels(leanest) <= allowed][-1]
     spare -= kernels(tiling) - kernels(leanest)
+    other_peak = max(phase.earlier_peak, machine.runtime_bytes + machine.exit_bytes)
     return Plan(
         footprint=model,
         profile=machine.profile,
         tiling=tiling,
         budget_bytes=budget,
-        minimum_bytes=round_up(max(floor, phase.earlier_peak), MIB),
+        minimum_bytes=round_up(max(floor, other_peak), MIB),
         fixed_parts=parts | {"kernels": kernels(tiling)},
         workspace_bytes=max(least, min(least + spare, most)),
         smallest_workspace=least,
-        earlier_peak=phase.earlier_peak,
+        earlier_peak=other_peak,
         measured_runtime=machine.measured_bytes,
     )

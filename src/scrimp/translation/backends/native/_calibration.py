@@ -13,6 +13,7 @@ from scrimp.memory._arena import Arena
 from scrimp.memory._devices import Device
 from scrimp.memory._host import heap_bytes
 from scrimp.memory._sizes import KIB, MIB
+from scrimp.memory._torch_build import exit_bytes
 from scrimp.memory._workspace import workspace
 from scrimp.models._architectures import build_model, start_decoding
 from scrimp.models._spec import Spec
@@ -80,7 +81,8 @@ def calibrate(
     runtime = ranks.is_rank_zero and stable_estimate(
         name, held, step, earlier_runtime, for_later=for_later
     )
-    return Machine(ranks.broadcast(runtime), kernel, threads, device.is_host, held)
+    at_exit = exit_bytes() if device.is_host else 0
+    return Machine(ranks.broadcast(runtime), kernel, threads, device.is_host, held, at_exit)
 
 
 def _run_miniature(
