@@ -163,6 +163,7 @@ def _cuda(patch, card):
         "current_device": lambda: 0,
         "set_device": lambda device: None,
         "device": lambda device: nullcontext(),
+        "device_of": lambda tensor: nullcontext(),
         "get_device_capability": lambda device=None: (8, 0),
         "get_device_properties": lambda device=None: properties,
         "get_device_name": lambda device=None: properties.name,
@@ -180,10 +181,12 @@ def _cuda(patch, card):
         "current_stream": lambda device=None: card.stream,
         "stream": lambda stream: card.setting("stream", stream),
         # The card's operations draw from the CPU's generator.
+        "manual_seed": lambda seed: None,
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
     }.items():
         patch.setattr(torch.cuda, name, member)
+    patch.setattr(torch.backends.cudnn, "is_acceptable", lambda tensor: False)
 
 
 def _autocast(patch, card):
