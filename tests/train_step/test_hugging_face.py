@@ -30,12 +30,12 @@ MODELS = {
 }
 
 
-def build(name):
+def build(name, dropout=0.0):
     kind = getattr(hf, MODELS[name][0])
     config = kind.config_class(**SMALL, **MODELS[name][1])
     for key, value in config.to_dict().items():
         if "drop" in key and isinstance(value, float):
-            setattr(config, key, 0.0)
+            setattr(config, key, dropout)
     model = kind(config).train()
     if name == "bart":
         model.final_logits_bias.normal_()

@@ -321,7 +321,7 @@ def test_a_pass_on_fake_tensors_is_measured_like_a_real_one_and_changes_nothing(
 
     before, passes = (
         copy.deepcopy(model.state_dict()),
-        Passes(model, model, loss, get_device("cpu"), 2**40),
+        Passes(model, model, loss, get_device("cpu"), 2**40, trains=True),
     )
     passes.begin()
     real, *sized = (
@@ -338,7 +338,7 @@ def test_a_batch_that_costs_more_than_its_first_row_says_is_split_further(monkey
         wide = torch.ones(len(lengths), int(lengths.max()), 2)
         return model(wide).tanh().sum() / lengths.max(), len(lengths)
 
-    monkeypatch.setattr(_planning, "_GAPS", 1)
+    monkeypatch.setattr(_planning, "GAPS", 1)
     fixed = _planning.StepPlanner._fixed_parts
     monkeypatch.setattr(
         _planning.StepPlanner,

@@ -84,6 +84,13 @@ class Device:
     def set_random_state(self, state: list[torch.Tensor]) -> None:
         torch.set_rng_state(state[0])
 
+    def seed(self, seed: int) -> None:
+        """Seed each generator in `random_state`."""
+        torch.default_generator.manual_seed(seed)
+
+    def multiplies_in_tf32(self) -> bool:
+        return False
+
 
 class Cuda(Device):
     """One CUDA GPU. A budget counts the CUDA context and the memory that torch has reserved.
@@ -172,6 +179,14 @@ class Cuda(Device):
     def set_random_state(self, state: list[torch.Tensor]) -> None:
         super().set_random_state(state)
         torch.cuda.set_rng_state(state[1], self.torch)
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        with torch.cuda.device(self.torch):
+            torch.cuda.manual_seed(seed)
+
+    def multiplies_in_tf32(self) -> bool:
+        return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
     @cached_property
     def _side_stream(self) -> torch.cuda.Stream:

@@ -1,6 +1,6 @@
 """Dropout whose masks are a function of a key, and so are never stored."""
 
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -67,6 +67,6 @@ class KeyedDropout:
             return x.mul_(arena.cast(self.mask(token_keys, site, arena.take(*x.shape)), x.dtype))
 
 
-@cache
+@lru_cache(maxsize=4096)
 def _multiplier(site: int) -> int:
     return int(keyed_bits(Stream.DROPOUT_SITE, site).view(np.int64)[0]) | 1

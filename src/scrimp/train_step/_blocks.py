@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from scrimp.memory._sizes import MIB
-from scrimp.train_step._restoring import Buffers, replaced
+from scrimp.train_step.restoring._snapshot import buffers_of, replaced
 from scrimp.utils._pytree import map_tensors
 
 _LARGEST_BUFFER = MIB  # the largest that a block copies; larger ones are lookup tables and masks
@@ -160,7 +160,7 @@ def _checkpointed(
     """
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    before, is_first = Buffers(modules, _LARGEST_BUFFER), True
+    before, is_first = buffers_of(modules, _LARGEST_BUFFER), True
     # The first call may change a dict or a list that it is given.
     again = map_tensors([args, kwargs], lambda tensor: tensor)
 
@@ -169,12 +169,12 @@ def _checkpointed(
         if is_first:
             is_first = False
             return forward(*args, **kwargs)
-        after = Buffers(modules, _LARGEST_BUFFER)
-        before.restore_values()
+        after = buffers_of(modules, _LARGEST_BUFFER)
+        before.restore()
         try:
             return forward(*again[0], **again[1])
         finally:
-            after.restore_values()
+            after.restore()
 
     # Given the tensors, torch checks that they stay unchanged, and saves their GPU's random state.
     return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)

@@ -4,7 +4,7 @@ Nothing here imports transformers: a model is recognised by its behaviour.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, TypeGuard
 
@@ -15,10 +15,12 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from scrimp.errors import InputError
 from scrimp.train_step._head_loss import IGNORE_INDEX, HeadLoss, count_labels
-from scrimp.train_step._restoring import replaced
-from scrimp.train_step._rows import RowBatch
 from scrimp.train_step.interception._in_place import takes_gradient_in_place
+from scrimp.train_step.interception._reductions import Reductions
+from scrimp.train_step.restoring._hooks import watches_output
+from scrimp.train_step.restoring._snapshot import replaced
 
+MeanLoss = Callable[[Any, int | Tensor], Tensor]
 _CHECKED_TOKENS = 8
 
 
@@ -27,60 +29,59 @@ class _AtTheHead(BaseException):
 
 
 class HuggingFaceLoss:
-    """The default `loss=`, for a model that takes `labels` and returns their mean loss."""
+    """The default `loss=`, for a model that takes `labels` and returns their mean loss.
 
-    def __init__(self, model: Any) -> None:
-        if not hasattr(model, "config") or not hasattr(model, "get_output_embeddings"):
+    A plug-in may give the `mean_loss` of a batch and its count, to use in place of the model's own.
+    With `smoothing`, that is the label-smoothed cross-entropy, which can still be chunked. With
+    `count`, the summed loss is divided by what that returns for the batch.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        mean_loss: MeanLoss | None = None,
+        smoothing: float | None = None,
+        count: Callable[[Any], int | Tensor] | None = None,
+    ) -> None:
+        if not is_hugging_face(model):
             raise InputError(
                 f"{type(model).__name__} is not a Hugging Face model, so TrainStep needs loss=: a "
                 "function of (model, batch) that returns the summed loss and its count."
             )
-        self._model = model
+        self._model, self._smoothing, self._count = model, smoothing or 0.0, count
+        self.mean_loss = mean_loss or (lambda batch, _: model(**batch).loss)
         self._head: Any = model.get_output_embeddings()
-        # A causal language model predicts each label from the tokens before it.
-        generates = getattr(model, "can_generate", bool)()
-        self._shifted = generates and not getattr(model.config, "is_encoder_decoder", False)
+        self._around_head = [
+            m for m in model.modules() if any(c is self._head for c in m.modules())
+        ]
+        self._shifted = predicts_next_token(model)
+        # Whether the loss is plain cross-entropy of the head's logits, once that is known.
+        self._is_plain: bool | None = False if mean_loss and smoothing is None else None
         self.chunked = False
-        self.adds_up: bool | None = None  # whether the loss is additive over rows, once checked
+
+    def is_checked(self) -> bool:
+        """Set `chunked` for the next batch. Return False if that needs a call of `check` first."""
+        # The chunked loss never makes the logits, so a hook that wants them rules it out.
+        is_watched = any(map(watches_output, self._around_head))
+        self.chunked = bool(self._is_plain) and not is_watched
+        return is_watched or self._is_plain is not None
 
     def check(self, rows: Any) -> None:
-        """Set `chunked` and `adds_up` by running the model on a few tokens of one or two rows."""
+        """Find out whether the loss can be chunked, from a few tokens of a batch of two rows."""
         short = {**rows, "labels": _labels(rows).clamp(min=0)}
         if any(_is_tokens(value) for name, value in short.items() if "input_ids" in name):
             short |= {n: v[:, :_CHECKED_TOKENS].clone() for n, v in short.items() if _is_tokens(v)}
-        batch = RowBatch(short)
-        with torch.autocast(_labels(short).device.type, enabled=False):
-            self.chunked = self._is_plain_cross_entropy(batch.rows(slice(0, 1)))
-            if self.chunked or batch.count > 1:
-                self.adds_up = self.chunked or self._adds_up(batch)
+        if _is_tokens(labels := short["labels"]):
+            labels[1:, 3:] = IGNORE_INDEX  # or a mean over sentences would pass for one over tokens
+        with torch.autocast(labels.device.type, enabled=False):
+            self.chunked = self._is_plain = self._is_plain_cross_entropy(short)
 
-    def _adds_up(self, batch: RowBatch) -> bool:
-        """Return whether the summed loss is additive over two rows with different label counts."""
-        both, modes = dict(batch.rows(slice(0, 2))), {m: m.training for m in self._model.modules()}
-        if _is_tokens(labels := both["labels"]):
-            both["labels"] = labels.clone()
-            both["labels"][1, 2:] = IGNORE_INDEX
-        batch = RowBatch(both)
-        try:
-            with torch.no_grad():
-                self._model.eval()
-                spans = slice(0, 2), slice(0, 1), slice(1, 2)
-                whole, *parts = (float(self(None, batch.rows(span))[0]) for span in spans)
-        except (RuntimeError, ValueError, IndexError):
-            return False
-        finally:
-            for module, training in modes.items():
-                module.training = training
-        floats = (weight for weight in self._model.parameters() if weight.is_floating_point())
-        coarsest = max(torch.finfo(weight.dtype).eps for weight in floats)
-        return math.isclose(whole, sum(parts), rel_tol=max(1e-4, 3 * coarsest))
-
-    def _is_plain_cross_entropy(self, row: Any) -> bool:
+    def _is_plain_cross_entropy(self, rows: Any) -> bool:
         """Return whether the model's loss is plain cross-entropy of its head's logits.
 
         The head is made to return large random logits, as a soft cap would not affect small ones.
         """
-        labels, head = _labels(row), self._head
+        labels, head = _labels(rows), self._head
         if type(head) is not nn.Linear or not _is_tokens(labels):
             return False
         if any(w.requires_grad and not takes_gradient_in_place(w) for w in head.parameters()):
@@ -97,10 +98,13 @@ class HuggingFaceLoss:
             torch.enable_grad(),
             saved_tensors_hooks(lambda _: None, torch.as_tensor),  # there will be no backward
             replaced(head, "forward", large_logits),
+            Reductions() as reductions,
         ):
-            own = self._model(**row).loss
+            own = self._model(**rows).loss
             # If the loss has a gradient, some weight affects it other than through the head.
-            for shifted in () if own.requires_grad else (self._shifted, not self._shifted):
+            # Class weights and other ignored classes need not show in so few tokens.
+            is_other = own.requires_grad or reductions.treats_classes_apart
+            for shifted in () if is_other else (self._shifted, not self._shifted):
                 targets = _targets(labels, shifted).flatten()
                 plain = F.cross_entropy(
                     (logits if added is None else logits + added).flatten(0, 1), targets
@@ -121,19 +125,14 @@ class HuggingFaceLoss:
 
     def __call__(self, _: object, batch: Any) -> tuple[Tensor, int | Tensor]:
         labels = _labels(batch)
-        if labels.is_floating_point():
-            return self._model(**batch).loss * len(labels), len(labels)
-        targets = _targets(labels, self._shifted) if labels.dim() == 2 else labels
-        count = count_labels(targets)
-        if isinstance(count, int) and not count:
-            return torch.zeros(()), 0
+        count = count_terms(labels, shifted=self._shifted)
+        divisor = self._count(batch) if self._count else count
         if self.chunked:
-            return HeadLoss(self._head, self._added_bias(), 0.0)(
-                self._hidden(batch), targets
-            ), count
+            head = HeadLoss(self._head, self._added_bias(), self._smoothing)
+            return head(self._hidden(batch), _targets(labels, self._shifted)), divisor
         if isinstance(count, Tensor):  # the mean over no label is NaN, even when multiplied by 0
             batch = {**batch, "labels": labels * (count > 0)}
-        return self._model(**batch).loss.float() * count, count
+        return self.mean_loss(batch, count).float() * count, divisor
 
     def _hidden(self, batch: Any) -> Tensor:
         """Run the model as far as its output head, and return the head's input."""
@@ -151,6 +150,23 @@ class HuggingFaceLoss:
         """Return the constant that BART and its relatives add to the head's logits, if any."""
         bias = getattr(self._model, "final_logits_bias", None)
         return bias.view(-1) if isinstance(bias, Tensor) and not bias.requires_grad else None
+
+
+def is_hugging_face(model: object) -> bool:
+    return hasattr(model, "config") and hasattr(model, "get_output_embeddings")
+
+
+def predicts_next_token(model: Any) -> bool:
+    """Return whether this is a causal language model, which shifts its labels by one."""
+    generates = getattr(model, "can_generate", bool)()
+    return bool(generates) and not getattr(model.config, "is_encoder_decoder", False)
+
+
+def count_terms(labels: Tensor, *, shifted: bool) -> int | Tensor:
+    """Return the number of terms that a model's loss averages over."""
+    if labels.is_floating_point():
+        return len(labels)
+    return count_labels(_targets(labels, shifted) if labels.dim() == 2 else labels)
 
 
 def without_cache(model: nn.Module) -> AbstractContextManager[object]:

@@ -3,9 +3,9 @@
 import gc
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,80 +17,121 @@ from scrimp.memory._sizes import MIB
 from scrimp.memory._workspace import workspace
 from scrimp.train_step._blocks import checkpointing, checkpointing_levels
 from scrimp.train_step._choosing import Choice, Cost
-from scrimp.train_step._hugging_face import every_layer
-from scrimp.train_step._restoring import Snapshot
-from scrimp.train_step._rows import RowBatch
+from scrimp.train_step._hugging_face import HuggingFaceLoss, every_layer
+from scrimp.train_step._rows import RowBatch, copy_of
 from scrimp.train_step.interception._calls import BATCH_NORM, Calls, CannotSplit, Traits
 from scrimp.train_step.interception._dropout import UNSPLIT_COST
+from scrimp.train_step.interception._keyed_dropout import RowDropout
+from scrimp.train_step.interception._noise import Noise
 from scrimp.train_step.probing._fake_tensors import FakeTensors, Outgrown, Shapes
 from scrimp.train_step.probing._pressure import Check, MemoryChecks, make_room
 from scrimp.train_step.probing._probe import OutOfRoom, Probe
-from scrimp.utils._pytree import map_tensors
+from scrimp.train_step.restoring._hooks import global_hooks
+from scrimp.train_step.restoring._snapshot import Snapshot, replaced
+from scrimp.utils._pytree import batch_bytes
 
-Loss = Callable[[Any, Any], tuple[Tensor, Any]]
-Sums = tuple[Tensor, Tensor | float]  # a summed loss and its count, which may still be on a GPU
-
+Loss = Callable[[Any, Any], tuple[Any, ...]]
+_Found = TypeVar("_Found")
+GAPS = 1.1  # bytes that the allocator holds for each byte of tensors
 _SMALL = 16 * MIB  # allowed even over budget, so that the reported minimum is accurate
 
 
+class Result(NamedTuple):
+    """What a pass gives. A loss function returns the first two, and a plug-in's all three."""
+
+    loss: Tensor  # summed
+    terms: Tensor | float  # in that sum; on a GPU the count may stay there
+    output: Any = None
+
+
+class Pass(NamedTuple):
+    """One pass over some rows of a batch."""
+
+    batch: RowBatch
+    span: slice
+    level: int  # of activation checkpointing
+    averages: bool = False  # whether it takes the gradient of the mean loss, and not of the sum
+    is_trial: bool = False  # whether its gradients must not reach the batch's own tensors
+    without_dropout: bool = False
+    stream: int | None = None  # see `Noise`
+
+    @property
+    def rows(self) -> range:
+        return range(self.span.start, self.span.stop)
+
+
 class Passes:
-    """The runner of a model's forward and backward passes.
+    """The runner of a model's forward passes and, if it `trains`, its backward passes.
 
     `model` is what the loss function receives, and `module` is that model without any wrapper.
     """
 
     def __init__(
-        self, model: nn.Module, module: nn.Module, loss: Loss, device: Device, budget: int
+        self,
+        model: nn.Module,
+        module: nn.Module,
+        loss: Loss,
+        device: Device,
+        budget: int,
+        *,
+        trains: bool,
     ) -> None:
-        self._budget, self.ceiling = budget, budget - device.profile.reserve_bytes
-        self._model, self._module, self._loss, self._device = model, module, loss, device
-        self.levels = checkpointing_levels(module)
+        self.module, self.device, self.trains = module, device, trains
+        self.budget, self.ceiling = budget, budget - device.profile.reserve_bytes
+        self._model, self._loss = model, loss
+        self.levels = checkpointing_levels(module) if trains else [()]
         self._shapes = Shapes()
         self.traits = Traits()
+        self.dropout_key: tuple[int, ...] | None = None
         self.last_fault = ""  # the error of the last pass that could not be measured
         self.has_run = False  # whether a pass ran without fake tensors, and so loaded its kernels
+        self.output_bytes = 0  # the most that `Result.output` was seen to hold for one row
 
     def begin(self) -> None:
         """Save the state that `undo` restores."""
-        self.snapshot = Snapshot(self._module, self._device)
+        loss = self._loss.mean_loss if isinstance(self._loss, HuggingFaceLoss) else self._loss
+        self.snapshot = Snapshot(self.module, [loss, *global_hooks()], self.device)
 
     def undo(self) -> None:
         """Restore the state that `begin` saved, and release cached memory."""
         self.snapshot.restore()
         torch.clear_autocast_cache()  # this cache and the workspace may hold fake tensors
-        workspace(self._device.torch).release()
-        self._device.release_cached()
+        workspace(self.device.torch).release()
+        self.device.release_cached()
+
+    def trained_weights(self) -> list[Tensor]:
+        return [w for w in self.module.parameters() if w.requires_grad] if self.trains else []
 
     @contextmanager
     def trying(self) -> Iterator[None]:
         """Run a small experiment and then undo it. Raise `OutOfRoom` if it would not fit."""
-        room = max(_SMALL, self.ceiling - self._device.held_bytes())
+        self.device.release_cached()
+        room = max(_SMALL, int((self.ceiling - self.device.held_bytes()) / GAPS))
         try:
-            with Probe(room, self.ceiling, self._device, self._shapes, strict=True).watch():
+            with Probe(room, self.ceiling, self.device, self._shapes, strict=True).watch():
                 yield
         finally:
+            for weight in self.trained_weights():
+                weight.grad = None
             self.undo()
 
-    def run(self, batch: RowBatch, span: slice, choice: Choice, room: int | None = None) -> Sums:
-        """Accumulate the gradients of a micro-batch's summed loss, and return the loss and count.
+    def forward_only(self, wanted: bool) -> AbstractContextManager[None]:
+        """Return a context in which passes compute no gradients, if that is `wanted`."""
+        return replaced(self, "trains", self.trains and not wanted)
 
-        A whole batch gets the gradients of its mean loss instead, exactly as in a plain loop.
-
-        If `room` is given, raise `OutOfRoom` instead of allocating more than that many bytes.
-        """
-        if span.start:  # buffers that a pass changes, as in spectral norm, change once an update
-            self.snapshot.buffers.restore_values()
-        with _blaming_the_split(batch, span.stop - span.start):
-            if not self._device.is_host:  # the GPU's allocator keeps to the budget by itself
-                with self._device.limited_to(self._budget):
-                    return self._run(batch, span, choice.level, lambda: None)
+    def run(self, how: Pass, choice: Choice, room: int | None = None) -> Result:
+        """Run a planned pass. If `room` is given, raise `OutOfRoom` instead of allocating more."""
+        with blaming_the_split(how):
+            if not self.device.is_host:  # the GPU's allocator keeps to the budget by itself
+                with self.device.limited_to(self.budget):
+                    return self.execute(how)
             if room is None:
-                check = partial(make_room, self._device, choice.burst * choice.nbytes, self.ceiling)
+                check = partial(make_room, self.device, choice.burst * choice.nbytes, self.ceiling)
                 check()
-                return self._run(batch, span, choice.level, check)
-            probe = Probe(room, self.ceiling, self._device, self._shapes, strict=True)
+                return self.execute(how, check)
+            probe = Probe(room, self.ceiling, self.device, self._shapes, strict=True)
             with probe.watch():
-                return self._run(batch, span, choice.level, probe.mark)
+                return self.execute(how, probe.mark)
 
     def measure(self, batch: RowBatch, rows: int, level: int, room: int, *, exact: bool) -> Cost:
         """Return the cost of a pass over the first `rows` rows, and undo the pass's effects.
@@ -98,91 +139,115 @@ class Passes:
         Both the cost and `room` exclude the gradients. Unless `exact`, a cost above `room` may come
         back as infinite.
         """
-        # A GPU's fake tensors take some memory, so a pass there is either all real or all fake.
-        strict = not self._device.is_host
-        fake_bytes = max((w.nbytes for w in self._module.parameters()), default=0)
+        how = Pass(batch, slice(0, rows), level, is_trial=True)
+        return self.probed(partial(self._measure, how), room, exact=exact) or Cost(math.inf)
+
+    def probed(self, work: Callable[[Probe], _Found], room: int, *, exact: bool) -> _Found | None:
+        """Call `work` with a probe of `room` bytes, and undo its effects.
+
+        A GPU's fake tensors take some memory, so work there is either all real or all fake. If it
+        does not fit and need not be `exact`, the result is None.
+        """
+        fake_bytes = max((weight.nbytes for weight in self.module.parameters()), default=0)
         while True:
-            probe = Probe(
-                room, self.ceiling, self._device, self._shapes, strict=strict and room > 0
-            )
-            probe.fakes = FakeTensors(self._device.torch, fake_bytes)
+            strict = room > 0 and not self.device.is_host
+            probe = Probe(room, self.ceiling, self.device, self._shapes, strict=strict)
+            probe.fakes = FakeTensors(self.device.torch, fake_bytes)
             try:
-                return self._measure(batch, rows, level, probe)
+                return work(probe)
             except Outgrown as signal:
                 (fake_bytes,) = signal.args
             except OutOfRoom:
                 if not exact:
-                    return Cost(math.inf)
+                    return None
                 room = 0
-            del probe
+            finally:
+                del probe
+                self.undo()
             gc.collect()  # an abandoned pass leaves cycles that hold its tensors
-            self._device.release_cached()
+            self.device.release_cached()
 
-    def _measure(self, batch: RowBatch, rows: int, level: int, probe: Probe) -> Cost:
-        with _blaming_the_split(batch, rows), self._measuring(probe) as weights:
-            try:
-                with every_layer(self._module), probe.watch():
-                    self._run(batch, slice(0, rows), level, probe.mark, measuring=True)
-            except OutOfRoom:
-                raise
-            except Exception as error:
-                if not (level or probe.is_fake or is_out_of_memory(error)):
-                    raise
-                self.last_fault = _described(error)
-                return Cost(math.inf)
+    def on_device(self, rows: Any, *, detach: bool = True) -> Any:
+        """Return a copy of `rows` on the device, which the loss function may change."""
+
+        def copy(tensor: Tensor) -> Tensor:
+            if detach and tensor.requires_grad:
+                tensor = tensor.detach().requires_grad_()
+            if tensor.device == self.device.torch:
+                return tensor.clone()
+            if self.device.is_host:
+                return tensor
+            if tensor.is_cpu and tensor.layout == torch.strided:  # so that the host need not wait
+                tensor = tensor.contiguous().pin_memory()
+            return tensor.to(self.device.torch, non_blocking=True)
+
+        return copy_of(rows, copy)
+
+    def execute(self, how: Pass, check: Check = lambda: None) -> Result:
+        """Run a pass, calling `check` every few MiB, and add its gradients to the weights'."""
+        keyed = self.dropout_key and RowDropout(self.dropout_key, how.rows)
+        noise = (
+            Noise(self.device, keyed=keyed)
+            if keyed
+            else Noise(self.device, how.without_dropout, how.stream)
+        )
+        calls = Calls(
+            self.traits, MemoryChecks(check), noise, is_split=len(how.rows) < how.batch.count
+        )
+        with (
+            torch.set_grad_enabled(self.trains),
+            noise.applied_to(self.module),
+            checkpointing(self.levels[how.level]),
+            calls,
+        ):
+            rows = self.on_device(how.batch.rows(how.span), detach=how.is_trial)
+            loss, terms, output = _checked(self._loss(self._model, rows))
+            # A mean over nothing is NaN, and so is that mean times its count.
+            is_void = isinstance(terms, float) and not terms and not loss.isfinite().all()
+            if self.trains and loss.requires_grad and not is_void:
+                scale = torch.ones_like(loss) / (divisor(terms) if how.averages else 1)
+                # `loss.backward()` would suspend `calls`, which any recomputation has to see again.
+                with torch.autocast(self.device.torch.type, enabled=False):
+                    torch.autograd.backward([get_gradient_edge(loss)], [scale])
+        loss = loss.detach().reshape(()).double()
+        if isinstance(terms, Tensor):
+            loss = loss.masked_fill(loss.isnan() & (terms == 0), 0)
+        return Result(torch.zeros_like(loss) if is_void else loss, terms, output)
+
+    def _measure(self, how: Pass, probe: Probe) -> Cost:
+        weights = self.trained_weights()
+        try:
+            for weight in weights:  # as every micro-batch but the first finds them
+                weight.grad = (probe.fakes.twin if probe.is_fake else torch.zeros_like)(weight)
+            with blaming_the_split(how):
+                try:
+                    with every_layer(self.module), probe.watch():
+                        output_bytes = batch_bytes(self.execute(how, probe.mark).output)
+                except Exception as error:
+                    is_expected = how.level or probe.is_fake or is_out_of_memory(error)
+                    if not is_expected or isinstance(error, OutOfRoom):
+                        raise
+                    self.last_fault = described(error)
+                    return Cost(math.inf)
+        finally:
+            for weight in weights:
+                weight.grad = None
         # Scripted BatchNorm shows only in its operations, which instance norm also uses.
-        if probe.takes_statistics and rows < batch.count and not self.traits.has_instance_norm:
+        is_split = len(how.rows) < how.batch.count
+        if probe.takes_statistics and is_split and not self.traits.has_instance_norm:
             raise CannotSplit(BATCH_NORM)
         self.traits.depends_on_values |= probe.depends_on_values
         self.has_run |= not probe.is_fake
-        per_operation, per_weight = self._device.profile.pass_flops
+        self.output_bytes = max(self.output_bytes, output_bytes // len(how.rows))
+        per_operation, per_weight = self.device.profile.pass_flops
         fixed = per_operation * probe.operations + per_weight * sum(w.numel() for w in weights)
         burst = min(1, probe.burst_bytes / max(1, probe.cost_bytes)) if probe.sees_everything else 1
         unsplit = UNSPLIT_COST if self.traits.has_dropout else 1
         return Cost(probe.cost_bytes, burst, probe.flops, fixed, unsplit)
 
-    def on_device(self, rows: Any) -> Any:
-        if self._device.is_host:
-            return rows
-        return map_tensors(rows, lambda tensor: _sent(tensor, self._device.torch))
-
-    def _run(
-        self, batch: RowBatch, span: slice, level: int, check: Check, *, measuring: bool = False
-    ) -> Sums:
-        is_split = span.stop - span.start < batch.count
-        calls = Calls(self.traits, MemoryChecks(check), is_split=is_split)
-        with torch.enable_grad(), checkpointing(self.levels[level]), calls:
-            loss, count = _checked(self._loss(self._model, self.on_device(batch.rows(span))))
-            # A mean over nothing is NaN, and so is that mean times its count.
-            is_void = isinstance(count, float) and not count and not loss.isfinite().all()
-            if loss.requires_grad and (measuring or not is_void):
-                scale = (
-                    torch.ones_like(loss) if is_split else torch.ones_like(loss) / divisor(count)
-                )
-                # `loss.backward()` would suspend `calls`, which any recomputation has to see again.
-                with torch.autocast(self._device.torch.type, enabled=False):
-                    torch.autograd.backward([get_gradient_edge(loss)], [scale])
-        loss = loss.detach().reshape(()).double()
-        if isinstance(count, Tensor):
-            return loss.masked_fill(loss.isnan() & (count == 0), 0), count
-        return torch.zeros_like(loss) if is_void else loss, count
-
-    @contextmanager
-    def _measuring(self, probe: Probe) -> Iterator[list[Tensor]]:
-        """Preallocate gradients, as every micro-batch but the first finds them; undo on exit."""
-        weights: list[Tensor] = [w for w in self._module.parameters() if w.requires_grad]
-        for weight in weights:
-            weight.grad = (probe.fakes.twin if probe.is_fake else torch.zeros_like)(weight)
-        try:
-            yield weights
-        finally:
-            for weight in weights:
-                weight.grad = None
-            self.undo()
-
 
 @contextmanager
-def _blaming_the_split(batch: RowBatch, rows: int) -> Iterator[None]:
+def blaming_the_split(how: Pass) -> Iterator[None]:
     """Turn an error in a pass over part of a batch into `CannotSplit`.
 
     Code that works on a whole batch may fail on part of it, as `squeeze()` does on one row.
@@ -190,9 +255,10 @@ def _blaming_the_split(batch: RowBatch, rows: int) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if rows == batch.count or isinstance(error, ScrimpError) or is_out_of_memory(error):
+        rows = len(how.rows)
+        if rows == how.batch.count or isinstance(error, ScrimpError) or is_out_of_memory(error):
             raise
-        raise CannotSplit(f"a pass over {rows} of its rows fails ({_described(error)})") from None
+        raise CannotSplit(f"a pass over {rows} of its rows fails ({described(error)})") from None
 
 
 def divisor(count: Tensor | float) -> Tensor | float:
@@ -200,28 +266,21 @@ def divisor(count: Tensor | float) -> Tensor | float:
     return count + (count == 0)
 
 
-def _sent(tensor: Tensor, where: torch.device) -> Tensor:
-    """Move a tensor to a GPU without making the host wait."""
-    if tensor.is_cpu and tensor.layout == torch.strided:
-        tensor = tensor.contiguous().pin_memory()
-    return tensor.to(where, non_blocking=True)
-
-
-def _described(error: Exception) -> str:
+def described(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
 
 
-def _checked(result: Any) -> Sums:
-    """Validate the result of the user's loss function, and return its loss and count."""
-    if isinstance(result, tuple | list) and len(result) == 2:
-        loss, count = result
+def _checked(result: Any) -> Result:
+    """Validate what a loss function returned."""
+    if isinstance(result, Result) or (isinstance(result, tuple | list) and len(result) == 2):
+        loss, count, output = Result(*result)
         if isinstance(loss, Tensor) and loss.numel() == 1:
             if isinstance(count, Tensor) and count.is_cuda and count.numel() == 1:
-                return loss, count.detach().reshape(()).double()
+                return Result(loss, count.detach().reshape(()).double(), output)
             # Avoid `item`, which a probe treats as a sign of data-dependent sizes.
-            count = count.tolist() if hasattr(count, "tolist") else count
-            if isinstance(count, int | float) and count >= 0:
-                return loss, float(count)
+            number = count.tolist() if hasattr(count, "tolist") else count
+            if isinstance(number, int | float) and number >= 0:
+                return Result(loss, float(number), output)
     raise InputError(
         "loss= must return the loss summed over the micro-batch, and how many terms that sum has, "
         'as in: F.cross_entropy(model(x), y, reduction="sum"), len(y)'

@@ -6,22 +6,19 @@ from functools import partial
 from itertools import accumulate
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from scrimp.distributed._launch import even_split
 from scrimp.errors import BudgetTooSmall, ScrimpError
-from scrimp.memory._devices import Device
 from scrimp.memory._sizes import MIB, budget_too_small, format_size, round_up, where_it_goes
 from scrimp.memory._torch_build import build_advice
 from scrimp.memory._workspace import workspace
 from scrimp.planner._estimates import stable_estimate
 from scrimp.train_step._choosing import Choice, Cost, choose
-from scrimp.train_step._passes import Passes
+from scrimp.train_step._passes import GAPS, Passes
 from scrimp.train_step._rows import RowBatch, RowShape
 from scrimp.train_step.probing._optimizer_cost import held_bytes, optimizer_cost, trained_by
 
-_GAPS = 1.1  # bytes that the allocator holds for each byte of tensors
 _STEP = 16 * MIB  # the size of the process is rounded up to a multiple of this
 _CLOSE_ENOUGH = 0.75  # a shape at least this share of a measured shape's size reuses its costs
 _MOST_SHAPES = 256
@@ -67,16 +64,16 @@ class StepPlan:
 class StepPlanner:
     """A planner of micro-batches and checkpointing levels that caches the costs it measures."""
 
-    def __init__(
-        self, module: nn.Module, optimizer: Optimizer, passes: Passes, device: Device, budget: int
-    ) -> None:
-        self._module, self._optimizer, self._passes = module, optimizer, passes
-        self._device, self._budget = device, budget
+    def __init__(self, passes: Passes, optimizer: Optimizer | None) -> None:
+        self._module, self._optimizer, self._passes = passes.module, optimizer, passes
+        self._device, self._budget = passes.device, passes.budget
         self._setting: object = None
         self._costs: dict[RowShape, dict[_Key, Cost]] = {}
         self._state_bytes = self._step_bytes = 0  # the optimizer's predicted memory
         self._runtime: int | None = None
         self._measured_since = True  # whether a pass was measured since the runtime was
+        self.kept_rows = 0  # how many rows' outputs the caller needs room for
+        self.checks_two_rows = False  # whether the check of a split needs room for two whole rows
         self.caution = 1.0  # a safety factor, raised when an allocation fails despite the plan
 
     def plan(
@@ -90,7 +87,7 @@ class StepPlanner:
             self._choose(batch, 2**62, splittable=not reason)  # a small pass loads the kernels
         parts = self._fixed_parts()
         while True:  # measuring may load more kernels, and so leave less room
-            room = int((self._budget - sum(parts.values())) / _GAPS / self.caution)
+            room = int((self._budget - sum(parts.values())) / GAPS / self.caution)
             choice = self._choose(batch, room, splittable=not reason)
             before, parts = parts, self._fixed_parts()
             if parts == before:
@@ -100,7 +97,10 @@ class StepPlanner:
                 f"No pass over this batch fits in {format_size(self._budget)}, and a pass on "
                 f"fake tensors failed ({self._passes.last_fault}). Try a larger budget."
             )
-        working = max(choice.nbytes * _GAPS * self.caution, self._step_bytes)
+        working = max(choice.nbytes * GAPS * self.caution, self._step_bytes)
+        if self.checks_two_rows and not reason and choice.micro_batches == batch.count > 1:
+            unborn = parts["optimizer"] - self._held_state_bytes()  # the check comes before it
+            working = max(working, 2 * choice.nbytes * GAPS - unborn)
         parts["working"] = math.ceil(working)
         if sum(parts.values()) > self._budget:
             raise self._refusal(parts, reason)
@@ -108,21 +108,24 @@ class StepPlanner:
         sizes = tuple(even_split(batch.count, choice.micro_batches))
         return StepPlan(sizes, blocks, chunked_loss, reason, self._budget, parts), choice, room
 
-    def follow_changes(self) -> bool:
+    def follow_changes(self, chunked_loss: bool) -> bool:
         """Clear the cached costs if the training setup has changed, and return whether it has.
 
-        The setup is the modules' modes, the weights' dtypes, which weights train, and autocast.
+        The setup is the modules' modes, the weights' dtypes, which weights train, autocast, and
+        whether the loss is chunked.
         """
         kind = self._device.torch.type
         setting = (
             [module.training for module in self._module.modules()],
             [(weight.requires_grad, weight.dtype) for weight in self._module.parameters()],
-            len(trained_by(self._optimizer)),
+            self._optimizer and len(trained_by(self._optimizer)),
+            chunked_loss,
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
         )
         if changed := setting != self._setting:
             self._setting = setting
-            self._state_bytes, self._step_bytes = optimizer_cost(self._optimizer, self._device)
+            if self._optimizer and self._passes.trains:
+                self._state_bytes, self._step_bytes = optimizer_cost(self._optimizer, self._device)
             self._costs.clear()
             for weight in self._module.parameters() if self._device.is_host else ():
                 weight.detach().sum()  # a memory-mapped weight is not resident until it is read
@@ -130,7 +133,7 @@ class StepPlanner:
 
     def _fixed_parts(self) -> dict[str, int]:
         """Return the bytes of the parts whose size does not depend on the batch."""
-        kind, state = self._device.torch.type, held_bytes(self._optimizer)
+        kind, state = self._device.torch.type, self._held_state_bytes()
         weights = sum(weight.nbytes for weight in self._module.parameters())
         # Measuring a GPU is slow. If the process grows there, an allocation fails, and that
         # raises `caution`.
@@ -146,13 +149,18 @@ class StepPlanner:
             "gradients": self._gradient_bytes(),
             "optimizer": max(state, self._state_bytes),
             "reserve": self._budget - self._passes.ceiling,
-        }
+        } | (
+            {"outputs": outputs} if (outputs := self.kept_rows * self._passes.output_bytes) else {}
+        )
+
+    def _held_state_bytes(self) -> int:
+        return held_bytes(self._optimizer) if self._optimizer else 0
 
     def _first_use_bytes(self) -> int:
         return 0 if self._passes.has_run else self._device.profile.first_use_bytes
 
     def _gradient_bytes(self) -> int:
-        return sum(w.nbytes for w in self._module.parameters() if w.requires_grad)
+        return sum(weight.nbytes for weight in self._passes.trained_weights())
 
     def _choose(self, batch: RowBatch, room: int, *, splittable: bool) -> Choice:
         """Choose how to run the batch in `room` bytes, measuring costs that are not cached."""
@@ -165,7 +173,7 @@ class StepPlanner:
                 self._device.release_cached()
                 free = self._passes.ceiling - self._device.held_bytes()
                 first_use = self._first_use_bytes()
-                free = int((free - first_use - self._gradient_bytes()) / _GAPS)
+                free = int((free - first_use - self._gradient_bytes()) / GAPS)
                 # An unsplit batch takes as long as an update, so try fake tensors first.
                 cost = None if splittable else run(0)
                 if cost is None or not min(free, room + first_use) < cost.nbytes < math.inf:
@@ -188,14 +196,17 @@ class StepPlanner:
             del self._costs[next(iter(self._costs))]
         return self._costs.setdefault(shape, {})
 
+    def forget_costs(self) -> None:
+        self._costs.clear()
+
     def _refusal(self, parts: dict[str, int], unsplittable: str | None) -> BudgetTooSmall:
-        """Clear the cached costs, and return the error that states the minimum budget."""
+        """Return the error that states the minimum budget."""
         # Another process, or this one after more work, may round the other way.
         minimum = round_up(sum(parts.values()) + 2 * _STEP, MIB)
         notes = [f"The batch is not split, because {unsplittable}."] if unsplittable else []
         notes += build_advice(on_host=self._device.is_host)
-        self._costs.clear()
-        return budget_too_small("This update", minimum, self._budget, where_it_goes(parts), *notes)
+        subject = "This update" if self._passes.trains else "Evaluating this batch"
+        return budget_too_small(subject, minimum, self._budget, where_it_goes(parts), *notes)
 
 
 def _barely_covers(larger: RowShape, shape: RowShape) -> bool:

@@ -23,6 +23,7 @@ class Replicas:
     def __init__(self, model: nn.Module) -> None:
         self._wrapper: Any = model if isinstance(model, DistributedDataParallel) else None
         self.module: nn.Module = self._wrapper.module if self._wrapper else model
+        self.rank = dist.get_rank(self._wrapper.process_group) if self._wrapper else 0
         if self._wrapper and any(isinstance(m, nn.SyncBatchNorm) for m in model.modules()):
             raise InputError(
                 "SyncBatchNorm talks to the other ranks in every pass, and TrainStep's ranks make "

@@ -1,13 +1,15 @@
 """Splitting a user's batch by rows."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from scrimp.errors import InputError
-from scrimp.utils._pytree import map_leaves
+from scrimp.utils._pytree import map_leaves, map_tensors
 
 RowShape = tuple[tuple[int, ...], ...]  # each tensor's shape, without the batch dimension
 
@@ -20,7 +22,7 @@ class RowBatch:
     """
 
     def __init__(self, batch: Any) -> None:
-        self._batch = batch
+        self.batch = batch
         leaves: list[Any] = []
         map_leaves(batch, leaves.append, _is_leaf)
         arrays = [leaf.data if isinstance(leaf, PackedSequence) else leaf for leaf in leaves]
@@ -30,6 +32,7 @@ class RowBatch:
                 f"This batch, a {type(batch).__name__}, holds no tensor with rows. Give a tensor, "
                 "or a tuple or dict of tensors, with the batch dimension first."
             )
+        self.leaves = leaves
         heights = sorted({shape[0] for shape in shapes} - {1}) or [1]
         self.count = heights[-1]
         self.unsplittable: str | None = None  # why the batch cannot be split, if it cannot
@@ -39,15 +42,52 @@ class RowBatch:
             self.unsplittable = f"its tensors differ in their first dimension: {heights}"
         self.row_shape: RowShape = tuple(s if self.unsplittable else s[1:] for s in shapes)
 
-    def rows(self, span: slice) -> Any:
-        """Return the micro-batch of the rows in `span`, with the same structure as the batch."""
-        if span.stop - span.start == self.count:
-            return self._batch
+    def rows(self, which: slice | Sequence[int]) -> Any:
+        """Return some rows, with the same structure as the batch."""
+        if isinstance(which, slice) and which.stop - which.start == self.count:
+            return self.batch
 
-        def split(leaf: Any) -> Any:
-            return leaf[span] if getattr(leaf, "ndim", 1) and len(leaf) == self.count else leaf
+        def select(leaf: Any) -> Any:
+            if not getattr(leaf, "ndim", 1) or len(leaf) != self.count:
+                return leaf
+            if isinstance(which, slice) or hasattr(leaf, "ndim"):
+                return leaf[which]
+            return type(leaf)(leaf[row] for row in which)
 
-        return map_leaves(self._batch, split, _is_leaf)
+        return map_leaves(self.batch, select, _is_leaf)
+
+    def map(self, change: Callable[[Any], Any]) -> "RowBatch":
+        """Return the batch with each tensor, array and list of plain values changed."""
+        return RowBatch(map_leaves(self.batch, change, _is_leaf))
+
+
+def copy_of(batch: Any, copy_tensor: Callable[[Tensor], Tensor]) -> Any:
+    """Return a copy that a model may change. A tensor that appears twice is copied once."""
+    copies: dict[int, Any] = {}
+
+    def copy(leaf: Any) -> Any:
+        if id(leaf) not in copies:
+            is_plain = isinstance(leaf, list | np.ndarray)
+            copies[id(leaf)] = leaf.copy() if is_plain else map_tensors(leaf, copy_tensor)
+        return copies[id(leaf)]
+
+    return map_leaves(batch, copy, _is_leaf)
+
+
+def joined(parts: list[Any]) -> Any:
+    """Join the results of micro-batches: tensors by their rows, and all else from the last."""
+    columns: list[list[Tensor]] = [[] for _ in parts]
+    for part, column in zip(parts, columns, strict=True):
+        map_leaves(part, column.append, torch.is_tensor)
+    if len(parts) == 1 or len(set(map(len, columns))) > 1:
+        return parts[-1]
+
+    def join(tensors: tuple[Tensor, ...]) -> Tensor:
+        has_rows = len({tensor.shape[1:] for tensor in tensors}) == 1 and tensors[0].dim()
+        return torch.cat(tensors) if has_rows else tensors[-1]
+
+    results = map(join, zip(*columns, strict=True))
+    return map_leaves(parts[-1], lambda _: next(results), torch.is_tensor)
 
 
 def _is_leaf(node: Any) -> bool:

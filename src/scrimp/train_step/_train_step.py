@@ -1,5 +1,6 @@
 """`scrimp.TrainStep`: one whole update of any model, inside a budget."""
 
+import logging
 import math
 from typing import Any
 
@@ -12,10 +13,18 @@ from scrimp.memory._foreach import foreach_
 from scrimp.memory._sizes import Size
 from scrimp.optim._skipping import report_skipped
 from scrimp.sparse._clipping import total_norm
-from scrimp.train_step._accumulator import GradientAccumulator
+from scrimp.train_step._accumulator import GradientAccumulator, on_all_ranks, summed
+from scrimp.train_step._generating import generate
+from scrimp.train_step._hugging_face import HuggingFaceLoss
 from scrimp.train_step._passes import Loss
 from scrimp.train_step._planning import StepPlan
+from scrimp.train_step._replicas import Replicas
+from scrimp.train_step._runner import BatchRunner, Budget, Split
 from scrimp.train_step.probing._optimizer_cost import needs_closure
+from scrimp.train_step.restoring._snapshot import in_eval_mode
+
+_log = logging.getLogger("scrimp")
+_NO_TERMS = "The loss of this batch counts no term, as when every label is -100"
 
 
 class TrainStep:
@@ -32,12 +41,15 @@ class TrainStep:
         loss: A function of `(model, micro_batch)` that returns the summed loss and the number of
             terms in that sum. None means a Hugging Face model, with `labels` in each batch.
         clip_norm: The largest global norm of the gradient. None or 0 turns clipping off.
-        split: Whether a batch may be split into micro-batches. Pass False if its rows affect each
-            other, as in a contrastive loss.
+        split: True splits a batch into micro-batches only if a check on a few rows shows that this
+            gives the same gradient. False never splits, and "always" does not check.
+        seed: If given, dropout masks and torch's other draws depend only on it, the update and the
+            row, so any budget trains the same model. Otherwise they come from torch's generator.
 
     Attributes:
-        plan: How the last batch was run, or None before the first.
+        plan: How the last update was run, or None before the first.
         skipped: The number of updates that were skipped because their gradient was not finite.
+        updates: The number of batches trained on. With `seed`, set it when you resume a run.
 
     Raises:
         InputError: An argument cannot be used, or the model is on several devices or has lazy
@@ -46,6 +58,7 @@ class TrainStep:
 
     plan: StepPlan | None
     skipped: int
+    updates: int
 
     def __init__(
         self,
@@ -55,11 +68,21 @@ class TrainStep:
         loss: Loss | None = None,
         clip_norm: float | None = None,
         *,
-        split: bool = True,
+        split: Split = True,
+        seed: int | None = None,
     ) -> None:
         if clip_norm is not None and not clip_norm >= 0:
             raise InputError(f"clip_norm must be 0 or more, but got {clip_norm!r}.")
-        self._accumulate = GradientAccumulator(model, optimizer, memory, loss, split)
+        if seed is not None and (not isinstance(seed, int) or isinstance(seed, bool)):
+            raise InputError(f"seed must be a whole number or None, but got {seed!r}.")
+        self._replicas = replicas = Replicas(model)
+        self._budget = budget = Budget.of(replicas.module, memory)
+        losses = [loss or HuggingFaceLoss(replicas.module) for _ in range(2)]
+        self._accumulate = GradientAccumulator(model, optimizer, budget, losses[0], split)
+        self._evaluate = BatchRunner(
+            model, replicas.module, losses[1], optimizer, budget, split, trains=False
+        )
+        self._seed, self.updates = seed, 0
         self._optimizer, self._clip_norm = optimizer, clip_norm or math.inf
         self.plan, self.skipped, self._skipped_in_a_row = None, 0, 0
 
@@ -70,7 +93,7 @@ class TrainStep:
             batch: A tensor, or tuples, lists, dicts or dataclasses of them, with rows first.
 
         Returns:
-            The mean loss.
+            The mean loss. If the loss counts no term, it is 0, and the weights stay as they are.
 
         Raises:
             BudgetTooSmall: No way to run this batch fits. The weights have not changed.
@@ -88,34 +111,77 @@ class TrainStep:
         else:
             closure()
             if self._is_usable(results[0][1]):
-                limited = self._accumulate.device.limited_to(self._accumulate.budget)
+                limited = self._budget.device.limited_to(self._budget.nbytes)
                 with self._without_autocast(), limited:
                     self._optimizer.step()
         torch.clear_autocast_cache()  # if the caller's autocast spans updates, it has old weights
+        self.updates += 1
         return results[0][0]
+
+    def evaluate(self, batch: Any) -> float:
+        """Compute the loss of a batch in eval mode, inside the budget and with no update.
+
+        Args:
+            batch: A batch of the same form as for an update.
+
+        Returns:
+            The mean loss, over all ranks. It is 0 if the loss counts no term.
+
+        Raises:
+            BudgetTooSmall: No way to run this batch fits.
+            InputError: The batch has no rows, or `loss` does not return a sum and a count.
+        """
+        self._accumulate.runner.drop_gradients()
+        with in_eval_mode(self._replicas.module), self._replicas.apart():
+            results = on_all_ranks(self._evaluate, [batch], self._replicas)
+        loss, count = self._replicas.sum(summed(results, self._evaluate)).tolist()
+        if not count:
+            _log.warning(f"{_NO_TERMS}, so its loss is given as 0.")
+        return float(loss / count) if count else 0.0
+
+    def generate(self, **inputs: Any) -> Any:
+        """Call a Hugging Face model's `generate` in eval mode, on as many rows at a time as fit.
+
+        Args:
+            **inputs: The keyword arguments of the model's `generate`.
+
+        Returns:
+            What `generate` returns. Sampling draws other tokens when the batch is split.
+
+        Raises:
+            BudgetTooSmall: One row does not fit, or the whole batch does not and cannot be split.
+            InputError: The model has no `generate`.
+        """
+        self._accumulate.runner.drop_gradients()
+        with in_eval_mode(self._replicas.module), self._evaluate.uncompiled():
+            return generate(self._evaluate.passes, inputs)
 
     def _clipped_gradient(self, batch: Any) -> tuple[float, float | None]:
         """Set the gradients. Return the mean loss and their norm, or None if no term counted."""
         try:
-            sums = self._accumulate(batch)
+            sums = self._accumulate(
+                [batch], None if self._seed is None else (self._seed, self.updates)
+            )
         finally:
-            self.plan = self._accumulate.plan
+            self.plan = self._accumulate.runner.plan
         grads = [weight.grad for weight in self._accumulate.weights() if weight.grad is not None]
         with self._without_autocast():
             # On a GPU, this is the one time that the host waits.
             loss, count, norm = torch.cat([sums, total_norm(grads).to(sums)[None]]).tolist()
         if self._clip_norm < norm < math.inf:
             foreach_("mul_", grads, self._clip_norm / norm)
+        if not count:
+            _log.warning(f"{_NO_TERMS}, so the weights stay as they were.")
         return (loss / count, norm) if count else (0.0, None)
 
     def _without_autocast(self) -> torch.autocast:
-        return torch.autocast(self._accumulate.device.torch.type, enabled=False)
+        return torch.autocast(self._budget.device.torch.type, enabled=False)
 
     def _is_usable(self, norm: float | None) -> bool:
         if norm is None or math.isfinite(norm):
             self._skipped_in_a_row = 0
             return norm is not None
-        self._accumulate.restore_buffers()
+        self._accumulate.runner.passes.snapshot.buffers.restore()
         self.skipped, self._skipped_in_a_row = self.skipped + 1, self._skipped_in_a_row + 1
         way_out = "Lower the learning rate, or check the batches."
         report_skipped("A gradient", self.skipped, self._skipped_in_a_row, way_out)

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from scrimp.train_step.interception._dropout import leaner
 from scrimp.train_step.interception._in_place import InPlace
+from scrimp.train_step.interception._noise import Noise, applies_dropout, transparent
 from scrimp.train_step.probing._pressure import MemoryChecks
 
 BATCH_NORM = "BatchNorm takes its statistics over all of it"
@@ -29,14 +30,17 @@ class Traits:
     has_dropout: bool = False
     has_instance_norm: bool = False
     depends_on_values: bool = False
+    has_half_precision: bool = False
 
 
 class Calls(TorchFunctionMode):
     """A torch function mode that substitutes leaner operations and triggers memory checks."""
 
-    def __init__(self, traits: Traits, checks: MemoryChecks, *, is_split: bool) -> None:
+    def __init__(
+        self, traits: Traits, checks: MemoryChecks, noise: Noise, *, is_split: bool
+    ) -> None:
         super().__init__()
-        self._traits, self._checks, self._is_split = traits, checks, is_split
+        self._traits, self._checks, self._noise, self._is_split = traits, checks, noise, is_split
         self._in_place = InPlace()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -44,16 +48,28 @@ class Calls(TorchFunctionMode):
         if func is F.batch_norm and kwargs["training"] and self._is_split:
             raise CannotSplit(BATCH_NORM)
         self._traits.has_instance_norm |= func is F.instance_norm
+        if not applies_dropout(func, args, kwargs):
+            result = self._run(func, args, kwargs)
+        elif self._noise.keyed and func is F.multi_head_attention_forward and transparent(func):
+            with self:
+                result = transparent(func)(*args, **kwargs)  # type: ignore[misc]
+        else:
+            result = self._noise.call(self._run, func, args, kwargs)
+        if isinstance(result, Tensor) and result.dtype in (torch.bfloat16, torch.float16):
+            self._traits.has_half_precision = True
+        self._checks.note(result)
+        return result
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = self._in_place.call(func, args, kwargs)
         if result is None and self._is_split:
             result = leaner(func, args, kwargs)
             self._traits.has_dropout |= result is not None
-        if result is None:
-            adds = self._in_place.adds
-            self._in_place.adds &= func is not torch.autograd.grad and func is not Tensor.backward
-            try:
-                result = func(*args, **kwargs)
-            finally:
-                self._in_place.adds = adds
-        self._checks.note(result)
-        return result
+        if result is not None:
+            return result
+        adds = self._in_place.adds
+        self._in_place.adds &= func is not torch.autograd.grad and func is not Tensor.backward
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self._in_place.adds = adds

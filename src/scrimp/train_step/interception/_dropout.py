@@ -5,6 +5,7 @@ The masks here come from a faster generator, seeded from torch's, and take one b
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 from scrimp.memory._windows import windows
 
 UNSPLIT_COST = 3  # torch's own dropout and attention hold at most this many times as much memory
+_ATTENTION_ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 _LEVELS = 2**16  # a dropout rate is rounded to a multiple of 1 / _LEVELS
 
 
@@ -26,7 +28,7 @@ def leaner(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     if type(x) is not Tensor or not x.is_cpu or x.is_nested or x.layout != torch.strided:
         return None
     if func is F.scaled_dot_product_attention:
-        return _attention(*args, **kwargs)
+        return _lean_attention(args, kwargs)
     if kwargs["training"] and not kwargs["inplace"] and _is_usable(kwargs["p"]):
         return _Dropout.apply(x, kwargs["p"])  # type: ignore[no-any-return, no-untyped-call]
     return None
@@ -88,7 +90,8 @@ class _DropoutMatmul(torch.autograd.Function):
         return (grad @ values.mT).mul_(mask), mask.mul_(weights).mT @ grad, None
 
 
-def _attention(
+def attention_with(
+    dropped_product: Callable[[Tensor, Tensor, float], Tensor],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -97,25 +100,30 @@ def _attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Tensor | None:
-    """Compute attention with dropout, or return None if the arguments are unsupported.
-
-    With dropout, torch's own CPU attention saves three copies of the attention weights.
-    """
-    plain = query.element_size() >= 4 and not torch.is_autocast_enabled("cpu")
-    same_heads = query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
-    two_masks = is_causal and attn_mask is not None
-    if not (_is_usable(dropout_p) and plain and same_heads) or two_masks:
-        return None
+) -> Tensor:
+    """Compute `F.scaled_dot_product_attention`, with another `dropout(weights, p) @ values`."""
+    if enable_gqa and query.shape[:-2] != key.shape[:-2]:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
-    fully_masked = None  # queries that may see no key get zeros
+    fully_masked = None  # queries that may attend to no key get zeros
     if is_causal:
         scores += scores.new_full(scores.shape[-2:], -math.inf).triu_(1)
-    elif attn_mask is not None:
+    if attn_mask is not None:
         if attn_mask.dtype == torch.bool:
             attn_mask = scores.new_full(attn_mask.shape, -math.inf).masked_fill_(attn_mask, 0)
         fully_masked = attn_mask.detach().amax(-1, keepdim=True) == -math.inf
-        fully_masked = fully_masked if fully_masked.any() else None
+        fully_masked = fully_masked if fully_masked.is_cuda or fully_masked.any() else None
         scores += attn_mask if fully_masked is None else attn_mask.masked_fill(fully_masked, 0)
-    out: Tensor = _DropoutMatmul.apply(scores.softmax(-1), value, dropout_p)  # type: ignore[no-untyped-call]
+    out: Tensor = dropped_product(scores.softmax(-1), value, dropout_p)
     return out if fully_masked is None else out.masked_fill(fully_masked, 0)
+
+
+def _lean_attention(args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """With dropout, torch's CPU attention saves three copies of the weights. This saves one."""
+    given = dict(zip(_ATTENTION_ARGUMENTS, args, strict=False)) | kwargs
+    plain = args[0].element_size() >= 4 and not torch.is_autocast_enabled("cpu")
+    same_heads = len({given[name].shape[:-2] for name in _ATTENTION_ARGUMENTS[:3]}) == 1
+    two_masks = given.get("is_causal") and given.get("attn_mask") is not None
+    if not (_is_usable(given.get("dropout_p", 0)) and plain and same_heads) or two_masks:
+        return None
+    return attention_with(_DropoutMatmul.apply, *args, **kwargs)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from scrimp.sparse._rows import add_rows_
+from scrimp.train_step.restoring._hooks import has_hooks
 
 _SMALLEST = 2**16  # the fewest elements in a weight that justify the overhead of Python
 
@@ -32,7 +33,7 @@ def takes_gradient_in_place(weight: Any) -> bool:
         and weight.requires_grad
         and weight.is_contiguous()
         and not weight.is_complex()
-        and not getattr(weight, "_backward_hooks", True)
+        and not has_hooks(weight)
     )
 
 

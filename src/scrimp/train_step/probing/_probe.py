@@ -50,6 +50,12 @@ class Probe(TensorTracker):
         most = max(self._most_bytes, self.peak_bytes)
         return most if self.sees_everything else _UNSEEN * most
 
+    def take_peak(self) -> int:
+        """Return `cost_bytes`, and start it again from the bytes that are alive."""
+        cost = self.cost_bytes
+        self._most_bytes = self.peak_bytes = self.live_bytes
+        return cost
+
     def mark(self) -> None:
         """Mark a point at which a real pass would check the process's memory."""
         self._since_mark = 0

@@ -1,63 +1,116 @@
-"""Restoring the state that a pass over a model changes."""
+"""Copies of the state that a pass over a model changes."""
 
-from collections import OrderedDict, defaultdict
+import operator
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from scrimp.memory._devices import Device
 from scrimp.memory._foreach import foreach_
 from scrimp.memory._sizes import MIB
+from scrimp.train_step.restoring._generators import Generators
+from scrimp.train_step.restoring._reachable import (
+    CONTAINERS,
+    cell_contents,
+    globals_of,
+    reachable,
+)
 
 _LARGEST_BUFFER = 64 * MIB
+_MOST_ITEMS = 10_000  # in a container that is copied
+_LARGEST_TENSOR = MIB // 16  # outside the buffers, a larger tensor is data and not a tally
 
 
-class Buffers:
-    """Copies of the buffers of up to `largest` bytes, such as BatchNorm's running statistics."""
+class Values:
+    """Copies of the values of those tensors that have up to `largest` bytes."""
 
-    def __init__(self, modules: Iterable[nn.Module], largest: int) -> None:
-        self._buffers = [
-            buffer
-            for module in modules
-            for buffer in module.buffers()
-            if _is_writable(buffer) and buffer.nbytes <= largest and buffer.dtype != torch.bool
-        ]
-        self._values = [torch.empty_like(buffer) for buffer in self._buffers]
-        foreach_("copy_", self._values, [buffer.detach() for buffer in self._buffers])
+    def __init__(self, tensors: Iterable[Tensor], largest: int) -> None:
+        self._tensors = [t for t in tensors if _is_writable(t) and t.nbytes <= largest]
+        self._values = [torch.empty_like(tensor) for tensor in self._tensors]
+        foreach_("copy_", self._values, [tensor.detach() for tensor in self._tensors])
 
-    def restore_values(self) -> None:
+    def restore(self) -> None:
         # `data` avoids autograd's check of saved tensors.
-        pairs = zip(self._buffers, self._values, strict=True)
-        same = [(buffer.data, value) for buffer, value in pairs if buffer.shape == value.shape]
-        foreach_("copy_", [buffer for buffer, _ in same], [value for _, value in same])
+        pairs = zip(self._tensors, self._values, strict=True)
+        same = [(tensor.data, value) for tensor, value in pairs if tensor.shape == value.shape]
+        foreach_("copy_", [tensor for tensor, _ in same], [value for _, value in same])
 
 
-def _is_writable(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and 0 not in tensor.stride() and not tensor.is_inference()
+def buffers_of(modules: Iterable[nn.Module], largest: int = _LARGEST_BUFFER) -> Values:
+    """Copy the modules' buffers, such as BatchNorm's running statistics, but not their masks."""
+    buffers = (buffer for module in modules for buffer in module.buffers())
+    return Values((buffer for buffer in buffers if buffer.dtype != torch.bool), largest)
 
 
 class Snapshot:
-    """A copy of the random state, and of a model's buffers, attributes, dicts and lists."""
+    """A copy of the random state, and of what a model and the functions in `others` can reach.
 
-    def __init__(self, model: nn.Module, device: Device) -> None:
-        self._device, self._random = device, device.random_state()
-        self.buffers = Buffers([model], _LARGEST_BUFFER)
-        self._containers: list[tuple[Any, Any]] = [
-            (held, held.copy() if held else ())
-            for module in model.modules()
-            for held in (vars(module), *vars(module).values())
-            if type(held) in (dict, OrderedDict, defaultdict, list)
+    That is their buffers, small tensors, attributes, containers, and closed-over and global
+    variables.
+    """
+
+    def __init__(self, model: nn.Module, others: Iterable[object], device: Device) -> None:
+        found = list(reachable([*model.modules(), *others]))
+        self.generators = Generators(found, device)
+        self.random_state = self.generators.state()
+        self.buffers = buffers_of([model])
+        buffers = set(map(id, model.buffers()))
+        tensors = (v for v in found if type(v) is Tensor and id(v) not in buffers)
+        self._tensors = Values((t for t in tensors if not t.requires_grad), _LARGEST_TENSOR)
+        self._containers = [(v, _items(v)) for v in found if isinstance(v, CONTAINERS)]
+        self._cells = [(v, cell_contents(v)) for v in found if isinstance(v, CellType)]
+        self._globals = [
+            (
+                function.__globals__,
+                {name: function.__globals__[name] for name in globals_of(function)},
+            )
+            for function in found
+            if isinstance(function, FunctionType)
         ]
 
     def restore(self) -> None:
-        for container, contents in self._containers:
-            container.clear()
-            container.extend(contents) if type(container) is list else container.update(contents)
-        self.buffers.restore_values()
-        self._device.set_random_state(self._random)
+        for container, items in self._containers:
+            _refill(container, items)
+        for cell, contents in self._cells:
+            if contents:
+                cell.cell_contents = contents[0]
+        for namespace, values in self._globals:
+            namespace.update(values)
+        self.buffers.restore()
+        self._tensors.restore()
+        self.generators.restore(self.random_state)
+
+
+def _items(container: Any) -> list[Any] | int:
+    """Return a dict's keys and then its values, or other items, or the length if that is large."""
+    if len(container) > _MOST_ITEMS:
+        return len(container)
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+
+
+def _refill(container: Any, items: list[Any] | int) -> None:
+    if isinstance(items, int):
+        if isinstance(container, list):  # a long log can still lose what was appended
+            del container[items:]
+        return
+    now = _items(container)
+    if isinstance(now, list) and len(now) == len(items) and all(map(operator.is_, now, items)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(items, items[len(items) // 2 :], strict=False):
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _is_writable(tensor: Tensor) -> bool:
+    is_frozen = tensor.is_inference() and not torch.is_inference_mode_enabled()
+    return tensor.layout == torch.strided and 0 not in tensor.stride() and not is_frozen
 
 
 @contextmanager
@@ -71,3 +124,15 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     finally:
         own.pop(name, None)
         own.update(before)
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode inside the context, and then each module back in its own mode."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

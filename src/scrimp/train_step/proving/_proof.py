@@ -1,0 +1,236 @@
+"""Comparing the loss and the gradient of a few rows together with those of their parts."""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from scrimp.memory._devices import is_out_of_memory
+from scrimp.memory._foreach import foreach_
+from scrimp.sparse._clipping import total_norm
+from scrimp.train_step._passes import Pass, Passes, blaming_the_split, described, divisor
+from scrimp.train_step._rows import RowBatch
+from scrimp.train_step.interception._calls import CannotSplit
+from scrimp.train_step.proving._contrasts import Contrasts
+from scrimp.train_step.restoring._generators import same_state
+
+_log = logging.getLogger("scrimp")
+
+# The relative errors that rounding explains in fp32. Coarser arithmetic multiplies them.
+_LOSS_ERROR, _GRADIENT_ERROR, _ONE_WEIGHTS_ERROR = 2e-5, 1e-4, 3e-3
+_EXACT_LOSS = 1e-6
+_TF32, _HALF_PRECISION = 30, 500
+_MOST_ROUNDS = 3  # for one batch; differences that are left wait for the next
+_REPEAT_EVERY = 200  # batches, as a loss may change its form while it trains
+_OVERRIDE = 'pass split="always" to split it all the same'
+
+
+class NoRoomToCheck(Exception):
+    """Not even two rows fit, and they cannot be shortened."""
+
+
+class Unproven(CannotSplit):
+    """A signal that this batch must stay whole, although a later one may be split."""
+
+
+class _Attempt(NamedTuple):
+    rows: int
+    length: int | None  # to which the rows are shortened, if they are
+    level: int
+    autocast: bool
+
+
+class SplitProof:
+    """What is known about whether a loss can be split. `check` raises `CannotSplit` if not."""
+
+    def __init__(self, passes: Passes) -> None:
+        self._passes, self._contrasts = passes, Contrasts()
+        self._batches_since: int | None = None  # the last check that passed
+        self.draws_once_a_batch = False  # as LayerDrop does
+        self.cannot_shorten = False
+
+    def check(self, batch: RowBatch, level: int) -> None:
+        """Make sure that `batch` can be split, given the checkpointing `level` of its plan."""
+        self._contrasts.examine(batch)
+        if self._batches_since is not None:
+            self._batches_since += 1
+        for _ in range(_MOST_ROUNDS):
+            is_first = self._batches_since is None
+            if not (is_first or self._contrasts or (self._batches_since or 0) >= _REPEAT_EVERY):
+                return
+            try:
+                rows = self._first_that_runs(batch, level, gradients=self._passes.trains)
+            except (NoRoomToCheck, Unproven) as obstacle:
+                if is_first:
+                    raise
+                if isinstance(obstacle, Unproven):
+                    return
+                _log.warning("There is no room to check again that the loss can be split.")
+                rows = list(range(batch.count))
+            if rows is None:
+                return
+            self._contrasts.mark(rows)
+            self._batches_since = 0
+
+    def check_loss_only(self, batch: RowBatch) -> None:
+        """Check without gradients, for which a budget that is about to be refused has no room."""
+        if self._batches_since is None:
+            self._contrasts.examine(batch)
+            with suppress(NoRoomToCheck):
+                self._first_that_runs(batch, 0, gradients=False)
+
+    def _first_that_runs(self, batch: RowBatch, level: int, *, gradients: bool) -> list[int] | None:
+        """Check on as many and as long rows as fit. Return them, or None if they have no loss."""
+        passes, failure = self._passes, None
+        self.cannot_shorten = True
+        for attempt in self._attempts(level, gradients):
+            rows = self._contrasts.pick(attempt.rows)
+            sample: RowBatch | None = RowBatch(batch.rows(rows))
+            if sample and attempt.length:
+                sample = _shortened(sample, attempt.length, is_host=passes.device.is_host)
+            if sample is None:
+                continue
+            try:
+                return rows if self._agree(sample, attempt, gradients) else None
+            except CannotSplit as refusal:
+                if not attempt.length or not str(refusal).startswith("a pass over"):
+                    raise
+            except Exception as error:
+                if is_out_of_memory(error):
+                    self.cannot_shorten &= not attempt.length
+                elif not attempt.length and attempt.level == level:
+                    failure = f"a pass over {len(rows)} of its rows fails ({described(error)})"
+        if failure:
+            raise CannotSplit(failure)
+        raise NoRoomToCheck
+
+    def _attempts(self, level: int, gradients: bool) -> Iterator[_Attempt]:
+        """Yield the most telling first. Some losses tie rows together only from three up."""
+        leanest = len(self._passes.levels) - 1 if gradients else 0
+        sizes = [(4, None, level), (4, None, leanest), (3, None, leanest), (4, 64, level)]
+        sizes += [(2, None, leanest), (2, None, level), (4, 16, level), (2, 4, level)]
+        # Without autocast, smaller errors show. But a model may depend on it.
+        for autocast in dict.fromkeys([False, torch.is_autocast_enabled(self._kind)]):
+            yield from (_Attempt(*size, autocast) for size in dict.fromkeys(sizes))
+
+    def _agree(self, sample: RowBatch, attempt: _Attempt, gradients: bool) -> bool:
+        """Raise `CannotSplit` if the whole and the parts differ. Return False for no loss."""
+        errors = []
+        # Rounding can tip a ReLU, which changes the gradient a little. It will not do so twice.
+        for first_part in dict.fromkeys([1, sample.count - 1]):
+            if (found := self._errors(sample, first_part, attempt, gradients)) is None:
+                return False
+            errors.append(found)
+            if max(found) <= 1:
+                return True
+            if found[0] > 1 or found[1] > 100:
+                break
+        what = "loss" if errors[0][0] > 1 and errors[0][1] <= 1 else "gradient"
+        raise CannotSplit(
+            f"the {what} of {sample.count} rows together is not that of their parts, so the rows "
+            f"affect each other or the loss is not a mean over what it counts; {_OVERRIDE}"
+        )
+
+    def _errors(
+        self, sample: RowBatch, first_part: int, attempt: _Attempt, gradients: bool
+    ) -> tuple[float, float] | None:
+        """Return the errors of the loss and of the gradient, as multiples of what is allowed.
+
+        The parts' gradients are added to minus the whole's, so there is never a second gradient.
+        """
+        passes, snapshot = self._passes, self._passes.snapshot
+        spans = slice(0, sample.count), slice(0, first_part), slice(first_part, sample.count)
+        weights = passes.trained_weights() if gradients else []
+        dtype = torch.get_autocast_dtype(self._kind)
+        passes.traits.has_half_precision = False
+        sums, states, wholes = list[list[float]](), [], list[float]()
+        with passes.trying(), torch.autocast(self._kind, dtype, attempt.autocast):
+            for span in spans:
+                how = Pass(
+                    sample, span, attempt.level, not sums, is_trial=True, without_dropout=True
+                )
+                with blaming_the_split(how), passes.forward_only(not gradients):
+                    result = passes.execute(how)
+                sums.append([_number(result.loss), _number(result.terms)])
+                states.append(snapshot.generators.state())
+                snapshot.restore()
+                if len(sums) == 1:
+                    grads = [weight.grad for weight in weights if weight.grad is not None]
+                    foreach_("mul_", grads, -divisor(sums[0][1]))
+                    wholes = _norms(weights)
+            residues = _norms(weights)
+
+        (loss, terms), *parts = sums
+        if not (same_state(states[0], states[1]) and same_state(states[0], states[2])):
+            raise CannotSplit(f"the model draws random numbers for each row; {_OVERRIDE}")
+        self.draws_once_a_batch |= not same_state(states[0], snapshot.random_state)
+        whole = math.hypot(*wholes)
+        if not terms or not math.isfinite(loss + whole):
+            return None
+        if weights and not whole and not any(residues) and loss == 0:
+            raise Unproven("the rows that were checked have no loss, and so prove nothing")
+        scale = sum(abs(part) for part, _ in parts) + 0.01 * terms
+        loss_error = abs(loss - sum(part for part, _ in parts)) / scale
+        loss_error += abs(sum(count for _, count in parts) / terms - 1)
+        # A weight whose true gradient is zero has only rounding noise.
+        slack, allowed = self._slack(), _GRADIENT_ERROR * whole + 1e-30
+        noise = allowed / (50 if slack == 1 else 10)
+        errors = [
+            r / (_ONE_WEIGHTS_ERROR * w + noise) for r, w in zip(residues, wholes, strict=True)
+        ]
+        # With an exact loss, only the rounding of long sums is left to allow for.
+        allowed *= 10 if loss_error < _EXACT_LOSS else 1
+        gradient_error = max([math.hypot(*residues) / allowed, *errors])
+        loss_error /= slack * _LOSS_ERROR * (10 if gradients else 1)
+        return (
+            (loss_error, gradient_error / slack)
+            if math.isfinite(loss_error + gradient_error)
+            else (math.inf, math.inf)
+        )
+
+    def _slack(self) -> float:
+        """Return how many times coarser than fp32 the last pass's arithmetic was."""
+        passes = self._passes
+        if passes.traits.has_half_precision:
+            return _HALF_PRECISION
+        # cuDNN uses TF32 unless it is told not to.
+        modules = () if passes.device.is_host else passes.module.modules()
+        has_cudnn = any(
+            isinstance(m, nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.RNNBase) for m in modules
+        )
+        return _TF32 if has_cudnn or passes.device.multiplies_in_tf32() else 1
+
+    @property
+    def _kind(self) -> str:
+        return self._passes.device.torch.type
+
+
+def _number(value: Tensor | float) -> float:
+    return float(value.reshape(1).tolist()[0]) if isinstance(value, Tensor) else value
+
+
+def _norms(weights: list[Tensor]) -> list[float]:
+    return [0.0 if w.grad is None else _number(total_norm([w.grad])) for w in weights]
+
+
+def _shortened(batch: RowBatch, length: int, *, is_host: bool) -> RowBatch | None:
+    """Keep evenly spaced positions of the second dimension, so padding keeps its proportion.
+
+    Return None if nothing is long enough, or if it is not safe: on a GPU, an index that has gone
+    out of range ends the process instead of raising an error.
+    """
+
+    def is_long(leaf: Any) -> bool:
+        return getattr(leaf, "ndim", 0) > 1 and leaf.shape[1] >= 2 * length
+
+    if not (longest := max((leaf.shape[1] for leaf in batch.leaves if is_long(leaf)), default=0)):
+        return None
+    others = (leaf for leaf in batch.leaves if isinstance(leaf, Tensor) and not is_long(leaf))
+    integers = (leaf for leaf in others if leaf.numel() and not leaf.is_floating_point())
+    if not is_host and any(length <= _number(leaf.max()) <= longest for leaf in integers):
+        return None
+    return batch.map(lambda leaf: leaf[:, :: leaf.shape[1] // length] if is_long(leaf) else leaf)

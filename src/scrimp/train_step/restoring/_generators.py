@@ -1,0 +1,51 @@
+"""Saving and restoring random generators: torch's, NumPy's and Python's, global or not."""
+
+import random
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from scrimp.memory._devices import Device
+
+_KINDS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+
+
+class Generators:
+    """The global generators, and those among `values`."""
+
+    def __init__(self, values: Iterable[object], device: Device) -> None:
+        own = (
+            v for v in values if isinstance(v, _KINDS) and not isinstance(v, random.SystemRandom)
+        )
+        self._generators: list[Any] = [random, np.random, *own]
+        self._device = device
+
+    def state(self) -> list[Any]:
+        return [self._device.random_state(), *map(_state_of, self._generators)]
+
+    def restore(self, state: list[Any]) -> None:
+        self._device.set_random_state(state[0])
+        for generator, saved in zip(self._generators, state[1:], strict=True):
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = saved
+            elif hasattr(generator, "setstate"):
+                generator.setstate(saved)
+            else:
+                generator.set_state(saved)
+
+
+def same_state(first: Any, second: Any) -> bool:
+    """Compare two results of `Generators.state`."""
+    if isinstance(first, dict):
+        return all(same_state(value, second[key]) for key, value in first.items())
+    if isinstance(first, list | tuple):
+        return all(map(same_state, first, second))
+    return bool(np.array_equal(first, second))
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()

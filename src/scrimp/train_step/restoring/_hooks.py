@@ -1,0 +1,53 @@
+"""The hooks of weights and modules. torch has no public way to list them, so only this file looks.
+
+If its private attributes are missing, every weight and module counts as having hooks that cannot
+be suspended.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+_OF_WEIGHTS = "_backward_hooks", "_post_accumulate_grad_hooks"
+# Those that a module misses if its forward pass ends early.
+_OF_MODULES = "_forward_hooks", "_backward_hooks", "_backward_pre_hooks"
+
+
+def has_hooks(weight: Tensor) -> bool:
+    return any(getattr(weight, name, True) for name in _OF_WEIGHTS)
+
+
+def watches_output(module: nn.Module) -> bool:
+    """Return whether a hook, of the module's own or a global one, needs the module's output."""
+    own = (getattr(module, name, True) for name in _OF_MODULES)
+    return any(own) or any(global_hooks())
+
+
+def global_hooks() -> list[object]:
+    """Return the dicts of the hooks that apply to every module."""
+    return [getattr(nn.modules.module, f"_global{name}", True) for name in _OF_MODULES]
+
+
+@contextmanager
+def suspended_hooks(weights: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Turn off the weights' gradient hooks inside the block. Yield the weights that have any."""
+    found = [(w, getattr(w, name, None)) for w in weights for name in _OF_WEIGHTS]
+    saved = [(hooks, dict(hooks)) for _, hooks in found if hooks]
+    hooked = list(dict.fromkeys(weight for weight, hooks in found if hooks))
+    for hooks, _ in saved:
+        hooks.clear()
+    try:
+        yield hooked
+    finally:
+        for hooks, contents in saved:
+            hooks.update(contents)
+
+
+def run_hooks(weights: Iterable[Tensor]) -> None:
+    """Send each weight's finished gradient through its hooks, as a plain backward pass would."""
+    for weight in weights:
+        if (grad := weight.grad) is not None:
+            weight.grad = None
+            torch.autograd.backward([weight], [grad])
