@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from scrimp.errors import BudgetTooSmall, InputError, ScrimpError
 
 if TYPE_CHECKING:
-    from scrimp import nn, sparse
+    from scrimp import integrations, nn, sparse
     from scrimp.data._prefetcher import Prefetcher
     from scrimp.memory._meter import measure
     from scrimp.memory._workspace import workspace
@@ -29,6 +29,7 @@ __all__ = [
     "TrainConfig",
     "TrainStep",
     "Translator",
+    "integrations",
     "measure",
     "nn",
     "scan",

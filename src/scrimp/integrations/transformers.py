@@ -1,0 +1,314 @@
+"""Hugging Face's `Trainer` and `Seq2SeqTrainer`, inside a memory budget."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
+
+import torch
+import transformers
+from accelerate.utils import DistributedType, find_batch_size
+from torch import Tensor, nn
+
+from scrimp.errors import BudgetTooSmall, InputError
+from scrimp.memory._sizes import Size, check_size
+from scrimp.train_step._accumulator import GradientAccumulator, summed
+from scrimp.train_step._generating import generate
+from scrimp.train_step._hugging_face import (
+    HuggingFaceLoss,
+    count_terms,
+    is_hugging_face,
+    predicts_next_token,
+)
+from scrimp.train_step._passes import Loss, Result, divisor
+from scrimp.train_step._planning import StepPlan
+from scrimp.train_step._rows import RowBatch, joined
+from scrimp.train_step._runner import BatchRunner, Budget, Split
+from scrimp.train_step.restoring._snapshot import replaced
+
+__all__ = ["Seq2SeqTrainer", "Trainer"]
+
+_Prediction = tuple[Any, Any, Any]  # the loss, the predictions and the labels
+_SUPPORTED = DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU
+
+
+class Trainer(transformers.Trainer):
+    """`transformers.Trainer`, which trains and evaluates inside a memory budget.
+
+    The batches of one update count as a single batch: its loss is their mean over all labels.
+
+    Args:
+        *args: The arguments of `transformers.Trainer`.
+        memory: The budget for the whole process. None takes 80% of what is available.
+        split: As for `TrainStep`.
+        **kwargs: Its keyword arguments.
+
+    Attributes:
+        plan: How the last training batch was run, or None before the first.
+
+    Raises:
+        InputError: `memory` is invalid, or the settings ask for fp16, DeepSpeed, FSDP, or several
+            GPUs in one process.
+    """
+
+    plan: StepPlan | None = None
+
+    def __init__(
+        self, *args: Any, memory: Size | None = None, split: Split = True, **kwargs: Any
+    ) -> None:
+        if memory is not None:
+            check_size(memory)
+        super().__init__(*args, **kwargs)
+        if (
+            self.args.fp16
+            or self.args.n_gpu > 1
+            or self.accelerator.distributed_type not in _SUPPORTED
+        ):
+            raise InputError(
+                "A memory budget does not work with fp16, DeepSpeed, FSDP or DataParallel. Use "
+                "bf16 or fp32, and torchrun for several GPUs."
+            )
+        self._memory, self._split = memory, split
+        self._budget: Budget | None = None
+        self._accumulator: tuple[object, object, GradientAccumulator] | None = None
+        self._evaluators: dict[bool, BatchRunner] = {}  # by whether they keep predictions
+        self._waiting: list[Any] = []  # the batches of this update so far
+        self._ignore_keys: list[str] | None = None
+        self._preprocess: Any = None
+        self._rows_ahead: int | None = None  # that this evaluation has yet to predict
+        self._rows_kept = 0
+
+    def training_step(
+        self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
+    ) -> Tensor:
+        """Hold a batch until the update's last, and then set the gradients of them all."""
+        self._waiting.append(inputs)
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        batches, self._waiting = [self._prepare_inputs(each) for each in self._waiting], []
+        model.train()
+        getattr(self.optimizer, "train", lambda: None)()
+        optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)
+        if self._accumulator is None or self._accumulator[:2] != (model, optimizer):
+            loss, budget = self._loss(), self._own_budget()
+            self._accumulator = (
+                model,
+                optimizer,
+                GradientAccumulator(model, optimizer, budget, loss, self._split),
+            )
+        accumulate = self._accumulator[2]
+        with self._counting_locally(), self.compute_loss_context_manager():
+            loss_sum, count = accumulate(batches)
+        self.plan = accumulate.runner.plan
+        return torch.div(loss_sum, divisor(count)).float()
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Train as `transformers.Trainer` does."""
+        self._waiting.clear()  # an earlier call may have stopped in the middle of an update
+        return super().train(*args, **kwargs)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Evaluate, applying `preprocess_logits_for_metrics` to each micro-batch."""
+        self._preprocess, self._rows_ahead, self._rows_kept = (
+            self.preprocess_logits_for_metrics,
+            None,
+            0,
+        )
+        with suppress(TypeError, AttributeError):
+            self._rows_ahead = len(dataloader.dataset)
+        self._evaluators.pop(True, None)  # it knows the size of the last evaluation's predictions
+        with (
+            nullcontext()
+            if self._generates()
+            else replaced(self, "preprocess_logits_for_metrics", None)
+        ):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+
+    def prediction_step(
+        self,
+        model: nn.Module,
+        inputs: Any,
+        prediction_loss_only: bool,
+        ignore_keys: list[str] | None = None,
+    ) -> _Prediction:
+        """Return a batch's mean loss, predictions and labels, computed in micro-batches."""
+        inputs = self._prepare_inputs(inputs)
+        labels = tuple(inputs.get(name) for name in self.label_names)
+        has_labels = bool(labels) and all(each is not None for each in labels)
+        if prediction_loss_only and has_labels:
+            return self._mean_loss(inputs), None, None
+        runner, self._ignore_keys = self._evaluator(predicts=True), ignore_keys
+        runner.planner.kept_rows = self._rows_to_keep(find_batch_size(inputs))
+        try:
+            with self._counting_locally():
+                results = runner([inputs])
+        except BudgetTooSmall as refusal:
+            advice = (
+                "The predictions of the whole evaluation count as outputs. To keep less, pass "
+                "preprocess_logits_for_metrics=, or set batch_eval_metrics."
+            )
+            raise BudgetTooSmall(f"{refusal}\n{advice}", refusal.minimum_bytes) from None
+        loss, count = summed(results, runner)
+        mean = (loss / count).float() if results[0].output[0] else None
+        if prediction_loss_only:
+            return mean, None, None
+        predictions = joined([result.output[1] for result in results])
+        return mean, predictions, (labels if len(labels) > 1 else labels[0]) if has_labels else None
+
+    def _mean_loss(self, inputs: Any) -> Tensor:
+        runner = self._evaluator(predicts=False)
+        with self._counting_locally(), self.compute_loss_context_manager():
+            loss, count = summed(runner([inputs]), runner)
+        return torch.div(loss, count).float()
+
+    def _predicted(self, model: nn.Module, batch: Any) -> Result:
+        """The loss function of an evaluation that keeps its predictions."""
+        count = self._count(batch)
+        step = transformers.Trainer.prediction_step
+        mean, logits, labels = step(self, model, batch, False, self._ignore_keys)
+        if self._preprocess and logits is not None:
+            logits = self._preprocess(logits, labels)
+        loss = torch.zeros((), device=self.args.device) if mean is None else mean * count
+        return Result(loss, count, (mean is not None, logits))
+
+    def _rows_to_keep(self, rows: int) -> int:
+        """Return how many more rows' predictions need room. Joining them makes a second copy."""
+        args, ahead = self.args, max(rows, self._rows_ahead or 0)
+        if args.batch_eval_metrics:
+            return 2 * rows
+        if args.eval_accumulation_steps and args.device.type != "cpu":
+            return 2 * rows * args.eval_accumulation_steps
+        kept, self._rows_kept, self._rows_ahead = (
+            self._rows_kept,
+            self._rows_kept + rows,
+            ahead - rows,
+        )
+        return kept + 2 * ahead
+
+    def _evaluator(self, *, predicts: bool) -> BatchRunner:
+        model: Any = self.model
+        runner = self._evaluators.get(predicts)
+        if runner is None or runner.passes.module is not model:
+            loss = self._predicted if predicts else self._loss()
+            runner = BatchRunner(
+                model, model, loss, None, self._own_budget(), self._split, trains=False
+            )
+            self._evaluators[predicts] = runner
+        return runner
+
+    def _loss(self) -> Loss:
+        """Return this trainer's loss, as a sum and a count."""
+        model: Any = self.model
+
+        def mean_loss(batch: Any, count: int | Tensor) -> Tensor:
+            wants_count = self.model_accepts_loss_kwargs or self.compute_loss_func
+            items: Any = (
+                divisor(torch.as_tensor(count)) if wants_count and "labels" in batch else None
+            )
+            mean: Any = self.compute_loss(model, dict(batch), num_items_in_batch=items)
+            return torch.as_tensor(mean)
+
+        def loss(_: nn.Module, batch: Any) -> tuple[Tensor, int | Tensor]:
+            count = self._count(batch)
+            return mean_loss(batch, count) * count, count
+
+        if not is_hugging_face(model) or self.label_names != ["labels"]:
+            return loss
+        stock_count = self._count if self._counts_first_labels() else None
+        if (
+            self.compute_loss_func
+            or type(self).compute_loss is not transformers.Trainer.compute_loss
+        ):
+            return HuggingFaceLoss(model, mean_loss, count=stock_count)
+        if self.label_smoother:
+            return HuggingFaceLoss(model, mean_loss, self.label_smoother.epsilon, stock_count)
+        return HuggingFaceLoss(model, count=stock_count)
+
+    def _count(self, batch: Any) -> int | Tensor:
+        """Return the number of terms in a batch's loss: its labels, or else its rows."""
+        if isinstance(batch.get("labels"), Tensor):
+            shifted = predicts_next_token(self.model) and not self._counts_first_labels()
+            return count_terms(batch["labels"], shifted=shifted)
+        return RowBatch(batch).count
+
+    def _counts_first_labels(self) -> bool:
+        """Return whether the stock trainer's mean counts each row's first label.
+
+        A causal model never predicts that label, but for some, such as GPT-2, it is counted.
+        """
+        model: Any = self.model
+        if not predicts_next_token(model):
+            return False
+        row = {"labels": torch.zeros(1, 2, dtype=torch.long)}
+        with self._counting_locally():
+            counted = self.get_batch_samples(iter([row]), 1, torch.device("cpu"))[1]
+        if counted is None or counted == 1:
+            return False
+        if self.compute_loss_func:
+            return True
+        if self.label_smoother:
+            return "num_items_in_batch" in inspect.signature(self.label_smoother).parameters
+        # Only a model that calls transformers' own loss function divides by the count it is given.
+        kinds = type(getattr(model, "get_base_model", lambda: model)()).__mro__
+        forwards = (inspect.unwrap(vars(k)["forward"]) for k in kinds if "forward" in vars(k))
+        return any("loss_function" in forward.__code__.co_names for forward in forwards)
+
+    def _generates(self) -> bool:
+        return False
+
+    def _own_budget(self) -> Budget:
+        model: Any = self.model
+        self._budget = self._budget or Budget.of(model, self._memory)
+        return self._budget
+
+    @contextmanager
+    def _counting_locally(self) -> Iterator[None]:
+        """Ranks may split their batches differently, so they must not talk in a micro-batch."""
+        with replaced(self.args, "average_tokens_across_devices", False):
+            yield
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+    """`transformers.Seq2SeqTrainer`, which also generates inside the budget.
+
+    Args:
+        *args: The arguments of `transformers.Seq2SeqTrainer`.
+        memory: The budget for the whole process. None takes 80% of what is available.
+        split: As for `TrainStep`.
+        **kwargs: Its keyword arguments.
+
+    Raises:
+        InputError: As for `Trainer`.
+    """
+
+    def prediction_step(
+        self,
+        model: nn.Module,
+        inputs: Any,
+        prediction_loss_only: bool,
+        ignore_keys: list[str] | None = None,
+        **gen_kwargs: Any,
+    ) -> _Prediction:
+        """Return a batch's mean loss, generated tokens or predictions, and labels."""
+        if prediction_loss_only or not self._generates():
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        loss = self._mean_loss(self._prepare_inputs(inputs)) if "labels" in inputs else None
+        runner, own = self._evaluator(predicts=False), self.model
+
+        def budgeted(**options: Any) -> Any:
+            options.pop("labels", None)
+            with replaced(own, "generate", real), runner.uncompiled():
+                return generate(runner.passes, options)
+
+        def known_loss(**_: Any) -> dict[str, Any]:
+            return {"loss": loss}
+
+        # transformers pads the tokens and the labels. It uses `model` only for the loss.
+        real = getattr(own, "generate", None)
+        with replaced(own, "generate", budgeted), replaced(self, "label_smoother", None):
+            step: Any = transformers.Seq2SeqTrainer.prediction_step
+            found: _Prediction = step(self, known_loss, inputs, False, ignore_keys, **gen_kwargs)
+        return found
+
+    def _generates(self) -> bool:
+        return bool(getattr(self.args, "predict_with_generate", False))
