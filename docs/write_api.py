@@ -23,7 +23,8 @@ MODULES = (scrimp, scrimp.nn, scrimp.sparse)
 RETURNED = (Hypothesis, StepPlan, TrainResult, Usage, Workspace)
 HEAD = """# API reference
 
-`make docs` generates this page from the docstrings. [The library](library.md) has examples.
+`make docs` generates this page from the docstrings. [The library](library.md) has examples,
+and [the plug-ins](plug-ins.md) have their own page.
 """
 RETURNED_HEAD = """## Returned types
 
