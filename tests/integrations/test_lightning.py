@@ -76,3 +76,13 @@ def test_manual_optimisation_is_refused():
     module.automatic_optimization = False
     with pytest.raises(scrimp.InputError, match="automatic optimisation"):
         fit(module, [examples()], [MemoryBudget("90%")])
+
+
+def test_stock_lightning_loads_its_checkpoint(tmp_path):
+    module, saving = Tagger("rows"), lightning.pytorch.callbacks.ModelCheckpoint(tmp_path / "new")
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=1, logger=False, callbacks=[MemoryBudget("90%"), saving]
+    )
+    trainer.fit(module, torch.utils.data.DataLoader([examples()], batch_size=None))
+    loaded = Tagger.load_from_checkpoint(saving.best_model_path, kind="rows")
+    assert_close(loaded.state_dict(), module.state_dict())

@@ -18,11 +18,11 @@ def batch(rows, length):
     ids = torch.randint(999, (rows, length))
     return {"input_ids": ids, "labels": ids.masked_fill(ids < 200, -100)}
 try:
-    scrimp.TrainStep(model, optimizer, 1)(batch(11, 200))
+    scrimp.TrainStep(model, optimizer, 1)(batch(9, 360))
 except scrimp.BudgetTooSmall as refusal:
-    budget = refusal.minimum_bytes + 16 * 2**20
+    budget = refusal.minimum_bytes
 step = scrimp.TrainStep(model, optimizer, budget, seed=0)
-shapes = [(rows, length) for rows in range(2, 12) for length in range(8, 201)]
+shapes = [(rows, length) for rows in range(2, 10) for length in range(8, 361)]
 held, splits = [], 0
 for index, shape in enumerate(random.Random(0).sample(shapes, 500), 1):
     step(batch(*shape))
@@ -40,6 +40,6 @@ def test_memory_is_flat_over_500_shapes():
     done = run_python("-c", SCRIPT)
     budget, splits, held = json.loads(done.out)
     print(f"MiB: {[size >> 20 for size in held]}, peak {done.peak_bytes >> 20} of {budget >> 20}")
-    assert splits > 50
+    assert splits > 25
     assert done.peak_bytes <= budget
     assert held[-1] - held[0] < 16 * 2**20

@@ -5,10 +5,12 @@ from contextlib import ExitStack
 from functools import wraps
 from inspect import signature
 from numbers import Real
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from torch import Tensor
 
@@ -21,6 +23,7 @@ from scrimp.train_step._rows import RowBatch, joined
 from scrimp.train_step._runner import BatchRunner, Budget, Split
 from scrimp.train_step.interception._reductions import Reductions
 from scrimp.train_step.restoring._snapshot import replaced
+from scrimp.utils._files import replacing
 from scrimp.utils._pytree import map_tensors
 
 __all__ = ["MemoryBudget"]
@@ -57,6 +60,10 @@ class MemoryBudget(Callback):
         self._runners: dict[str, BatchRunner] = {}
         self._accumulator: GradientAccumulator | None = None
         self._patches = ExitStack()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = _StreamingCheckpointIO()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         strategy = trainer.strategy
@@ -149,6 +156,21 @@ class MemoryBudget(Callback):
     def _budget_of(self, module: LightningModule) -> Budget:
         self._budget = self._budget or Budget.of(module, self._memory)
         return self._budget
+
+
+class _StreamingCheckpointIO(TorchCheckpointIO):
+    """Writes a local checkpoint straight to disk. Lightning first builds it in memory, twice."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
+    ) -> None:
+        if storage_options is not None or "://" in str(path):
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        target = Path(path).expanduser()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target) as file:
+            torch.save(checkpoint, file)
 
 
 class _Output(NamedTuple):

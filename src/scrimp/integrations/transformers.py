@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -161,9 +162,9 @@ class Trainer(transformers.Trainer):
             loss, count = summed(runner([inputs]), runner)
         return torch.div(loss, count).float()
 
-    def _predicted(self, model: nn.Module, batch: Any) -> Result:
+    def _predicted(self, model: nn.Module, batch: Any, *, shifted: bool) -> Result:
         """The loss function of an evaluation that keeps its predictions."""
-        count = self._count(batch)
+        count = _count(batch, shifted=shifted)
         step = transformers.Trainer.prediction_step
         mean, logits, labels = step(self, model, batch, False, self._ignore_keys)
         if self._preprocess and logits is not None:
@@ -189,7 +190,7 @@ class Trainer(transformers.Trainer):
         model: Any = self.model
         runner = self._evaluators.get(predicts)
         if runner is None or runner.passes.module is not model:
-            loss = self._predicted if predicts else self._loss()
+            loss = partial(self._predicted, shifted=self._shifts()) if predicts else self._loss()
             runner = BatchRunner(
                 model, model, loss, None, self._own_budget(), self._split, trains=False
             )
@@ -199,6 +200,7 @@ class Trainer(transformers.Trainer):
     def _loss(self) -> Loss:
         """Return this trainer's loss, as a sum and a count."""
         model: Any = self.model
+        count_in = partial(_count, shifted=(shifted := self._shifts()))
 
         def mean_loss(batch: Any, count: int | Tensor) -> Tensor:
             wants_count = self.model_accepts_loss_kwargs or self.compute_loss_func
@@ -209,12 +211,12 @@ class Trainer(transformers.Trainer):
             return torch.as_tensor(mean)
 
         def loss(_: nn.Module, batch: Any) -> tuple[Tensor, int | Tensor]:
-            count = self._count(batch)
+            count = count_in(batch)
             return mean_loss(batch, count) * count, count
 
         if not is_hugging_face(model) or self.label_names != ["labels"]:
             return loss
-        stock_count = self._count if self._counts_first_labels() else None
+        stock_count = count_in if shifted != predicts_next_token(model) else None
         if (
             self.compute_loss_func
             or type(self).compute_loss is not transformers.Trainer.compute_loss
@@ -224,12 +226,9 @@ class Trainer(transformers.Trainer):
             return HuggingFaceLoss(model, mean_loss, self.label_smoother.epsilon, stock_count)
         return HuggingFaceLoss(model, count=stock_count)
 
-    def _count(self, batch: Any) -> int | Tensor:
-        """Return the number of terms in a batch's loss: its labels, or else its rows."""
-        if isinstance(batch.get("labels"), Tensor):
-            shifted = predicts_next_token(self.model) and not self._counts_first_labels()
-            return count_terms(batch["labels"], shifted=shifted)
-        return RowBatch(batch).count
+    def _shifts(self) -> bool:
+        """Return whether the count of a loss's terms leaves out each row's first label."""
+        return predicts_next_token(self.model) and not self._counts_first_labels()
 
     def _counts_first_labels(self) -> bool:
         """Return whether the stock trainer's mean counts each row's first label.
@@ -237,8 +236,6 @@ class Trainer(transformers.Trainer):
         A causal model never predicts that label, but for some, such as GPT-2, it is counted.
         """
         model: Any = self.model
-        if not predicts_next_token(model):
-            return False
         row = {"labels": torch.zeros(1, 2, dtype=torch.long)}
         with self._counting_locally():
             counted = self.get_batch_samples(iter([row]), 1, torch.device("cpu"))[1]
@@ -312,3 +309,10 @@ class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
 
     def _generates(self) -> bool:
         return bool(getattr(self.args, "predict_with_generate", False))
+
+
+def _count(batch: Any, *, shifted: bool) -> int | Tensor:
+    """Return the number of terms in a batch's loss: its labels, or else its rows."""
+    if isinstance(batch.get("labels"), Tensor):
+        return count_terms(batch["labels"], shifted=shifted)
+    return RowBatch(batch).count

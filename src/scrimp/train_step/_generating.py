@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from scrimp.errors import InputError, ScrimpError
+from scrimp.memory._allocator import tune_allocator
 from scrimp.memory._devices import is_out_of_memory
 from scrimp.memory._sizes import MIB, budget_too_small, round_up
 from scrimp.train_step._passes import GAPS, Passes, described
@@ -46,6 +47,8 @@ def generate(passes: Passes, inputs: dict[str, Any]) -> Any:
     options = {name: value for name, value in inputs.items() if name not in tensors}
     batch = RowBatch(tensors) if tensors else None
     count = batch.count if batch else 1
+    # Memory is checked only between steps, so a step must give back what it frees.
+    tune_allocator(torch.get_num_threads())
     passes.begin()
     row_bytes = _row_bytes(passes, batch.rows(slice(0, 1)) if batch else {}, options)
 
@@ -75,6 +78,8 @@ def generate(passes: Passes, inputs: dict[str, Any]) -> Any:
 def _generated(passes: Passes, rows: Any, options: dict[str, Any]) -> Any:
     """Generate for some rows. Raise `OutOfRoom` if the estimate of their memory proves too low."""
     device = passes.device
+    if device.is_host:
+        device.release_cached()
 
     def check(_: Tensor, scores: Tensor) -> Tensor:
         make_room(device, passes.budget - passes.ceiling, passes.ceiling)
@@ -108,15 +113,16 @@ def _first_steps(
 ) -> tuple[list[int], list[int]]:
     """Return the peak bytes of each step, and the bytes that are alive at its end."""
     model: Any = passes.module
-    peaks, lives, ends = [], [], _setting(model, options, "eos_token_id")
+    peaks, lives, end = [], [], _setting(model, options, "eos_token_id")
+    ends = [] if end is None else torch.as_tensor(end).flatten().tolist()
 
     def note(_: Tensor, scores: Tensor) -> Tensor:
         peaks.append(probe.take_peak())
         lives.append(probe.live_bytes)
         if len(peaks) == _MEASURED_STEPS:
             raise _Measured
-        if ends is not None:
-            scores[:, ends] = -math.inf
+        if ends:  # so that it runs for long enough to show its growth
+            scores[:, [end for end in ends if end < scores.shape[1]]] = -math.inf
         return scores
 
     try:

@@ -57,7 +57,7 @@ class Calls(TorchFunctionMode):
             result = self._noise.call(self._run, func, args, kwargs)
         if isinstance(result, Tensor) and result.dtype in (torch.bfloat16, torch.float16):
             self._traits.has_half_precision = True
-        self._checks.note(result)
+        self._checks.note(result, args[0] if args else None)
         return result
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

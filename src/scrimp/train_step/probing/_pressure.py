@@ -30,12 +30,15 @@ class MemoryChecks:
     def __init__(self, check: Check) -> None:
         self._check, self._since = check, 0
 
-    def note(self, result: object) -> None:
-        """Count the result of a forward operation, and call `check` if it is due."""
+    def note(self, result: object, source: object) -> None:
+        """Count the result of a forward operation on `source`, and call `check` if it is due."""
         if isinstance(result, tuple) and result:
             result = result[0]
         if isinstance(result, Tensor) and not result.is_nested:
-            self._since += result.numel() * result.element_size()
+            # A loss is one number, but its temporaries and gradients are as large as the logits.
+            is_loss = not result.dim() and result.grad_fn is not None
+            sized = source if is_loss and isinstance(source, Tensor) else result
+            self._since += sized.numel() * sized.element_size()
             if self._since >= _INTERVAL:
                 self._since = 0
                 self._check()
