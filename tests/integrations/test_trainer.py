@@ -150,4 +150,5 @@ def test_predictions_that_cannot_fit_are_refused_at_the_first_batch(tmp_path, da
 @pytest.mark.parametrize("framework", ["trainer", "lightning"])
 def test_t5_small_trains_inside_its_budget(framework):
     done = run_python(ROOT / "bench/plug_ins.py", framework, "--side", "ours")
+    print(f"Peak: {done.peak_bytes >> 20} MiB")
     assert done.peak_bytes <= 2.5 * 2**30

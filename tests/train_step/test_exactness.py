@@ -331,3 +331,16 @@ print(len(graphs), model(torch.ones(1, 2)) is not None and len(graphs))
 """
     done = run_python("-c", script)
     assert (done.out, done.err.count("torch.compile is bypassed")) == ("0 1\n", 1)
+
+
+def test_a_pass_leaves_room_for_both_gradients_of_large_logits(monkeypatch):
+    def loss(model, labels):
+        logits = model(labels[:, None].float())
+        return nn.functional.cross_entropy(logits, labels, reduction="sum"), len(labels)
+
+    asked = []
+    monkeypatch.setattr("scrimp.train_step._passes.make_room", lambda _, n, __: asked.append(n))
+    model = nn.Linear(1, 2**14)
+    optimizer = torch.optim.SGD(model.parameters())
+    scrimp.TrainStep(model, optimizer, "90%", loss, split=False)(torch.arange(128))
+    assert min(asked) >= 0.99 * 2 * 128 * 2**14 * 4

@@ -39,7 +39,7 @@ class Probe(TensorTracker):
         self._ceiling, self._device = ceiling, device
         self.burst_bytes = self._since_mark = 0  # the most that is allocated between two marks
         self._room, self._shapes, self._strict = room, shapes, strict
-        self._most_bytes = 0
+        self._most_bytes, self._is_running = 0, False
         self.operations = self.flops = 0
         self.depends_on_values = False  # whether another batch of this shape may cost more
         self.takes_statistics = False
@@ -58,10 +58,19 @@ class Probe(TensorTracker):
 
     def mark(self) -> None:
         """Mark a point at which a real pass would check the process's memory."""
-        self._since_mark = 0
+        # In backward, the probe's own call of an operation triggers a check that no real pass has.
+        if not self._is_running:
+            self._since_mark = 0
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Record an operation's cost, and run it on real or fake tensors."""
+        self._is_running = True
+        try:
+            return self._run(func, args, kwargs)
+        finally:
+            self._is_running = False
+
+    def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.sees_everything or func.is_view:
             return func(*args, **kwargs)
         name = func.__name__.partition(".")[0]
