@@ -79,4 +79,6 @@ def _features(leaf: Tensor) -> Iterator[tuple[str, Tensor]]:
         return
     yield "zeros", (rows == 0).sum(1)
     yield "negative", (rows < 0).sum(1)
-    yield "padding", (rows == rows[:, -1:]).sum(1)
+    # Only a run at either end is padding. A repeated word would cost a check and show nothing.
+    for name, ordered in ("left padding", rows), ("right padding", rows.flip(1)):
+        yield name, (ordered == ordered[:, :1]).cumprod(1, dtype=torch.uint8).sum(1)
