@@ -1,13 +1,16 @@
 import os
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
 from hypothesis import settings
 
 import scrimp
+from scrimp.memory._offload import is_in_ram
 from tests.card import stand_in
-from tests.support import toy_config, write_pairs
+from tests.support import ROOT, toy_config, write_pairs
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -57,6 +60,13 @@ def _a_card_for_cuda_tests(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    """A folder for `offload=`, which has to be on a disk."""
+    with TemporaryDirectory(".scratch", dir=ROOT if is_in_ram(tmp_path) else tmp_path) as parent:
+        yield Path(parent) / "scratch"
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from scrimp.memory._workspace import workspace
     from scrimp.recompute._scan import scan
     from scrimp.train_step._train_step import TrainStep
+    from scrimp.train_step.saving._pretrained import from_pretrained
     from scrimp.translation.config._config import TrainConfig
     from scrimp.translation.inference._translator import Translator
     from scrimp.translation.training._train import train
@@ -29,6 +30,7 @@ __all__ = [
     "TrainConfig",
     "TrainStep",
     "Translator",
+    "from_pretrained",
     "integrations",
     "measure",
     "nn",
@@ -43,6 +45,7 @@ _HOMES = {
     "TrainConfig": "translation.config._config",
     "TrainStep": "train_step._train_step",
     "Translator": "translation.inference._translator",
+    "from_pretrained": "train_step.saving._pretrained",
     "measure": "memory._meter",
     "scan": "recompute._scan",
     "train": "translation.training._train",

@@ -102,6 +102,8 @@ def _tensors(patch, card):
             data, **{"dtype": t.dtype, "device": t.device} | options
         ),
     }.items():
+        if isinstance(member, property):
+            member.fget.__name__ = name  # a torch function mode knows a property by its name
         patch.setattr(Tensor, name, member, raising=False)
 
 

@@ -15,6 +15,7 @@ from scrimp.integrations.transformers import Seq2SeqTrainer, Trainer
 from tests.support import ROOT, run_python
 from tests.train_step.test_hugging_face import build, uneven_batch
 from tests.train_step.test_inference import two_rows_at_a_time
+from tests.train_step.test_offload import offload_as, values_of
 from tests.train_step.test_train_step import force
 
 
@@ -152,3 +153,33 @@ def test_t5_small_trains_inside_its_budget(framework):
     done = run_python(ROOT / "bench/plug_ins.py", framework, "--side", "ours")
     print(f"Peak: {done.peak_bytes >> 20} MiB")
     assert done.peak_bytes <= 2.5 * 2**30
+
+
+def test_an_offloaded_run_equals_the_stock_one_and_they_resume_each_other(
+    device, tmp_path, monkeypatch, scratch, data
+):
+    def trained(kind, name, checkpoint=None, **options):
+        settings = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "adam_epsilon": 1e-4}
+        settings |= {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+        settings |= {"use_cpu": device.type == "cpu", "max_grad_norm": 0.01}
+        trainer = kind(
+            copy.deepcopy(model),
+            arguments(tmp_path / name, **settings),
+            train_dataset=rows,
+            eval_dataset=rows[:8],
+            **options,
+        )
+        trainer.train(checkpoint and str(tmp_path / checkpoint / "checkpoint-2"))
+        return trainer, (logged(trainer), values_of(trainer.model))
+
+    if device.type == "cuda" and not torch.version.cuda:
+        pytest.skip("transformers does not take the stand-in for a GPU")
+    offload_as(monkeypatch, device, chunks=2, host=True)
+    model, budget = build("llama"), {"memory": "90%", "offload": scratch}
+    rows = for_model(data, model)
+    _, expected = trained(hf.Trainer, "stock")
+    ours, found = trained(Trainer, "ours", **budget)
+    assert set(ours.plan.offloaded) == {"weights", "gradients", "optimizer", "activations"}
+    assert ours.plan.written_bytes > 3 * ours.plan.offloaded["weights"] or device.type == "cuda"
+    resumed = trained(Trainer, "a", "stock", **budget)[1], trained(hf.Trainer, "b", "ours")[1]
+    assert_close([found, *resumed], [expected] * 3, rtol=2e-4, atol=1e-6)

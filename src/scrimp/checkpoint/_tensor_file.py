@@ -22,7 +22,8 @@ from scrimp.utils._files import file_crc32, replacing
 
 Layout = Mapping[str, tuple[str, tuple[int, ...]]]  # each tensor's element type and shape
 
-_ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "U8": 1, "I8": 1}
+_ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E5M2": 1, "C64": 8}
+_ITEM_BYTES |= {"I64": 8, "I32": 4, "I16": 2, "I8": 1, "U8": 1, "BOOL": 1}
 _LARGEST_HEADER = 2**24  # room for over 100,000 tensors
 # The header opens with the file's CRC-32, computed with its own eight digits set to zero.
 _CRC_PREFIX = b'{"__metadata__":{"crc32":"'

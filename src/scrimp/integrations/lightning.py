@@ -17,10 +17,11 @@ from torch import Tensor
 from scrimp.errors import InputError
 from scrimp.memory._sizes import Size, check_size
 from scrimp.train_step._accumulator import GradientAccumulator, scale_gradients, summed
+from scrimp.train_step._budget import Budget
 from scrimp.train_step._passes import Result, divisor
 from scrimp.train_step._planning import StepPlan
 from scrimp.train_step._rows import RowBatch, joined
-from scrimp.train_step._runner import BatchRunner, Budget, Split
+from scrimp.train_step._runner import BatchRunner, Split
 from scrimp.train_step.interception._reductions import Reductions
 from scrimp.train_step.restoring._snapshot import replaced
 from scrimp.utils._files import replacing
@@ -154,7 +155,8 @@ class MemoryBudget(Callback):
         self._patches.enter_context(replaced(step.module, name, patched))
 
     def _budget_of(self, module: LightningModule) -> Budget:
-        self._budget = self._budget or Budget.of(module, self._memory)
+        if self._budget is None:
+            self._budget = Budget.of(module, self._memory)._replace(suggests_offload=False)
         return self._budget
 
 

@@ -12,8 +12,10 @@ from accelerate.utils import DistributedType, find_batch_size
 from torch import Tensor, nn
 
 from scrimp.errors import BudgetTooSmall, InputError
+from scrimp.integrations._offloading_trainer import OffloadingTrainer
 from scrimp.memory._sizes import Size, check_size
 from scrimp.train_step._accumulator import GradientAccumulator, summed
+from scrimp.train_step._budget import Budget, Folder
 from scrimp.train_step._generating import generate
 from scrimp.train_step._hugging_face import (
     HuggingFaceLoss,
@@ -24,7 +26,7 @@ from scrimp.train_step._hugging_face import (
 from scrimp.train_step._passes import Loss, Result, divisor
 from scrimp.train_step._planning import StepPlan
 from scrimp.train_step._rows import RowBatch, joined
-from scrimp.train_step._runner import BatchRunner, Budget, Split
+from scrimp.train_step._runner import BatchRunner, Split
 from scrimp.train_step.restoring._snapshot import replaced
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
@@ -33,7 +35,7 @@ _Prediction = tuple[Any, Any, Any]  # the loss, the predictions and the labels
 _SUPPORTED = DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU
 
 
-class Trainer(transformers.Trainer):
+class Trainer(OffloadingTrainer):
     """`transformers.Trainer`, which trains and evaluates inside a memory budget.
 
     The batches of one update count as a single batch: its loss is their mean over all labels.
@@ -42,6 +44,7 @@ class Trainer(transformers.Trainer):
         *args: The arguments of `transformers.Trainer`.
         memory: The budget for the whole process. None takes 80% of what is available.
         split: As for `TrainStep`.
+        offload: As for `TrainStep`. Checkpoints are then written and read inside the budget too.
         **kwargs: Its keyword arguments.
 
     Attributes:
@@ -55,11 +58,16 @@ class Trainer(transformers.Trainer):
     plan: StepPlan | None = None
 
     def __init__(
-        self, *args: Any, memory: Size | None = None, split: Split = True, **kwargs: Any
+        self,
+        *args: Any,
+        memory: Size | None = None,
+        split: Split = True,
+        offload: Folder | None = None,
+        **kwargs: Any,
     ) -> None:
         if memory is not None:
             check_size(memory)
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, offload=offload, **kwargs)
         if (
             self.args.fp16
             or self.args.n_gpu > 1
@@ -89,7 +97,7 @@ class Trainer(transformers.Trainer):
         batches, self._waiting = [self._prepare_inputs(each) for each in self._waiting], []
         model.train()
         getattr(self.optimizer, "train", lambda: None)()
-        optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)
+        optimizer = self._own_optimizer()
         if self._accumulator is None or self._accumulator[:2] != (model, optimizer):
             loss, budget = self._loss(), self._own_budget()
             self._accumulator = (
@@ -97,16 +105,22 @@ class Trainer(transformers.Trainer):
                 optimizer,
                 GradientAccumulator(model, optimizer, budget, loss, self._split),
             )
-        accumulate = self._accumulator[2]
+        self._follow(accumulate := self._accumulator[2])
         with self._counting_locally(), self.compute_loss_context_manager():
             loss_sum, count = accumulate(batches)
         self.plan = accumulate.runner.plan
+
+        def note_traffic(*_: object) -> None:
+            self.plan = accumulate.runner.plan_with_traffic()
+
+        self._patches.enter_context(optimizer.register_step_post_hook(note_traffic))
         return torch.div(loss_sum, divisor(count)).float()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """Train as `transformers.Trainer` does."""
         self._waiting.clear()  # an earlier call may have stopped in the middle of an update
-        return super().train(*args, **kwargs)
+        with self._patches:
+            return super().train(*args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """Evaluate, applying `preprocess_logits_for_metrics` to each micro-batch."""
@@ -255,8 +269,13 @@ class Trainer(transformers.Trainer):
 
     def _own_budget(self) -> Budget:
         model: Any = self.model
-        self._budget = self._budget or Budget.of(model, self._memory)
+        offloader = self._budget and self._budget.offloader
+        if self._budget is None or (offloader and offloader.module is not model):
+            self._budget = Budget.of(model, self._memory, self._offload)
         return self._budget
+
+    def _runner(self) -> BatchRunner:
+        return self._evaluator(predicts=False)
 
     @contextmanager
     def _counting_locally(self) -> Iterator[None]:
@@ -272,6 +291,7 @@ class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
         *args: The arguments of `transformers.Seq2SeqTrainer`.
         memory: The budget for the whole process. None takes 80% of what is available.
         split: As for `TrainStep`.
+        offload: As for `TrainStep`. Checkpoints are then written and read inside the budget too.
         **kwargs: Its keyword arguments.
 
     Raises:
@@ -295,7 +315,7 @@ class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
         def budgeted(**options: Any) -> Any:
             options.pop("labels", None)
             with replaced(own, "generate", real), runner.uncompiled():
-                return generate(runner.passes, options)
+                return generate(runner, options)
 
         def known_loss(**_: Any) -> dict[str, Any]:
             return {"loss": loss}

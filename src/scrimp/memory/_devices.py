@@ -170,8 +170,14 @@ class Cuda(Device):
         self._side_stream.wait_stream(torch.cuda.current_stream(self.torch))
         with torch.cuda.stream(self._side_stream):
             target.copy_(source, non_blocking=True)
+        # The caller may free the GPU's tensor before the copy has run.
+        (target if target.is_cuda else source).record_stream(self._side_stream)
         event = self._side_stream.record_event()
         return lambda: torch.cuda.current_stream(self.torch).wait_event(event)
+
+    def finish_copies(self) -> None:
+        """Make the host wait for every `copy_aside` so far."""
+        self._side_stream.synchronize()
 
     def random_state(self) -> list[torch.Tensor]:
         return [*super().random_state(), torch.cuda.get_rng_state(self.torch)]

@@ -26,6 +26,8 @@ class DeviceProfile:
     search_rows: int  # hypotheses in one batch of beam search
     search_interval: int  # steps of beam search between two reads of its results by the host
     window_elements: int  # of a long array, such as an optimizer's state, handled at once
+    slice_elements: int  # of an offloaded weight, moved and multiplied at once
+    offload_flops: int  # the time to read or write one offloaded byte, expressed in FLOPs
     rnn_rows: int  # rows in one segment of a recurrent layer; more would not fit a CPU's cache
     rnn_library: RnnLibrary  # oneDNN's figures are measured, and cuDNN's are estimates
     pass_flops: tuple[float, float]  # a pass's overhead in FLOPs: (per operation, per weight)
@@ -44,6 +46,8 @@ PROFILES = {
         search_rows=640,
         search_interval=1,
         window_elements=2**18,
+        slice_elements=2**20,
+        offload_flops=100,
         rnn_rows=1024,
         rnn_library=RnnLibrary(6, 1, MIB, runs_backward=False),
         pass_flops=(1e6, 150),
@@ -60,6 +64,8 @@ PROFILES = {
         search_rows=4096,
         search_interval=4,
         window_elements=2**22,
+        slice_elements=2**23,
+        offload_flops=3000,
         rnn_rows=65536,
         rnn_library=RnnLibrary(24, 3, 16 * MIB, runs_backward=True),
         pass_flops=(5e8, 6000),

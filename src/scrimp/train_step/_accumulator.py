@@ -1,7 +1,7 @@
 """Gradient accumulation over the batches of one update. It does not step the optimizer."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,9 +11,12 @@ from torch.optim import Optimizer
 from scrimp.errors import ScrimpError
 from scrimp.memory._foreach import foreach_
 from scrimp.memory._sizes import budget_too_small
+from scrimp.sparse._clipping import total_norm
+from scrimp.train_step._budget import Budget
 from scrimp.train_step._passes import Loss, Result, divisor
 from scrimp.train_step._replicas import Replicas
-from scrimp.train_step._runner import BatchRunner, Budget, Split
+from scrimp.train_step._runner import BatchRunner, Split
+from scrimp.train_step.offloading._sliced_step import SlicedStep
 from scrimp.train_step.probing._optimizer_cost import trained_by
 from scrimp.train_step.restoring._hooks import run_hooks, suspended_hooks
 from scrimp.utils._keys import keyed_bits
@@ -27,6 +30,10 @@ class GradientAccumulator:
     ) -> None:
         self._replicas, self._optimizer = Replicas(model), optimizer
         module = self._replicas.module
+        self._offloader, self._sliced = budget.offloader, None
+        if budget.offloader:
+            budget.offloader.optimizer = optimizer
+            self._sliced = SlicedStep(budget.offloader, optimizer)
         self.runner = BatchRunner(model, module, loss, optimizer, budget, split, trains=True)
         self.outputs: list[Result] = []  # of this rank's micro-batches
 
@@ -42,16 +49,40 @@ class GradientAccumulator:
         replicas.broadcast_buffers()
         with replicas.apart():
             with suspended_hooks(weights) as hooked, self._keyed(key):
+                if self._offloader:
+                    self._offloader.hooked = set(hooked)
                 self.outputs = results = on_all_ranks(self.runner, batches, replicas)
             local = summed(results, self.runner)
             sums = replicas.sum(local)
             if len(results) != 1 or sums is not local:  # one result's are those of its own mean
                 scale = (divisor(local[1]) if len(results) == 1 else 1) / divisor(sums[1])
-                grads = [weight.grad for weight in weights if weight.grad is not None]
-                scale_gradients(grads, torch.as_tensor(scale))
+                self.scale(torch.as_tensor(scale))
             replicas.sum_gradients(weights)
             run_hooks(hooked if hooks else ())
         return sums
+
+    def norm(self) -> Tensor:
+        """Return the global norm of the gradients. The host does not wait for a GPU."""
+        norm = total_norm(self._resident())
+        if norms := [gradient.norm() for gradient in self.runner.offloaded_gradients()]:
+            return torch.linalg.vector_norm(torch.stack([*norms, norm.to(norms[0])]))  # type: ignore[no-any-return]
+        return norm
+
+    def scale(self, factor: Tensor | float) -> None:
+        """Multiply all the gradients."""
+        if isinstance(factor, Tensor):
+            scale_gradients(self._resident(), factor)
+        else:
+            foreach_("mul_", self._resident(), factor)
+        for gradient in self.runner.offloaded_gradients():
+            gradient.scale = gradient.scale * factor
+
+    def stepping(self) -> ExitStack:
+        """Return a context in which `optimizer.step()` also covers what is offloaded."""
+        return self._sliced.attached() if self._sliced else ExitStack()
+
+    def _resident(self) -> list[Tensor]:
+        return [weight.grad for weight in self.weights() if weight.grad is not None]
 
     def weights(self) -> list[Tensor]:
         return list(

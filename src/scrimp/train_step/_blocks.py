@@ -17,6 +17,8 @@ from scrimp.memory._sizes import MIB
 from scrimp.train_step.restoring._snapshot import buffers_of, replaced
 from scrimp.utils._pytree import map_tensors
 
+Caller = Callable[..., Any]  # takes what `checkpointed` takes
+
 _LARGEST_BUFFER = MIB  # the largest that a block copies; larger ones are lookup tables and masks
 
 
@@ -27,6 +29,11 @@ class Block:
     name: str
     module: nn.Module
     layers: range | None = None
+
+    def weights(self) -> list[torch.Tensor]:
+        inside: Any = self.module
+        modules = [inside] if self.layers is None else [inside[index] for index in self.layers]
+        return list(dict.fromkeys(weight for module in modules for weight in module.parameters()))
 
 
 def checkpointing_levels(model: nn.Module) -> list[tuple[Block, ...]]:
@@ -42,18 +49,19 @@ def checkpointing_levels(model: nn.Module) -> list[tuple[Block, ...]]:
 
 
 @contextmanager
-def checkpointing(blocks: Sequence[Block]) -> Iterator[None]:
-    """Apply activation checkpointing to `blocks` inside the context."""
+def checkpointing(blocks: Sequence[Block], call: Caller | None = None) -> Iterator[None]:
+    """Apply activation checkpointing to `blocks` inside the context, through `call` if given."""
+    call = call or checkpointed
     runs: dict[nn.Module, list[range]] = {}
     with ExitStack() as stack:
         for block in blocks:
             if block.layers is None:
-                wrapped = partial(_checkpointed, [block.module], block.module.forward)
+                wrapped = partial(call, [block.module], block.module.forward)
                 stack.enter_context(replaced(block.module, "forward", wrapped))
             else:
                 runs.setdefault(block.module, []).append(block.layers)
         for module, ranges in runs.items():
-            forward = partial(_sequence, list(module), ranges)  # type: ignore[call-overload]
+            forward = partial(_sequence, call, list(module), ranges)  # type: ignore[call-overload]
             stack.enter_context(replaced(module, "forward", forward))
         yield
 
@@ -136,12 +144,12 @@ def _can_start(layer: nn.Module) -> bool:
     return _matrices(layer) > 0 and not (_is_sequence(layer) and getattr(first, "inplace", False))
 
 
-def _sequence(layers: list[nn.Module], runs: list[range], x: Any) -> Any:
+def _sequence(call: Caller, layers: list[nn.Module], runs: list[range], x: Any) -> Any:
     """Run the layers in order, checkpointing each range in `runs`."""
     done = 0
     for run in runs:
         x, part = _chain(layers[done : run.start], x), layers[run.start : run.stop]
-        x, done = _checkpointed(part, partial(_chain, part), x), run.stop
+        x, done = call(part, partial(_chain, part), x), run.stop
     return _chain(layers[done:], x)
 
 
@@ -151,7 +159,7 @@ def _chain(layers: list[nn.Module], x: Any) -> Any:
     return x
 
 
-def _checkpointed(
+def checkpointed(
     modules: list[nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Call `forward` with activation checkpointing.

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 _RECOMPUTE_COST = 1 / 3  # relative to a block's forward and backward
 _WORTH_A_PROBE = 1.15  # measure again only for this multiple of the rows known to fit
+_MOST_CHUNKS = 16  # each adds to the autograd graph, which no probe sees
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Cost:
     flops: int = 0
     fixed_flops: float = 0  # the overhead of a pass of any size, expressed in FLOPs
     unsplit: float = 1  # a row of an unsplit batch needs at most this many times the memory
+    saved_bytes: int = 0  # of the blocks' inputs, in a streamed pass; `nbytes` leaves them out
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,9 @@ class Choice:
     level: int  # the activation checkpointing level
     nbytes: float  # an upper bound
     burst: float = 1
+    time: float = field(default=1, compare=False)  # relative to one pass with no recomputation
+    chunks: int = 0  # in which each block takes a micro-batch; 0 if the weights are not streamed
+    saved_bytes: int = 0
 
 
 Measure = Callable[[int, int], Cost]  # takes a number of rows and a checkpointing level
@@ -55,8 +60,42 @@ def choose(
         work = max(1, measure(least, 0).flops * rows / least)
         time = slowdown + (choice.micro_batches - 1) * cost.fixed_flops / work
         if time < best_time:
-            best, best_time = choice, time
+            best, best_time = replace(choice, time=time), time
     return best or leanest
+
+
+def choose_streamed(
+    measure: Measure, level: int, rows: int, room: int, *, splittable: bool, chunkable: bool
+) -> Choice:
+    """Return the choice that fits with the fewest reads of the weights, or else the smallest.
+
+    Here `measure` takes a number of rows and of chunks. Each micro-batch reads the weights again,
+    and a chunk does not.
+    """
+
+    def choice(micro_batches: int, chunks: int) -> Choice:
+        cost = measure(-(-rows // micro_batches), chunks)
+        return Choice(micro_batches, level, cost.nbytes, cost.burst, 1, chunks, cost.saved_bytes)
+
+    if (whole := choice(1, 1)).nbytes <= room:
+        return whole
+    if (leanest := choice(rows, 1) if splittable else whole).nbytes > room and splittable:
+        return leanest
+    micro_batches = 1
+    while micro_batches < rows:
+        if (unchunked := choice(micro_batches, 1)).nbytes <= room:
+            return unchunked
+        chunks, most = 2, min(-(-rows // micro_batches), _MOST_CHUNKS) if chunkable else 1
+        while chunks <= most:
+            if (found := choice(micro_batches, chunks)).nbytes <= room:
+                return found
+            # One part of the cost is divided among the chunks, and the rest is fixed.
+            divided = (unchunked.nbytes - found.nbytes) / (1 - 1 / chunks)
+            if not (left := room - (unchunked.nbytes - divided)) > 0:
+                break
+            chunks = max(math.ceil(divided / left), chunks + (chunks + 1) // 2)
+        micro_batches = 2 * micro_batches if splittable else rows
+    return leanest
 
 
 def _fewest_micro_batches(measure: Measure, level: int, known: int, rows: int, room: int) -> Choice:

@@ -15,6 +15,8 @@ from scrimp.memory._devices import is_out_of_memory
 from scrimp.memory._sizes import MIB, budget_too_small, round_up
 from scrimp.train_step._passes import GAPS, Passes, described
 from scrimp.train_step._rows import RowBatch
+from scrimp.train_step._runner import BatchRunner
+from scrimp.train_step.offloading._planner import OffloadPlanner
 from scrimp.train_step.probing._pressure import make_room
 from scrimp.train_step.probing._probe import OutOfRoom, Probe
 
@@ -35,8 +37,9 @@ class _Measured(BaseException):
     """A signal to stop generating. Not an `Exception`, so that no model catches it."""
 
 
-def generate(passes: Passes, inputs: dict[str, Any]) -> Any:
+def generate(runner: BatchRunner, inputs: dict[str, Any]) -> Any:
     """Return what `model.generate(**inputs)` would."""
+    passes, planner = runner.passes, runner.planner
     model: Any = passes.module
     if not hasattr(model, "generate"):
         raise InputError(
@@ -55,9 +58,14 @@ def generate(passes: Passes, inputs: dict[str, Any]) -> Any:
     whole = [name for name in _WHOLE_BATCH if options.get(name)]
     whole += ["return_dict_in_generate"] * bool(_setting(model, options, "return_dict_in_generate"))
     least = count if whole or (batch and batch.unsplittable) else 1
-    held = passes.device.held_bytes() + (
-        0 if passes.has_run else passes.device.profile.first_use_bytes
-    )
+    first_use = 0 if passes.has_run else passes.device.profile.first_use_bytes
+    held = passes.device.held_bytes() + first_use
+    if isinstance(planner, OffloadPlanner):
+        held -= planner.movable_bytes()
+        if least * row_bytes <= passes.ceiling - held:
+            planner.make_room(count * row_bytes)
+            passes.device.release_cached()
+            held = passes.device.held_bytes() + first_use
     size, outputs, start = min(count, (passes.ceiling - held) // row_bytes), [], 0
     while start < count:
         if size < least:
@@ -88,7 +96,7 @@ def _generated(passes: Passes, rows: Any, options: dict[str, Any]) -> Any:
         return scores
 
     processors = [*(options.get("logits_processor") or ()), *[check] * device.is_host]
-    with device.limited_to(passes.budget):
+    with device.limited_to(passes.budget), passes.streaming(passes.must_stream()):
         model: Any = passes.module
         return model.generate(
             **passes.on_device(rows), **options | {"logits_processor": processors}
@@ -99,7 +107,8 @@ def _row_bytes(passes: Passes, row: Any, options: dict[str, Any]) -> int:
     """Measure a few steps for one row, and extend their growth to the longest output allowed."""
     options = {k: v for k, v in options.items() if k not in (*_WHOLE_BATCH, "stop_strings")}
     room = int((passes.ceiling - passes.device.held_bytes()) / GAPS)
-    found = passes.probed(partial(_first_steps, passes, row, options), room, exact=True)
+    work = partial(_first_steps, passes, row, options)
+    found = passes.probed(work, room, exact=True, streams=bool(passes.offloader))
     assert found is not None
     peaks, lives = found
     growth = max(0, *(each[-1] - each[-2] for each in (peaks, lives))) if len(peaks) > 2 else 0
@@ -126,7 +135,7 @@ def _first_steps(
         return scores
 
     try:
-        with suppress(_Measured), probe.watch():
+        with suppress(_Measured), probe.watch(), passes.streaming(True, measures=True):
             model.generate(**passes.on_device(row), **options | {"logits_processor": [note]})
             peaks.append(probe.take_peak())
             lives.append(lives[-1] if lives else 0)

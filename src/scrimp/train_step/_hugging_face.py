@@ -17,6 +17,8 @@ from scrimp.errors import InputError
 from scrimp.train_step._head_loss import IGNORE_INDEX, HeadLoss, count_labels
 from scrimp.train_step.interception._in_place import takes_gradient_in_place
 from scrimp.train_step.interception._reductions import Reductions
+from scrimp.train_step.offloading._stream import Stream
+from scrimp.train_step.offloading._streamed_loss import streamed_loss
 from scrimp.train_step.restoring._hooks import watches_output
 from scrimp.train_step.restoring._snapshot import replaced
 
@@ -58,6 +60,7 @@ class HuggingFaceLoss:
         # Whether the loss is plain cross-entropy of the head's logits, once that is known.
         self._is_plain: bool | None = False if mean_loss and smoothing is None else None
         self.chunked = False
+        self.stream: Stream | None = None  # of the pass that is running, if it has one
 
     def is_checked(self) -> bool:
         """Set `chunked` for the next batch. Return False if that needs a call of `check` first."""
@@ -128,11 +131,18 @@ class HuggingFaceLoss:
         count = count_terms(labels, shifted=self._shifted)
         divisor = self._count(batch) if self._count else count
         if self.chunked:
-            head = HeadLoss(self._head, self._added_bias(), self._smoothing)
-            return head(self._hidden(batch), _targets(labels, self._shifted)), divisor
+            return self._head_loss(self._hidden(batch), _targets(labels, self._shifted)), divisor
         if isinstance(count, Tensor):  # the mean over no label is NaN, even when multiplied by 0
             batch = {**batch, "labels": labels * (count > 0)}
         return self.mean_loss(batch, count).float() * count, divisor
+
+    def _head_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        weight, bias, added = self._head.weight, self._head.bias, self._added_bias()
+        if not self.stream or id(weight) not in self.stream.data:
+            return HeadLoss(self._head, added, self._smoothing)(hidden, targets)
+        if added is not None:
+            bias = added if bias is None else bias + added
+        return streamed_loss(hidden, weight, bias, targets, self._smoothing, self.stream)
 
     def _hidden(self, batch: Any) -> Tensor:
         """Run the model as far as its output head, and return the head's input."""

@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,6 +23,11 @@ from scrimp.train_step.interception._calls import BATCH_NORM, Calls, CannotSplit
 from scrimp.train_step.interception._dropout import UNSPLIT_COST
 from scrimp.train_step.interception._keyed_dropout import RowDropout
 from scrimp.train_step.interception._noise import Noise
+from scrimp.train_step.offloading._gradients import Sketches
+from scrimp.train_step.offloading._offloader import Offloader
+from scrimp.train_step.offloading._stream import Stream
+from scrimp.train_step.offloading._streamed_blocks import CannotChunk, StreamedBlocks
+from scrimp.train_step.offloading._streamed_calls import StreamedCalls
 from scrimp.train_step.probing._fake_tensors import FakeTensors, Outgrown, Shapes
 from scrimp.train_step.probing._pressure import Check, MemoryChecks, make_room
 from scrimp.train_step.probing._probe import OutOfRoom, Probe
@@ -54,6 +59,8 @@ class Pass(NamedTuple):
     is_trial: bool = False  # whether its gradients must not reach the batch's own tensors
     without_dropout: bool = False
     stream: int | None = None  # see `Noise`
+    chunks: int = 0  # see `Choice`
+    is_measured: bool = False
 
     @property
     def rows(self) -> range:
@@ -73,6 +80,7 @@ class Passes:
         loss: Loss,
         device: Device,
         budget: int,
+        offloader: Offloader | None = None,
         *,
         trains: bool,
     ) -> None:
@@ -80,6 +88,10 @@ class Passes:
         self.budget, self.ceiling = budget, budget - device.profile.reserve_bytes
         self._model, self._loss = model, loss
         self.levels = checkpointing_levels(module) if trains else [()]
+        self.offloader = offloader
+        self.sketches: Sketches | None = None  # of the streamed gradients, while `trying`
+        self._rowless: set[object] = set()
+        self._saved_bytes = 0  # of the blocks' inputs in the last streamed pass
         self._shapes = Shapes()
         self.traits = Traits()
         self.dropout_key: tuple[int, ...] | None = None
@@ -89,6 +101,9 @@ class Passes:
 
     def begin(self) -> None:
         """Save the state that `undo` restores."""
+        if self.offloader:
+            self.offloader.require_whole()
+            self.offloader.begin()
         loss = self._loss.mean_loss if isinstance(self._loss, HuggingFaceLoss) else self._loss
         self.snapshot = Snapshot(self.module, [loss, *global_hooks()], self.device)
 
@@ -102,15 +117,35 @@ class Passes:
     def trained_weights(self) -> list[Tensor]:
         return [w for w in self.module.parameters() if w.requires_grad] if self.trains else []
 
+    def trial_gradient(self, weight: Tensor) -> Tensor | None:
+        """Return the weight's gradient while `trying`, or the sketch that stands in for it."""
+        return self.sketches.of.get(weight, weight.grad) if self.sketches else weight.grad
+
+    def must_stream(self) -> bool:
+        """Return whether any weight is offloaded now."""
+        return bool(self.offloader and self.offloader.offloaded_bytes("weights"))
+
+    @contextmanager
+    def streaming(self, wanted: bool, *, measures: bool = False) -> Iterator[None]:
+        """Let code other than a pass run the model forward, a slice of a weight at a time."""
+        if not wanted or not self.offloader:
+            yield
+            return
+        with StreamedCalls(stream := Stream(self.offloader, measures=measures)):
+            yield
+        stream.finish()
+
     @contextmanager
     def trying(self) -> Iterator[None]:
         """Run a small experiment and then undo it. Raise `OutOfRoom` if it would not fit."""
         self.device.release_cached()
         room = max(_SMALL, int((self.ceiling - self.device.held_bytes()) / GAPS))
+        self.sketches = self.offloader and Sketches(self.offloader.store)
         try:
             with Probe(room, self.ceiling, self.device, self._shapes, strict=True).watch():
                 yield
         finally:
+            self.sketches = None
             for weight in self.trained_weights():
                 weight.grad = None
             self.undo()
@@ -121,6 +156,7 @@ class Passes:
 
     def run(self, how: Pass, choice: Choice, room: int | None = None) -> Result:
         """Run a planned pass. If `room` is given, raise `OutOfRoom` instead of allocating more."""
+        self.has_run |= bool(how.chunks)  # streamed passes are measured on fake tensors
         with blaming_the_split(how):
             if not self.device.is_host:  # the GPU's allocator keeps to the budget by itself
                 with self.device.limited_to(self.budget):
@@ -133,22 +169,27 @@ class Passes:
             with probe.watch():
                 return self.execute(how, probe.mark)
 
-    def measure(self, batch: RowBatch, rows: int, level: int, room: int, *, exact: bool) -> Cost:
+    def measure(
+        self, batch: RowBatch, rows: int, level: int, room: int, *, exact: bool, chunks: int = 0
+    ) -> Cost:
         """Return the cost of a pass over the first `rows` rows, and undo the pass's effects.
 
         Both the cost and `room` exclude the gradients. Unless `exact`, a cost above `room` may come
         back as infinite.
         """
-        how = Pass(batch, slice(0, rows), level, is_trial=True)
-        return self.probed(partial(self._measure, how), room, exact=exact) or Cost(math.inf)
+        how = Pass(batch, slice(0, rows), level, is_trial=True, chunks=chunks, is_measured=True)
+        work = partial(self._measure, how)
+        return self.probed(work, room, exact=exact, streams=bool(chunks)) or Cost(math.inf)
 
-    def probed(self, work: Callable[[Probe], _Found], room: int, *, exact: bool) -> _Found | None:
+    def probed(
+        self, work: Callable[[Probe], _Found], room: int, *, exact: bool, streams: bool = False
+    ) -> _Found | None:
         """Call `work` with a probe of `room` bytes, and undo its effects.
 
         A GPU's fake tensors take some memory, so work there is either all real or all fake. If it
         does not fit and need not be `exact`, the result is None.
         """
-        fake_bytes = max((weight.nbytes for weight in self.module.parameters()), default=0)
+        fake_bytes = max((w.nbytes for w in self.module.parameters() if not streams), default=0)
         while True:
             strict = room > 0 and not self.device.is_host
             probe = Probe(room, self.ceiling, self.device, self._shapes, strict=strict)
@@ -191,14 +232,13 @@ class Passes:
             if keyed
             else Noise(self.device, how.without_dropout, how.stream)
         )
-        calls = Calls(
-            self.traits, MemoryChecks(check), noise, is_split=len(how.rows) < how.batch.count
-        )
+        is_split = len(how.rows) < how.batch.count or how.chunks > 1
+        calls = Calls(self.traits, MemoryChecks(check), noise, is_split=is_split)
         with (
             torch.set_grad_enabled(self.trains),
             noise.applied_to(self.module),
-            checkpointing(self.levels[how.level]),
             calls,
+            self._streamed(how, noise) if how.chunks else checkpointing(self.levels[how.level]),
         ):
             rows = self.on_device(how.batch.rows(how.span), detach=how.is_trial)
             loss, terms, output = _checked(self._loss(self._model, rows))
@@ -214,10 +254,40 @@ class Passes:
             loss = loss.masked_fill(loss.isnan() & (terms == 0), 0)
         return Result(torch.zeros_like(loss) if is_void else loss, terms, output)
 
+    @contextmanager
+    def _streamed(self, how: Pass, noise: Noise) -> Iterator[None]:
+        """Checkpoint the blocks, and stream the weights and their gradients, inside the context."""
+        assert self.offloader is not None
+        blocks = self.levels[how.level] if self.trains else ()
+        stream = Stream(
+            self.offloader,
+            blocks,
+            sums_gradients=how.chunks > 1,
+            measures=how.is_measured,
+            sketches=self.sketches,
+        )
+        call = StreamedBlocks(stream, len(how.rows), how.chunks, noise.keyed, self._rowless)
+        is_default = isinstance(self._loss, HuggingFaceLoss)
+        try:
+            with (
+                checkpointing(blocks, call),
+                replaced(self._loss, "stream", stream) if is_default else nullcontext(),
+                StreamedCalls(stream),
+            ):
+                yield
+        except (Exception, CannotSplit) as error:
+            if how.chunks == 1 or isinstance(error, ScrimpError) or is_out_of_memory(error):
+                raise
+            raise CannotChunk from error
+        stream.finish()
+        self._saved_bytes = call.input_bytes
+
     def _measure(self, how: Pass, probe: Probe) -> Cost:
         weights = self.trained_weights()
+        streamed = set(self.offloader.weights() if self.offloader and how.chunks else ())
         try:
-            for weight in weights:  # as every micro-batch but the first finds them
+            # Every micro-batch but the first finds gradients in place.
+            for weight in (weight for weight in weights if weight not in streamed):
                 weight.grad = (probe.fakes.twin if probe.is_fake else torch.zeros_like)(weight)
             with blaming_the_split(how):
                 try:
@@ -243,7 +313,8 @@ class Passes:
         fixed = per_operation * probe.operations + per_weight * sum(w.numel() for w in weights)
         burst = min(1, probe.burst_bytes / max(1, probe.cost_bytes)) if probe.sees_everything else 1
         unsplit = UNSPLIT_COST if self.traits.has_dropout else 1
-        return Cost(probe.cost_bytes, burst, probe.flops, fixed, unsplit)
+        saved = self._saved_bytes if how.chunks else 0
+        return Cost(probe.cost_bytes, burst, probe.flops, fixed, unsplit, saved)
 
 
 @contextmanager

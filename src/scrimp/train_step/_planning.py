@@ -1,9 +1,11 @@
 """Dividing the budget for each batch, from the process's memory and the measured cost of passes."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -23,7 +25,7 @@ _STEP = 16 * MIB  # the size of the process is rounded up to a multiple of this
 _CLOSE_ENOUGH = 0.75  # a shape at least this share of a measured shape's size reuses its costs
 _MOST_SHAPES = 256
 
-_Key = tuple[int, int, bool]  # the rows, the checkpointing level, and whether the batch is unsplit
+_Key = tuple[int, int, bool, int]  # the rows, the level, whether that is all rows, and the chunks
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,12 @@ class StepPlan:
         budget_bytes: The memory budget of this process, in bytes.
         parts: The bytes that each part adds to the predicted peak. The keys are "runtime",
             "weights", "gradients", "optimizer", "reserve" and "working".
+        offloaded: The bytes of "weights", "gradients", "optimizer" and "activations" that are kept
+            outside the budget. A kind with none is left out.
+        chunks: The number of chunks of rows in which each block took a micro-batch.
+        disk_bytes: The space that the offloaded tensors need in the offload folder.
+        read_bytes: The bytes that the update read from that folder.
+        written_bytes: The bytes that it wrote there.
     """
 
     micro_batches: tuple[int, ...]
@@ -46,6 +54,11 @@ class StepPlan:
     unsplit_because: str | None
     budget_bytes: int
     parts: dict[str, int]
+    offloaded: dict[str, int] = field(default_factory=dict)
+    chunks: int = 1
+    disk_bytes: int = 0
+    read_bytes: int = 0
+    written_bytes: int = 0
 
     @property
     def predicted_peak_bytes(self) -> int:
@@ -53,12 +66,31 @@ class StepPlan:
         return sum(self.parts.values())
 
     def __str__(self) -> str:
+        kinds = ", ".join(f"{kind} {format_size(size)}" for kind, size in self.offloaded.items())
+        offloaded = (
+            f"; offloaded: {kinds}; {format_size(self.disk_bytes)} on disk, "
+            f"{format_size(self.read_bytes)} read and {format_size(self.written_bytes)} written"
+        )
         return (
             f"{len(self.micro_batches)} micro-batches of up to {max(self.micro_batches)} rows, "
-            f"{len(self.recomputed)} blocks recomputed, "
+            f"{len(self.recomputed)} blocks recomputed"
+            f"{f' in {self.chunks} chunks' if self.chunks > 1 else ''}, "
             f"{'the chunked loss, ' if self.chunked_loss else ''}"
             f"{format_size(self.predicted_peak_bytes)} of {format_size(self.budget_bytes)}"
+            f"{offloaded if kinds else ''}"
         )
+
+
+class Fit(NamedTuple):
+    """A choice, with all that it adds to the peak and the bytes that were left for its tensors."""
+
+    parts: dict[str, int]
+    choice: Choice
+    room: int
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.parts.values())
 
 
 class StepPlanner:
@@ -74,6 +106,7 @@ class StepPlanner:
         self._measured_since = True  # whether a pass was measured since the runtime was
         self.kept_rows = 0  # how many rows' outputs the caller needs room for
         self.checks_two_rows = False  # whether the check of a split needs room for two whole rows
+        self.may_chunk = True  # whether streamed blocks may take their rows in chunks
         self.caution = 1.0  # a safety factor, raised when an allocation fails despite the plan
 
     def plan(
@@ -83,30 +116,54 @@ class StepPlanner:
 
         `reason` says why the batch must not be split, or is None. Call this with no gradients held.
         """
+        fit = self._fit_in_memory(batch, reason)
+        return self._plan_of(fit, batch, reason, chunked_loss), fit.choice, fit.room
+
+    def start(self) -> None:
+        """Begin to plan the batches of one update."""
+
+    def _fit_in_memory(self, batch: RowBatch, reason: str | None) -> Fit:
+        choose_in = partial(self._choose, batch, splittable=not reason)
         if not self._passes.has_run:
-            self._choose(batch, 2**62, splittable=not reason)  # a small pass loads the kernels
-        parts = self._fixed_parts()
+            choose_in(2**62)  # a small pass loads the kernels
+        return self._fit(batch, reason, choose_in, self._fixed_parts, self._step_bytes)
+
+    def _fit(
+        self,
+        batch: RowBatch,
+        reason: str | None,
+        choose_in: Callable[[int], Choice],
+        fixed_parts: Callable[[], dict[str, int]],
+        step_bytes: int,
+    ) -> Fit:
+        """Choose in the room that `fixed_parts` leave. The result may be over the budget."""
+        parts = fixed_parts()
         while True:  # measuring may load more kernels, and so leave less room
             room = int((self._budget - sum(parts.values())) / GAPS / self.caution)
-            choice = self._choose(batch, room, splittable=not reason)
-            before, parts = parts, self._fixed_parts()
+            choice = choose_in(room)
+            before, parts = parts, fixed_parts()
             if parts == before:
                 break
+        working = max(min(choice.nbytes, 2**62) * GAPS * self.caution, step_bytes)
+        if self.checks_two_rows and not reason and choice.micro_batches == batch.count > 1:
+            # The check comes before the optimizer has made its state.
+            unborn = max(0, parts["optimizer"] - self._held_state_bytes())
+            working = max(working, 2 * min(choice.nbytes, 2**62) * GAPS - unborn)
+        return Fit(parts | {"working": math.ceil(working)}, choice, room)
+
+    def _plan_of(self, fit: Fit, batch: RowBatch, reason: str | None, chunked: bool) -> StepPlan:
+        """Return the plan, or raise `BudgetTooSmall` if it is over the budget."""
+        parts, choice, _ = fit
         if choice.nbytes == math.inf:
             raise ScrimpError(
                 f"No pass over this batch fits in {format_size(self._budget)}, and a pass on "
                 f"fake tensors failed ({self._passes.last_fault}). Try a larger budget."
             )
-        working = max(choice.nbytes * GAPS * self.caution, self._step_bytes)
-        if self.checks_two_rows and not reason and choice.micro_batches == batch.count > 1:
-            unborn = parts["optimizer"] - self._held_state_bytes()  # the check comes before it
-            working = max(working, 2 * choice.nbytes * GAPS - unborn)
-        parts["working"] = math.ceil(working)
-        if sum(parts.values()) > self._budget:
+        if fit.nbytes > self._budget:
             raise self._refusal(parts, reason)
         blocks = tuple(block.name for block in self._passes.levels[choice.level])
         sizes = tuple(even_split(batch.count, choice.micro_batches))
-        return StepPlan(sizes, blocks, chunked_loss, reason, self._budget, parts), choice, room
+        return StepPlan(sizes, blocks, chunked, reason, self._budget, parts)
 
     def follow_changes(self, chunked_loss: bool) -> bool:
         """Clear the cached costs if the training setup has changed, and return whether it has.
@@ -125,11 +182,16 @@ class StepPlanner:
         if changed := setting != self._setting:
             self._setting = setting
             if self._optimizer and self._passes.trains:
-                self._state_bytes, self._step_bytes = optimizer_cost(self._optimizer, self._device)
+                self._state_bytes, self._step_bytes = self._optimizer_cost(self._optimizer)
             self._costs.clear()
+            offloader = self._passes.offloader
             for weight in self._module.parameters() if self._device.is_host else ():
-                weight.detach().sum()  # a memory-mapped weight is not resident until it is read
+                if not (offloader and offloader.store.holds(weight.detach())):
+                    weight.detach().sum()  # a memory-mapped weight is not resident until it is read
         return changed
+
+    def _optimizer_cost(self, optimizer: Optimizer) -> tuple[int, int]:
+        return optimizer_cost(optimizer, self._device)
 
     def _fixed_parts(self) -> dict[str, int]:
         """Return the bytes of the parts whose size does not depend on the batch."""
@@ -140,7 +202,7 @@ class StepPlanner:
         if self._device.is_host or self._measured_since or self.caution > 1 or not self._runtime:
             workspace(self._device.torch).release()
             self._device.release_cached()
-            rest = max(0, self._device.held_bytes() - state - weights)
+            rest = max(0, self._device.held_bytes() - state - weights + self._offloaded_bytes())
             self._runtime = stable_estimate(f"step-{kind}", rest, _STEP, self._runtime)
             self._measured_since = False
         return {
@@ -152,6 +214,13 @@ class StepPlanner:
         } | (
             {"outputs": outputs} if (outputs := self.kept_rows * self._passes.output_bytes) else {}
         )
+
+    def _offloaded_bytes(self) -> int:
+        """Return the bytes of weights and of optimizer state that are not resident now."""
+        return 0
+
+    def _before_measuring(self) -> None:
+        """Get ready to run a pass that does not stream its weights."""
 
     def _held_state_bytes(self) -> int:
         return held_bytes(self._optimizer) if self._optimizer else 0
@@ -165,26 +234,28 @@ class StepPlanner:
     def _choose(self, batch: RowBatch, room: int, *, splittable: bool) -> Choice:
         """Choose how to run the batch in `room` bytes, measuring costs that are not cached."""
 
-        def measure(rows: int, level: int) -> Cost:
-            key = rows, level, rows == batch.count
-            if key not in (known := self._costs_like(batch.row_shape, key)):
-                self._measured_since, exact = True, rows == 1 or not splittable
-                run = partial(self._passes.measure, batch, rows, level, exact=exact)
-                self._device.release_cached()
-                free = self._passes.ceiling - self._device.held_bytes()
-                first_use = self._first_use_bytes()
-                free = int((free - first_use - self._gradient_bytes()) / GAPS)
-                # An unsplit batch takes as long as an update, so try fake tensors first.
-                cost = None if splittable else run(0)
-                if cost is None or not min(free, room + first_use) < cost.nbytes < math.inf:
-                    cost = run(free)
-                known[key] = cost
-            return known[key]
-
+        measure = partial(self._cost, batch, room, splittable)
         levels = self._passes.levels
         most = max(1, *map(len, levels))
         shares = list(accumulate((len(blocks) / most for blocks in levels), max))
         return choose(measure, shares, batch.count, room, splittable=splittable)
+
+    def _cost(self, batch: RowBatch, room: int, splittable: bool, rows: int, level: int) -> Cost:
+        key = rows, level, rows == batch.count, 0
+        if key not in (known := self._costs_like(batch.row_shape, key)):
+            self._before_measuring()
+            self._measured_since, exact = True, rows == 1 or not splittable
+            run = partial(self._passes.measure, batch, rows, level, exact=exact)
+            self._device.release_cached()
+            free = self._passes.ceiling - self._device.held_bytes()
+            first_use = self._first_use_bytes()
+            free = int((free - first_use - self._gradient_bytes()) / GAPS)
+            # An unsplit batch takes as long as an update, so try fake tensors first.
+            cost = None if splittable else run(0)
+            if cost is None or not min(free, room + first_use) < cost.nbytes < math.inf:
+                cost = run(free)
+            known[key] = cost
+        return known[key]
 
     def _costs_like(self, shape: RowShape, key: _Key) -> dict[_Key, Cost]:
         """Return a slightly larger shape's cached costs if they include `key`, else `shape`'s."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -59,6 +60,16 @@ class Replicas:
             with reporting_lost_ranks():
                 dist.all_reduce(numbers := numbers.clone(), group=self._wrapper.process_group)
         return numbers
+
+    def gather(self, text: str) -> list[str]:
+        """Return each rank's text. torch's own gathering of objects would unpickle them."""
+        if self._wrapper is None:
+            return [text]
+        data, ranks = list(text.encode()), dist.get_world_size(self._wrapper.process_group)
+        table = torch.zeros(ranks, int(self.reduce([len(data)], "MAX")[0]), dtype=torch.int32)
+        table[self.rank, : len(data)] = torch.tensor(data)
+        rows = self.sum(table.to(self._wrapper.device)).tolist()
+        return [bytes(row).rstrip(b"\0").decode() for row in rows]
 
     def sum_gradients(self, weights: list[Tensor]) -> None:
         """Sum each gradient over the ranks, using zeros on a rank that has none."""

@@ -1,9 +1,11 @@
 """Running whole batches inside a budget: planning them, proving a split, and trying again."""
 
 import logging
+import operator
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
 
@@ -11,47 +13,30 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from scrimp.distributed._launch import rank_budget
 from scrimp.errors import BudgetTooSmall, InputError, ScrimpError
 from scrimp.memory._allocator import keeping_freed_memory
-from scrimp.memory._devices import Device, get_device, is_out_of_memory
-from scrimp.memory._sizes import Size, format_size
+from scrimp.memory._devices import is_out_of_memory
+from scrimp.memory._sizes import format_size
 from scrimp.memory._workspace import workspace
+from scrimp.memory.storage._store import Store
+from scrimp.train_step._budget import Budget
 from scrimp.train_step._choosing import Choice
 from scrimp.train_step._hugging_face import HuggingFaceLoss, without_cache
 from scrimp.train_step._passes import Loss, Pass, Passes, Result
 from scrimp.train_step._planning import StepPlan, StepPlanner
 from scrimp.train_step._rows import RowBatch
 from scrimp.train_step.interception._calls import CannotSplit
+from scrimp.train_step.offloading._gradients import OffloadedGradient
+from scrimp.train_step.offloading._offloader import Offloader
+from scrimp.train_step.offloading._planner import OffloadPlanner
+from scrimp.train_step.offloading._streamed_blocks import CannotChunk
 from scrimp.train_step.probing._probe import OutOfRoom
 from scrimp.train_step.proving._proof import NoRoomToCheck, SplitProof, Unproven
-from scrimp.train_step.restoring._snapshot import buffers_of
+from scrimp.train_step.restoring._snapshot import buffers_of, replaced
 
 Split = bool | Literal["always"]
 
 _log = logging.getLogger("scrimp")
-
-
-class Budget(NamedTuple):
-    device: Device
-    nbytes: int
-
-    @staticmethod
-    def of(module: nn.Module, memory: Size | None) -> "Budget":
-        """Return the budget that `memory` stands for on the device of a model."""
-        places = {weight.device for weight in module.parameters()}
-        if len(places) != 1:
-            raise InputError(
-                f"TrainStep needs a model on one device, but this one's parameters are on "
-                f"{len(places)}. Move it with model.to(device) first."
-            )
-        if any(map(nn.parameter.is_lazy, module.parameters())):
-            raise InputError("This model has lazy layers. Call it on one small batch first.")
-        device = get_device(places.pop())
-        nbytes = rank_budget(memory, device.available_bytes, on_host=device.is_host)
-        if memory is None:
-            _log.info(f"Budget {format_size(nbytes)}, 80% of what is available.")
-        return Budget(device, nbytes)
 
 
 class _Planned(NamedTuple):
@@ -80,8 +65,18 @@ class BatchRunner:
     ) -> None:
         if split not in (True, False, "always"):
             raise InputError(f'split must be True, False or "always", but got {split!r}.')
-        self.passes = Passes(model, module, loss, *budget, trains=trains)
-        self.planner, self._proof = StepPlanner(self.passes, optimizer), SplitProof(self.passes)
+        (device, nbytes, offloader, suggests_offload), self.store = budget, budget.store
+        self.passes = passes = Passes(model, module, loss, device, nbytes, offloader, trains=trains)
+        # `DistributedDataParallel` keeps a buffer for every gradient, so streaming would not help.
+        can_stream = model is module
+        self.planner = (
+            OffloadPlanner(passes, offloader, can_stream=can_stream)
+            if offloader
+            else StepPlanner(passes, optimizer)
+        )
+        self._suggests_offload = suggests_offload and can_stream and not offloader
+        self._proof, self._chunk_proof = SplitProof(passes), SplitProof(passes, of_chunks=True)
+        self._traffic = 0, 0  # the offload file's counts when the last passes began
         self._loss, self._optimizer, self._split = loss, optimizer, split
         self._found_reason: str | None = None  # why a batch could not be split
         self._has_warned = False
@@ -115,6 +110,21 @@ class BatchRunner:
             self.passes.module.zero_grad()
             if self._optimizer:
                 self._optimizer.zero_grad()
+            for gradient in self.offloaded_gradients():
+                gradient.clear()
+
+    def offloaded_gradients(self) -> list[OffloadedGradient]:
+        offloader = self.passes.offloader
+        return list(filter(None, offloader.gradients.values())) if offloader else []
+
+    def plan_with_traffic(self) -> StepPlan | None:
+        """Return the last plan, with the bytes read and written since its passes began."""
+        read, written = map(operator.sub, self._traffic_now(), self._traffic)
+        return self.plan and replace(self.plan, read_bytes=read, written_bytes=written)
+
+    def _traffic_now(self) -> tuple[int, int]:
+        file = self.passes.offloader and self.passes.offloader.store.file
+        return (file.read_bytes, file.written_bytes) if file else (0, 0)
 
     @contextmanager
     def uncompiled(self) -> Iterator[None]:
@@ -134,17 +144,25 @@ class BatchRunner:
         passes, planner = self.passes, self.planner
         if planner.follow_changes(self._is_chunked(batches)):
             self._found_reason, self._proof = None, SplitProof(passes)
+            self._chunk_proof = SplitProof(passes, of_chunks=True)
+            planner.may_chunk = bool(self._split)
         reason, lasts = self._found_reason, True
         planner.caution, planner.checks_two_rows = 1, False
         while True:
             self.plan, planned = None, []
+            planner.start()
             try:
                 planned = [self._planned(batch, reason) for batch in batches]
+                if len({bool(each.choice.chunks) for each in planned}) > 1:  # all must stream
+                    planned = [self._planned(batch, reason) for batch in batches]
+                self._traffic = self._traffic_now()
                 self.drop_gradients()  # measuring leaves some on weights outside the model
                 alone = sum(len(each.plan.micro_batches) for each in planned) == 1
                 results = [result for each in planned for result in self._results(each, alone)]
                 self._found_reason = reason if lasts else None
                 return results
+            except CannotChunk:
+                planner.may_chunk = False
             except CannotSplit as refusal:
                 reason, lasts = str(refusal), not isinstance(refusal, Unproven)
             except (RuntimeError, MemoryError) as error:
@@ -167,27 +185,55 @@ class BatchRunner:
         needs_proof = not reason and self._split != "always" and batch.count > 1
         try:
             plan, choice, room = planner.plan(measured, reason, chunked_loss=chunked)
-        except BudgetTooSmall:
-            if not needs_proof or planner.checks_two_rows:
-                raise
-            # The minimum has to be that of the plan which a larger budget would get.
-            self._proof.check_loss_only(batch)
-            if not self._proof.cannot_shorten:
-                raise
+        except BudgetTooSmall as refusal:
+            is_final = not needs_proof or planner.checks_two_rows
+            if not is_final:
+                # The minimum has to be that of the plan which a larger budget would get.
+                self._proof.check_loss_only(batch)
+            if is_final or not self._proof.cannot_shorten:
+                raise self._with_advice(refusal, measured, reason, chunked) from None
         else:
+            try:
+                if choice.chunks > 1:
+                    self._chunk_proof.check(batch, choice)
+            except (CannotSplit, NoRoomToCheck):
+                raise CannotChunk from None
             with suppress(NoRoomToCheck):
                 if needs_proof and len(plan.micro_batches) > 1:
-                    self._proof.check(batch, choice.level)
+                    self._proof.check(batch, choice)
                 return _Planned(batch, plan, choice, room)
             if planner.checks_two_rows:
                 raise Unproven("there is no room to check that two rows can be split")
         planner.checks_two_rows = True
         return self._planned(batch, reason)
 
+    def _with_advice(
+        self, refusal: BudgetTooSmall, batch: RowBatch, reason: str | None, chunked: bool
+    ) -> BudgetTooSmall:
+        """Add the minimum that `offload=` would give, if that is lower."""
+        passes, minimum = self.passes, refusal.minimum_bytes
+        offloader = Offloader(passes.module, Store(passes.device, None))
+        offloader.optimizer = self._optimizer
+        if self._suggests_offload and offloader.weights() and sys.platform == "linux":
+            with replaced(passes, "offloader", offloader), suppress(InputError, CannotSplit):
+                planner = OffloadPlanner(passes, offloader)
+                planner.checks_two_rows = self.planner.checks_two_rows
+                minimum = planner.minimum(batch, reason, chunked)
+        if minimum >= refusal.minimum_bytes:
+            return refusal
+        advice = f"With offload=, a folder on a disk, it needs {format_size(minimum)}."
+        return BudgetTooSmall(f"{refusal}\n{advice}", refusal.minimum_bytes)
+
     def _results(self, planned: _Planned, alone: bool) -> Iterator[Result]:
         batch, self.plan, choice, room = planned
         passes, sizes = self.passes, self.plan.micro_batches
         guard = int(room * self.planner.caution) if passes.traits.depends_on_values else None
+
+        def unborn() -> int:
+            """Return the bytes of the gradients that a pass will make. The room excludes them."""
+            held = sum(w.nbytes for w in passes.trained_weights() if w.grad is not None)
+            return max(0, planned.plan.parts.get("gradients", 0) - held)
+
         # Every micro-batch starts as the whole batch would have. So buffers that a pass changes,
         # as in spectral norm, change once, and so does a generator that is drawn from once.
         generators = passes.snapshot.generators
@@ -200,15 +246,16 @@ class BatchRunner:
             if index and state:
                 generators.restore(state)
             how = Pass(batch, slice(*bounds), choice.level, alone, stream=index if state else None)
-            yield passes.run(how, choice, guard)
+            yield passes.run(how._replace(chunks=choice.chunks), choice, guard and guard + unborn())
 
     def _is_chunked(self, batches: list[RowBatch]) -> bool:
         if not isinstance(loss := self._loss, HuggingFaceLoss):
             return False
         if batches and not loss.is_checked():
             two_rows = batches[0].rows([0, batches[0].count - 1])
-            with suppress(OutOfRoom), self.passes.trying():
-                loss.check(self.passes.on_device(two_rows))
+            passes = self.passes
+            with suppress(OutOfRoom), passes.trying(), passes.streaming(passes.must_stream()):
+                loss.check(passes.on_device(two_rows))
         return loss.chunked
 
 

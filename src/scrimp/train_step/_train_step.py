@@ -2,6 +2,7 @@
 
 import logging
 import math
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,19 +10,19 @@ from torch import nn
 from torch.optim import Optimizer
 
 from scrimp.errors import InputError
-from scrimp.memory._foreach import foreach_
 from scrimp.memory._sizes import Size
 from scrimp.optim._skipping import report_skipped
-from scrimp.sparse._clipping import total_norm
 from scrimp.train_step._accumulator import GradientAccumulator, on_all_ranks, summed
+from scrimp.train_step._budget import Budget, Folder
 from scrimp.train_step._generating import generate
 from scrimp.train_step._hugging_face import HuggingFaceLoss
 from scrimp.train_step._passes import Loss
 from scrimp.train_step._planning import StepPlan
 from scrimp.train_step._replicas import Replicas
-from scrimp.train_step._runner import BatchRunner, Budget, Split
+from scrimp.train_step._runner import BatchRunner, Split
 from scrimp.train_step.probing._optimizer_cost import needs_closure
 from scrimp.train_step.restoring._snapshot import in_eval_mode
+from scrimp.train_step.saving._folder import load, save
 
 _log = logging.getLogger("scrimp")
 _NO_TERMS = "The loss of this batch counts no term, as when every label is -100"
@@ -45,15 +46,18 @@ class TrainStep:
             gives the same gradient. False never splits, and "always" does not check.
         seed: If given, dropout masks and torch's other draws depend only on it, the update and the
             row, so any budget trains the same model. Otherwise they come from torch's generator.
+        offload: A folder on a disk, for the optimizer state, gradients, weights and activations
+            that do not fit. A GPU uses host memory first. With it, bf16 and fp16 weights train
+            through fp32 master weights at any budget.
 
     Attributes:
         plan: How the last update was run, or None before the first.
         skipped: The number of updates that were skipped because their gradient was not finite.
-        updates: The number of batches trained on. With `seed`, set it when you resume a run.
+        updates: The number of batches trained on. `seed` uses it, and `load` restores it.
 
     Raises:
-        InputError: An argument cannot be used, or the model is on several devices or has lazy
-            layers.
+        InputError: An argument cannot be used, the model is on several devices or has lazy layers,
+            or `offload` is in RAM or cannot step this optimizer.
     """
 
     plan: StepPlan | None
@@ -70,13 +74,14 @@ class TrainStep:
         *,
         split: Split = True,
         seed: int | None = None,
+        offload: Folder | None = None,
     ) -> None:
         if clip_norm is not None and not clip_norm >= 0:
             raise InputError(f"clip_norm must be 0 or more, but got {clip_norm!r}.")
         if seed is not None and (not isinstance(seed, int) or isinstance(seed, bool)):
             raise InputError(f"seed must be a whole number or None, but got {seed!r}.")
         self._replicas = replicas = Replicas(model)
-        self._budget = budget = Budget.of(replicas.module, memory)
+        self._budget = budget = Budget.of(replicas.module, memory, offload)
         losses = [loss or HuggingFaceLoss(replicas.module) for _ in range(2)]
         self._accumulate = GradientAccumulator(model, optimizer, budget, losses[0], split)
         self._evaluate = BatchRunner(
@@ -98,7 +103,8 @@ class TrainStep:
         Raises:
             BudgetTooSmall: No way to run this batch fits. The weights have not changed.
             InputError: The batch has no rows, or `loss` does not return a sum and a count.
-            ScrimpError: Five gradients in a row were not finite, or another rank failed.
+            ScrimpError: Five gradients in a row were not finite, another rank failed, or the
+                offload folder has too little space.
         """
         results = []
 
@@ -112,8 +118,9 @@ class TrainStep:
             closure()
             if self._is_usable(results[0][1]):
                 limited = self._budget.device.limited_to(self._budget.nbytes)
-                with self._without_autocast(), limited:
+                with self._without_autocast(), limited, self._accumulate.stepping():
                     self._optimizer.step()
+        self.plan = self._accumulate.runner.plan_with_traffic()
         torch.clear_autocast_cache()  # if the caller's autocast spans updates, it has old weights
         self.updates += 1
         return results[0][0]
@@ -154,7 +161,40 @@ class TrainStep:
         """
         self._accumulate.runner.drop_gradients()
         with in_eval_mode(self._replicas.module), self._evaluate.uncompiled():
-            return generate(self._evaluate.passes, inputs)
+            return generate(self._evaluate, inputs)
+
+    def save(self, folder: Folder) -> None:
+        """Save the model, and all that `load` needs to go on exactly, inside the budget.
+
+        transformers and PEFT load the folder by themselves. Weights keep their dtype. An earlier
+        save there stays whole until this one is. With several ranks, call it on all of them.
+
+        Args:
+            folder: Where to write. It is made if it does not exist.
+
+        Raises:
+            ScrimpError: The folder could not be written, or the last update stopped half way.
+        """
+        counters = self.updates, self.skipped, self._skipped_in_a_row, self._seed
+        where = Path(folder).expanduser()
+        save(where, self._accumulate.runner, self._optimizer, self._replicas, counters)
+
+    def load(self, folder: Folder) -> None:
+        """Restore the weights, the optimizer, the counters and the global random generators.
+
+        The budget may differ from the one that saved them. A scheduler's state is not included.
+
+        Args:
+            folder: A folder that `save` wrote.
+
+        Raises:
+            InputError: The save is damaged, or is of another model or optimizer. Nothing changed.
+            BudgetTooSmall: The optimizer's state does not fit, and there is no `offload`.
+        """
+        where = Path(folder).expanduser()
+        counters = load(where, self._accumulate.runner, self._optimizer, self._replicas.rank)
+        self.updates, self.skipped, self._skipped_in_a_row, seed = counters
+        self._seed = seed if self._seed is None else self._seed
 
     def _clipped_gradient(self, batch: Any) -> tuple[float, float | None]:
         """Set the gradients. Return the mean loss and their norm, or None if no term counted."""
@@ -164,12 +204,11 @@ class TrainStep:
             )
         finally:
             self.plan = self._accumulate.runner.plan
-        grads = [weight.grad for weight in self._accumulate.weights() if weight.grad is not None]
         with self._without_autocast():
             # On a GPU, this is the one time that the host waits.
-            loss, count, norm = torch.cat([sums, total_norm(grads).to(sums)[None]]).tolist()
+            loss, count, norm = torch.cat([sums, self._accumulate.norm().to(sums)[None]]).tolist()
         if self._clip_norm < norm < math.inf:
-            foreach_("mul_", grads, self._clip_norm / norm)
+            self._accumulate.scale(self._clip_norm / norm)
         if not count:
             _log.warning(f"{_NO_TERMS}, so the weights stay as they were.")
         return (loss / count, norm) if count else (0.0, None)

@@ -69,3 +69,9 @@ def _children(node: Any) -> Iterator[tuple[Any, Any]]:
         yield from enumerate(node)
     elif is_dataclass(node) and not isinstance(node, type):
         yield from ((field.name, getattr(node, field.name)) for field in fields(node))
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_leaves(value, found.append, lambda leaf: isinstance(leaf, Tensor))
+    return found

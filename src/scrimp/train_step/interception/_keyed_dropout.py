@@ -1,5 +1,7 @@
 """Dropout whose masks depend on the update and the row, and not on how the batch is split."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,16 @@ class RowDropout:
             return None
         dropped = self._drop(x, kwargs["p"])
         return x.copy_(dropped) if kwargs["inplace"] else dropped
+
+    @contextmanager
+    def narrowed(self, span: slice) -> Iterator[None]:
+        """Inside the context, calls cover only this span of the pass's rows."""
+        before = self._rows, self._vector_keys
+        self._rows, self._vector_keys = self._rows[span], {}
+        try:
+            yield
+        finally:
+            self._rows, self._vector_keys = before
 
     def _drop(self, x: Tensor, rate: float) -> Tensor:
         width = x.shape[-1] if x.dim() > 1 else 1

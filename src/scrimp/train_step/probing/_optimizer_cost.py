@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections import OrderedDict, defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
@@ -56,6 +56,16 @@ def optimizer_cost(optimizer: Optimizer, device: Device) -> OptimizerCost:
     return OptimizerCost(held_bytes(twin), probe.cost_bytes - probe.live_bytes)
 
 
+def bare_copy(optimizer: Optimizer) -> Optimizer:
+    """Return an optimizer of the same kind and defaults, with no weights, state or hooks."""
+    twin = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        if name != "step":  # a scheduler's wrapper, which is bound to the real optimizer
+            vars(twin)[name] = OrderedDict() if name.endswith("_hooks") else value
+    twin.state, twin.param_groups = defaultdict(dict), []
+    return twin
+
+
 def _twin(optimizer: Optimizer, probe: Probe) -> Optimizer:
     """Return a copy of the optimizer with fake weights, gradients and state, and no hooks."""
 
@@ -64,13 +74,9 @@ def _twin(optimizer: Optimizer, probe: Probe) -> Optimizer:
             return tensor.detach().clone()
         return probe.fakes.twin(tensor)
 
-    twin: Any = object.__new__(type(optimizer))
-    for name, value in vars(optimizer).items():
-        if name != "step":  # a scheduler's wrapper, which is bound to the real optimizer
-            vars(twin)[name] = OrderedDict() if name.endswith("_hooks") else value
+    twin = bare_copy(optimizer)
     if any(isinstance(value, Optimizer) for value in vars(twin).values()):
         raise NotImplementedError  # the copy would step the real optimizer that it wraps
-    twin.state, twin.param_groups = defaultdict(dict), []
     for group in optimizer.param_groups:
         twins = []
         for weight in (weight for weight in group["params"] if weight.requires_grad):
@@ -78,5 +84,4 @@ def _twin(optimizer: Optimizer, probe: Probe) -> Optimizer:
             twins[-1].grad = fake(weight)
             twin.state[twins[-1]] = map_tensors(dict(optimizer.state.get(weight, {})), fake)
         twin.param_groups.append(group | {"params": twins})
-    result: Optimizer = twin
-    return result
+    return twin

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from scrimp.memory._devices import is_out_of_memory
 from scrimp.memory._foreach import foreach_
 from scrimp.sparse._clipping import total_norm
+from scrimp.train_step._choosing import Choice
 from scrimp.train_step._passes import Pass, Passes, blaming_the_split, described, divisor
 from scrimp.train_step._rows import RowBatch
 from scrimp.train_step.interception._calls import CannotSplit
@@ -42,19 +43,23 @@ class _Attempt(NamedTuple):
     length: int | None  # to which the rows are shortened, if they are
     level: int
     autocast: bool
+    chunks: int  # 1 if the weights are streamed, or else 0
 
 
 class SplitProof:
-    """What is known about whether a loss can be split. `check` raises `CannotSplit` if not."""
+    """What is known about whether a loss can be split. `check` raises `CannotSplit` if not.
 
-    def __init__(self, passes: Passes) -> None:
-        self._passes, self._contrasts = passes, Contrasts()
+    With `of_chunks`, the question is instead whether streamed blocks can take their rows in chunks.
+    """
+
+    def __init__(self, passes: Passes, *, of_chunks: bool = False) -> None:
+        self._passes, self._contrasts, self._of_chunks = passes, Contrasts(), of_chunks
         self._batches_since: int | None = None  # the last check that passed
         self.draws_once_a_batch = False  # as LayerDrop does
         self.cannot_shorten = False
 
-    def check(self, batch: RowBatch, level: int) -> None:
-        """Make sure that `batch` can be split, given the checkpointing `level` of its plan."""
+    def check(self, batch: RowBatch, choice: Choice) -> None:
+        """Make sure that `batch` can be split, given the `choice` of its plan."""
         self._contrasts.examine(batch)
         if self._batches_since is not None:
             self._batches_since += 1
@@ -63,7 +68,7 @@ class SplitProof:
             if not (is_first or self._contrasts or (self._batches_since or 0) >= _REPEAT_EVERY):
                 return
             try:
-                rows = self._first_that_runs(batch, level, gradients=self._passes.trains)
+                rows = self._first_that_runs(batch, choice, gradients=self._passes.trains)
             except (NoRoomToCheck, Unproven) as obstacle:
                 if is_first:
                     raise
@@ -81,13 +86,16 @@ class SplitProof:
         if self._batches_since is None:
             self._contrasts.examine(batch)
             with suppress(NoRoomToCheck):
-                self._first_that_runs(batch, 0, gradients=False)
+                choice = Choice(1, 0, 0, chunks=self._passes.must_stream())
+                self._first_that_runs(batch, choice, gradients=False)
 
-    def _first_that_runs(self, batch: RowBatch, level: int, *, gradients: bool) -> list[int] | None:
+    def _first_that_runs(
+        self, batch: RowBatch, choice: Choice, *, gradients: bool
+    ) -> list[int] | None:
         """Check on as many and as long rows as fit. Return them, or None if they have no loss."""
         passes, failure = self._passes, None
         self.cannot_shorten = True
-        for attempt in self._attempts(level, gradients):
+        for attempt in self._attempts(choice, gradients):
             rows = self._contrasts.pick(attempt.rows)
             sample: RowBatch | None = RowBatch(batch.rows(rows))
             if sample and attempt.length:
@@ -102,20 +110,23 @@ class SplitProof:
             except Exception as error:
                 if is_out_of_memory(error):
                     self.cannot_shorten &= not attempt.length
-                elif not attempt.length and attempt.level == level:
+                elif not attempt.length and attempt.level == choice.level:
                     failure = f"a pass over {len(rows)} of its rows fails ({described(error)})"
         if failure:
             raise CannotSplit(failure)
         raise NoRoomToCheck
 
-    def _attempts(self, level: int, gradients: bool) -> Iterator[_Attempt]:
+    def _attempts(self, choice: Choice, gradients: bool) -> Iterator[_Attempt]:
         """Yield the most telling first. Some losses tie rows together only from three up."""
-        leanest = len(self._passes.levels) - 1 if gradients else 0
-        sizes = [(4, None, level), (4, None, leanest), (3, None, leanest), (4, 64, level)]
+        level, chunks = choice.level, min(1, choice.chunks)
+        leanest = len(self._passes.levels) - 1 if gradients and not chunks else level
+        # The loss sees all the rows in any case, and how blocks treat them shows in short ones.
+        sizes: list[tuple[int, int | None, int]] = [(4, 16, level)] * self._of_chunks
+        sizes += [(4, None, level), (4, None, leanest), (3, None, leanest), (4, 64, level)]
         sizes += [(2, None, leanest), (2, None, level), (4, 16, level), (2, 4, level)]
         # Without autocast, smaller errors show. But a model may depend on it.
         for autocast in dict.fromkeys([False, torch.is_autocast_enabled(self._kind)]):
-            yield from (_Attempt(*size, autocast) for size in dict.fromkeys(sizes))
+            yield from (_Attempt(*size, autocast, chunks) for size in dict.fromkeys(sizes))
 
     def _agree(self, sample: RowBatch, attempt: _Attempt, gradients: bool) -> bool:
         """Raise `CannotSplit` if the whole and the parts differ. Return False for no loss."""
@@ -143,29 +154,33 @@ class SplitProof:
         The parts' gradients are added to minus the whole's, so there is never a second gradient.
         """
         passes, snapshot = self._passes, self._passes.snapshot
-        spans = slice(0, sample.count), slice(0, first_part), slice(first_part, sample.count)
+        every = slice(0, sample.count)
+        halves = slice(0, first_part), slice(first_part, sample.count)
+        spans = [(span, attempt.chunks) for span in (every, *halves)]
+        if self._of_chunks:
+            spans[1:] = [(every, first_part + 1)]
         weights = passes.trained_weights() if gradients else []
         dtype = torch.get_autocast_dtype(self._kind)
         passes.traits.has_half_precision = False
         sums, states, wholes = list[list[float]](), [], list[float]()
         with passes.trying(), torch.autocast(self._kind, dtype, attempt.autocast):
-            for span in spans:
-                how = Pass(
-                    sample, span, attempt.level, not sums, is_trial=True, without_dropout=True
-                )
+            for span, chunks in spans:
+                how = Pass(sample, span, attempt.level, not sums, chunks=chunks)
+                how = how._replace(is_trial=True, without_dropout=True)
                 with blaming_the_split(how), passes.forward_only(not gradients):
                     result = passes.execute(how)
                 sums.append([_number(result.loss), _number(result.terms)])
                 states.append(snapshot.generators.state())
                 snapshot.restore()
                 if len(sums) == 1:
-                    grads = [weight.grad for weight in weights if weight.grad is not None]
-                    foreach_("mul_", grads, -divisor(sums[0][1]))
-                    wholes = _norms(weights)
-            residues = _norms(weights)
+                    grads = list(map(passes.trial_gradient, weights))
+                    foreach_("mul_", [g for g in grads if g is not None], -divisor(sums[0][1]))
+                    wholes = _norms(grads)
+                    del grads
+            residues = _norms(list(map(passes.trial_gradient, weights)))
 
         (loss, terms), *parts = sums
-        if not (same_state(states[0], states[1]) and same_state(states[0], states[2])):
+        if not all(same_state(states[0], state) for state in states[1:]):
             raise CannotSplit(f"the model draws random numbers for each row; {_OVERRIDE}")
         self.draws_once_a_batch |= not same_state(states[0], snapshot.random_state)
         whole = math.hypot(*wholes)
@@ -213,8 +228,8 @@ def _number(value: Tensor | float) -> float:
     return float(value.reshape(1).tolist()[0]) if isinstance(value, Tensor) else value
 
 
-def _norms(weights: list[Tensor]) -> list[float]:
-    return [0.0 if w.grad is None else _number(total_norm([w.grad])) for w in weights]
+def _norms(grads: list[Tensor | None]) -> list[float]:
+    return [0.0 if grad is None else _number(total_norm([grad])) for grad in grads]
 
 
 def _shortened(batch: RowBatch, length: int, *, is_host: bool) -> RowBatch | None:

@@ -25,6 +25,12 @@ def watches_output(module: nn.Module) -> bool:
     return any(own) or any(global_hooks())
 
 
+def has_step_hooks(optimizer: object, *, besides: object) -> bool:
+    """Return whether any other hook is known to run before the optimizer's step."""
+    hooks = getattr(optimizer, "_optimizer_step_pre_hooks", {})
+    return any(hook != besides for hook in hooks.values())
+
+
 def global_hooks() -> list[object]:
     """Return the dicts of the hooks that apply to every module."""
     return [getattr(nn.modules.module, f"_global{name}", True) for name in _OF_MODULES]

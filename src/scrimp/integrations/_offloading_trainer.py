@@ -1,0 +1,119 @@
+"""The places where `transformers.Trainer` would bring an offloaded model into memory."""
+
+import math
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+
+from scrimp.train_step._accumulator import GradientAccumulator
+from scrimp.train_step._budget import Folder
+from scrimp.train_step._runner import BatchRunner
+from scrimp.train_step.restoring._snapshot import replaced
+from scrimp.train_step.saving._folder import changing_weights, make_room_to_save
+from scrimp.train_step.saving._optimizer_state import (
+    check_optimizer_state,
+    load_optimizer_state,
+    make_room_to_load,
+)
+from scrimp.train_step.saving._pretrained import move_resident
+from scrimp.train_step.saving._state_file import read_state, write_state
+from scrimp.train_step.saving._weights import WeightsFile
+
+
+class OffloadingTrainer(transformers.Trainer):
+    """The stock trainer if `offload` is None. Its checkpoints are the stock ones in either case.
+
+    All the overrides of the trainer's private methods are here.
+    """
+
+    def __init__(self, *args: Any, offload: Folder | None, **kwargs: Any) -> None:
+        self._offload, self._patches = offload, ExitStack()
+        super().__init__(*args, **kwargs)
+        if self._streams():
+            self.accelerator.device_placement = False
+
+    def _runner(self) -> BatchRunner:
+        """Return a runner that shares the trainer's budget, and with it the offloaded tensors."""
+        raise NotImplementedError
+
+    def _own_optimizer(self) -> Optimizer:
+        found: Any = getattr(self.optimizer, "optimizer", self.optimizer)
+        return found  # type: ignore[no-any-return]
+
+    def _follow(self, accumulate: GradientAccumulator) -> None:
+        """Make clipping and the optimizer's step cover the offloaded gradients too."""
+
+        def clip(_: object, largest: float) -> Tensor:
+            norm = accumulate.norm()
+            if largest < math.inf:
+                accumulate.scale((largest / (norm + 1e-6)).clamp(max=1))  # torch's own formula
+            return norm
+
+        self._patches.close()
+        if self._offload is not None:
+            self._patches.enter_context(replaced(self.accelerator, "clip_grad_norm_", clip))
+            self._patches.enter_context(accumulate.stepping())
+
+    def _streams(self) -> bool:
+        return self._offload is not None and self.args.world_size == 1
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        if self._streams():
+            move_resident(model, device)
+        else:
+            super()._move_model_to_device(model, device)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if self._offload is None or not self.args.should_save:
+            return super()._save(output_dir, state_dict)
+        folder, runner = Path(output_dir or self.args.output_dir or ""), self._runner()
+        make_room_to_save(folder, runner)
+        with replaced(self.model, "save_pretrained", lambda *_, **__: None):
+            super()._save(output_dir, {})  # the tokenizer and the arguments
+        return WeightsFile(runner.passes.module, folder, runner.store).write({})
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self._offload is None or not self.args.should_save:
+            return super()._save_optimizer_and_scheduler(output_dir)
+        scheduler: Any = self.lr_scheduler
+        torch.save(scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+        state = self._own_optimizer().state_dict()
+        return write_state(Path(output_dir, OPTIMIZER_NAME), state, self._runner().store)
+
+    def _load_from_checkpoint(
+        self, resume_from_checkpoint: str, model: nn.Module | None = None
+    ) -> None:
+        if self._offload is None:
+            return super()._load_from_checkpoint(resume_from_checkpoint, model)
+        return self._load_weights(Path(resume_from_checkpoint))
+
+    def _load_best_model(self) -> None:
+        if self._offload is None:
+            return super()._load_best_model()
+        return self._load_weights(Path(self.state.best_model_checkpoint or ""))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        path = Path(checkpoint or "", OPTIMIZER_NAME)
+        if self._offload is None or checkpoint is None or not path.is_file():
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        optimizer, runner, saved = self._own_optimizer(), self._runner(), read_state(path)
+        check_optimizer_state(saved, optimizer, runner, path)
+        with changing_weights(runner):
+            make_room_to_load(runner, optimizer, saved)
+            load_optimizer_state(saved, optimizer, runner)
+        scheduler: Any = self.lr_scheduler
+        scheduler.load_state_dict(torch.load(path.with_name(SCHEDULER_NAME), weights_only=True))
+        return None
+
+    def _load_weights(self, folder: Path) -> None:
+        runner = self._runner()
+        WeightsFile(runner.passes.module, folder, runner.store).verify()
+        with changing_weights(runner):
+            make_room_to_load(runner)
+            WeightsFile(runner.passes.module, folder, runner.store).read()

@@ -1,0 +1,159 @@
+"""Moving a model's weights, gradients and optimizer states into and out of memory."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from scrimp.errors import ScrimpError
+from scrimp.memory.storage._scratch_file import extent_of, release_scratch_pages
+from scrimp.memory.storage._store import Store
+from scrimp.train_step.offloading._gradients import OffloadedGradient
+from scrimp.train_step.offloading._placement import KINDS, Item, Kind, Placement
+
+_SMALLEST = 2**16  # elements; norms and biases are too small to be worth a read of their own
+
+
+def is_worth_offloading(tensor: Tensor) -> bool:
+    is_large = tensor.layout == torch.strided and tensor.dim() > 1 and tensor.numel() >= _SMALLEST
+    return is_large and tensor.is_floating_point() and tensor.is_contiguous()
+
+
+def offloadable(module: nn.Module) -> list[Tensor]:
+    """Return the weights that can be offloaded."""
+    large = [w for w in module.parameters() if type(w) is nn.Parameter and is_worth_offloading(w)]
+    # Moving would part two weights that share memory. These embeddings have gradients of another
+    # layout, or change their weight.
+    uses = Counter(weight.data_ptr() for weight in large)
+    tables = (m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    special = {table.weight for table in tables if table.sparse or table.max_norm is not None}
+    return [w for w in large if uses[w.data_ptr()] == 1 and w not in special]
+
+
+class Offloader:
+    """The owner of a model's offloaded tensors, which moves them as placements demand.
+
+    An offloaded weight or state is still a tensor with the right values, in the same parameter or
+    optimizer. An offloaded gradient is in `gradients`, and its weight's `.grad` is None.
+    """
+
+    def __init__(self, module: nn.Module, store: Store) -> None:
+        self.module, self.store = module, store
+        self.optimizer: Optimizer | None = None
+        self.placement = Placement()
+        self.gradients: dict[Tensor, OffloadedGradient] = {}
+        self.hooked: set[Tensor] = set()  # these stay in memory, as a hook needs a whole gradient
+        self.is_for_training = False  # whether a placement has had to leave room for gradients
+        self.is_torn = False  # whether a change of the weights stopped half way
+        self._host_room = store.host_room()
+        self._weights = offloadable(module)
+
+    def weights(self) -> list[Tensor]:
+        """Return the weights that may be offloaded."""
+        return [weight for weight in self._weights if weight not in self.hooked]
+
+    def begin(self) -> None:
+        """Make sure that no offloaded weight is resident, whatever other code has read."""
+        self._weights = offloadable(self.module)
+        self.store.checkpoints.clear()
+        release_scratch_pages()
+        weights = (weight.detach() for weight in self._weights)
+        self.store.checkpoints.add(w for w in weights if not w.untyped_storage().resizable())
+
+    def require_whole(self) -> None:
+        if self.is_torn:
+            raise ScrimpError(
+                "An update or a load stopped half way, so only some weights have changed. Load "
+                "the last save."
+            )
+
+    def states(self, weight: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """Yield the optimizer's tensors that have an element for each of the weight's."""
+        for name, value in (self.optimizer.state.get(weight, {}) if self.optimizer else {}).items():
+            if isinstance(value, Tensor) and value.dim() and value.shape == weight.shape:
+                yield name, value
+
+    def is_resident(self, item: Item) -> bool:
+        return not any(map(self.store.holds, self._tensors(item.kind, item.weight)))
+
+    def offloaded_bytes(self, kind: Kind) -> int:
+        """Return the bytes of this kind that exist, and are not resident now."""
+        tensors = (t for weight in self._weights for t in self._tensors(kind, weight))
+        return sum(tensor.nbytes for tensor in tensors if self.store.holds(tensor))
+
+    def disk_bytes(self, placement: Placement) -> int:
+        """Return the offloaded bytes for which a GPU's host memory has no room."""
+        sizes = [placement.offloaded_activation_bytes, *(i.nbytes for i in placement.offloaded)]
+        share = 1 - self._host_room / max(1, sum(map(_pinned_bytes, sizes)))
+        return int(max(0, share) * sum(sizes))
+
+    def apply(self, placement: Placement) -> None:
+        """Move tensors out and then in, so that memory never holds more than it will.
+
+        Raise `ScrimpError` before anything is written, if the disk has too little room.
+        """
+        if self.store.file and (needed := self.disk_bytes(placement)):
+            held = (t for w in self._weights for kind in KINDS for t in self._tensors(kind, w))
+            self.store.file.require_space(needed - sum(t.nbytes for t in held if extent_of(t)))
+        away = {kind: placement.weights_of(kind) for kind in KINDS}
+        self.placement, self.gradients = (
+            placement,
+            {
+                weight: gradient
+                for weight, gradient in self.gradients.items()
+                if weight in away["gradients"] and gradient.values.shape == weight.shape
+                if gradient.values.dtype == weight.dtype
+            },
+        )
+        for outwards in (True, False):
+            for weight in self._weights:
+                if (weight in away["weights"]) == outwards:
+                    self._move_weight(weight, outwards)
+                if self.optimizer and (weight in away["optimizer"]) == outwards:
+                    for name, value in list(self.states(weight)):
+                        self.optimizer.state[weight][name] = self._moved(value, outwards)
+        for weight in (weight for weight in self._weights if weight in away["gradients"]):
+            if weight not in self.gradients:
+                values = self.empty(weight.shape, weight.dtype)
+                self.gradients[weight] = OffloadedGradient(self.store, values)
+        self.store.checkpoints.clear()
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, *, offloaded: bool = True) -> Tensor:
+        """Return a new tensor: in host memory if a GPU's host has room, or else on the disk."""
+        if not offloaded:
+            return torch.empty(shape, dtype=dtype, device=self.store.device.torch)
+        nbytes = torch.Size(shape).numel() * dtype.itemsize
+        return self.store.empty(shape, dtype, on_host=self._fits_host(nbytes))
+
+    def _fits_host(self, nbytes: int) -> bool:
+        """Leave the host a share of the memory that it had free at the start."""
+        return self.store.host_room() > _pinned_bytes(nbytes) + self._host_room // 5
+
+    def _move_weight(self, weight: Tensor, outwards: bool) -> None:
+        if (moved := self._moved(now := weight.detach(), outwards)) is not now:
+            weight.data = moved
+
+    def _moved(self, tensor: Tensor, outwards: bool) -> Tensor:
+        store = self.store
+        if not outwards:
+            stays = not store.holds(tensor)
+        elif extent_of(tensor):
+            stays = not self._fits_host(tensor.nbytes)
+        else:
+            stays = not store.device.is_host and tensor.is_cpu and tensor.is_pinned()
+        if stays:
+            return tensor
+        store.device.release_cached()
+        return store.copy(self.empty(tensor.shape, tensor.dtype, offloaded=outwards), tensor)
+
+    def _tensors(self, kind: Kind, weight: Tensor) -> list[Tensor]:
+        if kind == "gradients":
+            return [self.gradients[weight].values] if weight in self.gradients else []
+        return [weight.detach()] if kind == "weights" else [v for _, v in self.states(weight)]
+
+
+def _pinned_bytes(nbytes: int) -> int:
+    """torch rounds a pinned allocation up to a power of two."""
+    return nbytes and 1 << (nbytes - 1).bit_length()

@@ -1,0 +1,188 @@
+"""Stepping the user's own optimizer a slice at a time, with fp32 master weights where needed."""
+
+import copy
+import inspect
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from scrimp.errors import InputError
+from scrimp.train_step.offloading._offloader import Offloader
+from scrimp.train_step.probing._optimizer_cost import bare_copy, trained_by
+from scrimp.train_step.restoring._hooks import has_step_hooks
+
+MASTER = "master_weight"  # its name in the optimizer's state
+# Each by the package and the class that define its `step`. AdamW's is Adam's.
+_ELEMENTWISE = "Adam AdamW SGD RMSprop Adagrad Adamax NAdam RAdam Adadelta Rprop ASGD".split()  # noqa: SIM905
+_BY_TENSOR = ("torch", "Adafactor"), ("torch", "Muon"), ("transformers", "Adafactor")
+_TEMPORARIES = 6  # tensors of a slice's size in a step, besides the state
+_HOST_READS_AHEAD = 8  # slices; they wait in the page cache
+
+
+class SlicedStep:
+    """The part of `optimizer.step()` that covers offloaded and half-precision weights.
+
+    A copy of the optimizer steps each slice as if it were a weight, so the rule is the user's own.
+    """
+
+    def __init__(self, offloader: Offloader, optimizer: Optimizer) -> None:
+        step = inspect.unwrap(type(optimizer).step)
+        package, name = step.__module__.partition(".")[0], step.__qualname__.partition(".")[0]
+        self._is_elementwise = package == "torch" and name in _ELEMENTWISE
+        if not self._is_elementwise and (package, name) not in _BY_TENSOR:
+            raise InputError(
+                f"offload= cannot step {type(optimizer).__name__}, which may need all the weights "
+                f"at once. Use {', '.join(_ELEMENTWISE)}, Adafactor or Muon."
+            )
+        self._offloader, self._store, self._optimizer = offloader, offloader.store, optimizer
+        self._hidden: dict[Tensor, Tensor | None] = {}
+
+    def has_masters(self) -> bool:
+        return any(map(_needs_master, trained_by(self._optimizer)))
+
+    def state_bytes(self) -> dict[Tensor, int]:
+        """Return the bytes of state that each trained weight will have."""
+        found = {}
+        for group in self._optimizer.param_groups:
+            weights = [weight for weight in group["params"] if weight.requires_grad]
+            count = self._states_in(group, weights[0]) if weights else 0
+            for w in weights:
+                found[w] = (count + _needs_master(w)) * w.numel() * _exact(w).itemsize
+        return found
+
+    def step_bytes(self) -> int:
+        """Return the most temporary memory that a step takes."""
+        large, most, rest = set(self._offloader.weights()), 0, 0
+        for weight, state in self.state_bytes().items():
+            nbytes = state + _TEMPORARIES * weight.numel() * _exact(weight).itemsize
+            if weight in large and self._is_elementwise:
+                nbytes = nbytes * self._store.slices(weight)[0].stop // weight.numel()
+            most = max(most, nbytes)
+            rest += 0 if weight in large else 3 * weight.nbytes
+        # A GPU holds the next slice too, and steps all the small weights together.
+        return most if self._store.device.is_host else max(2 * most, rest)
+
+    def attached(self) -> ExitStack:
+        """Make `optimizer.step()` do the whole update, until the result is closed."""
+        hooks = ExitStack()
+        hooks.enter_context(self._optimizer.register_step_pre_hook(self._before))
+        hooks.enter_context(self._optimizer.register_step_post_hook(self._after))
+        return hooks
+
+    def _before(self, *_: object) -> None:
+        """Step the weights that the optimizer cannot, and hide their gradients from it."""
+        offloader = self._offloader
+        if offloader.gradients and has_step_hooks(self._optimizer, besides=self._before):
+            raise InputError(
+                "A pre-hook of the optimizer's step would not see the offloaded gradients. Remove "
+                "it, or give a budget that holds them."
+            )
+        large = set(offloader.weights() if offloader.placement.steps_in_slices else ())
+        jobs = [
+            (group, weight)
+            for group in self._optimizer.param_groups
+            for weight in group["params"]
+            if weight in large or _needs_master(weight)
+            if weight.grad is not None or offloader.gradients.get(weight)
+        ]
+        offloader.is_torn, twin = bool(jobs), bare_copy(self._optimizer)
+        away = offloader.placement.weights_of("optimizer")
+        ahead = _HOST_READS_AHEAD if self._store.device.is_host else 1
+        started: deque[Callable[[], None]] = deque()
+        with torch.no_grad():
+            for group, weight in jobs:
+                for step in self._slices(twin, group, weight, weight in large, weight in away):
+                    started.append(step)
+                    if len(started) > ahead:
+                        started.popleft()()
+            while started:
+                started.popleft()()
+        self._store.finish()
+        self._hidden = {weight: weight.grad for _, weight in jobs}
+        for weight in self._hidden:
+            weight.grad = None
+
+    def _after(self, *_: object) -> None:
+        while self._hidden:
+            weight, grad = self._hidden.popitem()
+            weight.grad = grad
+        self._offloader.is_torn = False
+
+    def _slices(
+        self, twin: Optimizer, group: dict[str, Any], weight: Tensor, large: bool, away: bool
+    ) -> Iterator[Callable[[], None]]:
+        """Start to read each slice, and yield a function that steps it."""
+        store, state = self._store, self._optimizer.state[weight]
+        in_slices = large and self._is_elementwise
+        tensors = dict(self._offloader.states(weight))
+        others = {name: value for name, value in state.items() if name not in tensors}
+        data, grad = weight.detach(), weight.grad
+        gradient = self._offloader.gradients.get(weight)
+
+        def cut(tensor: Tensor, part: slice) -> Tensor:
+            return tensor.view(-1)[part] if in_slices else tensor
+
+        def step(part: slice, pending: dict[str, Any], values: Any, read_grad: Any) -> None:
+            own = copy.deepcopy(others) | {name: each() for name, each in pending.items()}
+            results = _stepped(twin, group, values(), read_grad(), own)
+            store.write(cut(data, part), stepped := results.pop(None))
+            for name, value in results.items():
+                if not (isinstance(value, Tensor) and value.dim() and value.shape == stepped.shape):
+                    state[name] = value
+                    continue
+                if getattr(state.get(name), "dtype", None) != value.dtype:
+                    state[name] = self._offloader.empty(weight.shape, value.dtype, offloaded=away)
+                store.write(cut(state[name], part), value)
+
+        for part in store.slices(weight) if in_slices else [slice(0, weight.numel())]:
+            pending = {name: store.start_reading(cut(t, part)) for name, t in tensors.items()}
+            read_grad: Callable[[], Tensor]
+            if gradient is not None:
+                read_grad = gradient.start_reading(part)
+            else:
+                assert grad is not None
+                read_grad = partial(cut, grad.contiguous() if in_slices else grad, part)
+            yield partial(step, part, pending, store.start_reading(cut(data, part)), read_grad)
+
+    def _states_in(self, group: dict[str, Any], weight: Tensor) -> int:
+        """Count the tensors of a weight's size that the optimizer keeps, by stepping a tiny one."""
+        if held := [name for name, _ in self._offloader.states(weight) if name != MASTER]:
+            return len(held)
+        tiny = torch.ones(3, 5, device=self._store.device.torch)
+        with torch.no_grad():
+            found = _stepped(bare_copy(self._optimizer), group, tiny, tiny.clone(), {})
+        return sum(getattr(value, "shape", None) == tiny.shape for value in found.values()) - 1
+
+
+def _stepped(
+    twin: Optimizer, group: dict[str, Any], values: Tensor, grad: Tensor, state: dict[Any, Any]
+) -> dict[Any, Any]:
+    """Step one tensor. Return its new state, with its new values under None."""
+    master = state.pop(MASTER, None)
+    if has_master := _needs_master(values):
+        # The user may have changed a weight since its master was written.
+        exact = values.float()
+        values = exact if master is None else master.where(master.to(values.dtype) == values, exact)
+        state = {k: v.float() if _needs_master(v) else v for k, v in state.items()}
+    values = values.detach().requires_grad_()
+    values.grad = grad.to(values.dtype) if grad.is_sparse else grad.to(values).view(values.shape)
+    twin.param_groups, twin.state = [group | {"params": [values]}], defaultdict(dict)
+    twin.state[values] = state
+    type(twin).step(twin)
+    state, values = twin.state.pop(values), values.detach()
+    twin.param_groups = []
+    return state | {None: values} | ({MASTER: values} if has_master else {})
+
+
+def _needs_master(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16)
+
+
+def _exact(weight: Tensor) -> torch.dtype:
+    return torch.promote_types(weight.dtype, torch.float32)

@@ -1,0 +1,185 @@
+"""Bringing offloaded weights to the device during a pass, and taking their gradients away."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from scrimp.memory._sizes import MIB
+from scrimp.memory.storage._scratch_file import extent_of, release_pages
+from scrimp.memory.storage._store import Pending
+from scrimp.train_step._blocks import Block
+from scrimp.train_step.offloading._gradients import Sketches
+from scrimp.train_step.offloading._offloader import Offloader
+
+_LARGEST_WHOLE = 64 * MIB  # a larger matrix goes by slices, even in a block
+
+
+class Stream:
+    """One pass's access to the weights that can be offloaded, wherever each one is now.
+
+    It holds the weights of one of `blocks` at a time. With `sums_gradients` it holds their
+    gradients too, for a block that runs several times in a row. Other weights go by slices.
+
+    If it `measures`, it takes the memory that it would if everything were offloaded, but reads
+    zeros and writes nothing. With `sketches`, gradients go there instead.
+    """
+
+    def __init__(
+        self,
+        offloader: Offloader,
+        blocks: Sequence[Block] = (),
+        *,
+        sums_gradients: bool = False,
+        measures: bool = False,
+        sketches: Sketches | None = None,
+    ) -> None:
+        self.offloader, self.store, self.measures = offloader, offloader.store, measures
+        self._sums_gradients, self._sketches = sums_gradients, sketches
+        self.is_for_training = offloader.module.training
+        self._weights = offloader.weights()
+        self.data = {id(weight): weight.detach() for weight in self._weights}
+        self._blocks: list[list[Tensor]] = []
+        self._owners: dict[Tensor, int] = {}
+        for block in blocks:
+            own = [w for w in block.weights() if id(w) in self.data and w not in self._owners]
+            if own := [weight for weight in own if weight.nbytes <= _LARGEST_WHOLE]:
+                self._owners |= dict.fromkeys(own, len(self._blocks))
+                self._blocks.append(own)
+        self._current = -1
+        self._pending: dict[int, dict[Tensor, Pending]] = {}  # of this block and the next
+        self._values: dict[Tensor, Tensor] = {}
+        self._sums: dict[Tensor, Tensor] = {}
+        self._exposed: list[Tensor] = []
+
+    def comes_whole(self, weight: Tensor, dtype: torch.dtype) -> bool:
+        """Return whether a product in `dtype` should use `whole`, and not `row_slices`."""
+        is_resident = not self.measures and not self.store.holds(self.data[id(weight)])
+        is_small = len(self.store.slices(weight)) == 1
+        return weight in self._owners or is_small or (is_resident and dtype == weight.dtype)
+
+    def whole(self, weight: Tensor) -> Tensor:
+        """Return the weight's values on the device."""
+        if weight not in self._owners:
+            return self.start_reading(self.data[id(weight)])()
+        self._enter(self._owners[weight])
+        if weight not in self._values:
+            pending = self._pending[self._current].pop(weight, None)
+            self._values[weight] = (pending or self.start_reading(self.data[id(weight)]))()
+        return self._values[weight]
+
+    def row_ranges(self, matrix: Tensor) -> list[slice]:
+        width = matrix.shape[1]
+        return [slice(p.start // width, p.stop // width) for p in self.store.slices(matrix)]
+
+    def row_slices(
+        self, matrix: Tensor, ranges: Sequence[slice] | None = None
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Yield the values of each of `row_ranges`, while the next one's are on their way."""
+        data, ranges = self.data[id(matrix)], self.row_ranges(matrix) if ranges is None else ranges
+        pending = [self.start_reading(data[rows]) for rows in ranges[:1]]
+        for index, rows in enumerate(ranges):
+            pending += (self.start_reading(data[each]) for each in ranges[index + 1 : index + 2])
+            yield rows, pending.pop(0)()
+
+    def start_reading(self, tensor: Tensor) -> Pending:
+        if not self.measures:
+            return self.store.start_reading(tensor)
+
+        def zeros() -> Tensor:
+            return torch.zeros(tensor.shape, dtype=tensor.dtype, device=self.store.device.torch)
+
+        # A GPU takes the memory when the read starts, and a CPU when it ends.
+        return zeros if self.store.device.is_host else [zeros()].pop
+
+    def expose(self, weight: Tensor) -> None:
+        """Note that the model is using the weight's own memory, and may change it."""
+        self.store.finish()
+        self._exposed.append(self.data[id(weight)])
+        for copies in self._values, *self._pending.values():
+            copies.pop(weight, None)
+
+    def add_product(self, matrix: Tensor, left: Tensor, right: Tensor) -> None:
+        """Add `left @ right` to the gradient."""
+        if left.dtype == matrix.dtype and (total := self._total(matrix)) is not None:
+            total.addmm_(left, right)
+            return
+        for rows in self.row_ranges(matrix):
+            self.add_rows(matrix, rows, left[rows] @ right)
+
+    def add_rows(self, matrix: Tensor, rows: slice, values: Tensor) -> None:
+        """Add to one of `row_ranges` of the gradient. `values` is the caller's no longer."""
+        if (total := self._total(matrix)) is not None:
+            total[rows] += values
+        else:
+            part = slice(rows.start * matrix.shape[1], rows.stop * matrix.shape[1])
+            self._write(matrix, part, values.to(matrix.dtype).reshape(-1))
+
+    def add_whole(self, weight: Tensor, values: Tensor) -> None:
+        if (total := self._total(weight)) is not None:
+            total += values
+        else:
+            self._write_whole(weight, values)
+
+    def finish(self) -> None:
+        """Write what is left, at the end of a pass."""
+        self._leave(self._weights)
+        self._pending.clear()
+
+    def _enter(self, block: int) -> None:
+        if block == self._current:
+            return
+        self._leave(self._blocks[self._current])
+        goes_on = self._current < block < len(self._blocks) - 1
+        wanted = [index for index in (block, block + 1 if goes_on else block - 1) if index >= 0]
+        self._pending = {index: self._pending[index] for index in wanted if index in self._pending}
+        for index in (index for index in wanted if index not in self._pending):
+            reads = {w: self.start_reading(self.data[id(w)]) for w in self._blocks[index]}
+            self._pending[index] = reads
+        self._current = block
+
+    def _leave(self, weights: list[Tensor]) -> None:
+        self._values.clear()
+        while self._sums:
+            self._write_whole(*self._sums.popitem())
+        for weight in weights:  # a model's own autograd Function sends its gradient to `.grad`
+            if not self._keeps_gradient(weight) and (grad := weight.grad) is not None:
+                weight.grad = None
+                self._write_whole(weight, grad.to_dense())
+        while self._exposed:
+            if extent_of(data := self._exposed.pop()):
+                release_pages(data.data_ptr(), data.nbytes)
+        self.store.checkpoints.release()
+
+    def _keeps_gradient(self, weight: Tensor) -> bool:
+        is_real = not self.measures and self._sketches is None
+        return is_real and weight not in self.offloader.gradients
+
+    def _total(self, weight: Tensor) -> Tensor | None:
+        """Return the tensor on the device in which the gradient is summed, if there is one."""
+        if self._keeps_gradient(weight):
+            if weight.grad is None:
+                weight.grad = self._zeros_for(weight)
+            return weight.grad
+        if not self._sums_gradients or weight not in self._owners:
+            return None
+        self._enter(self._owners[weight])
+        if weight not in self._sums:
+            self._sums[weight] = self._zeros_for(weight)
+        return self._sums[weight]
+
+    def _zeros_for(self, weight: Tensor) -> Tensor:
+        return torch.zeros(weight.shape, dtype=weight.dtype, device=self.store.device.torch)
+
+    def _write_whole(self, weight: Tensor, values: Tensor) -> None:
+        flat = values.reshape(-1)
+        for part in self.store.slices(weight):
+            self._write(weight, part, flat[part].to(self.store.device.torch, copy=True))
+
+    def _write(self, weight: Tensor, part: slice, values: Tensor) -> None:
+        if self.measures:  # room for the earlier sum, and for an exact copy to take the norm of
+            values.new_empty(2 * len(values), dtype=torch.float32)
+        elif self._sketches is not None:
+            self._sketches.add(weight, part, values)
+        else:
+            self.offloader.gradients[weight].add(part, values)

@@ -1,0 +1,203 @@
+"""Intercepting a model's torch calls on weights that may be offloaded."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.overrides import TorchFunctionMode
+
+from scrimp.errors import InputError
+from scrimp.memory._tracking import storages
+from scrimp.sparse._rows import add_rows_
+from scrimp.train_step.offloading._stream import Stream
+
+# Methods that need no values. Of the properties, only a few do.
+_METADATA = {"__hash__", "__len__", "dim", "element_size", "is_complex", "is_contiguous"}
+_METADATA |= {"is_floating_point", "ndimension", "nelement", "numel", "register_hook", "size"}
+_METADATA |= {"requires_grad_", "storage_offset", "stride"}
+_VIEW_PROPERTIES = {"T", "mT", "H", "mH", "real"}
+# Calls that can change the weight, or give the model a way to.
+_EXPOSING = {"data", "data_ptr", "detach", "untyped_storage", "__setitem__"}
+_EXPOSING |= {"__iadd__", "__isub__", "__imul__", "__itruediv__"}
+_EMBEDDING_OPTIONS = "max_norm", "scale_grad_by_freq", "sparse"
+
+
+class StreamedCalls(TorchFunctionMode):
+    """A torch function mode that gives each call the weights that it needs, from a stream."""
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__()
+        self._stream, self._data = stream, stream.data
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.autograd.grad:
+            raise InputError("a loss that calls torch.autograd.grad needs its weights in memory")
+        if not (weights := self._among((*args, *kwargs.values()))):
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        if is_property := name in ("__get__", "__set__"):
+            # A property that is written in Python is named by its getter.
+            name = getattr(func.__self__, "fget", func.__self__).__name__
+        if name in ("device", "is_cuda", "is_cpu"):
+            return getattr(torch.empty(0, device=self._stream.store.device.torch), name)
+        if name in _METADATA or (is_property and name not in _VIEW_PROPERTIES | _EXPOSING):
+            return func(*args, **kwargs)
+        is_in_place = name in _EXPOSING or (name.endswith("_") and not name.endswith("__"))
+        if not self._among([kwargs.get("out"), *args[:is_in_place]]):
+            if (result := self._product_or_lookup(func, args, kwargs)) is not None:
+                return result
+            copies = {id(weight): _Fetch.apply(weight, self._stream) for weight in weights}  # type: ignore[no-untyped-call]
+            given = {key: _swapped(value, copies) for key, value in kwargs.items()}
+            result = func(*_swapped(args, copies), **given)
+            if not self._may_be_changed(result, list(copies.values())):
+                return result
+        for weight in weights:
+            self._stream.expose(weight)
+        return func(*args, **kwargs)
+
+    def _among(self, values: Any) -> list[Tensor]:
+        found = []
+        for value in values:
+            if id(value) in self._data:
+                found.append(value)
+            elif type(value) in (list, tuple):
+                found += self._among(value)
+        return found
+
+    def _may_be_changed(self, result: Any, copies: list[Tensor]) -> bool:
+        """Under `no_grad`, a model may write to a view of a weight. A copy would lose that."""
+        if torch.is_grad_enabled() or not self._stream.is_for_training:
+            return False
+        return any(a is b for a in storages(result) for b in storages(copies))
+
+    def _product_or_lookup(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is F.embedding and id(args[1]) in self._data:
+            if not any(kwargs.get(name) for name in _EMBEDDING_OPTIONS):
+                return _Lookup.apply(*args, kwargs.get("padding_idx"), self._stream)  # type: ignore[no-untyped-call]
+        elif (func is F.linear or func is torch.addmm) and len(args) > 1 and not kwargs:
+            bias, x, weight = args if func is torch.addmm else ((*args, None)[2], *args[:2])
+            is_plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
+            if is_plain and id(weight) in self._data and weight.dim() == 2:
+                if torch.is_autocast_enabled(kind := x.device.type) and x.dtype != torch.float64:
+                    x = x.to(torch.get_autocast_dtype(kind))
+                elif x.dtype != weight.dtype:
+                    return None
+                if bias is None or bias.dim() == 1:
+                    bias = None if bias is None else bias.to(x.dtype)
+                    return _Linear.apply(x, weight, bias, func is torch.addmm, self._stream)  # type: ignore[no-untyped-call]
+        return None
+
+
+def _swapped(value: Any, copies: dict[int, Tensor]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_swapped(item, copies) for item in value)
+    return copies.get(id(value), value)
+
+
+class _Fetch(torch.autograd.Function):
+    """A whole weight's values on the device, for any use."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, stream: Stream) -> Tensor:
+        ctx.weight, ctx.stream = weight, stream
+        return stream.whole(weight).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        ctx.stream.add_whole(ctx.weight, grad.to_dense())
+        return None, None
+
+
+class _Linear(torch.autograd.Function):
+    """`F.linear`, for a weight that is (outputs, inputs) or, if `flipped`, (inputs, outputs)."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool, stream: Stream
+    ) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None)
+        ctx.weight, ctx.flipped, ctx.stream = weight, flipped, stream
+        out = _times(x.reshape(-1, x.shape[-1]), weight, not flipped, stream, bias)
+        # Detached, because the model could not modify a view in place.
+        return out.view(*x.shape[:-1], out.shape[1]).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), rows, x_grad = ctx.saved_tensors, grad.reshape(-1, grad.shape[-1]), None
+        wants_x, wants_weight, wants_bias, *_ = ctx.needs_input_grad
+        if wants_x:
+            x_grad = _times(rows, ctx.weight, ctx.flipped, ctx.stream)
+            x_grad = x_grad.view(*grad.shape[:-1], x_grad.shape[1])
+        if wants_weight:
+            x = x.reshape(-1, x.shape[-1])
+            ctx.stream.add_product(ctx.weight, *((x.T, rows) if ctx.flipped else (rows.T, x)))
+        return x_grad, None, rows.sum(0) if wants_bias else None, None, None
+
+
+def _times(
+    x: Tensor, weight: Tensor, transposed: bool, stream: Stream, bias: Tensor | None = None
+) -> Tensor:
+    """Return `x @ weight + bias`, or the same with `weight.T`, in the dtype of `x`."""
+    if stream.comes_whole(weight, x.dtype):
+        values = stream.whole(weight).to(x.dtype)
+        return F.linear(x, values if transposed else values.T, bias)
+    if transposed:
+        out = x.new_empty(len(x), len(weight))
+        for rows, values in stream.row_slices(weight):
+            out[:, rows] = F.linear(x, values.to(x.dtype), None if bias is None else bias[rows])
+        return out
+    out = x.new_zeros(len(x), weight.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
+    for rows, values in stream.row_slices(weight):
+        out += x[:, rows] @ values.to(x.dtype)
+    return (out if bias is None else out.add_(bias)).to(x.dtype)
+
+
+class _Lookup(torch.autograd.Function):
+    """`F.embedding`, which reads only those slices of the table that hold a wanted row."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, ids: Tensor, table: Tensor, padding: int | None, stream: Stream
+    ) -> Tensor:
+        ctx.table, ctx.padding, ctx.stream = table, padding, stream
+        ctx.groups = groups = _grouped(ids, table, stream)
+        out = ids.new_empty(ids.numel(), table.shape[1], dtype=table.dtype)
+        slices = stream.row_slices(table, [rows for rows, _, _ in groups])
+        for (_, places, inside), (_, values) in zip(groups, slices, strict=True):
+            out.index_copy_(0, places, values.index_select(0, inside))
+        return out.view(*ids.shape, table.shape[1]).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        grad = grad.reshape(-1, grad.shape[-1])
+        padding = -1 if ctx.padding is None else ctx.padding % len(ctx.table)
+        for rows, places, inside in ctx.groups:
+            values = grad.new_zeros(rows.stop - rows.start, grad.shape[1])
+            add_rows_(values, inside, grad.index_select(0, places))
+            if rows.start <= padding < rows.stop:
+                values[padding - rows.start].zero_()
+            ctx.stream.add_rows(ctx.table, rows, values)
+        return None, None, None, None
+
+
+def _grouped(ids: Tensor, table: Tensor, stream: Stream) -> list[tuple[slice, Tensor, Tensor]]:
+    """Return each slice of rows that is wanted, with the places of its ids and its own numbers."""
+    # Ids that all fall in one slice take the most memory.
+    wanted = np.array([0] * ids.numel() if stream.measures else ids.flatten().tolist(), np.int64)
+    if len(wanted) and not 0 <= wanted.min() <= wanted.max() < len(table):
+        raise IndexError(f"An id is out of range for an embedding of {len(table)} rows.")
+    order = wanted.argsort(kind="stable")
+    wanted, groups = wanted[order], []
+    places, numbers = torch.from_numpy(np.stack([order, wanted])).to(ids.device)
+    for rows in stream.row_ranges(table):
+        start, stop = wanted.searchsorted([rows.start, rows.stop]).tolist()
+        if start < stop:
+            groups.append((rows, places[start:stop], numbers[start:stop] - rows.start))
+    return groups

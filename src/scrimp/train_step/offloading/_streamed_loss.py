@@ -1,0 +1,120 @@
+"""The cross-entropy of an output head that is read a slice of the vocabulary at a time."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from scrimp.errors import InputError
+from scrimp.train_step._head_loss import IGNORE_INDEX, count_labels
+from scrimp.train_step.offloading._stream import Stream
+
+
+def streamed_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    smoothing: float,
+    stream: Stream,
+) -> Tensor:
+    """Return the summed cross-entropy of `F.linear(hidden, weight, bias)`.
+
+    Keeps: `hidden` and a log-sum-exp for each row. Backward computes the logits again.
+    """
+    rows, targets = hidden.reshape(-1, hidden.shape[-1]), targets.flatten()
+    order = torch.argsort(targets == IGNORE_INDEX, stable=True)[: int(count_labels(targets.cpu()))]
+    rows, targets = rows.index_select(0, order).to(weight.dtype), targets[order].long()
+    if wrong := [each for each in targets.tolist() if not 0 <= each < len(weight)]:
+        raise InputError(
+            f"The label {wrong[0]} is neither a class from 0 to {len(weight) - 1} nor "
+            f"{IGNORE_INDEX}."
+        )
+    with torch.autocast(rows.device.type, enabled=False):
+        return _CrossEntropy.apply(rows, weight, bias, targets, smoothing, stream)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        smoothing: float,
+        stream: Stream,
+    ) -> Tensor:
+        expected = hidden.new_zeros(len(hidden), dtype=_exact(hidden))  # the targets' logits
+        total = torch.full_like(expected, -math.inf)
+        for classes, values in stream.row_slices(weight):
+            places, is_here = _places(targets, classes)
+            for rows, logits in _tiles(hidden, values, bias, classes, stream):
+                picked = logits.gather(1, places[rows, None])[:, 0]
+                expected[rows] += (1 - smoothing) * picked.where(is_here[rows], 0)
+                if smoothing:
+                    expected[rows] += smoothing / len(weight) * logits.sum(1)
+                total[rows] = torch.logaddexp(total[rows], logits.logsumexp(1))
+        ctx.save_for_backward(hidden, bias, targets, total)
+        ctx.weight, ctx.smoothing, ctx.stream = weight, smoothing, stream
+        return (total - expected).sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, bias, targets, total = ctx.saved_tensors
+        weight, smoothing, stream = ctx.weight, ctx.smoothing, ctx.stream
+        wants_hidden, wants_weight, wants_bias, *_ = ctx.needs_input_grad
+        hidden_grad = torch.zeros_like(hidden, dtype=total.dtype) if wants_hidden else None
+        bias_grad = torch.zeros_like(bias, dtype=total.dtype) if wants_bias else None
+        for classes, values in stream.row_slices(weight):
+            places, is_here = _places(targets, classes)
+            weight_grad = torch.zeros_like(values, dtype=total.dtype) if wants_weight else None
+            for rows, logits in _tiles(hidden, values, bias, classes, stream):
+                grad = logits.sub_(total[rows, None]).exp_()
+                if smoothing:
+                    grad -= smoothing / len(weight)
+                hits = is_here[rows, None].to(grad.dtype) * (smoothing - 1)
+                grad.scatter_add_(1, places[rows, None], hits).mul_(scale)
+                if bias_grad is not None:
+                    bias_grad[classes] += grad.sum(0)
+                grad = grad.to(hidden.dtype)
+                if hidden_grad is not None:
+                    _add_product(hidden_grad[rows], grad, values)
+                if weight_grad is not None:
+                    _add_product(weight_grad, grad.T, hidden[rows])
+            if weight_grad is not None:
+                stream.add_rows(weight, classes, weight_grad)
+        return hidden_grad, None, bias_grad, None, None, None
+
+
+def _tiles(
+    hidden: Tensor, values: Tensor, bias: Tensor | None, classes: slice, stream: Stream
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the logits of some classes in fp32 or better, for as many rows as fill a slice."""
+    size = max(1, stream.store.device.profile.slice_elements // len(values))
+    for start in range(0, len(hidden), size):
+        rows = slice(start, start + size)
+        logits = F.linear(hidden[rows], values).to(_exact(hidden))
+        yield rows, logits if bias is None else logits.add_(bias[classes])
+
+
+def _places(targets: Tensor, classes: slice) -> tuple[Tensor, Tensor]:
+    """Return a valid place among `classes` for each target, and whether it is the right one."""
+    places = targets.clamp(classes.start, classes.stop - 1)
+    return places - classes.start, places == targets
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right
+
+
+def _exact(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)

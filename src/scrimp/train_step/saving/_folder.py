@@ -1,0 +1,135 @@
+"""The folder of `TrainStep.save`: a model's own files, and the state that training goes on from.
+
+The state is written first, under a new name. The weights' file names it, so replacing that one
+file commits the whole save.
+"""
+
+import logging
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+
+from scrimp.checkpoint._tensor_file import DamagedFile
+from scrimp.errors import InputError, ScrimpError
+from scrimp.train_step._replicas import Replicas
+from scrimp.train_step._runner import BatchRunner
+from scrimp.train_step.saving._optimizer_state import (
+    check_optimizer_state,
+    load_optimizer_state,
+    make_room_to_load,
+)
+from scrimp.train_step.saving._random_state import random_state, set_random_state
+from scrimp.train_step.saving._state_file import read_state, write_state
+from scrimp.train_step.saving._weights import WeightsFile
+from scrimp.utils._files import file_crc32, writing_to
+
+FORMAT = 1
+_STATES = "training_state"  # a subfolder, as some tools take every tensor file for weights
+
+_log = logging.getLogger("scrimp")
+
+
+def save(
+    folder: Path, runner: BatchRunner, optimizer: Optimizer, replicas: Replicas, counters: Any
+) -> None:
+    """Save on rank 0. Every rank waits for that, and raises if it fails."""
+    randoms, failure = replicas.gather(random_state(runner.passes.device)), None
+    try:
+        if replicas.rank == 0:
+            _write(folder, runner, optimizer, {"counters": counters, "random": randoms})
+    except ScrimpError as error:
+        failure = error
+    if replicas.reduce([failure is not None], "MAX")[0]:
+        raise failure or ScrimpError("Saving failed on rank 0. Its own output has the cause.")
+
+
+def load(folder: Path, runner: BatchRunner, optimizer: Optimizer, rank: int) -> Any:
+    """Verify the whole save, then load it, and return its counters."""
+    module, store = runner.passes.module, runner.store
+    path = _verified_state(folder, WeightsFile(module, folder, store).verify())
+    state = read_state(path)
+    for key, own in _description(runner, optimizer).items():
+        if state[key] != own:
+            raise InputError(
+                f"{folder} was saved with another {key.replace('_', ' ')}: "
+                f"{_first_difference(state[key], own)}. Build the optimizer as it was then."
+            )
+    check_optimizer_state(state["optimizer"], optimizer, runner, path)
+    with changing_weights(runner):
+        make_room_to_load(runner, optimizer, state["optimizer"])
+        (weights := WeightsFile(module, folder, store)).read()
+        weights.read_left_out(state["model"])
+        load_optimizer_state(state["optimizer"], optimizer, runner)
+    if rank < len(state["random"]):
+        set_random_state(runner.passes.device, state["random"][rank])
+    return state["counters"]
+
+
+@contextmanager
+def changing_weights(runner: BatchRunner) -> Iterator[None]:
+    """If the block fails, an offloaded model refuses all work but another load."""
+    if offloader := runner.passes.offloader:
+        offloader.is_torn = True
+    yield
+    if offloader:
+        offloader.is_torn = False
+
+
+def make_room_to_save(folder: Path, runner: BatchRunner) -> None:
+    runner.drop_gradients()
+    runner.passes.device.release_cached()
+    if offloader := runner.passes.offloader:
+        offloader.require_whole()
+        offloader.begin()
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def _write(folder: Path, runner: BatchRunner, optimizer: Optimizer, state: dict[str, Any]) -> None:
+    path = folder / _STATES / f"state-{secrets.token_hex(4)}.pt"
+    make_room_to_save(path.parent, runner)
+    weights = WeightsFile(runner.passes.module, folder, runner.store)
+    state |= {"optimizer": optimizer.state_dict(), "model": weights.left_out()}
+    write_state(path, state | _description(runner, optimizer), runner.store)
+    try:
+        weights.write({"format": FORMAT, "state": path.name, "state_crc32": file_crc32(path)})
+    except ScrimpError:
+        path.unlink()
+        raise
+    for pattern in "state-????????.pt", ".state-????????.pt.*":  # the second are a killed save's
+        for old in set(path.parent.glob(pattern)) - {path}:
+            old.unlink()
+    kinds = {str(weight.dtype).split(".")[1] for weight in runner.passes.module.parameters()}
+    _log.info(f"Saved {' and '.join(sorted(kinds))} weights in {weights.path}.")
+
+
+def _verified_state(folder: Path, metadata: dict[str, Any]) -> Path:
+    if "state" not in metadata:
+        raise InputError(
+            f"The weights in {folder} were not written by TrainStep.save, so there is no training "
+            "to go on with. To start from them, load them with from_pretrained."
+        )
+    if metadata["format"] > FORMAT:
+        raise InputError(f"{folder} was saved by a later version of scrimp. Upgrade scrimp.")
+    if not (path := folder / _STATES / Path(metadata["state"]).name).is_file():
+        raise InputError(f"{path} is missing. Restore it, or start anew from the weights alone.")
+    if file_crc32(path) != metadata["state_crc32"]:
+        raise DamagedFile(path, "its checksum does not match")
+    return path
+
+
+def _description(runner: BatchRunner, optimizer: Optimizer) -> dict[str, list[str]]:
+    """Return what must not differ on loading. torch matches states to weights by order alone."""
+    weights = runner.passes.module.named_parameters()
+    names = {weight: name.replace("_orig_mod.", "") for name, weight in weights}
+    order = [names.get(w, "") for group in optimizer.param_groups for w in group["params"]]
+    return {"kind_of_optimizer": [type(optimizer).__name__], "list_of_weights": order}
+
+
+def _first_difference(saved: list[str], own: list[str]) -> str:
+    pairs = zip([*saved, "no more"], [*own, "no more"], strict=False)
+    return next(f"{old} where this one has {new}" for old, new in pairs if old != new)

@@ -1,0 +1,105 @@
+"""Loading an optimizer's state, into memory or to where it will be offloaded."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from scrimp.errors import InputError
+from scrimp.memory._sizes import MIB, budget_too_small, round_up
+from scrimp.train_step._runner import BatchRunner
+from scrimp.train_step.offloading._offloader import Offloader
+from scrimp.train_step.offloading._planner import OffloadPlanner
+from scrimp.train_step.offloading._sliced_step import MASTER
+from scrimp.train_step.probing._optimizer_cost import held_bytes
+from scrimp.utils._pytree import batch_bytes, map_tensors, tensors_in
+
+_WORKING_SHARE = 0.2  # of the budget, left free for the next update to measure its batch in
+
+
+def check_optimizer_state(
+    saved: dict[str, Any], optimizer: Optimizer, runner: BatchRunner, path: Path
+) -> None:
+    """Raise unless the `saved` state dict can be loaded exactly, and inside the budget."""
+    sizes = [
+        [len(group["params"]) for group in groups]
+        for groups in (saved["param_groups"], optimizer.param_groups)
+    ]
+    if sizes[0] != sizes[1]:
+        raise InputError(
+            f"{path} has groups of {sizes[0]} weights, but this optimizer's have {sizes[1]}. Build "
+            "the optimizer as it was when it was saved."
+        )
+    if (passes := runner.passes).offloader:
+        return
+    if any(MASTER in state for _, _, state in _by_weight(saved, optimizer)):
+        raise InputError(f"{path} holds fp32 master weights, which need offload=. Pass it again.")
+    needed = passes.device.held_bytes() + batch_bytes(saved["state"]) - held_bytes(optimizer)
+    if needed > passes.ceiling:
+        minimum = round_up(needed + passes.budget - passes.ceiling + 32 * MIB, MIB)
+        advice = "An update needs more. With offload=, a folder on a disk, both need less."
+        raise budget_too_small("Loading the optimizer's state", minimum, passes.budget, advice)
+
+
+def make_room_to_load(
+    runner: BatchRunner, optimizer: Optimizer | None = None, saved: Any = None
+) -> None:
+    """Drop the optimizer's state. Move the weights to where they can be written in the budget."""
+    runner.drop_gradients()
+    states: dict[object, int] = {}
+    if optimizer:
+        optimizer.state.clear()
+        states = {weight: batch_bytes(state) for weight, _, state in _by_weight(saved, optimizer)}
+    if isinstance(runner.planner, OffloadPlanner) and (offloader := runner.passes.offloader):
+        offloader.optimizer = optimizer or offloader.optimizer
+        offloader.begin()
+        runner.planner.make_room(int(_WORKING_SHARE * runner.passes.budget), states)
+    runner.passes.device.release_cached()
+
+
+def load_optimizer_state(saved: dict[str, Any], optimizer: Optimizer, runner: BatchRunner) -> None:
+    """Load a state dict whose tensors are mapped from a file, after `make_room_to_load`."""
+    store, offloader = runner.store, runner.passes.offloader
+
+    def copied(tensor: Tensor) -> Tensor:
+        copy = tensor.clone()
+        store.checkpoints.release()
+        return copy
+
+    with store.checkpoints.including(tensors_in(saved)):
+        if offloader is None:
+            optimizer.load_state_dict(map_tensors(saved, copied))
+            return
+        # torch would convert each tensor whole, to its weight's device and type.
+        optimizer.load_state_dict(map_tensors(saved | {"state": {}}, copied))
+        away = offloader.placement.weights_of("optimizer")
+        for weight, group, state in _by_weight(saved, optimizer):
+            optimizer.state[weight] = {
+                name: _placed(name, value, weight, group, offloader, weight in away)
+                for name, value in state.items()
+            }
+
+
+def _placed(
+    name: str, value: Any, weight: Tensor, group: dict[str, Any], offloader: Offloader, away: bool
+) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    if away and value.shape == weight.shape:
+        return offloader.store.copy(offloader.empty(value.shape, value.dtype), value)
+    stays = name in ("step", "mu_product") and not (group.get("fused") or group.get("capturable"))
+    copy = value.to("cpu" if stays else offloader.store.device.torch, copy=True)
+    offloader.store.checkpoints.release()
+    return copy
+
+
+def _by_weight(
+    saved: dict[str, Any], optimizer: Optimizer
+) -> Iterator[tuple[Tensor, dict[str, Any], dict[str, Any]]]:
+    """Yield each weight that has any saved state, with its group and that state."""
+    for old, group in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+        for number, weight in zip(old["params"], group["params"], strict=True):
+            if number in saved["state"]:
+                yield weight, group, saved["state"][number]

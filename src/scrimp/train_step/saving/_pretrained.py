@@ -1,0 +1,131 @@
+"""`scrimp.from_pretrained`: transformers' own loader, with the weights kept out of memory."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
+
+from scrimp.errors import InputError
+from scrimp.memory._devices import Device, get_device
+from scrimp.memory.storage._scratch_file import ScratchFile, release_scratch_pages
+from scrimp.memory.storage._store import Store
+from scrimp.train_step._budget import Folder
+from scrimp.train_step.offloading._offloader import is_worth_offloading, offloadable
+
+_ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"  # a torch function mode covers only its own thread
+
+
+def from_pretrained(cls: Any, name: Folder, *, offload: Folder | None = None, **kwargs: Any) -> Any:
+    """Load a Hugging Face model that may be larger than memory, for `TrainStep(offload=)`.
+
+    Large weights stay in the checkpoint's files. Those that change type or shape on the way are
+    written to the offload folder, a slice at a time. They are ordinary parameters all the same, so
+    any code can use them, but only scrimp does so inside a budget.
+
+    Args:
+        cls: A class of transformers, such as `AutoModelForCausalLM`.
+        name: A model's name on the hub, or its folder.
+        offload: A folder on a disk. With None, transformers loads the model as it always does.
+        **kwargs: The arguments of `cls.from_pretrained`. `device_map` may name one device, such as
+            "cuda", on which the model will compute.
+
+    Returns:
+        What `cls.from_pretrained` returns.
+
+    Raises:
+        InputError: `offload` is in RAM, `device_map` is not one device, or `weights_only` is False.
+        ScrimpError: The offload folder has too little space.
+    """
+    if not kwargs.get("weights_only", True):
+        raise InputError("scrimp does not unpickle a checkpoint. Leave out weights_only=False.")
+    if offload is None:
+        return cls.from_pretrained(name, **kwargs)
+    device, loader = _one_device(kwargs.pop("device_map", None)), _Loader(ScratchFile(offload))
+    hook = register_module_parameter_registration_hook(loader.keep)
+    with hook, _variable(_ONE_THREAD, "1"), loader:
+        loaded = cls.from_pretrained(name, **kwargs)
+    release_scratch_pages()
+    move_resident(loaded[0] if isinstance(loaded, tuple) else loaded, device.torch)
+    return loaded
+
+
+def move_resident(model: nn.Module, where: torch.device) -> None:
+    """Move the buffers, and the weights that cannot be offloaded, to the device that computes."""
+    large = set(offloadable(model))
+    for tensor in chain(model.parameters(), model.buffers()):
+        if tensor not in large:
+            tensor.data = tensor.data.to(where)
+
+
+class _Loader(TorchFunctionMode):
+    """A torch function mode that converts and compares large tensors a slice at a time."""
+
+    def __init__(self, file: ScratchFile) -> None:
+        super().__init__()
+        self._file, self._store = file, Store(get_device("cpu"), file)
+        self._slots: list[
+            tuple[nn.Module, str]
+        ] = []  # of the model's weights, until the first write
+        self._has_written = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, store = kwargs or {}, self._store
+        if func is Tensor.to and len(args) == 1 and "dtype" in kwargs and args[0].is_cpu:
+            tensor, dtype = args[0].detach(), kwargs["dtype"] or args[0].dtype
+            if tensor.layout == torch.strided and not tensor.untyped_storage().resizable():
+                return self._loaded(tensor, dtype)
+        if func is torch.equal and all(t.is_cpu and is_worth_offloading(t) for t in args):
+            first, second = (tensor.detach().view(-1) for tensor in args)
+            parts = store.slices(first) if args[0].shape == args[1].shape else None
+            return bool(parts) and all(
+                torch.equal(store.read(first[part]), store.read(second[part]))
+                for part in parts or ()
+            )
+        return func(*args, **kwargs)
+
+    def keep(self, module: nn.Module, name: str, weight: nn.Parameter) -> None:
+        """Offload a weight that transformers has made in memory, as by stacking experts."""
+        if weight.is_meta:
+            self._slots.append((module, name))
+        elif weight.is_cpu and is_worth_offloading(weight) and not self._store.holds(weight.data):
+            weight.data = self._written(weight.data, weight.dtype)
+        self._store.checkpoints.release()
+
+    def _loaded(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        self._store.checkpoints.add([tensor])
+        if not is_worth_offloading(tensor):
+            # Writing to a mapped page would keep the checkpoint's pages from being released.
+            return tensor.to(dtype, copy=True)
+        return tensor if dtype == tensor.dtype else self._written(tensor, dtype)
+
+    def _written(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        if not self._has_written:
+            weights = {getattr(module, name, None) for module, name in self._slots}
+            self._file.require_space(sum(w.nbytes for w in weights if w is not None and w.is_meta))
+            self._has_written = True
+        return self._store.copy(self._file.empty(tensor.shape, dtype), tensor)
+
+
+def _one_device(device_map: Any) -> Device:
+    if isinstance(device_map, dict):
+        if len(places := set(device_map.values())) != 1:
+            raise InputError('With offload=, device_map must name one device, such as "cuda".')
+        device_map = places.pop()
+    return get_device(f"cuda:{device_map}" if isinstance(device_map, int) else device_map or "cpu")
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before = {name: os.environ[name]} if name in os.environ else {}
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        os.environ.update(before)

@@ -1,0 +1,67 @@
+"""Files of `torch.save`, written and read a slice at a time where their tensors are offloaded."""
+
+import mmap
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scrimp.checkpoint._tensor_file import DamagedFile
+from scrimp.errors import InputError
+from scrimp.memory.storage._scratch_file import release_pages
+from scrimp.memory.storage._store import Store
+from scrimp.utils._files import replacing
+from scrimp.utils._pytree import map_leaves, map_tensors, tensors_in
+
+
+def write_state(path: Path, state: Any, store: Store) -> None:
+    """Replace `path` atomically with a file that `torch.load(weights_only=True)` reads."""
+    # A schedule that uses NumPy leaves its scalars in the optimizer's groups.
+    state = map_leaves(state, np.generic.item, lambda value: isinstance(value, np.generic))
+    state = map_tensors(state, lambda tensor: tensor.to_dense())  # a sparse gradient's momentum
+    in_slices = store.file is not None and any(map(store.holds, tensors := tensors_in(state)))
+    with replacing(path) as file:
+        try:
+            if in_slices:
+                with torch.serialization.skip_data():
+                    torch.save(state, file)
+            else:
+                torch.save(state, file)
+        except RuntimeError as error:  # torch hides a full disk behind an error of its own
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        file.flush()
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
+            raise InputError(
+                f"The optimizer's state holds a {unsafe[0]}, which could only be loaded by "
+                "unpickling it. Allow it with torch.serialization.add_safe_globals."
+            )
+        if in_slices:
+            # Otherwise a full disk would end the process at a write to the mapping.
+            os.posix_fallocate(file.fileno(), 0, os.fstat(file.fileno()).st_size)
+            with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
+                blanks = tensors_in(read_state(Path(file.name)))
+            store.finish()
+            for blank, tensor in zip(blanks, tensors, strict=True):
+                _fill(blank, tensor, store)
+
+
+def read_state(path: Path) -> Any:
+    """Return what a file holds. Its tensors are mapped, so they take no memory until read."""
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (OSError, RuntimeError, pickle.UnpicklingError) as error:
+        raise DamagedFile(path, str(error).partition("\n")[0]) from error
+
+
+def _fill(blank: Tensor, tensor: Tensor, store: Store) -> None:
+    if not tensor.is_contiguous():
+        blank.copy_(tensor)
+        return
+    flat = tensor.detach().view(-1)
+    for part in store.slices(flat):
+        blank.detach().view(-1)[part] = store.on_host(flat[part])
+        release_pages(blank.data_ptr(), blank.nbytes)
