@@ -25,6 +25,7 @@ import transformers as hf
 from safetensors import safe_open
 
 import scrimp
+from scrimp.memory._host import peak_resident_bytes
 
 from watching import watch
 
@@ -64,9 +65,8 @@ def side(
         optimizer.zero_grad()
         parts, total = batch["labels"].split(PLAIN_ROWS), 0.0
         for part in parts:
-            (
-                loss := model(input_ids=part, labels=part, use_cache=False).loss / len(parts)
-            ).backward()
+            loss = model(input_ids=part, labels=part, use_cache=False).loss / len(parts)
+            loss.backward()
             total += loss.item()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -79,7 +79,8 @@ def side(
         losses.append((step if memory else plain)({"input_ids": ids, "labels": ids}))
         seconds.append(time.perf_counter() - start)
     (step.save if memory else model.save_pretrained)(Path(folder, out))
-    return {"losses": losses, "seconds": seconds, "plan": str(step.plan)}
+    peak = peak_resident_bytes()  # a child's `ru_maxrss` would start at its parent's size
+    return {"losses": losses, "seconds": seconds, "plan": str(step.plan), "peak": peak}
 
 
 def evict(scratch: Path) -> None:
@@ -98,11 +99,11 @@ def run(folder: Path, name: str, out: str = "ours", **options: Any) -> dict[str,
         hf.utils.cached_file(name, "model.safetensors")
         hf.AutoConfig.from_pretrained(name)
     settings = json.dumps({"name": name, "out": out, **options})
-    done = watch([sys.executable, __file__, str(folder), "--side", settings])
+    watch([sys.executable, __file__, str(folder), "--side", settings])
     found = json.loads((folder / "result.json").read_text())
     found["time"] = statistics.median(found["seconds"][1:] or found["seconds"])
     print(
-        f"| {Path(name).name} | {options.get('memory', 'Plain')} | {done.peak_bytes >> 20:,} MiB | "
+        f"| {Path(name).name} | {options.get('memory', 'Plain')} | {found['peak'] >> 20:,} MiB | "
         f"{found['time']:.1f} s | first {found['seconds'][0]:.1f} s | {found['plan']} |",
         flush=True,
     )

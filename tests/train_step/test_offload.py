@@ -96,7 +96,7 @@ LEVELS = {
     "everything": ({"chunks": 3}, {*KINDS, "activations"}),
     "through host memory": ({"chunks": 2, "host": True}, {*KINDS, "activations"}),
     "in micro-batches": ({"micro_batches": 3, "chunks": 2}, {*KINDS, "activations"}),
-    "some gradients": ({"kept": 0.75}, {"gradients", "optimizer"}),
+    "some gradients": ({"kept": 0.8}, {"gradients", "optimizer"}),
     "optimizer": ({"kinds": ("optimizer",)}, {"optimizer"}),
     "half the optimizer": ({"kinds": ("optimizer",), "kept": 0.5}, {"optimizer"}),
     "nothing": ({"kinds": (), "kept": 1}, set()),

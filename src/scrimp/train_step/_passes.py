@@ -140,7 +140,7 @@ class Passes:
         """Run a small experiment and then undo it. Raise `OutOfRoom` if it would not fit."""
         self.device.release_cached()
         room = max(_SMALL, int((self.ceiling - self.device.held_bytes()) / GAPS))
-        self.sketches = self.offloader and Sketches(self.offloader.store)
+        self.sketches = Sketches(self.offloader.store) if self.offloader else None
         try:
             with Probe(room, self.ceiling, self.device, self._shapes, strict=True).watch():
                 yield

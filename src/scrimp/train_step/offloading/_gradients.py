@@ -52,7 +52,7 @@ class OffloadedGradient:
         return pending if isinstance(scale, float) and scale == 1 else lambda: pending().mul_(scale)
 
     def norm(self) -> Tensor:
-        return torch.stack(list(self._squares.values())).double().sum().sqrt() * abs(self.scale)
+        return torch.stack(list(self._squares.values())).double().sum().sqrt() * self.scale
 
     def _write(self, part: slice, values: Tensor) -> None:
         exact = values.to(torch.promote_types(values.dtype, torch.float32))

@@ -29,7 +29,9 @@ class Placement:
 
     def sizes(self) -> dict[str, int]:
         """Return the offloaded bytes of each kind that has any."""
-        sizes = {k: sum(i.nbytes for i in self.offloaded if i.kind == k) for k in KINDS}
+        sizes: dict[str, int] = dict.fromkeys(KINDS, 0)
+        for item in self.offloaded:
+            sizes[item.kind] += item.nbytes
         found = {**sizes, "activations": self.offloaded_activation_bytes}
         return {kind: nbytes for kind, nbytes in found.items() if nbytes}
 

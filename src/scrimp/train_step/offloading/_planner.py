@@ -19,6 +19,7 @@ from scrimp.train_step.offloading._sliced_step import SlicedStep
 _WORTH_WRITING = 1.15  # offloading state must be predicted to be this many times as fast
 _STREAMED_TIME = 1.45
 _SLACK = 0.3  # of a pass's memory; an allocator with no room to cache in spends its time in faults
+_STATE: tuple[Kind, ...] = ("optimizer",)
 
 
 class OffloadPlanner(StepPlanner):
@@ -50,7 +51,7 @@ class OffloadPlanner(StepPlanner):
         self._steps_in_slices |= bool(kinds)
         self._most_working = working = max(self._most_working, fit.parts["working"])
         self._most_saved = max(self._most_saved, choice.saved_bytes)
-        kinds = KINDS if self._streams else ("optimizer",) * self._steps_in_slices
+        kinds = KINDS if self._streams else _STATE * self._steps_in_slices
         parts = self._parts_without(kinds) | {"working": working}
         spare = self._budget - sum(parts.values())
         if spare < self._most_saved + sum(item.nbytes for item in self._items(kinds)):
@@ -201,7 +202,7 @@ class OffloadPlanner(StepPlanner):
         return max(state, predicted), step
 
     def _offloaded_bytes(self) -> int:
-        return sum(map(self._offloader.offloaded_bytes, ("weights", "optimizer")))
+        return sum(self._offloader.offloaded_bytes(kind) for kind in KINDS if kind != "gradients")
 
     def _before_measuring(self) -> None:
         spare = self._budget - sum(self._parts_without(["optimizer"]).values())

@@ -177,7 +177,7 @@ def _stepped(
     type(twin).step(twin)
     state, values = twin.state.pop(values), values.detach()
     twin.param_groups = []
-    return state | {None: values} | ({MASTER: values} if has_master else {})
+    return {**state, None: values, **({MASTER: values} if has_master else {})}
 
 
 def _needs_master(value: object) -> bool:

@@ -90,7 +90,10 @@ class Stream:
             return torch.zeros(tensor.shape, dtype=tensor.dtype, device=self.store.device.torch)
 
         # A GPU takes the memory when the read starts, and a CPU when it ends.
-        return zeros if self.store.device.is_host else [zeros()].pop
+        if self.store.device.is_host:
+            return zeros
+        early: list[Tensor] = [zeros()]
+        return early.pop
 
     def expose(self, weight: Tensor) -> None:
         """Note that the model is using the weight's own memory, and may change it."""

@@ -54,7 +54,7 @@ class StreamedBlocks:
         if len(self._sizes) == 1 or id(given[first]) not in with_rows:
             return call(given, None)
 
-        chunks = {key: tensor.split(self._sizes) for key, tensor in with_rows.items()}
+        chunks = {key: tensor.split_with_sizes(self._sizes) for key, tensor in with_rows.items()}
         device, buffers, outputs = self._stream.store.device, buffers_of(modules), []
         state = device.random_state()
         for index, bounds in enumerate(pairwise(accumulate(self._sizes, initial=0))):

@@ -79,7 +79,8 @@ class StreamedCalls(TorchFunctionMode):
             if not any(kwargs.get(name) for name in _EMBEDDING_OPTIONS):
                 return _Lookup.apply(*args, kwargs.get("padding_idx"), self._stream)  # type: ignore[no-untyped-call]
         elif (func is F.linear or func is torch.addmm) and len(args) > 1 and not kwargs:
-            bias, x, weight = args if func is torch.addmm else ((*args, None)[2], *args[:2])
+            given: Any = (*args[1:], args[0]) if func is torch.addmm else (*args, None)
+            x, weight, bias = given[:3]
             is_plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
             if is_plain and id(weight) in self._data and weight.dim() == 2:
                 if torch.is_autocast_enabled(kind := x.device.type) and x.dtype != torch.float64:

@@ -69,9 +69,7 @@ class _Loader(TorchFunctionMode):
     def __init__(self, file: ScratchFile) -> None:
         super().__init__()
         self._file, self._store = file, Store(get_device("cpu"), file)
-        self._slots: list[
-            tuple[nn.Module, str]
-        ] = []  # of the model's weights, until the first write
+        self._slots: list[tuple[nn.Module, str]] = []  # where the model's weights will go
         self._has_written = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -47,7 +47,7 @@ class WeightsFile:
             import peft
 
             adapter = self._model.active_adapter
-            state = peft.get_peft_model_state_dict(self._model, state, adapter)  # type: ignore[no-untyped-call]
+            state = peft.get_peft_model_state_dict(self._model, state, adapter)
         self._tensors = {
             name: value
             for name, value in state.items()
