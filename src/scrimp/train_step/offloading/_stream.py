@@ -92,15 +92,16 @@ class Stream:
         # A GPU takes the memory when the read starts, and a CPU when it ends.
         if self.store.device.is_host:
             return zeros
-        early: list[Tensor] = [zeros()]
+        early = [zeros()]
         return early.pop
 
     def expose(self, weight: Tensor) -> None:
         """Note that the model is using the weight's own memory, and may change it."""
         self.store.finish()
         self._exposed.append(self.data[id(weight)])
-        for copies in self._values, *self._pending.values():
-            copies.pop(weight, None)
+        self._values.pop(weight, None)
+        for reads in self._pending.values():
+            reads.pop(weight, None)
 
     def add_product(self, matrix: Tensor, left: Tensor, right: Tensor) -> None:
         """Add `left @ right` to the gradient."""
