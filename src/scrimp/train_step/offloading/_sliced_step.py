@@ -13,8 +13,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from scrimp.errors import InputError
+from scrimp.memory._sizes import MIB
 from scrimp.train_step.offloading._offloader import Offloader
 from scrimp.train_step.probing._optimizer_cost import bare_copy, trained_by
+from scrimp.train_step.probing._pressure import GrowthCheck
 from scrimp.train_step.restoring._hooks import has_step_hooks
 
 MASTER = "master_weight"  # its name in the optimizer's state
@@ -22,6 +24,7 @@ MASTER = "master_weight"  # its name in the optimizer's state
 _ELEMENTWISE = "Adam AdamW SGD RMSprop Adagrad Adamax NAdam RAdam Adadelta Rprop ASGD".split()  # noqa: SIM905
 _BY_TENSOR = ("torch", "Adafactor"), ("torch", "Muon"), ("transformers", "Adafactor")
 _TEMPORARIES = 6  # tensors of a slice's size in a step, besides the state
+_GROWTH = 16 * MIB  # of freed slices that the allocator may keep
 _HOST_READS_AHEAD = 8  # slices; they wait in the page cache
 
 
@@ -95,14 +98,17 @@ class SlicedStep:
         away = offloader.placement.weights_of("optimizer")
         ahead = _HOST_READS_AHEAD if self._store.device.is_host else 1
         started: deque[Callable[[], None]] = deque()
+        check = GrowthCheck(self._store.device, _GROWTH)
         with torch.no_grad():
             for group, weight in jobs:
                 for step in self._slices(twin, group, weight, weight in large, weight in away):
                     started.append(step)
                     if len(started) > ahead:
                         started.popleft()()
+                        check()
             while started:
                 started.popleft()()
+                check()
         self._store.finish()
         self._hidden = {weight: weight.grad for _, weight in jobs}
         for weight in self._hidden:

@@ -44,3 +44,19 @@ class MemoryChecks:
                 self._check()
                 if result.grad_fn is not None:
                     result.grad_fn.register_prehook(lambda _: self._check())
+
+
+class GrowthCheck:
+    """A check that releases the cache whenever the process has grown by `nbytes` since the last.
+
+    After a pass the heap is full of gaps, so even work of a steady size keeps touching new pages.
+    """
+
+    def __init__(self, device: Device, nbytes: int) -> None:
+        self._device, self._nbytes = device, nbytes
+        self._limit = device.is_host and device.held_bytes() + nbytes
+
+    def __call__(self) -> None:
+        if self._limit and self._device.held_bytes() > self._limit:
+            self._device.release_cached()
+            self._limit = self._device.held_bytes() + self._nbytes

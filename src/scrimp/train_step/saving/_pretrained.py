@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from scrimp.errors import InputError
+from scrimp.memory._allocator import trim_heap, tune_allocator
 from scrimp.memory._devices import Device, get_device
 from scrimp.memory.storage._scratch_file import ScratchFile, release_scratch_pages
 from scrimp.memory.storage._store import Store
@@ -47,6 +48,7 @@ def from_pretrained(cls: Any, name: Folder, *, offload: Folder | None = None, **
     if offload is None:
         return cls.from_pretrained(name, **kwargs)
     device, loader = _one_device(kwargs.pop("device_map", None)), _Loader(ScratchFile(offload))
+    tune_allocator(torch.get_num_threads())  # or the heap would strand the slices
     hook = register_module_parameter_registration_hook(loader.keep)
     with hook, _variable(_ONE_THREAD, "1"), loader:
         loaded = cls.from_pretrained(name, **kwargs)
@@ -107,6 +109,7 @@ class _Loader(TorchFunctionMode):
             weights = {getattr(module, name, None) for module, name in self._slots}
             self._file.require_space(sum(w.nbytes for w in weights if w is not None and w.is_meta))
             self._has_written = True
+        trim_heap()
         return self._store.copy(self._file.empty(tensor.shape, dtype), tensor)
 
 
