@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from scrimp.checkpoint._saving import Saved
+from scrimp.checkpoint._saving import Saved, load
 from scrimp.distributed._group import ALONE
 from scrimp.memory._arena import Arena
 from scrimp.search._beam_search import beam_search
@@ -21,7 +21,7 @@ END, START, LANGUAGE, SIZE = 0, 1, 2, 128
 
 
 class AsciiTokenizer:
-    end, blank = END, START
+    end, blank, unknown = END, START, START
 
     def __init__(self, prefix=()):
         self._prefix = prefix
@@ -65,8 +65,8 @@ class Decoder:
 class ToyBackend:
     tokenizer, ranks = AsciiTokenizer(), ALONE
 
-    def __init__(self, device):
-        self.device = device
+    def __init__(self, run, device):
+        self.device, self.limits = device, run.limits
         self.logits, self.momentum = torch.zeros(2, SIZE, SIZE)
 
     def loss(self, batch, direction):
@@ -126,7 +126,7 @@ class ToyPlanner:
     tokenizer = ToyBackend.tokenizer
 
     def __init__(self, run, inputs, device, ranks, earlier_runtime=None, *, for_later=False):
-        self._device = device
+        self._run, self._device = run, device
 
     def summary(self):
         return {"fits": True, "parameters": SIZE**2}
@@ -135,19 +135,26 @@ class ToyPlanner:
         return 0
 
     def build(self, lexicons, *, resuming):
-        return ToyBackend(self._device)
+        return ToyBackend(self._run, self._device)
 
 
-def _inference(run, folder, device, memory, settings, text_bytes):
-    return ToyBackend(device)
+class ToyInference(ToyBackend):
+    def __init__(self, run, folder, device, memory, settings, text_bytes):
+        super().__init__(run, device)
+        self.directions, self.length_ratio = run.objectives.directions, folder.length_ratio()
+        load(folder.model, self.weights(), ALONE, "")
+
+    def direction(self, source, target, names):
+        return self.directions[0]
 
 
-def _export(run, folder, direction, out, quantization):
-    out.write_text("-".join(direction))
+def _export(run, folder, request):
+    request.out.write_text("-".join(run.objectives.directions[0]))
+    return ""
 
 
 TOY = Registration(
     accepts=lambda config: config.tokens == "char",
     learns_vocabulary=False,
-    load=lambda: Implementation(ToyPlanner, _inference, _export),
+    load=lambda: Implementation(ToyPlanner, ToyInference, _export),
 )

@@ -22,10 +22,10 @@ from scrimp.search._settings import SearchSettings
 from scrimp.text._encoding import reader_bytes
 from scrimp.text._reading import stream_blocks
 from scrimp.text._sources import Reading, input_blocks
-from scrimp.translation.backends._registry import BACKENDS, backend_of
+from scrimp.translation.backends._exporting import ExportRequest
+from scrimp.translation.backends._registry import open_model
 from scrimp.translation.config._config import TrainConfig, check_setting, column_names
 from scrimp.translation.config._config_file import config_from, given_settings
-from scrimp.translation.inference._directions import pick_direction
 from scrimp.translation.run._folder import RunFolder
 from scrimp.translation.run._reporting import write_report
 from scrimp.translation.training import _train
@@ -44,6 +44,12 @@ app = App(
 )
 
 _Run = Annotated[Path, Parameter(help="The run folder.")]
+_Model = Annotated[
+    Path, Parameter(help="A run folder, a Hugging Face folder, or a name on the hub.")
+]
+_Prefix = Annotated[
+    str | None, Parameter(help="Text to put before each line. By default the run's own.")
+]
 _Beam = Annotated[int, Parameter(help="Beam size; 1 is greedy search.")]
 _LengthPenalty = Annotated[
     float, Parameter(help="Scores are divided by the length to this power; 0 favours short.")
@@ -85,6 +91,13 @@ def train(*, config: ConfigFile = None, **flags: Any) -> None:
         return
     result = _train_showing_progress(config_from(config, flags))
     which = f"the best, from update {result.best['step']}" if result.best else "the latest"
+    if result.best and result.start:
+        before, after = (
+            f"BLEU {s['bleu']:.2f}, loss {s['loss']:.3f}" for s in (result.start, result.best)
+        )
+        say(f"Validation before training: {before}. After: {after}.")
+        if not result.best["step"]:
+            which = "the starting ones, as no update validated better. Try another --lr"
     say(f"The weights in {result.folder} are {which}.")
 
 
@@ -105,7 +118,7 @@ def plan(*, config: ConfigFile = None, json: _Json = False, **flags: Any) -> Non
 
 @app.command(sort_key=3)
 def translate(
-    run: _Run,
+    run: _Model,
     /,
     *,
     input: Annotated[Path | None, Parameter(help="Input file. By default stdin.")] = None,
@@ -115,6 +128,7 @@ def translate(
     n_best: _NBest = None,
     source: _From = None,
     target: _To = None,
+    prefix: _Prefix = None,
     memory: _Memory = None,
     device: _Device = "auto",
     threads: _Threads = None,
@@ -130,10 +144,10 @@ def translate(
     if columns and not input:
         raise InputError("--columns is for a tabular file, so it needs --input FILE.")
     held = reader_bytes(input) if input else 0
-    from scrimp.translation.inference._translator import translate_blocks
+    from scrimp.translation.inference._translator import direction_of, translate_blocks
 
-    translator = _load(run, memory, device, threads, beam, held)
-    direction = pick_direction(translator.directions, source, target, ("--from", "--to"))
+    translator = _load(run, memory, device, threads, beam, held, prefix)
+    direction = direction_of(translator, source, target, ("--from", "--to"))
     if input is None:
         blocks = stream_blocks(sys.stdin.buffer, "standard input", encoding)  # type: ignore[arg-type]
     else:
@@ -147,12 +161,15 @@ def translate(
 
 @app.command(sort_key=4)
 def score(
-    run: _Run,
+    run: _Model,
     /,
     *,
     test: Annotated[FileList, Parameter(help="Source and reference files, or tabular files.")],
     beam: _Beam = 5,
     length_penalty: _LengthPenalty = 1.0,
+    source: _From = None,
+    target: _To = None,
+    prefix: _Prefix = None,
     memory: _Memory = None,
     device: _Device = "auto",
     threads: _Threads = None,
@@ -165,8 +182,8 @@ def score(
     search, reading = SearchSettings(beam, length_penalty), Reading(encoding, column_names(columns))
     from scrimp.translation.inference._scoring import TestSet
 
-    text = TestSet(test, reading, RunFolder(run))
-    scores = text.score(_load(run, memory, device, threads, beam, text.held_bytes), search)
+    text = TestSet(test, reading, RunFolder(run), (source, target))
+    scores = text.score(_load(run, memory, device, threads, beam, text.held_bytes, prefix), search)
     plain = "BLEU {bleu:.2f}  chrF {chrf:.2f}  {signature}"
     print(json_format.dumps(scores) if json else plain.format_map(scores))
 
@@ -179,23 +196,25 @@ def report(run: _Run, /) -> None:
 
 @app.command(sort_key=6)
 def export(
-    run: _Run,
+    run: _Model,
     /,
     *,
     out: Annotated[Path, Parameter(help="The folder to write.")],
-    format: Annotated[Literal["ctranslate2"], Parameter(help="Target engine.")] = "ctranslate2",
+    format: Annotated[
+        Literal["ctranslate2", "huggingface"], Parameter(help="Target engine.")
+    ] = "ctranslate2",
     quantization: Annotated[
         Literal["float32", "int8"], Parameter(help="int8 is a quarter of the size.")
     ] = "float32",
     source: _From = None,
     target: _To = None,
+    memory: _Memory = None,
 ) -> None:
     """Write one direction of a trained Transformer for another engine to serve."""
     folder = RunFolder(run)
-    saved = folder.read_run()
-    direction = pick_direction(saved.objectives.directions, source, target, ("--from", "--to"))
-    BACKENDS[backend_of(folder)].load().export(saved, folder, direction, out, quantization)
-    say(f"Wrote the model to {out}. Split text into subwords with {out / 'vocab.model'}.")
+    request = ExportRequest(out, format, quantization == "int8", source, target, memory)
+    saved, implementation = open_model(folder)
+    say(f"Wrote the model to {out}. {implementation.export(saved, folder, request)}")
 
 
 def _train_showing_progress(config: TrainConfig) -> TrainResult:
@@ -206,11 +225,17 @@ def _train_showing_progress(config: TrainConfig) -> TrainResult:
 
 
 def _load(
-    run: Path, memory: str | None, device: str, threads: int | None, beam: int, held: int
+    run: Path,
+    memory: str | None,
+    device: str,
+    threads: int | None,
+    beam: int,
+    held: int,
+    prefix: str | None,
 ) -> "Translator":
     from scrimp.translation.inference._translator import Translator
 
-    translator = Translator(RunFolder(run), memory, device, threads, beam, held)
+    translator = Translator(RunFolder(run), memory, device, threads, beam, held, prefix)
     if memory is None:
         say(f"Budget {format_size(translator.budget_bytes)}, 80% of what is available.")
     return translator

@@ -73,7 +73,7 @@ class TrainingDisplay:
             blank = "with a blank side" if text["source_tokens"] else "blank"
             say(
                 f"{name}: {text['pairs']:,} {unit}. Left out: {text['blank']:,} {blank}, "
-                f"{text['too_long']:,} longer than --max-len {self._config.max_len}."
+                f"{text['too_long']:,} longer than --max-len {event['max_len']}."
             )
         for path, line, sides in event["examples"]:
             say(f"  {path}, line {line}: " + "\n    → ".join(sides), style="dim")
@@ -85,9 +85,11 @@ class TrainingDisplay:
         budget, peak = map(format_size, (event["budget_bytes"], event["predicted_peak_bytes"]))
         say(f"Budget {budget}{origin}; planned peak {peak}.")
         if event["streams"]:
-            say("To fit, the optimizer state is offloaded. The update is the same.")
+            say("What does not fit is offloaded. The update is the same.")
         if event["step"]:
             say(f"Resuming from the checkpoint of update {event['step']}.")
+        if event["held_out"]:
+            say(f"{event['held_out']:,} pairs are held out for validation.")
         if console.is_terminal:
             self._bar.start()
 

@@ -139,6 +139,13 @@ class Ranks:
                 dist.broadcast(moved := self._ready(tensor), sender)
             tensor.copy_(moved)
 
+    def sum_(self, tensor: Tensor) -> None:
+        """Replace `tensor` with its sum over the ranks."""
+        if self.size > 1:
+            with reporting_lost_ranks():
+                dist.all_reduce(moved := self._ready(tensor))
+            tensor.copy_(moved)
+
     def move_(self, tensor: Tensor, sender: int, receiver: int) -> None:
         """Copy the sender's `tensor` into the receiver's. Only these two ranks call this method."""
         if sender != receiver:

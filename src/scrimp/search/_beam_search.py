@@ -44,6 +44,8 @@ def beam_search(
     prompt: Sequence[int],
     end: int,
     banned: ArrayLike,
+    *,
+    may_be_empty: bool = False,
 ) -> list[list[Scored]]:
     """Return each sentence's best translations, the best first.
 
@@ -70,7 +72,7 @@ def beam_search(
         with arena.frame():
             log_probabilities = decoder.log_probabilities(latest)
             log_probabilities.index_fill_(1, never, -math.inf)
-            if step == 1:
+            if step == 1 and not may_be_empty:
                 log_probabilities[:, end] = -math.inf
             # One more than the beam, so that K go on even if one of them is the end.
             width = min(beam + 1, log_probabilities.shape[1])

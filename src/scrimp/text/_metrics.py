@@ -5,6 +5,8 @@ from typing import Any
 from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.tokenizers.tokenizer_re import TokenizerRegexp
 
+from scrimp.text.tabular._languages import CODES
+
 _BYTES_PER_CHAR = {"bleu": 400, "chrf": 1000}  # per reference character, for both sides' n-grams
 _UNSPACED = {"zh": "zh", "ja": "char", "th": "char", "km": "char", "lo": "char", "my": "char"}
 _CACHED_CHARS = 2**15
@@ -49,7 +51,8 @@ class Metrics:
     """Cased BLEU, and optionally chrF, on detokenised text."""
 
     def __init__(self, language: str, *, chrf: bool) -> None:
-        tokenize = _UNSPACED.get(language.lower().replace("_", "-").split("-")[0], "13a")
+        code = language.lower().replace("_", "-").split("-")[0]
+        tokenize = _UNSPACED.get(CODES.get(code, code), "13a")
         self._running = {"bleu": _RunningMetric(BLEU(tokenize=tokenize, force=True))}
         if chrf:
             self._running["chrf"] = _RunningMetric(CHRF())

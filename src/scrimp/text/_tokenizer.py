@@ -1,6 +1,7 @@
 """What training and translating need from any tokenizer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Protocol
 
 import numpy as np
@@ -8,11 +9,17 @@ from numpy.typing import NDArray
 
 Ids = NDArray[np.int32]
 
+WORD_START = "▁"
+ENCODE_CHARS = 4096  # tokenizers take over 100 bytes for each character of their input
+WORD_STARTS = WORD_START, "Ġ"  # the second is byte-level BPE's space
+_SENTENCE_ENDS = tuple(".!?…\u3002\uff01\uff1f")
+
 
 class Tokenizer(Protocol):
     """Turns cleaned lines into token ids and back."""
 
     end: int  # the id that ends every sentence
+    unknown: int  # the id of text that the vocabulary lacks
     blank: int  # the id that denoising puts in place of a hidden token
 
     def __len__(self) -> int: ...
@@ -52,3 +59,35 @@ def sides_of(tokenizer: Tokenizer, languages: Sequence[str]) -> list[Tokenizer]:
     """Return the tokenizers for a source and a target language, or for a target language alone."""
     sources = [tokenizer.side(language, target=False) for language in languages[:-1]]
     return [*sources, tokenizer.side(languages[-1], target=True)]
+
+
+def stretches(line: str) -> Iterator[str]:
+    """Yield a line in stretches that are short enough to encode. Each keeps its leading space."""
+    start = 0
+    while start < len(line):
+        end = start + ENCODE_CHARS
+        if end < len(line) and (space := line.rfind(" ", start + 1, end)) > 0:
+            end = space
+        yield line[start:end]
+        start = end
+
+
+def in_parts(
+    ids: Iterator[int], limit: int, subwords_of: Callable[[list[int]], list[str]]
+) -> Iterator[list[int]]:
+    """Yield `ids` in parts of at most `limit`.
+
+    A long line is split after a sentence if one ends late enough, or else between words.
+    """
+    pending = list[int]()
+    while pending := pending + list(islice(ids, limit + 1 - len(pending))):
+        split = len(pending) if len(pending) <= limit else _best_split(subwords_of(pending))
+        yield pending[:split]
+        pending = pending[split:]
+
+
+def _best_split(subwords: list[str]) -> int:
+    splits = range(len(subwords) - 1, len(subwords) // 4, -1)
+    between_words = [i for i in splits if subwords[i].startswith(WORD_STARTS)] or list(splits)
+    after_stop = (i for i in between_words if subwords[i - 1].endswith(_SENTENCE_ENDS))
+    return next(after_stop, between_words[0])

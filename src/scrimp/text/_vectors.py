@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from scrimp.errors import InputError
 from scrimp.text._reading import fault, read_lines
-from scrimp.text._vocabulary import WORD_START, Vocabulary
+from scrimp.text._tokenizer import WORD_START
+from scrimp.text._vocabulary import Vocabulary
 
 _FASTTEXT_MAGIC = (793712314).to_bytes(4, "little")
 _HEADER = re.compile(r"([0-9]{1,12})[ \t]+([0-9]{1,12})")

@@ -12,11 +12,9 @@ from numpy.typing import NDArray
 from scrimp.errors import InputError
 from scrimp.memory._sizes import MIB
 from scrimp.text._reading import clean
+from scrimp.text._tokenizer import ENCODE_CHARS, WORD_START, in_parts, stretches
 
-WORD_START = "▁"
-_ENCODE_CHARS = 4096  # SentencePiece takes over 100 bytes for each character of its input
 _LARGEST_MODEL = 64 * MIB
-_SENTENCE_ENDS = tuple(".!?…\u3002\uff01\uff1f")
 
 # Thai, Lao, Burmese, Khmer, kana and Chinese characters, which have no spaces between words.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff]")
@@ -87,20 +85,12 @@ class Vocabulary:
 
     def encode_all(self, lines: Sequence[str], limit: int | None) -> list[list[int]]:
         """Encode each line. SentencePiece is several times faster when given them all at once."""
-        if self._whole_words or max(map(len, lines)) > _ENCODE_CHARS:
+        if self._whole_words or max(map(len, lines)) > ENCODE_CHARS:
             return [self.encode(line, limit) for line in lines]
         return [ids[:limit] for ids in self._processor.encode(list(lines), num_threads=2)]
 
     def encode_parts(self, line: str, limit: int) -> Iterator[list[int]]:
-        """Yield the ids of a line in parts of at most `limit`.
-
-        A long line is split after a sentence if one ends late enough, or else between words.
-        """
-        ids, pending = self._ids(line), list[int]()
-        while pending := pending + list(islice(ids, limit + 1 - len(pending))):
-            split = len(pending) if len(pending) <= limit else self._best_split(pending)
-            yield pending[:split]
-            pending = pending[split:]
+        return in_parts(self._ids(line), limit, self._processor.id_to_piece)
 
     def add_special_tokens(self, ids: Sequence[int]) -> list[int]:
         return [*ids, self.end]
@@ -108,21 +98,9 @@ class Vocabulary:
     def decode(self, ids: Sequence[int]) -> str:
         return clean(self._processor.decode(list(ids)))
 
-    def _best_split(self, ids: list[int]) -> int:
-        subwords = self._processor.id_to_piece(ids)
-        splits = range(len(ids) - 1, len(ids) // 4, -1)
-        between_words = [i for i in splits if subwords[i].startswith(WORD_START)] or list(splits)
-        after_stop = (i for i in between_words if subwords[i - 1].endswith(_SENTENCE_ENDS))
-        return next(after_stop, between_words[0])
-
     def _ids(self, line: str) -> Iterator[int]:
-        start = 0
-        while start < len(line):
-            end = start + _ENCODE_CHARS
-            if end < len(line) and (space := line.rfind(" ", start + 1, end)) > 0:
-                end = space
+        for text in stretches(line):
             if self._whole_words:  # SentencePiece would merge a run of unknown words into one
-                yield from (self._processor[WORD_START + word] for word in line[start:end].split())
+                yield from (self._processor[WORD_START + word] for word in text.split())
             else:
-                yield from self._processor.encode(line[start:end])
-            start = end
+                yield from self._processor.encode(text)

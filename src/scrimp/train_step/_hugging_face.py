@@ -117,8 +117,7 @@ class HuggingFaceLoss:
                     return True
         return False
 
-    @staticmethod
-    def costliest(batch: Any) -> Any:
+    def costliest(self, batch: Any) -> Any:
         """Return the costliest batch of this shape: no ignored labels, and a mask to apply."""
         labels = _labels(batch).clamp(min=0)
         found: dict[str, Any] = {**batch, "labels": labels}

@@ -95,6 +95,7 @@ class Passes:
         self._shapes = Shapes()
         self.traits = Traits()
         self.dropout_key: tuple[int, ...] | None = None
+        self.first_row, self.row_step = 0, 1  # where this rank's rows are in a shared batch
         self.last_fault = ""  # the error of the last pass that could not be measured
         self.has_run = False  # whether a pass ran without fake tensors, and so loaded its kernels
         self.output_bytes = 0  # the most that `Result.output` was seen to hold for one row
@@ -226,7 +227,8 @@ class Passes:
 
     def execute(self, how: Pass, check: Check = lambda: None) -> Result:
         """Run a pass, calling `check` every few MiB, and add its gradients to the weights'."""
-        keyed = self.dropout_key and RowDropout(self.dropout_key, how.rows)
+        rows: Any = range(self.first_row, 2**62, self.row_step)[how.span]
+        keyed = self.dropout_key and RowDropout(self.dropout_key, rows)
         noise = (
             Noise(self.device, keyed=keyed)
             if keyed

@@ -104,6 +104,7 @@ class StepPlanner:
         self._state_bytes = self._step_bytes = 0  # the optimizer's predicted memory
         self._runtime: int | None = None
         self._measured_since = True  # whether a pass was measured since the runtime was
+        self.least_runtime = 0  # a caller's own estimate, which keeps plans the same between runs
         self.kept_rows = 0  # how many rows' outputs the caller needs room for
         self.checks_two_rows = False  # whether the check of a split needs room for two whole rows
         self.may_chunk = True  # whether streamed blocks may take their rows in chunks
@@ -203,7 +204,10 @@ class StepPlanner:
             workspace(self._device.torch).release()
             self._device.release_cached()
             rest = max(0, self._device.held_bytes() - state - weights + self._offloaded_bytes())
-            self._runtime = stable_estimate(f"step-{kind}", rest, _STEP, self._runtime)
+            if rest < self.least_runtime:
+                self._runtime = self.least_runtime
+            else:
+                self._runtime = stable_estimate(f"step-{kind}", rest, _STEP, self._runtime)
             self._measured_since = False
         return {
             "runtime": self._runtime + self._first_use_bytes(),

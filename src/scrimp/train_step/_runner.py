@@ -179,8 +179,9 @@ class BatchRunner:
         """Plan a batch. Raise `CannotSplit` if the plan splits it and that proves inexact."""
         loss, planner = self._loss, self.planner
         reason = (batch.unsplittable if self._split else "split is False") or reason
-        is_default = isinstance(loss, HuggingFaceLoss)
-        measured = RowBatch(HuggingFaceLoss.costliest(batch.batch)) if is_default else batch
+        measured = (
+            RowBatch(loss.costliest(batch.batch)) if isinstance(loss, HuggingFaceLoss) else batch
+        )
         chunked = isinstance(loss, HuggingFaceLoss) and loss.chunked
         needs_proof = not reason and self._split != "always" and batch.count > 1
         try:

@@ -34,6 +34,13 @@ class OffloadedGradient:
         """Add to one of the store's slices. `values` is the caller's no longer."""
         self._write(part, values.add_(self.read(part)) if part.start in self._squares else values)
 
+    def change(self, in_place: Callable[[Tensor], object]) -> None:
+        """Call `in_place` on each slice, and keep what it leaves there."""
+        for part in self._store.slices(self.values):
+            in_place(values := self.read(part))
+            self._write(part, values)
+        self.scale = 1.0
+
     def read(self, part: slice) -> Tensor:
         return self.start_reading(part)()
 

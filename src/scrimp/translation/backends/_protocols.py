@@ -14,6 +14,7 @@ from scrimp.checkpoint._saving import Saved
 from scrimp.data._corpus import Batch
 from scrimp.distributed._group import Ranks
 from scrimp.memory._devices import Device
+from scrimp.planner._planner import Limits
 from scrimp.search._beam_search import Scored
 from scrimp.search._settings import SearchSettings
 from scrimp.text._sources import Direction
@@ -46,12 +47,12 @@ class MemoryReport(NamedTuple):
 class Backend(Protocol):
     """A model that has been fitted to a memory budget."""
 
-    tokenizer: Tokenizer
+    limits: Limits
     device: Device
     ranks: Ranks
 
-    def loss(self, batch: Batch, direction: Direction) -> float:
-        """Return the summed cross-entropy of the targets."""
+    @property
+    def tokenizer(self) -> Tokenizer: ...
 
     def search(
         self,
@@ -63,14 +64,19 @@ class Backend(Protocol):
     ) -> list[list[Scored]]:
         """Return each source's best translations, no longer than its entry in `limits`."""
 
-    def weights(self) -> list[Saved]:
-        """Return the tensors of `model.safetensors`."""
-
     def memory(self) -> MemoryReport: ...
 
 
 class Inference(Backend, Protocol):
-    """A backend whose weights the translator loads into `weights()`."""
+    """A backend that has loaded a saved model."""
+
+    directions: list[Direction]
+    length_ratio: float  # target tokens for each source token, in the training text
+
+    def direction(
+        self, source: str | None, target: str | None, names: tuple[str, str]
+    ) -> Direction:
+        """Return the direction that is asked for. `names` are the caller's for the two."""
 
     def make_room(self, settings: SearchSettings, text_bytes: int) -> None:
         """Plan for searches with `settings` and `text_bytes` of text, or raise `BudgetTooSmall`."""
@@ -79,6 +85,12 @@ class Inference(Backend, Protocol):
 class Trainable(Backend, Protocol):
     def update(self, tasks: Sequence[Task], step: int, lr: float) -> Update:
         """Take one optimizer step on the weighted sum of the tasks' mean losses."""
+
+    def loss(self, batch: Batch, direction: Direction) -> float:
+        """Return the summed cross-entropy of the targets."""
+
+    def weights(self) -> list[Saved]:
+        """Return the tensors of `model.safetensors`."""
 
     def state(self) -> list[Saved]:
         """Return the tensors of a checkpoint: weights, optimizer state and EMA."""

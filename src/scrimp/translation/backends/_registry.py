@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from scrimp.errors import InputError
+from scrimp.memory._allocator import without_collecting
 from scrimp.translation.config._config import TrainConfig
-from scrimp.translation.config._config_file import NATIVE
+from scrimp.translation.config._config_file import HUGGING_FACE, NATIVE
+from scrimp.translation.config._resolve import ResolvedRun, resolve
 from scrimp.translation.run._folder import RunFolder
+from scrimp.translation.run._parent import is_pretrained
+from scrimp.translation.run._pretrained import Pretrained
 
 if TYPE_CHECKING:
     from scrimp.translation.backends._protocols import Inference, Planner
@@ -19,7 +24,7 @@ class Implementation(NamedTuple):
 
     planner: Callable[..., Planner]
     inference: Callable[..., Inference]
-    export: Callable[..., None]
+    export: Callable[..., str]  # returns a hint on how to use what it wrote
 
 
 class Registration(NamedTuple):
@@ -36,7 +41,19 @@ def _native() -> Implementation:
     return Implementation(NativePlanner, NativeInference, export_ctranslate2)
 
 
-BACKENDS = {NATIVE: Registration(lambda _: True, True, _native)}
+def _hugging_face() -> Implementation:
+    with without_collecting():
+        from scrimp.translation.backends.huggingface._export import export
+        from scrimp.translation.backends.huggingface._inference import PretrainedInference
+        from scrimp.translation.backends.huggingface._planning import PretrainedPlanner
+
+    return Implementation(PretrainedPlanner, PretrainedInference, export)
+
+
+BACKENDS = {
+    NATIVE: Registration(lambda _: True, True, _native),
+    HUGGING_FACE: Registration(lambda config: is_pretrained(config.init), False, _hugging_face),
+}
 
 
 def backend_for(config: TrainConfig) -> str:
@@ -49,3 +66,20 @@ def backend_of(folder: RunFolder) -> str:
     if (name := folder.backend_name()) not in BACKENDS:
         raise InputError(f"{folder.config} names an unknown backend, {name!r}. Upgrade scrimp.")
     return name
+
+
+def open_model(folder: RunFolder, prefix: str | None = None) -> tuple[ResolvedRun, Implementation]:
+    """Return the settings and the backend of a run, a Hugging Face folder or a model on the hub.
+
+    A model that is not a run is given the settings of one that would start from it.
+    """
+    if folder.config.is_file():
+        run, name = folder.read_run(), backend_of(folder)
+    else:
+        Pretrained.find(folder.path)  # so that a wrong name is refused before torch is imported
+        run, name = resolve(TrainConfig(init=folder.path)), HUGGING_FACE
+    if prefix is not None and name == HUGGING_FACE:
+        run = replace(run, config=replace(run.config, prefix=prefix))
+    elif prefix:
+        raise InputError(f"--prefix is for a Hugging Face model, which {folder.path} is not.")
+    return run, BACKENDS[name].load()

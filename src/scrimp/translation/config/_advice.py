@@ -87,5 +87,5 @@ def advice_lines(summary: dict[str, Any]) -> list[str]:
         "takes some time. Each of these keeps it in memory from:"
     )
     faster = [a for a in everything if a["in_memory_bytes"] < summary["in_memory_bytes"]]
-    faster = [a for a in faster if a in summary["alternatives"] and a not in lower]
+    faster = [a for a in faster if a not in lower or "--lora" in a["flags"]]
     return lines + listed(heading, "in_memory_bytes", faster)

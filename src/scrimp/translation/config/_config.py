@@ -32,13 +32,24 @@ _DEFAULT_BATCH_TOKENS = 2048
 _MONO_BATCH_TOKENS = 512  # smaller, because an update has four or more objectives
 _MANY = 2**40
 _MOST_FILES = 10_000
+_LONGEST_PREFIX = 1000
+_BREAK = re.compile("[\r\n\ud800-\udfff]")  # or bytes that were not text
 # A tiny model makes many passes over a small corpus, so it needs more regularisation.
 _USUAL = {"dropout": 0.1, "weight_decay": 0.01, "cooldown": 0.3}
 _TINY = {"dropout": 0.15, "weight_decay": 0.2, "cooldown": 0.5}
 
 
+# Each marks a default that the user did not give, which a preset or a starting model may replace.
 class _Default(float):
-    """A default value that the user did not give, which the preset may replace."""
+    pass
+
+
+class _DefaultInt(int):
+    pass
+
+
+class _DefaultText(str):
+    pass
 
 
 def _setting(group: str, default: Any, text: str, low: float = 1, high: float = _MANY) -> Any:
@@ -71,7 +82,9 @@ class TrainConfig:
     mono: Sequence[FileName] = _setting("Files", (), "Monolingual text, as en:FILE fr:FILE.")
     out: FileName | None = _setting("Files", None, "The run folder. A run in it is resumed.")
     init: FileName | None = _setting(
-        "Files", None, "Start from this run's weights, architecture and vocabulary.")
+        "Files", None, "Start from this run, Hugging Face folder or model on the hub.")
+    holdout: int | None = _setting(
+        "Files", None, "Set N pairs of --train aside for validation, in each direction.", 0, 10**5)
     tensorboard: bool = _setting("Files", False, "Also log for TensorBoard, in the run folder.")
     encoding: str = _setting("Files", "utf-8", "Encoding of files with no byte order mark.")
     columns: str | Sequence[str | int] | None = _setting(
@@ -82,9 +95,10 @@ class TrainConfig:
     device: str = _setting("Budget", "auto", "auto, cpu, cuda or cuda:N.")
     threads: int | None = _setting("Budget", None, "CPU threads. By default PyTorch's.", high=1024)
 
-    preset: Literal["tiny", "small", "base"] = _setting("Model", "small", "Sets the sizes below.")
+    preset: Literal["tiny", "small", "base"] = _setting(
+        "Model", _DefaultText("small"), "Sets the sizes below.")
     arch: Literal["transformer", "lstm", "gru"] = _setting(
-        "Model", "transformer", "lstm and gru use neither --ffn nor --heads.")
+        "Model", _DefaultText("transformer"), "lstm and gru use neither --ffn nor --heads.")
     n_enc_layers: int | None = _setting("Model", None, "Encoder layers.", high=1000)
     n_dec_layers: int | None = _setting("Model", None, "Decoder layers.", high=1000)
     dim: int | None = _setting("Model", None, "Width of embeddings and layers.", high=2**16)
@@ -92,22 +106,33 @@ class TrainConfig:
     heads: int | None = _setting("Model", None, "Attention heads; divides --dim.", high=2**10)
     dropout: float = _regulariser("Model", "dropout", "For embeddings and layer outputs.", 0.99)
 
-    tokens: Literal["bpe", "unigram", "word", "char"] = _setting("Text", "bpe", "Tokenizer type.")
+    tokens: Literal["bpe", "unigram", "word", "char"] = _setting(
+        "Text", _DefaultText("bpe"), "Tokenizer type.")
     vocab_size: int = _setting(
-        "Text", 8000, "Maximum number of subwords, for all languages together.", 5, 2**22)
+        "Text", _DefaultInt(8000), "Maximum number of subwords, for all languages.", 5, 2**22)
     vocab: FileName | None = _setting("Text", None, "An existing SentencePiece model to use.")
-    max_len: int = _setting("Text", 256, "Training pairs with more tokens are left out.", 1, 2**16)
+    max_len: int = _setting(
+        "Text", _DefaultInt(256), "Training pairs with more tokens are left out.", 1, 2**16)
+
+    prefix: str | None = _setting(
+        "Pretrained", None, "Text to put before each source, such as T5's name of a task.")
+    add_language: str | None = _setting(
+        "Pretrained", None, "Add these language codes, and the characters that the model lacks.")
+    lora: int | None = _setting(
+        "Pretrained", None, "Train LoRA adapters of this rank, and not the weights.", high=1024)
 
     batch_tokens: int | None = _setting(
         "Update", None, "Target tokens in each objective's batch. "
         f"By default {_DEFAULT_BATCH_TOKENS}, or {_MONO_BATCH_TOKENS} with --mono.")
     batch_sentences: int | None = _setting("Update", None, "Sentences per batch, not tokens.")
     lr: float | None = _setting("Update", None, "Peak learning rate. By default 0.5 / dim.", 0)
-    warmup: int = _setting("Update", 500, "Warm-up updates; 0 keeps the rate constant.", 0)
+    warmup: int = _setting(
+        "Update", _DefaultInt(500), "Warm-up updates; 0 keeps the rate constant.", 0)
     cooldown: float = _regulariser(
         "Update", "cooldown",
         "Final fraction of --steps or --epochs, in which the learning rate falls to 0.", 1)
-    label_smoothing: float = _setting("Update", 0.1, "Probability spread over all subwords.", 0, 1)
+    label_smoothing: float = _setting(
+        "Update", _Default(0.1), "Probability spread over all subwords.", 0, 1)
     clip_norm: float = _setting("Update", 1.0, "Largest gradient norm; 0 turns clipping off.", 0)
     weight_decay: float = _regulariser("Update", "weight_decay", "AdamW's, on all weights.", _MANY)
     average: int = _setting(
@@ -123,7 +148,7 @@ class TrainConfig:
         "Length", None, f"Stop after this many epochs; {_DEFAULT_EPOCHS} if no limit is given.")
     minutes: float | None = _setting("Length", None, "Stop after this long, over all resumes.", 0)
     patience: int | None = _setting("Length", None, "Stop after N validations with no gain.")
-    valid_every: int = _setting("Length", 500, "Updates between validations.")
+    valid_every: int = _setting("Length", _DefaultInt(500), "Updates between validations.")
     save_every: int = _setting("Length", 500, "Updates between checkpoints.")
 
     share_enc: int | None = _setting(
@@ -175,7 +200,11 @@ class TrainConfig:
             check_setting(setting.name, getattr(self, setting.name))
         if self.batch_tokens is not None and self.batch_sentences is not None:
             raise InputError("--batch-tokens and --batch-sentences both set the batch. Give one.")
-        _check_sizes(self)
+        if self.holdout and (self.valid or (self.mono and not self.train)):
+            raise InputError("--holdout takes pairs from --train in place of --valid. Drop one.")
+        if not self.init:  # or else the sizes that are not given are the starting model's
+            check_sizes(self)
+            refuse_pretrained_settings(self)
         ties_known = not self.init or self.share_encdec_emb is not None
         if all(ties(self).values()) and self.sparse_emb and ties_known:
             raise InputError(NO_SPARSE_EMBEDDING)
@@ -192,8 +221,9 @@ class TrainConfig:
         return hash(self._compared())
 
     def _compared(self) -> tuple[object, ...]:
-        """Return each value, and the values that the preset puts in place of defaults."""
-        return *(getattr(self, name) for name in _FIELDS), *_preset_defaults(self).items()
+        """Return each value, and what a preset or a starting model does with the defaults."""
+        replaced = given(self) if self.init else _preset_defaults(self).items()
+        return *(getattr(self, name) for name in _FIELDS), *replaced
 
 
 _FIELDS = {setting.name: setting for setting in fields(TrainConfig)}
@@ -203,9 +233,35 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def column_names(given: object, counts: Sequence[int] = (0, 2)) -> tuple[str, ...]:
+def given(config: TrainConfig) -> list[str]:
+    """Return the names of the settings that were not left at their defaults.
+
+    A value that only equals its default counts as given, if a starting model could replace it.
+    """
+
+    def is_given(value: object, default: object) -> bool:
+        marks = _Default | _DefaultInt | _DefaultText
+        if isinstance(default, marks):
+            return not isinstance(value, marks)
+        return bool(value) if default == () else value != default
+
+    return [name for name, each in _FIELDS.items() if is_given(getattr(config, name), each.default)]
+
+
+def settings_in(*groups: str) -> list[str]:
+    return [name for name, setting in _FIELDS.items() if setting.metadata["group"] in groups]
+
+
+def refuse_pretrained_settings(config: TrainConfig) -> None:
+    if names := [name for name in settings_in("Pretrained") if getattr(config, name)]:
+        raise InputError(
+            f"{flag(names[0])} is for a Hugging Face model. Name one with --init, or drop it."
+        )
+
+
+def column_names(asked: object, counts: Sequence[int] = (0, 2)) -> tuple[str, ...]:
     """Parse `--columns`, given as a string such as `en,fr` or as a list of names or numbers."""
-    words = [given] if isinstance(given, str) else given or ()
+    words = [asked] if isinstance(asked, str) else asked or ()
     if isinstance(words, list | tuple) and all(type(word) in (str, int) for word in words):
         names = str(words[0]).split(",") if len(words) == 1 else words
         found = tuple(str(name).strip() for name in names)
@@ -213,7 +269,7 @@ def column_names(given: object, counts: Sequence[int] = (0, 2)) -> tuple[str, ..
             return found
     raise InputError(
         "--columns must be the source's column and the target's, by name or by number from 1, "
-        f"as in en,fr or 2,4, but got {given!r}."
+        f"as in en,fr or 2,4, but got {asked!r}."
     )
 
 
@@ -236,6 +292,8 @@ def check_setting(name: str, value: object) -> None:
         raise InputError(f"{flag(name)} must be {expected}, but got {reprlib.repr(value)}.")
     if name == "memory" and isinstance(value, int | str):
         check_size(value)
+    elif name in ("prefix", "add_language") and not _is_short_line(value):
+        raise InputError(f"{flag(name)} must be one line of up to {_LONGEST_PREFIX} characters.")
     elif name == "device" and not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", str(value)):
         raise InputError(f"--device must be auto, cpu, cuda or cuda:N, but got {value!r}.")
     elif name == "encoding":
@@ -246,6 +304,10 @@ def check_setting(name: str, value: object) -> None:
             raise InputError(
                 f"--encoding {value!r} is not known. Try utf-8, utf-16, cp1252 or latin-1."
             ) from None
+
+
+def _is_short_line(value: object) -> bool:
+    return isinstance(value, str) and len(value) <= _LONGEST_PREFIX and not _BREAK.search(value)
 
 
 def _unmet(hint: Any, value: object, low: float, high: float) -> str | None:
@@ -301,7 +363,7 @@ def ties(config: TrainConfig) -> dict[str, bool]:
     }
 
 
-def _check_sizes(config: TrainConfig) -> None:
+def check_sizes(config: TrainConfig) -> None:
     size = sizes(config)
     for side, shared in (("enc", config.share_enc), ("dec", config.share_dec)):
         if (shared or 0) > (layers := size[f"n_{side}_layers"]):

@@ -18,15 +18,18 @@ from scrimp.translation.config._config import (
     PRESET_FIELDS,
     TrainConfig,
     check_setting,
+    settings_in,
 )
 from scrimp.translation.config._text_files import TextFiles
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 NATIVE = "native"  # the backend of a run whose file names none
+HUGGING_FACE = "huggingface"
 
 # tomllib takes quadratic time and memory in the number of parts of a dotted key.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
 _NAMES = [setting.name for setting in fields(TrainConfig)]
+_NOT_FOR_PRETRAINED = {*settings_in("Model", "Sharing"), "tokens", "vocab_size"} - {"dropout"}
 # A flag also overrides the file's settings that it implies or conflicts with.
 _ALSO_REPLACES = {
     "preset": PRESET_FIELDS,
@@ -91,11 +94,13 @@ def to_toml(config: TrainConfig, files: TextFiles, backend: str = NATIVE) -> str
         lines.append(f'backend = "{backend}"')
     for name in _NAMES:
         value = getattr(config, name)
+        if backend == HUGGING_FACE and name in _NOT_FOR_PRETRAINED:
+            continue
         if name == "mono":
             value = [file.absolute_name() for file in files.by_setting[name]]
         elif name in FILE_LISTS:
             value = absolute_names(files.by_setting[name])
-        elif name in FILES and value is not None:
+        elif name in FILES and value is not None and (name != "init" or Path(value).exists()):
             value = str(Path(value).absolute())
         if value is None:
             lines.append(f"# {name} is not set")

@@ -2,13 +2,15 @@
 
 import logging
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, permutations
 from typing import Any
 
 from scrimp.errors import InputError
 from scrimp.optim._loss_weight import LossWeight
+from scrimp.text._holdout import Holdout, Pair
 from scrimp.text._monolingual import MonolingualText, by_language
 from scrimp.text._parallel import ParallelText, unnamed_language
 from scrimp.text._sources import UNNAMED, Direction
@@ -155,20 +157,30 @@ class Objectives:
                     f"({flag(_KINDS[len(each.route)][1])} {each.weight})."
                 )
 
-    def text(self, route: Route) -> ParallelText | MonolingualText:
+    def text(self, route: Route) -> Iterable[tuple[str, ...]]:
+        """Return the training examples of a language or a direction, to be read once."""
         if len(route) == 1:
             return self._lines[route[0]]
         source, target = route
-        return self._pairs.get((source, target)) or self._pairs[target, source].swapped()
+        text = self._pairs.get((source, target)) or self._pairs[target, source].swapped()
+        if not (holdouts := self.holdouts.values()):
+            return text
+        return (pair for pair in text if not any(pair in each for each in holdouts))
 
-    def validation(self) -> dict[Direction, ParallelText]:
+    @cached_property
+    def holdouts(self) -> dict[Direction, Holdout]:
+        """The pairs that `--holdout` takes from each direction that has files."""
+        count = self._config.holdout if self._config.train else None
+        return {way: Holdout(text, count) for way, text in self._pairs.items()} if count else {}
+
+    def validation(self) -> dict[Direction, Iterable[Pair]]:
         """Return the validation text by direction, reversed too if the model goes both ways."""
         places = self.directions
         if not self.one_way:
             places = list(dict.fromkeys([*places, *((b, a) for a, b in places)]))
-        given = self._files.valid.sorted_into(places)
-        swapped = {(b, a): files.swapped() for (a, b), files in given.items()}
-        found = swapped | given
+        given: dict[Direction, Iterable[Pair]] = {**self._files.valid.sorted_into(places)}
+        given |= self.holdouts
+        found = {(b, a): _Swapped(text) for (a, b), text in given.items()} | given
         return {direction: found[direction] for direction in self.directions if direction in found}
 
     def defaults(self) -> dict[str, Any]:
@@ -239,6 +251,14 @@ class Objectives:
                 languages = list(UNNAMED)
         self._pairs = dict.fromkeys(pairs, ParallelText((), config.encoding))
         self._lines = dict.fromkeys(languages, MonolingualText((), self._files.reading))
+
+
+@dataclass(frozen=True)
+class _Swapped:
+    text: Iterable[Pair]
+
+    def __iter__(self) -> Iterator[Pair]:
+        return ((target, source) for source, target in self.text)
 
 
 def _weight(config: TrainConfig, name: str, default: int) -> LossWeight:

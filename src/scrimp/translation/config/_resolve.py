@@ -14,6 +14,7 @@ from scrimp.planner._planner import Limits
 from scrimp.translation.config._config import (
     NO_SPARSE_EMBEDDING,
     TrainConfig,
+    check_sizes,
     implied_settings,
     sizes,
     ties,
@@ -94,6 +95,7 @@ class ResolvedRun:
 
 def resolve(config: TrainConfig, files: TextFiles | None = None) -> ResolvedRun:
     """Fill in the defaults, and refuse settings that do not suit the files."""
+    check_sizes(config)
     files = files or TextFiles(config)
     config = replace(config, **implied_settings(config), **Objectives(config, files).defaults())
     run = ResolvedRun(config, files, Objectives(config, files))

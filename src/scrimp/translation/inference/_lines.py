@@ -4,9 +4,8 @@ import logging
 import math
 from collections.abc import Iterator
 from statistics import fmean
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
-from scrimp.planner._planner import Limits
 from scrimp.search._settings import GREEDY, SearchSettings
 from scrimp.text._reading import clean, windows
 from scrimp.text._sources import Direction
@@ -14,6 +13,7 @@ from scrimp.text._tokenizer import Ids, sentence
 from scrimp.translation.backends._protocols import Backend
 
 _log = logging.getLogger("scrimp")
+_Backend = TypeVar("_Backend", bound=Backend)
 
 
 class Hypothesis(NamedTuple):
@@ -30,14 +30,14 @@ class Hypothesis(NamedTuple):
     score: float
 
 
-class LineTranslator:
+class LineTranslator(Generic[_Backend]):
     """Encodes lines, searches with a backend and decodes the results.
 
     `length_ratio` is the number of target tokens per source token in the training text.
     """
 
-    def __init__(self, backend: Backend, limits: Limits, length_ratio: float) -> None:
-        self.backend, self.limits, self.length_ratio = backend, limits, length_ratio
+    def __init__(self, backend: _Backend, length_ratio: float) -> None:
+        self.backend, self.limits, self.length_ratio = backend, backend.limits, length_ratio
         self._banned = backend.tokenizer.banned_ids()
 
     def greedy(self, lines: list[str], direction: Direction) -> list[str]:

@@ -5,18 +5,16 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
-from scrimp.checkpoint._saving import load
 from scrimp.errors import InputError
 from scrimp.memory._devices import get_device, working_on
 from scrimp.memory._sizes import MIB, Size
 from scrimp.search._settings import SearchSettings
 from scrimp.text._reading import LONGEST_LINE, windows
 from scrimp.text._sources import Direction, FileName
-from scrimp.translation.backends._registry import BACKENDS, backend_of
+from scrimp.translation.backends._registry import open_model
 from scrimp.translation.config._config import check_setting
-from scrimp.translation.inference._directions import pick_direction
 from scrimp.translation.inference._lines import Hypothesis, LineTranslator
-from scrimp.translation.run._folder import FOREIGN_FILE, RunFolder
+from scrimp.translation.run._folder import RunFolder
 
 _HYPOTHESIS_BYTES = 16  # for each character of the input
 
@@ -34,9 +32,11 @@ class Translator:
         threads: The number of CPU threads. None keeps PyTorch's setting.
         beam: The beam size that the budget must have room for.
         held: The bytes of the budget to reserve for the caller's own text.
+        prefix: Text to put before each line, for a Hugging Face model. None keeps a run's own.
 
     Attributes:
-        directions: The (source, target) language pairs that the model learned to translate.
+        directions: The (source, target) language pairs that the model learned to translate. A model
+            that has language codes also takes any two of those.
         source_language: The source language of the first direction.
         target_language: The target language of the first direction.
         budget_bytes: The memory budget, in bytes.
@@ -60,22 +60,20 @@ class Translator:
         threads: int | None,
         beam: int,
         held: int = 0,
+        prefix: str | None = None,
     ) -> None:
         check_setting("threads", threads)
         self._held = held
-        run = folder.read_run()
-        ratio = folder.model_metadata().get("length_ratio")
-        self.directions = run.objectives.directions
-        self.source_language, self.target_language = self.directions[0]
+        run, implementation = open_model(folder, prefix)
         self._device, self._threads = get_device(device), threads
         self._busy = threading.Lock()  # two searches at once would need two workspaces
         with working_on(self._device, threads):
-            build = BACKENDS[backend_of(folder)].load().inference
+            build = implementation.inference
             self._backend = build(run, folder, self._device, memory, SearchSettings(beam), held)
-            load(folder.model, self._backend.weights(), self._backend.ranks, FOREIGN_FILE)
+        self.directions = self._backend.directions
+        self.source_language, self.target_language = self.directions[0]
         self.budget_bytes = self._backend.memory().budget_bytes
-        ratio = ratio if isinstance(ratio, float) and 0 < ratio < 2**17 else 1.0
-        self._lines = LineTranslator(self._backend, run.limits, ratio)
+        self._lines = LineTranslator(self._backend, self._backend.length_ratio)
 
     @classmethod
     def load(
@@ -86,16 +84,18 @@ class Translator:
         device: str = "auto",
         threads: int | None = None,
         beam: int = 5,
+        prefix: str | None = None,
     ) -> "Translator":
-        """Load the model in a run folder.
+        """Load the model of a run, or a Hugging Face model.
 
         Args:
-            run: The path of the run folder, which was `out` in training.
+            run: The folder that was `out` in training, a Hugging Face folder, or a name on the hub.
             memory: The budget for the whole process, in bytes or as a string such as "400MiB" or
                 "50%". None means 80% of the available memory.
             device: "auto", "cpu", "cuda" or "cuda:N".
             threads: The number of CPU threads. None keeps PyTorch's setting.
             beam: The beam size that the budget must have room for.
+            prefix: Text to put before each line, for a Hugging Face model. None keeps a run's own.
 
         Returns:
             A translator with the run's best weights.
@@ -105,7 +105,7 @@ class Translator:
                 missing or damaged.
             BudgetTooSmall: The model and a search with `beam` do not fit in `memory`.
         """
-        return cls(RunFolder(Path(run)), memory, device, threads, beam)
+        return cls(RunFolder(Path(run)), memory, device, threads, beam, prefix=prefix)
 
     def translate(
         self,
@@ -182,7 +182,7 @@ class Translator:
     ) -> Iterator[list[Hypothesis]]:
         if isinstance(lines, str):
             raise InputError("translate takes a list of lines. Put this string in a list.")
-        direction = pick_direction(self.directions, source, target, ("source=", "target="))
+        direction = direction_of(self, source, target, ("source=", "target="))
         return chain.from_iterable(translate_blocks(self, [_checked(lines)], direction, search))
 
     def _translate(
@@ -194,6 +194,13 @@ class Translator:
             self._backend.make_room(search, self._held + max(0, lists - MIB))
             with self._device.limited_to(self.budget_bytes):
                 return self._lines.search(lines, direction, search, first)
+
+
+def direction_of(
+    translator: Translator, source: str | None, target: str | None, names: tuple[str, str]
+) -> Direction:
+    """Return the direction that is asked for. `names` are the caller's for the two languages."""
+    return translator._backend.direction(source, target, names)
 
 
 def translate_blocks(

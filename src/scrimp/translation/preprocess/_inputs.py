@@ -78,7 +78,7 @@ def examine(run: ResolvedRun, saved_vocab: Path | None = None, *, learn: bool = 
         for text in objectives.unused:
             _log.warning(f"No objective reads the {text} text. Add it to a --*-directions flag.")
     given = Path(config.vocab) if config.vocab else saved_vocab
-    if config.init and not given:
+    if learn and config.init and not given:
         parent = RunFolder(Path(config.init))
         parent.model_metadata()
         given = parent.vocab
@@ -93,7 +93,9 @@ def examine(run: ResolvedRun, saved_vocab: Path | None = None, *, learn: bool = 
     mono = [survey([file], config.encoding, share)[0] for file in columns]
     surveys = pairs + mono
     references = [found.longest for found in (held_out[1::2] if objectives.one_way else held_out)]
-    if not held_out:  # round trips score against lines within --max-len
+    holdouts = objectives.holdouts.values()
+    references += [len(side) for holdout in holdouts for pair in holdout for side in pair]
+    if not references:  # round trips score against lines within --max-len
         references = [min(found.longest, _LONGEST_SUBWORD * config.max_len) for found in mono]
     vectors = vector_file(config)
     vector_marks = [vectors.fingerprint()] if vectors else []
@@ -124,7 +126,8 @@ def examine(run: ResolvedRun, saved_vocab: Path | None = None, *, learn: bool = 
         reading_bytes=max(
             [0, *(found.held_bytes for found in held_out)]
             + [line_bytes(found.longest) for found in surveys]
-        ),
+        )
+        + sum(holdout.held_bytes() for holdout in holdouts),
         examples=_examples(files, pairs, mono),
         longest_reference=max(references, default=0),
         learning=Learning(start, added[0], added[1], after_torch),

@@ -1,6 +1,8 @@
 """A run's training text as token ids on disk, and statistics of it. Only rank 0 uses this."""
 
 import json
+import logging
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from scrimp.translation.preprocess._lexicon import match_subwords, subword_count
 # Maps two languages, as "en fr", to [subwords of the first, their guessed translations].
 Lexicons = dict[str, list[list[int]]]
 
+_log = logging.getLogger("scrimp")
 _COUNTED_TOKENS = 5_000_000
 _FOREIGN = 0.01  # of a subword's frequency in the language that uses it most
 _ROUND_TRIP_TOKENS = 3000
@@ -33,6 +36,10 @@ class Texts:
         config, files = run.config, run.files.by_setting
         languages = [file.language for file in (*files["train"], *files["mono"])]
         origin = [marks["train"], marks["mono"], languages, marks["vocab"], config.tokens]
+        if config.holdout:
+            origin.append(str(config.holdout))
+        if not inputs.vocabulary:  # the backend has brought a tokenizer of its own
+            origin += [config.prefix, *(str(zlib.crc32(f)) for f in tokenizer.files().values())]
         self.corpora: dict[Route, Corpus] = {}
         for route in routes:
             stem = folder / ("train" if len(routes) == 1 else "+".join(route))
@@ -47,6 +54,17 @@ class Texts:
                     f"--max-len {config.max_len}. Check the files, or raise --max-len."
                 )
             self.corpora[route] = corpus
+
+    def report_unknown_tokens(self, way_out: str) -> None:
+        """Say how much of the text a vocabulary that was made for other text cannot spell."""
+        corpora = self.corpora.values()
+        unknown = sum(corpus.occurrences(self._tokenizer.unknown) for corpus in corpora)
+        total = sum(corpus.counts.source_tokens + corpus.counts.target_tokens for corpus in corpora)
+        share = f"{unknown:,} of the {total:,} training tokens ({unknown / total:.2%}) are unknown"
+        if unknown:
+            _log.warning(f"{share}, as the vocabulary lacks some of the text. {way_out}")
+        else:
+            _log.info(f"{share}.")
 
     def lexicons(self) -> Lexicons:
         """Induce lexicons for each two languages with monolingual text and both directions."""

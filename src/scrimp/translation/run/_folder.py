@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,8 +13,9 @@ from typing import Any
 
 from scrimp.checkpoint._tensor_file import DamagedFile, read_metadata
 from scrimp.errors import InputError
-from scrimp.translation.config._config_file import backend_in, config_from, to_toml
+from scrimp.translation.config._config_file import HUGGING_FACE, backend_in, config_from, to_toml
 from scrimp.translation.config._resolve import ResolvedRun, resolve
+from scrimp.translation.run._pretrained import SMALL_FILES
 from scrimp.utils._files import PARTIAL_SUFFIX, write_whole, writing_to
 from scrimp.utils._locking import locked
 
@@ -37,6 +38,7 @@ class Progress:
     skipped_in_a_row: int = 0
     seconds: float = 0.0
     validated_step: int = 0
+    start: dict[str, Any] | None = None  # the BLEU and loss before the first update, if known
     best: dict[str, Any] | None = None  # the step, BLEU and loss of the best validation
     validations_without_gain: int = 0
     log_bytes: int = 0
@@ -79,7 +81,9 @@ class RunFolder:
                 raise InputError(
                     f"Another run is using {self.path}. Wait for it to end, or give another --out."
                 )
-            self._refuse_other_files()
+            if not self._is_ours():
+                files = self.config, self.vocab, self.model, self.log
+                self._refuse_files([*files, self.checkpoints, self.corpus])
             try:
                 yield
             finally:
@@ -109,6 +113,11 @@ class RunFolder:
         except DamagedFile as error:
             raise InputError(f"{error}. Copy it again, or restore it from a backup.") from error
 
+    def length_ratio(self) -> float:
+        """Check the model, and return its training text's target tokens for each source token."""
+        ratio = self.model_metadata().get("length_ratio")
+        return ratio if isinstance(ratio, float) and 0 < ratio < 2**17 else 1.0
+
     def peek_progress(self) -> Progress | None:
         """Return the progress in the newest undamaged checkpoint, or None if there is none."""
         for path in self._checkpoint_files():
@@ -123,7 +132,7 @@ class RunFolder:
 
     def find_progress(self) -> Progress | None:
         """Return the progress to resume from, or None if the run must start from the beginning."""
-        if (progress := self.peek_progress()) is None and self.model.exists():
+        if (progress := self.peek_progress()) is None and self._has_trained_model():
             raise InputError(
                 f"{self.path} has a trained model but no whole checkpoint to resume from. Give "
                 f"another --out, or remove {self.model} to train again from the start."
@@ -135,6 +144,13 @@ class RunFolder:
     ) -> None:
         """Write the settings and `files`. Drop partial files and log lines past the checkpoint."""
         settings = to_toml(run.config, run.files, backend)
+        if not self._is_ours():
+            self._refuse_files(self.path / name for name in files)
+        elif (
+            not progress.step and self.backend_name() == HUGGING_FACE
+        ):  # of a run that made no save
+            for name in self.model.name, *SMALL_FILES:
+                (self.path / name).unlink(missing_ok=True)
         write_whole(self.config, settings.encode(errors="replace"))  # marks the folder as ours
         for name, contents in files.items():
             write_whole(self.path / name, contents)
@@ -172,10 +188,17 @@ class RunFolder:
         steps = {path: int(match[1]) for match, path in found if match}
         return sorted(steps, key=steps.__getitem__, reverse=True)
 
-    def _refuse_other_files(self) -> None:
-        if self.config.is_file() and _OURS.search(self.config.read_bytes()):
-            return
-        for path in (self.config, self.vocab, self.model, self.log, self.checkpoints, self.corpus):
+    def _has_trained_model(self) -> bool:
+        """A pretrained model is saved before its first update, which needs no checkpoint."""
+        with suppress(InputError):
+            return self.model_metadata().get("step") != 0
+        return self.model.exists()
+
+    def _is_ours(self) -> bool:
+        return self.config.is_file() and bool(_OURS.search(self.config.read_bytes()))
+
+    def _refuse_files(self, paths: Iterable[Path]) -> None:
+        for path in paths:
             if os.path.lexists(path):
                 raise InputError(
                     f"{path} is not from a scrimp run, and training would write there. "

@@ -6,6 +6,7 @@ from scrimp.errors import InputError
 from scrimp.report._curves import Curves
 from scrimp.report._page import HEAD, page
 from scrimp.text._parallel import listed
+from scrimp.translation.config._config_file import HUGGING_FACE
 from scrimp.translation.run._folder import Progress, RunFolder
 from scrimp.utils._files import write_whole
 
@@ -17,10 +18,11 @@ def write_report(folder: RunFolder, progress: Progress | None = None) -> Path:
         raise InputError(f"{path} is not a report of scrimp's, so it stays. Move it away.")
     progress = progress or folder.peek_progress() or Progress()
     config = run.config
-    summary = (
-        f"{listed(run.objectives.directions)}. {config.arch} with {config.n_enc_layers} + "
-        f"{config.n_dec_layers} layers of width {config.dim}, trained by {config.optimizer}."
-    )
+    layers = f"{config.n_enc_layers} + {config.n_dec_layers} layers of width {config.dim}"
+    model = f"{config.arch} with {layers}"
+    if folder.backend_name() == HUGGING_FACE:
+        model = str(config.init) + (f" with LoRA of rank {config.lora}" if config.lora else "")
+    summary = f"{listed(run.objectives.directions)}. {model}, trained by {config.optimizer}."
     title, curves = folder.path.resolve().name, Curves(folder.log)
     text = page(title, summary, curves, progress.memory_parts, progress.samples)
     write_whole(path, text.encode(errors="replace"))

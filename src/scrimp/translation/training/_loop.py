@@ -124,6 +124,7 @@ class Loop:
         gain = best is None or (scores["bleu"], -scores["loss"]) > (best["bleu"], -best["loss"])
         if gain:
             progress.best = {"step": progress.step, **scores}
+            progress.start = progress.start if progress.step else scores
             progress.validations_without_gain = 0
             progress.samples = self._validation.samples()
         elif counts_for_patience:  # a longer run would not have the final validation
@@ -132,7 +133,9 @@ class Loop:
         self._record("validation", **scores, best=gain, seconds=time.perf_counter() - started)
 
     def _save(self) -> None:
-        if self._unsaved:
+        if self._unsaved and not self._progress.step:  # the same command can start again
+            self._publish()
+        elif self._unsaved:
             self._progress.seconds = self._seconds()
             self._progress.memory_parts = self._backend.memory().parts
             self._progress.log_bytes = self._folder.sync_log() if self._ranks.is_rank_zero else 0
@@ -141,7 +144,7 @@ class Loop:
             if self._ranks.is_rank_zero:
                 self._folder.drop_checkpoints_before(path)
             self._publish()
-            self._unsaved = False
+        self._unsaved = False
 
     def _publish(self) -> None:
         """Save these weights as the run's model, unless earlier ones validated better."""

@@ -48,18 +48,21 @@ Found = Opening | ScrimpError | None  # rank 0's result or error; None on the ot
 
 def open_run(config: TrainConfig, folder: RunFolder | None) -> Opening:
     """Check the text, and the saved run in `folder` if there is one, without importing torch."""
-    decided = parents_settings(config)
-    files = TextFiles(config)
+    files, progress = TextFiles(config), folder.find_progress() if folder else None
+    decided = parents_settings(config, files, folder if progress else None)
     for name, listed in files.by_setting.items():
         if any(file.tabular for file in listed):
             decided[name] = absolute_names(listed)
-    progress = folder.find_progress() if folder else None
     if folder and progress:
-        decided |= usual_defaults_in(folder.read_run().config, config)
+        decided = usual_defaults_in(folder.read_run().config, config) | decided
     settings = {name: value for name, value in decided.items() if name not in FILE_LISTS}
     run = resolve(replace(config, **settings), files)
-    if folder and config.patience and not (config.valid or run.objectives.round_trips):
-        raise InputError("--patience counts validations, so it needs --valid SOURCE TARGET.")
+    if (
+        folder
+        and config.patience
+        and not (run.objectives.validation() or run.objectives.round_trips)
+    ):
+        raise InputError("--patience counts validations, so it needs --valid or --holdout.")
     if folder is None or progress is None:
         backend = backend_for(run.config)
         inputs = examine(run, learn=BACKENDS[backend].learns_vocabulary)
@@ -118,8 +121,6 @@ def _check_same_settings(config: TrainConfig, folder: RunFolder) -> None:
         for name in (setting.name for setting in fields(config))
         if name not in _MAY_CHANGE and getattr(saved, name) != getattr(config, name)
     ]
-    if config.init and not saved.init:
-        changed.append("--init was not given")
     if changed:
         raise InputError(
             f"{folder.path} holds a run with other settings: {'; '.join(changed)}. Put them back "
@@ -130,7 +131,7 @@ def _check_same_settings(config: TrainConfig, folder: RunFolder) -> None:
 def _spelled_out(config: TrainConfig) -> TrainConfig:
     """Fill in implicit defaults, so that giving one explicitly does not count as a change."""
     defaults: dict[str, Any] = {"share_enc": config.n_enc_layers, "share_dec": config.n_dec_layers}
-    defaults["lambda_xe_para"] = "1"
+    defaults |= {"lambda_xe_para": "1", "holdout": 0, "prefix": ""}
     return replace(config, **{n: v for n, v in defaults.items() if getattr(config, n) is None})
 
 

@@ -16,6 +16,7 @@ class TrainResult:
         best: The `step`, `bleu` and `loss` of the best validation, or None if there was none.
         peak_bytes: The peak memory of the process on its device.
         budget_bytes: The memory budget.
+        start: The `bleu` and `loss` of a Hugging Face model before the first update, or else None.
     """
 
     folder: Path
@@ -24,3 +25,4 @@ class TrainResult:
     best: dict[str, Any] | None
     peak_bytes: int
     budget_bytes: int
+    start: dict[str, Any] | None = None

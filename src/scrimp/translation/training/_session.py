@@ -14,6 +14,7 @@ from scrimp.memory._devices import Device, get_device, working_on
 from scrimp.memory._workspace import workspace
 from scrimp.translation.backends._registry import BACKENDS
 from scrimp.translation.config._config import TrainConfig
+from scrimp.translation.config._config_file import HUGGING_FACE
 from scrimp.translation.inference._lines import LineTranslator
 from scrimp.translation.preprocess._texts import Texts
 from scrimp.translation.run._folder import RunFolder
@@ -25,6 +26,7 @@ from scrimp.translation.training._result import TrainResult
 from scrimp.translation.training._validation import Validation
 
 _log = logging.getLogger("scrimp")
+_ADDS_CHARACTERS = "--add-language with the language's code adds the missing characters."
 
 
 def plan_session(config: TrainConfig, found: Found) -> dict[str, Any]:
@@ -47,18 +49,22 @@ def run_session(
         planner = make_planner(run, inputs, device, ranks, progress.runtime_bytes)
         with ranks.together():
             progress.runtime_bytes = planner.require_fit()
-        tokenizer, texts = planner.tokenizer, None
+        tokenizer, texts, is_pretrained = planner.tokenizer, None, opening.backend == HUGGING_FACE
         with ranks.together():
             if ranks.is_rank_zero:
                 folder.begin(run, opening.backend, tokenizer.files(), progress)
                 texts = Texts(run, inputs, tokenizer, folder.corpus)
+                if config.init and not progress.step:
+                    texts.report_unknown_tokens(_ADDS_CHARACTERS * is_pretrained)
+        if is_pretrained and not progress.step:
+            progress.validated_step = -1  # so that training has to beat the start
         if config.word_swap and not progress.step:
             progress.lexicons = ranks.broadcast(texts and texts.lexicons())
         loader = DataLoader(run, texts, progress.lexicons, tokenizer, ranks)
         device.release_cached()
 
         backend = planner.build(progress.lexicons, resuming=bool(progress.step))
-        translator = LineTranslator(backend, run.limits, loader.length_ratio)
+        translator = LineTranslator(backend, loader.length_ratio)
         validation, memory = Validation(run.objectives, texts, translator), backend.memory()
         loop = Loop(run, backend, loader, validation, folder, progress, on_event)
         with ranks.together():
@@ -72,6 +78,8 @@ def run_session(
             "total_steps": loop.total,
             "corpus": next(iter(texts_read.values())),
             "texts": texts_read,
+            "max_len": config.max_len,
+            "held_out": (config.holdout or 0) * len(run.objectives.holdouts),
             "examples": inputs.examples,
             "vocab_size": len(tokenizer),
             "parameters": memory.parameters,
@@ -96,7 +104,8 @@ def run_session(
         except InputError as error:  # no reason to fail a run that is trained and saved
             _log.warning(f"No report was written. {error}")
     peak, budget = device.peak_bytes(), memory.budget_bytes
-    return TrainResult(folder.path, progress.step, limit, progress.best, peak, budget)
+    best, before = progress.best, progress.start
+    return TrainResult(folder.path, progress.step, limit, best, peak, budget, before)
 
 
 @contextmanager

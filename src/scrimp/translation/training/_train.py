@@ -89,7 +89,7 @@ def plan(config: TrainConfig, *, sizes_given: bool = False) -> dict[str, Any]:
         _log.warning(f"There is no {missing[0]}, so this plan is made without reading any file.")
         kept = "init", "vocab", "vocab_size", "tokens", "memory"
         sized = open_run(TrainConfig(**{name: getattr(config, name) for name in kept}), None)
-        decided = parents_settings(config)
+        decided = parents_settings(config, None)
         return replace(sized, run=resolve(replace(config, **decided), files), decided=decided)
 
     found = _on_rank_zero(opening)

@@ -12,6 +12,7 @@ from scrimp.text._metrics import Metrics
 from scrimp.text._reading import windows
 from scrimp.text._sources import Direction
 from scrimp.text._tokenizer import Ids, Tokenizer, sentence, sides_of
+from scrimp.translation.backends._protocols import Trainable
 from scrimp.translation.config._objectives import Objectives
 from scrimp.translation.inference._lines import LineTranslator
 from scrimp.translation.preprocess._texts import Texts
@@ -26,7 +27,7 @@ class Validation:
     """A run's validation, which is false if there is nothing to score. Only rank 0 has `texts`."""
 
     def __init__(
-        self, objectives: Objectives, texts: Texts | None, translator: LineTranslator
+        self, objectives: Objectives, texts: Texts | None, translator: LineTranslator[Trainable]
     ) -> None:
         self._texts, self._translator, self._ranks = texts, translator, translator.backend.ranks
         self._objectives, self._held_out = objectives, objectives.validation()

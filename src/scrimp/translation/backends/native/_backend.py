@@ -22,6 +22,7 @@ from scrimp.models._architectures import start_decoding
 from scrimp.models._model import Model
 from scrimp.ops._compute import Compute
 from scrimp.planner._plan import Plan
+from scrimp.planner._planner import Limits
 from scrimp.search._beam_search import Scored, beam_search
 from scrimp.search._settings import SearchSettings
 from scrimp.text._sources import Direction
@@ -37,9 +38,15 @@ class NativeBackend:
     """The `Backend` for scrimp's own architectures."""
 
     def __init__(
-        self, model: Model, plan: Plan, tokenizer: Tokenizer, device: Device, ranks: Ranks = ALONE
+        self,
+        model: Model,
+        plan: Plan,
+        tokenizer: Tokenizer,
+        limits: Limits,
+        device: Device,
+        ranks: Ranks = ALONE,
     ) -> None:
-        self.model, self.plan, self.tokenizer = model, plan, tokenizer
+        self.model, self.plan, self.tokenizer, self.limits = model, plan, tokenizer, limits
         self.device, self.ranks = device, ranks
         self._used_bytes = 0  # the most that was ever taken from the workspace
         self._toward = cache(model.toward)

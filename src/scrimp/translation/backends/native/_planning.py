@@ -100,7 +100,7 @@ class NativePlanner:
         model = build_model(spec, where, self.dtype, trainable=True, shards=shards)
         if not resuming:
             start_weights(model, run, tokenizer, lexicons, ranks)
-        trainer = NativeTrainer(model, self.plan, tokenizer, self._device, ranks)
+        trainer = NativeTrainer(model, self.plan, tokenizer, run.limits, self._device, ranks)
         with ranks.together():
             trainer.add_optimizer(run.config, self.offload.zeros if self.plan.offloads else None)
         return trainer

@@ -1,0 +1,1 @@
+"""The backend for pretrained encoder-decoders of transformers."""

@@ -1,0 +1,116 @@
+"""Beam search with a pretrained model, in batches that fit the room that it is given."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from scrimp.errors import ScrimpError
+from scrimp.memory._arena import Arena
+from scrimp.memory._devices import Device, is_out_of_memory
+from scrimp.planner._planner import Limits
+from scrimp.search._beam_search import Scored, beam_search
+from scrimp.search._settings import SearchSettings
+from scrimp.text._sources import Direction
+from scrimp.text._tokenizer import Ids
+from scrimp.train_step._passes import GAPS
+from scrimp.train_step.offloading._offloader import Offloader
+from scrimp.train_step.offloading._stream import Stream
+from scrimp.train_step.offloading._streamed_calls import StreamedCalls
+from scrimp.translation.backends.huggingface._decoding import (
+    GROWTH,
+    CacheFull,
+    Decoding,
+    SearchShape,
+)
+from scrimp.translation.backends.huggingface._layers import Network
+from scrimp.translation.backends.huggingface.tokenizing._tokenizer import PretrainedTokenizer
+from scrimp.translation.run._fine_tuning import special_tokens
+
+_USUAL_SHARE = 0.4  # of its limit, within which nearly every translation ends
+_USUAL_TOKENS = 32
+_STREAMED_SLICES = 4  # that are held at once
+
+
+def least_room(
+    network: Network, device: Device, limits: Limits, prefix: str | None, beam: int
+) -> int:
+    """Return the bytes that the longest sentence needs, alone."""
+    shape = SearchShape(1, limits.searched + special_tokens(prefix), beam)
+    return _with_overhead(shape.nbytes(network, limits.generated + 1), device)
+
+
+def room_for_search(
+    network: Network, device: Device, beam: int, least: int, spare: int, weights: int
+) -> int:
+    """Divide `spare` bytes between a search and `weights` bytes, and return the search's share.
+
+    Each step reads every weight that is left out, so it then pays to take more sentences at once.
+    """
+    shape = SearchShape(max(1, device.profile.search_rows // beam), _USUAL_TOKENS, beam)
+    enough = _with_overhead(shape.nbytes(network, 2 * _USUAL_TOKENS), device)
+    left = spare - weights
+    return max(least, min(enough, left if left >= max(least, enough // 16) else spare // 3))
+
+
+def search(
+    offloader: Offloader,
+    room: int,
+    tokenizer: PretrainedTokenizer,
+    sources: list[Ids],
+    direction: Direction,
+    limits: list[int],
+    settings: SearchSettings,
+    banned: ArrayLike,
+) -> list[list[Scored]]:
+    """Return each source's best translations. The sources should be sorted by length."""
+    device, network, beam = offloader.store.device, Network.of(offloader.module), settings.beam
+    prompt, tag = tokenizer.prompt(direction), np.array(tokenizer.source_tag(direction), np.int32)
+    sources = [np.concatenate([tag, source]) for source in sources]
+    room = int((room - _with_overhead(0, device)) / GAPS) + 1
+    arena = Arena(torch.empty(0, dtype=torch.uint8, device=device.torch))
+    stream = Stream(offloader) if offloader.offloaded_bytes("weights") else None
+    found: list[list[Scored]] = []
+    share, most = _USUAL_SHARE, max(1, device.profile.search_rows // beam)
+
+    def next_batch() -> slice:
+        start, source, limit = len(found), 0, 0
+        for stop in range(start, min(start + most, len(sources))):
+            source, limit = max(source, len(sources[stop])), max(limit, limits[stop])
+            shape = SearchShape(stop + 1 - start, source, beam)
+            if stop > start and shape.nbytes(network, len(prompt) + int(share * limit)) > room:
+                return slice(start, stop)
+        return slice(start, stop + 1)
+
+    def run(span: slice) -> list[list[Scored]]:
+        steps, end = len(prompt) - 1 + max(limits[span]), tokenizer.end
+        with StreamedCalls(stream) if stream else nullcontext():
+            decoder = Decoding(network, sources[span], beam, steps, room, device, stream)
+            return beam_search(
+                decoder, arena, limits[span], settings, prompt, end, banned, may_be_empty=beam == 1
+            )
+
+    while len(found) < len(sources):
+        span = next_batch()
+        try:
+            found += run(span)
+        except CacheFull:
+            assert share < 1
+            share = min(1, 1.6 * share)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            most = (span.stop - span.start) // 2
+            if not most:
+                raise ScrimpError(
+                    f"There is less free memory on {device.torch} than the plan needs. Stop "
+                    "whatever else is using it, then run the same command again."
+                ) from None
+        if device.is_host:
+            device.release_cached()
+    return found
+
+
+def _with_overhead(nbytes: int, device: Device) -> int:
+    return int(GAPS * nbytes) + GROWTH + 4 * _STREAMED_SLICES * device.profile.slice_elements

@@ -1,0 +1,115 @@
+"""How a run gets its tokenizer and its first weights. Only rank 0 reads the parent."""
+
+import json
+import logging
+from typing import Any
+
+from scrimp.distributed._group import Ranks
+from scrimp.errors import InputError
+from scrimp.memory._allocator import trim_heap
+from scrimp.memory.storage._store import Store
+from scrimp.text._parallel import listed
+from scrimp.text._sources import UNNAMED
+from scrimp.translation.backends._exporting import MARK
+from scrimp.translation.backends.huggingface._layers import Network
+from scrimp.translation.backends.huggingface._saved_model import marian_direction
+from scrimp.translation.backends.huggingface._tensors import start_rows
+from scrimp.translation.backends.huggingface.tokenizing._extending import (
+    Extension,
+    as_json,
+    extended,
+)
+from scrimp.translation.backends.huggingface.tokenizing._languages import (
+    is_language,
+    is_same_language,
+)
+from scrimp.translation.backends.huggingface.tokenizing._tokenizer import (
+    PretrainedTokenizer,
+    has_vocabulary,
+)
+from scrimp.translation.config._resolve import ResolvedRun
+from scrimp.translation.run._pretrained import PREFIX_KEY, Pretrained
+
+_log = logging.getLogger("scrimp")
+_SAMPLED_ROWS = 512
+
+
+class Start:
+    """The small files that a run starts from. `reads_text` says whether its text is at hand."""
+
+    def __init__(self, run: ResolvedRun, ranks: Ranks, *, resuming: bool, reads_text: bool) -> None:
+        config, self._run, self._ranks = run.config, run, ranks
+        self.source: Pretrained | None = None
+        self.name, extension, tokenizer = str(config.init), Extension({}, {}, {}), None
+        with ranks.together():
+            if ranks.is_rank_zero:
+                self.source = Pretrained.find((config.out if resuming else config.init) or "")
+                extension = Extension(_run_files(self.source), {}, {})
+                if config.add_language and reads_text and not resuming:
+                    old = PretrainedTokenizer(extension.files, self.name)
+                    extension = extended(old, config.add_language, run.objectives)
+                    del old
+                    trim_heap()
+        names, *added = ranks.broadcast([list(extension.files), *extension[1:]])
+        files = {name: ranks.broadcast_bytes(extension.files.get(name, b"")) for name in names}
+        self._extension, self.config = Extension(files, *added), json.loads(files["config.json"])
+        with ranks.together():
+            if reads_text or has_vocabulary(files):  # a plan needs only the config
+                tokenizer = PretrainedTokenizer(files, self.name, config.prefix)
+                self._extension.check(tokenizer)
+            if tokenizer and reads_text and ranks.is_rank_zero:
+                _check_languages(run, tokenizer)
+        self.tokenizer = tokenizer
+
+    def start_new_rows(self, model: Any, store: Store) -> None:
+        """Start a new code like the model's own codes, and a character like any token."""
+        assert self.tokenizer is not None
+        network, (_, source, target), codes = (
+            Network.of(model),
+            self._extension,
+            self.tokenizer.codes,
+        )
+        tables = {
+            network.encoder.embedding: source,
+            network.decoder.embedding: target,
+            network.head: target,
+        }
+        for table, new in tables.items():
+            if not new:
+                continue
+            first, seed = min(new.values()), self._run.config.seed % 2**62
+            usual = list(range(0, first, max(1, first // _SAMPLED_ROWS)))
+            start_rows(
+                table, store, [new[token] for token in new if token not in codes], usual, seed
+            )
+            like = [index for index in codes.values() if index < first] or usual
+            start_rows(
+                table, store, [new[token] for token in new if token in codes], like, seed + 1
+            )
+
+
+def _run_files(source: Pretrained) -> dict[str, bytes]:
+    """Return the small files as the run keeps them, beside weights in fp32."""
+    dropped = "torch_dtype", MARK, PREFIX_KEY
+    config = {key: value for key, value in source.config.items() if key not in dropped}
+    return source.files() | {"config.json": as_json(config | {"dtype": "float32"})}
+
+
+def _check_languages(run: ResolvedRun, tokenizer: PretrainedTokenizer) -> None:
+    directions = run.objectives.directions
+    for source, target in directions:
+        tokenizer.side(source, target=False)
+        if tokenizer.tags_targets:
+            tokenizer.code(target)
+    if not tokenizer.tags_targets and len({source for source, _ in directions}) < len(directions):
+        raise InputError(
+            f"{tokenizer.name} has no code by which to choose a target language, so one run "
+            f"cannot learn {listed(directions)}. Train one run for each target."
+        )
+    made_for = marian_direction(tokenizer)
+    sides = [pair for each in directions for pair in zip(each, made_for, strict=True)]
+    if any(b not in UNNAMED and is_language(a) and not is_same_language(a, b) for a, b in sides):
+        _log.warning(
+            f"{tokenizer.name} translates {listed([made_for])}, and this run trains "
+            f"{listed(directions)}. Check the order of the files."
+        )

@@ -1,0 +1,1 @@
+"""A pretrained model's tokenizer and language codes."""

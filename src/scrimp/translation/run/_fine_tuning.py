@@ -1,0 +1,68 @@
+"""The settings of a run that starts from a Hugging Face model. This does not import torch."""
+
+import math
+from typing import Any
+
+from scrimp.errors import InputError
+from scrimp.text._holdout import different_pairs
+from scrimp.translation.config._config import TrainConfig, flag, given, settings_in
+from scrimp.translation.config._text_files import TextFiles
+from scrimp.translation.run._pretrained import Pretrained, require_package
+
+_SENTENCES, _EPOCHS = 32, 3
+_MOST_HELD_OUT, _MOST_WARMUP, _MOST_BETWEEN_VALIDATIONS = 200, 500, 500
+# By (is T5, has LoRA). T5's weights are about ten times the size of the others'.
+_RATES = {(True, False): 7e-4, (True, True): 2e-3, (False, False): 7e-5, (False, True): 7e-4}
+_ALLOWED = "para_directions", "lambda_xe_para"
+_REFUSED = {*settings_in("Sharing", "Objectives"), "mono", "average", "optimizer"} - {*_ALLOWED}
+
+
+def fine_tuning_settings(
+    config: TrainConfig, model: Pretrained, files: TextFiles | None
+) -> dict[str, Any]:
+    """Return defaults that suit `model` and the amount of text, for the settings not given."""
+    chosen = given(config)
+    if refused := [name for name in chosen if name in _REFUSED]:
+        raise InputError(
+            f"{flag(refused[0])} is for scrimp's own models, and {model} is a Hugging Face model. "
+            "Drop it."
+        )
+    if config.lora:
+        require_package("peft", "--lora")
+    texts = files.train.by_direction().values() if files and config.train else ()
+    counts = [different_pairs(text, 2 * _MOST_WARMUP * _SENTENCES) for text in texts] or [0]
+    per_epoch = max(1, math.ceil(max(counts) / (config.batch_sentences or _SENTENCES)))
+    defaults: dict[str, Any] = {
+        "lr": _RATES[model.is_t5, bool(config.lora)],
+        "warmup": min(_MOST_WARMUP, per_epoch // 2),
+        "valid_every": max(20, min(_MOST_BETWEEN_VALIDATIONS, per_epoch)),
+        "dropout": float(model.config.get(model.dropout_key, 0.1)),
+        "label_smoothing": 0.0,
+        "max_len": _max_len(config, model),
+    }
+    if config.batch_tokens is None:
+        defaults["batch_sentences"] = _SENTENCES
+    if (config.steps, config.minutes, config.patience) == (None,) * 3:
+        defaults["epochs"] = _EPOCHS
+    if not config.valid:
+        defaults["holdout"] = min(_MOST_HELD_OUT, max(min(counts) // 10, int(min(counts) > 1)))
+    return {name: value for name, value in defaults.items() if name not in chosen}
+
+
+def special_tokens(prefix: str | None) -> int:
+    """Return the most tokens that a sentence gains: a language, an end token and the prefix."""
+    return 2 + (len(prefix.encode()) + 1 if prefix else 0)
+
+
+def _max_len(config: TrainConfig, model: Pretrained) -> int:
+    if model.positions is None:
+        return int(config.max_len)
+    most = model.positions - special_tokens(config.prefix)
+    if most < 1:
+        raise InputError(f"--prefix is too long for the {model.positions} positions of {model}.")
+    if "max_len" in given(config) and config.max_len > most:
+        raise InputError(
+            f"--max-len {config.max_len} is too long for the {model.positions} positions of "
+            f"{model}. Give {most} at most."
+        )
+    return min(int(config.max_len), most)
