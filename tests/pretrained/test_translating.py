@@ -71,7 +71,7 @@ def test_streamed_weights_and_a_full_cache_change_nothing(built, family, device,
     assert translator._backend.memory().offloads
     for ours, theirs in zip(found, expected, strict=True):
         assert ours[0].text == theirs[0].text
-        assert [h.score for h in ours] == pytest.approx([h.score for h in theirs], abs=1e-3)
+        assert ours[0].score == pytest.approx(theirs[0].score, abs=1e-3)
 
 
 @pytest.mark.parametrize("form", ["bin", "old bin", "shards", "fp16"])

@@ -272,3 +272,12 @@ def test_a_refused_run_leaves_no_folder(tmp_path):
     with pytest.raises(scrimp.BudgetTooSmall, match="--memory"):
         scrimp.train(toy_config(tmp_path, memory="10MiB"))
     assert not (tmp_path / "run").exists()
+
+
+def test_a_flag_that_equals_its_default_still_contradicts_the_parent(tmp_path):
+    parent = toy_config(tmp_path, arch="lstm", ffn=None, heads=None, steps=1)
+    scrimp.train(parent)
+    child = scrimp.TrainConfig(train=parent.train, init=parent.out, out=tmp_path / "child", steps=1)
+    with pytest.raises(scrimp.InputError, match="--arch is transformer"):
+        scrimp.train(replace(child, arch="transformer"))
+    assert scrimp.train(child).steps == 1

@@ -22,7 +22,7 @@ _PARTS = {
     "kernels": "what the matrix library compiles or keeps",
     "text": "the vocabulary, batch order and lines being read",
     "temporaries": "what kernels and threads allocate for themselves",
-    "start-up": "what learning the vocabulary or the lexicon, or ending, needs beyond that",
+    "start-up": "what making the vocabulary or the lexicon, or ending, needs beyond that",
 }
 _DEMO_WORDS = 12
 
@@ -39,7 +39,7 @@ def show_plan(summary: dict[str, Any]) -> None:
     verdict = "fits" if summary["fits"] else "does not fit"
     console.print(f"It {verdict} in {budget}. The minimum is {minimum}.")
     if summary["streams"]:
-        console.print("The optimizer state is offloaded; the update is the same.")
+        console.print("What does not fit is offloaded; the update is the same.")
     for line in map(Text, advice_lines(summary)):
         console.print(line, soft_wrap=True)
 

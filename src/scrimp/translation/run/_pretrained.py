@@ -150,9 +150,19 @@ def _downloaded(name: str, patterns: Any, revision: str | None = None) -> Path:
     # The hub's faster client buffers gigabytes. This is read when the library is first imported.
     os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
     from huggingface_hub import snapshot_download
+    from tqdm import tqdm
 
+    class Silent(tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"disable": True})
+
+    bars = None if revision else Silent  # only weights take long
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=list(patterns), tqdm_class=bars
+            )
+        )
     except Exception as error:  # it has errors of many kinds, and those of its HTTP client
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
         if revision:

@@ -220,7 +220,10 @@ class PretrainedPlanner:
         search = footprint.search_room(
             device, spare - (0 if self._scratch else large - footprint.large["weights"])
         )
-        left = max(0, spare - footprint.resident_workspace)
+        wanted = min(footprint.resident_workspace, max(footprint.least_workspace, spare // 3))
+        left = (
+            max(0, spare - wanted) if peak >= in_memory else max(0, min(large - 1, spare - wanted))
+        )
         for kind, nbytes in footprint.large.items():
             parts[kind] += min(left, nbytes)
             left -= min(left, nbytes)
