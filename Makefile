@@ -33,5 +33,5 @@ bench: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q $(shell grep '^torch==' constraints.txt)
-	$(BIN)/pip install -q -c constraints.txt -e '.[demo,export,hf,lightning,tensorboard,dev]'
+	$(BIN)/pip install -q -c constraints.txt -e '.[demo,documents,export,hf,lightning,tensorboard,dev]'
 	touch $@

@@ -68,7 +68,7 @@ def download(folder: Path, name: str) -> None:
 def translate(folder: Path, name: str, beam: int) -> Watched:
     files = "--input", folder / "test.en", "--output", folder / "ours"
     return scrimp(
-        "translate", name, "--prefix", PREFIX, "--beam", beam, "--memory", "900MiB", *files
+        "translate", name, "--raw", "--prefix", PREFIX, "--beam", beam, "--memory", "900MiB", *files
     )
 
 

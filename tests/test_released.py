@@ -30,7 +30,7 @@ def test_it_opens_translates_and_resumes(tmp_path, monkeypatch, version, name, t
     expected = json.loads(Path("expected.json").read_text())[name]
     lines = Path(text).read_text().splitlines()[:3]
     translator = scrimp.Translator.load(name, device="cpu")
-    assert translator.translate(lines, target=target) == expected["translations"]
+    assert translator.translate(lines, target=target, raw=True) == expected["translations"]
     assert main(["report", name]) == 0
     assert main(["train", "--config", f"{name}/config.toml", "--steps", "63", "--memory=90%"]) == 0
     assert [loss for _, loss in losses(name)[60:]] == pytest.approx(expected["next_losses"], 1e-4)

@@ -4,8 +4,7 @@ import pytest
 
 from tests.pretrained.folders import FAMILIES, build
 
-# One of each kind of layer and tokenizer. The other families run in the slow suite.
-_QUICK = "marian-multi", "nllb", "flan-t5"
+_QUICK = ("nllb",)  # the other families run in the slow suite
 
 
 @pytest.fixture(scope="session")

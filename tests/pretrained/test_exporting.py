@@ -39,7 +39,10 @@ def trained(parent, family, folder, *, adds):
 def test_both_exports_give_our_greedy_output(built, family, tmp_path, capsys, adds):
     run, target = trained(built(family), family, tmp_path, adds=adds)
     translator = Translator.load(run, device="cpu")
-    ours, limits = translator.translate(SOME, beam=1), [limit_of(translator, x) for x in SOME]
+    ours, limits = (
+        translator.translate(SOME, beam=1, raw=True),
+        [limit_of(translator, x) for x in SOME],
+    )
     assert any(ours)
     for name in "huggingface", "ctranslate2":
         assert main(["export", str(run), "--format", name, "--out", str(tmp_path / name)]) == 0
@@ -47,7 +50,9 @@ def test_both_exports_give_our_greedy_output(built, family, tmp_path, capsys, ad
         family, "Say: " * (family.endswith("t5"))
     )
     assert not start or f'Put "{start}" before' in " ".join(capsys.readouterr().err.split())
-    assert Translator.load(tmp_path / "huggingface", device="cpu").translate(SOME[:2], beam=1)
+    assert Translator.load(tmp_path / "huggingface", device="cpu").translate(
+        SOME[:2], beam=1, raw=True
+    )
 
     model = hf.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "huggingface")
     tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path / "huggingface")

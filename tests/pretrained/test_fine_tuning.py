@@ -131,7 +131,9 @@ def test_offloading_and_splitting_keep_the_model_with_dropout_on(
     assert_same_model(tight.out, roomy.out, relative=3e-4)
 
 
-@pytest.mark.parametrize("changes", [{}, {"lora": 2, "add_language": "fr"}])
+@pytest.mark.parametrize(
+    "changes", [{}, pytest.param({"lora": 2, "add_language": "fr"}, marks=pytest.mark.slow)]
+)
 def test_a_resume_gives_the_same_bits_without_its_parent(built, family, tmp_path, changes):
     parent = shutil.copytree(built(family), tmp_path / "parent")
     whole = config_for(parent, tmp_path, holdout=3, valid_every=2, **changes)
@@ -196,7 +198,7 @@ def test_the_defaults_hold_text_out_and_report_the_gain(built, tmp_path, capsys)
     assert [event["step"] for event in events(out, "validation")] == [0, 6]
     translator = Translator.load(out, device="cpu")
     limits = [limit_of(translator, line) for line in LINES[:4]]
-    assert translator.translate(LINES[:4], beam=1) == generated(
+    assert translator.translate(LINES[:4], beam=1, raw=True) == generated(
         out, "t5", LINES[:4], limits, "Say: "
     )
     assert translator.directions == [("en", "fr")]
@@ -209,7 +211,7 @@ def test_the_defaults_hold_text_out_and_report_the_gain(built, tmp_path, capsys)
 
 def test_weights_that_validate_worse_than_the_start_are_not_kept(built, tmp_path):
     (tmp_path / "v.en").write_text("\n".join(LINES[:4]))
-    said = Translator.load(built("marian"), device="cpu").translate(LINES[:4], beam=1)
+    said = Translator.load(built("marian"), device="cpu").translate(LINES[:4], beam=1, raw=True)
     (tmp_path / "v.fr").write_text("\n".join(said))
     valid = [tmp_path / "v.en", tmp_path / "v.fr"]
     config = config_for(built("marian"), tmp_path, valid=valid, lr=0.1, steps=2)
@@ -247,7 +249,9 @@ def test_with_no_disk_for_offloading_it_trains_in_memory(built, tmp_path, monkey
     summary = plan(config)
     assert summary["no_streaming"] and summary["minimum_bytes"] == summary["in_memory_bytes"]
     assert scrimp.train(config).steps == 1
-    assert len(Translator.load(config.out, device="cpu").translate(LINES[:2], beam=1)) == 2
+    assert (
+        len(Translator.load(config.out, device="cpu").translate(LINES[:2], beam=1, raw=True)) == 2
+    )
 
 
 def test_a_plan_needs_only_the_config(tmp_path, capsys):

@@ -19,7 +19,9 @@ PAIRS = {
 def test_a_model_translates_as_in_transformers_and_is_fine_tuned(name, tmp_path):
     translator = scrimp.Translator.load(name, device="cpu", prefix=PREFIX)
     limits = [limit_of(translator, line) for line in PAIRS]
-    assert translator.translate(PAIRS, beam=1) == generated(name, "t5", list(PAIRS), limits, PREFIX)
+    assert translator.translate(PAIRS, beam=1, raw=True) == generated(
+        name, "t5", list(PAIRS), limits, PREFIX
+    )
 
     (text := tmp_path / "pairs.tsv").write_text(
         "en\tde\n" + "".join(f"{a}\t{b}\n" for a, b in PAIRS.items())

@@ -21,7 +21,7 @@ SOME = LINES[:12]
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_output_is_that_of_generate(built, family):
     translator = Translator.load(built(family), device="cpu")
-    ours = translator.translate(SOME, beam=1, **EN_FR)
+    ours = translator.translate(SOME, beam=1, raw=True, **EN_FR)
     assert ours == generated(built(family), family, SOME, [limit_of(translator, x) for x in SOME])
     assert len(set(ours)) > 1
 
@@ -89,12 +89,14 @@ def test_every_form_of_weights_loads(built, tmp_path, form):
         (model.half() if form == "fp16" else model).save_pretrained(folder, max_shard_size="1MB")
     translator = Translator.load(folder, device="cpu")
     limits = [limit_of(translator, line) for line in SOME[:3]]
-    assert translator.translate(SOME[:3], beam=1) == generated(folder, "marian", SOME[:3], limits)
+    assert translator.translate(SOME[:3], beam=1, raw=True) == generated(
+        folder, "marian", SOME[:3], limits
+    )
 
 
 def test_a_line_beyond_the_positions_is_translated_in_parts(built, caplog):
     translator = Translator.load(built("mbart50", max_position_embeddings=24), device="cpu")
-    (found,) = translator.translate([" ".join(LINES[:20])], beam=2, **EN_FR)
+    (found,) = translator.translate([" ".join(LINES[:20])], beam=2, split=False, **EN_FR)
     assert found and "Input line 1 has more than 22 tokens" in caplog.text
 
 

@@ -96,7 +96,7 @@ NAMED = {
     "plain.tmx": as_tmx(PAIRS, '<!DOCTYPE tmx SYSTEM "tmx14.dtd">'),
     "turned.tmx": as_tmx(BACKWARDS, languages=("FR", "EN"), source="EN").encode("utf-16"),
     "legacy.tmx": as_tmx(PAIRS, '<?xml version="1.0" encoding="windows-1252"?>').encode("cp1252"),
-    "codes.tmx": as_tmx(PAIRS).replace("Go.", "<bpt>&lt;b></bpt><hi>Go</hi><ept>&lt;/b></ept>."),
+    "marked.tmx": as_tmx(PAIRS).replace("Go.", "<hi>Go</hi>."),
 }
 
 

@@ -21,7 +21,7 @@ def served(folder, lines, **options):
 
 def test_the_export_translates_as_we_do_and_int8_is_smaller(trained, tmp_path):
     lines = (trained.parent / "valid.en").read_text().splitlines()
-    ours, sizes = scrimp.Translator.load(trained).translate(lines, beam=1), []
+    ours, sizes = scrimp.Translator.load(trained).translate(lines, beam=1, raw=True), []
     for flags in ([], ["--quantization", "int8"]):  # the second replaces the first
         assert export(trained, tmp_path, *flags) == 0
         assert sum(map(str.__eq__, served(tmp_path, lines), ours)) >= len(lines) - bool(flags)
@@ -59,7 +59,7 @@ def test_one_direction_of_an_untrained_model_with_its_own_layers_and_embeddings(
     assert "--from and --to" in capsys.readouterr().err
     assert export(run, out, "--from", "xx") == 0
     lines = [*config.valid[1].read_text().splitlines(), "unseen"]
-    ours = scrimp.Translator.load(run).translate(lines, beam=1, source="xx")
+    ours = scrimp.Translator.load(run).translate(lines, beam=1, source="xx", raw=True)
     assert served(out, lines, max_decoding_length=9) == [" ".join(o.split()[:9]) for o in ours]
 
 

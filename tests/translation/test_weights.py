@@ -39,7 +39,7 @@ def test_the_model_is_the_moving_average_and_training_is_unchanged(tmp_path, spa
 
 def test_a_run_starts_from_anothers_weights_and_resumes_without_it(tmp_path, trained):
     parent = shutil.copytree(trained, tmp_path / "parent")
-    config = toy_config(tmp_path, init=parent, tokens="bpe", steps=1, lr=0, **NO_SHAPE)
+    config = toy_config(tmp_path, init=parent, steps=1, lr=0, **NO_SHAPE)
     run = scrimp.train(config).folder
     assert_close(*(load_file(each / "model.safetensors") for each in (run, parent)), rtol=0, atol=0)
     assert (run / "vocab.model").read_bytes() == (parent / "vocab.model").read_bytes()

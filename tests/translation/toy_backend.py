@@ -44,6 +44,9 @@ class AsciiTokenizer:
     def decode(self, ids):
         return bytes(ids).decode("ascii")
 
+    def lacks(self, ids):
+        return False
+
     def banned_ids(self):
         return [START, LANGUAGE]
 
@@ -141,7 +144,8 @@ class ToyPlanner:
 class ToyInference(ToyBackend):
     def __init__(self, run, folder, device, memory, settings, text_bytes):
         super().__init__(run, device)
-        self.directions, self.length_ratio = run.objectives.directions, folder.length_ratio()
+        self.directions = run.objectives.directions
+        self.length_ratio, self.takes_paragraphs = folder.text_statistics()
         load(folder.model, self.weights(), ALONE, "")
 
     def direction(self, source, target, names):

@@ -1,12 +1,11 @@
 """One function for each command. Torch is imported only once a command needs it."""
 
 import json as json_format
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import App, Parameter
 
@@ -14,14 +13,16 @@ from scrimp import __version__
 from scrimp.cli import _demo, _tables
 from scrimp.cli._console import say
 from scrimp.cli._flags import Columns, ConfigFile, FileList, with_training_flags
-from scrimp.cli._progress import TrainingDisplay, counting_lines
+from scrimp.cli._progress import TrainingDisplay
 from scrimp.distributed._launch import launch
 from scrimp.errors import InputError
 from scrimp.memory._sizes import format_size
 from scrimp.search._settings import SearchSettings
 from scrimp.text._encoding import reader_bytes
-from scrimp.text._reading import stream_blocks
-from scrimp.text._sources import Reading, input_blocks
+from scrimp.text._sources import Reading
+from scrimp.text._whole_files import parsed_bytes
+from scrimp.text.documents._glossary import glossary_bytes
+from scrimp.text.tabular._file import RULES, is_read_whole
 from scrimp.translation.backends._exporting import ExportRequest
 from scrimp.translation.backends._registry import open_model
 from scrimp.translation.config._config import TrainConfig, check_setting, column_names
@@ -30,10 +31,8 @@ from scrimp.translation.run._folder import RunFolder
 from scrimp.translation.run._reporting import write_report
 from scrimp.translation.training import _train
 from scrimp.translation.training._result import TrainResult
-from scrimp.utils._files import replacing
 
 if TYPE_CHECKING:
-    from scrimp.translation.inference._lines import Hypothesis
     from scrimp.translation.inference._translator import Translator
 
 app = App(
@@ -50,6 +49,12 @@ _Model = Annotated[
 _Prefix = Annotated[
     str | None, Parameter(help="Text to put before each line. By default the run's own.")
 ]
+_Glossary = Annotated[Path | None, Parameter(help="A table of terms and their translations.")]
+_Split = Annotated[
+    bool | None,
+    Parameter(help="Translate a line by sentences. By default, unless training had several."),
+]
+_Raw = Annotated[bool, Parameter(help="Give each line to the model as it is.", negative=())]
 _Beam = Annotated[int, Parameter(help="Beam size; 1 is greedy search.")]
 _LengthPenalty = Annotated[
     float, Parameter(help="Scores are divided by the length to this power; 0 favours short.")
@@ -129,34 +134,45 @@ def translate(
     source: _From = None,
     target: _To = None,
     prefix: _Prefix = None,
+    glossary: _Glossary = None,
+    split: _Split = None,
+    raw: _Raw = False,
     memory: _Memory = None,
     device: _Device = "auto",
     threads: _Threads = None,
     encoding: _Encoding = "utf-8",
     columns: Annotated[
-        str | None, Parameter(help="The column to translate, if --input is a tabular file.")
+        str | None, Parameter(help="The column to translate, and then any column to fill.")
     ] = None,
 ) -> None:
-    """Translate text, one line out for each line in."""
+    """Translate lines of text, or subtitles, a message catalogue or a table."""
     check_setting("encoding", encoding)
     search = SearchSettings(beam, length_penalty, 1 if n_best is None else n_best)
-    reading = Reading(encoding, column_names(columns, (0, 1, 2))[:1])
+    reading = Reading(encoding, column_names(columns, (0, 1, 2)), 1 if raw else RULES)
     if columns and not input:
         raise InputError("--columns is for a tabular file, so it needs --input FILE.")
-    held = reader_bytes(input) if input else 0
-    from scrimp.translation.inference._translator import direction_of, translate_blocks
+    from scrimp.text.documents.formats._choosing import opener_for
 
-    translator = _load(run, memory, device, threads, beam, held, prefix)
+    opener = opener_for(input, output, reading) if input and not raw else None
+    if opener and n_best:
+        raise InputError(f"{input} comes back as a file, which has no place for --n-best. Drop it.")
+    is_whole = input and (opener or is_read_whole(input))
+    held = (parsed_bytes if is_whole else reader_bytes)(input) if input else 0
+    from scrimp.cli._translating import Translating, opened_output
+    from scrimp.translation.inference._translator import direction_of, options_of
+
+    translator = _load(run, memory, device, threads, beam, held + glossary_bytes(glossary), prefix)
     direction = direction_of(translator, source, target, ("--from", "--to"))
-    if input is None:
-        blocks = stream_blocks(sys.stdin.buffer, "standard input", encoding)  # type: ignore[arg-type]
-    else:
-        blocks = input_blocks(input, direction[0], reading)
-    with _opened(output) as file:
-        for block in counting_lines(translate_blocks(translator, blocks, direction, search)):
-            lines = (_as_json(found) if n_best else found[0].text for found in block)
-            file.write("".join(f"{line}\n" for line in lines).encode())
-            file.flush()
+    options = options_of(translator, direction, split, raw, glossary, encoding)
+    work = Translating(translator, direction, search, options)
+    with opened_output(output) as file:
+        if opener and input:
+            work.document(opener(input, reading, direction), input, file)
+        else:
+            work.lines(
+                input, replace(reading, columns=reading.columns[:1]), file, as_json=bool(n_best)
+            )
+    work.reviews.show()
 
 
 @app.command(sort_key=4)
@@ -170,6 +186,9 @@ def score(
     source: _From = None,
     target: _To = None,
     prefix: _Prefix = None,
+    glossary: _Glossary = None,
+    split: _Split = None,
+    raw: _Raw = False,
     memory: _Memory = None,
     device: _Device = "auto",
     threads: _Threads = None,
@@ -180,10 +199,16 @@ def score(
     """Translate a test set and print its BLEU and chrF."""
     check_setting("encoding", encoding)
     search, reading = SearchSettings(beam, length_penalty), Reading(encoding, column_names(columns))
+    from scrimp.cli._translating import Reviews
     from scrimp.translation.inference._scoring import TestSet
+    from scrimp.translation.inference._translator import options_of
 
     text = TestSet(test, reading, RunFolder(run), (source, target))
-    scores = text.score(_load(run, memory, device, threads, beam, text.held_bytes, prefix), search)
+    held, reviews = text.held_bytes + glossary_bytes(glossary), Reviews()
+    translator = _load(run, memory, device, threads, beam, held, prefix)
+    options = options_of(translator, text.direction(translator), split, raw, glossary, encoding)
+    scores = text.score(translator, search, options, reviews.add)
+    reviews.show()
     plain = "BLEU {bleu:.2f}  chrF {chrf:.2f}  {signature}"
     print(json_format.dumps(scores) if json else plain.format_map(scores))
 
@@ -239,25 +264,3 @@ def _load(
     if memory is None:
         say(f"Budget {format_size(translator.budget_bytes)}, 80% of what is available.")
     return translator
-
-
-def _as_json(hypotheses: "list[Hypothesis]") -> str:
-    return json_format.dumps([each._asdict() for each in hypotheses], ensure_ascii=False)
-
-
-@contextmanager
-def _opened(output: Path | None) -> Iterator[BinaryIO]:
-    """Open `output` for writing, or standard output if it is None.
-
-    A file is replaced only at the end, so a failure loses nothing, even if it is also the input.
-    """
-    if output is None:
-        yield sys.stdout.buffer
-    elif output.is_dir() or not output.parent.is_dir():
-        raise InputError(f"Cannot write {output}. Give --output a file in a folder that exists.")
-    elif output.exists() and not output.is_file():  # a device or a pipe
-        with output.open("wb") as file:
-            yield file
-    else:
-        with replacing(output.resolve()) as file:
-            yield file

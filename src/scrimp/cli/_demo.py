@@ -67,7 +67,7 @@ def examine_held_out(out: Path) -> list[Guess]:
     from scrimp.translation.inference._translator import Translator
 
     letters, sounds = (list(read_lines(out / "cmudict" / f"test.{s}", "utf-8")) for s in _SIDES)
-    predicted = Translator.load(out, MEMORY, device="cpu").translate(letters)
+    predicted = Translator.load(out, MEMORY, device="cpu").translate(letters, raw=True)
     rows = zip(letters, predicted, sounds, strict=True)
     return [Guess(word.replace(" ", ""), guess, answer) for word, guess, answer in rows]
 

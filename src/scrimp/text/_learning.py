@@ -26,6 +26,11 @@ def _distinct_chars(size: int) -> int:
     return min(max(50 * size, 100_000), 1_000_000 + 10 * size)
 
 
+def _byte_tokens(kind: str, size: int) -> int:
+    """A token for each byte lets a vocabulary spell any character, if it can spare so many."""
+    return 256 if kind in ("bpe", "unigram") and size >= 1000 else 0
+
+
 def counting_bytes(sample: Sequence[str]) -> int:
     """Return the peak bytes that the sample and `count_words` add to the process."""
     return _COUNTING_BYTES * sum(map(len, sample))
@@ -57,6 +62,7 @@ def learn_vocabulary(words: Words, kind: str, size: int) -> bytes:
             vocab_size=size,
             hard_vocab_limit=False,
             character_coverage=1.0,
+            byte_fallback=bool(_byte_tokens(kind, size)),
             normalization_rule_name="identity",  # `clean` normalises; NFKC would alter the output
             num_threads=1,  # unigram scores depend on the number of threads
             minloglevel=2,
@@ -77,7 +83,7 @@ def count_words(sample: Sequence[str], kind: str, size: int) -> Words:
     """
     words, characters = Counter[str](), Counter[str]()
     for line in map(clean, sample):
-        runs = line.split()
+        runs = [run for run in line.split(None if kind == "word" else " ") if run]
         if len(line) > _LONGEST_WORD:
             starts = ((run, start) for run in runs for start in range(0, len(run), _LONGEST_WORD))
             runs = [run[start : start + _LONGEST_WORD] for run, start in starts]
@@ -87,7 +93,9 @@ def count_words(sample: Sequence[str], kind: str, size: int) -> Words:
             characters[character] += count
     if kind != "word":
         # Each character and the space need a token. If there are too many, the rarest are unknown.
-        characters = Counter(dict(characters.most_common(size - _SPECIAL_TOKENS - 1)))
+        characters = Counter(
+            dict(characters.most_common(size - _SPECIAL_TOKENS - 1 - _byte_tokens(kind, size)))
+        )
 
     kept, room = {}, _distinct_chars(size)
     # Break ties by hash, since the order of arrival would favour the first language.

@@ -17,13 +17,17 @@ LANGUAGE = r"[A-Za-z]{2,3}(?:[-_][A-Za-z0-9]{2,8})?"  # a language code in a fil
 _Item = TypeVar("_Item")
 _USUAL_LINE = 1000
 _RUN = re.compile(rf"(?s).{{1,{_USUAL_LINE}}}(?:\s|$)|.{{1,{_USUAL_LINE}}}")
-_ODD_SPACE = re.compile(r"\s{2,}|[^\S ]")
+NO_BREAK_SPACES = "\u00a0\u202f"
+_ODD_SPACE = re.compile(rf"\s{{2,}}|[^\S {NO_BREAK_SPACES}]")
 
 
 def clean(line: str) -> str:
-    """Normalise a line for the model: composed accents (NFC), and single spaces between words."""
+    """Normalise a line for the model: composed accents (NFC), and single spaces between words.
+
+    A no-break space stays, if it is alone between two words.
+    """
     line = line.removeprefix("\ufeff")  # concatenating files leaves byte order marks
-    if len(line) <= _USUAL_LINE:
+    if len(line) <= _USUAL_LINE and "\u00a0" not in line and "\u202f" not in line:
         return " ".join(unicodedata.normalize("NFC", line).split())
     # NFC takes quadratic time on a run of accents, and `split` takes many times the line's memory.
     composed = "".join(unicodedata.normalize("NFC", run) for run in _RUN.findall(line))

@@ -12,7 +12,13 @@ from typing import NamedTuple
 from scrimp.errors import InputError
 from scrimp.text._encoding import BLOCK, uncompressed_name
 from scrimp.text._reading import LANGUAGE, read_blocks, read_lines, windows
-from scrimp.text.tabular._file import TabularFile, has_tabular_suffix
+from scrimp.text.tabular._file import (
+    LATER_SUFFIXES,
+    RULES,
+    TabularFile,
+    has_tabular_suffix,
+    is_read_whole,
+)
 
 FileName = str | os.PathLike[str]
 Direction = tuple[str, str]  # the source and target languages
@@ -20,6 +26,7 @@ Direction = tuple[str, str]  # the source and target languages
 UNNAMED: Direction = ("src", "tgt")
 _LINES = "text:"  # a prefix that marks a file as plain lines, whatever its suffix
 _NOT_LANGUAGES = {"bpe", "csv", "dat", "in", "out", "raw", "ref", "tab", "tmx", "tok", "tsv", "txt"}
+_NOT_LANGUAGES |= {"po", "pot", "srt", "vtt", "xlf"}
 
 _log = logging.getLogger("scrimp")
 
@@ -30,6 +37,7 @@ class Reading:
 
     encoding: str = "utf-8"
     columns: tuple[str, ...] = ()
+    rules: int = RULES
 
 
 @dataclass(frozen=True)
@@ -67,12 +75,13 @@ class TextFile:
         Lines of prose can pass for CSV, so a CSV or TSV file is read as whole lines unless
         --columns is given.
         """
-        if not has_tabular_suffix(self.path) or not self.path.is_file():
+        is_later = reading.rules < 2 and is_read_whole(self.path) and self.path.suffix != ".xlsx"
+        if not has_tabular_suffix(self.path) or not self.path.is_file() or is_later:
             return self
         # Two names in --columns are meant for parallel text, so choose by language instead.
         asked = reading.columns if len(reading.columns) == 1 else ()
         languages = (self.language,) if self.language else ()
-        tabular = TabularFile(self.path, reading.encoding, asked, languages, count=1)
+        tabular = TabularFile(self.path, reading.encoding, asked, languages, 1, reading.rules)
         if not asked and tabular.is_plain_text(if_it_can_be=True):
             return self
         if not tabular.is_structured and not reading.columns:
@@ -86,6 +95,17 @@ def as_lines(name: str) -> str:
     """Return a name for the same file that is not taken for a tabular file's name."""
     file = TextFile.named(name)
     return _LINES + str(file.path) if has_tabular_suffix(file.path) and not file.language else name
+
+
+def under_first_rules(name: FileName) -> FileName:
+    """Return a name that reads now as `name` did when the later formats were plain text."""
+    text = os.fspath(name)
+    suffix = uncompressed_name(Path(text)).suffix
+    if re.match(f"{_LINES}|{LANGUAGE}(,{LANGUAGE})?:", text):
+        return name
+    if suffix.lower() not in (*LATER_SUFFIXES, ".srt", ".vtt"):
+        return name
+    return f"{suffix[1:]}:{text}" if re.fullmatch(LANGUAGE, suffix[1:]) else _LINES + text
 
 
 def paired_files(
@@ -111,8 +131,8 @@ def paired_files(
     if len(files) % 2:
         raise InputError(
             f"{flag} takes files in pairs, a source and then its target, but {files[-1].path} has "
-            "no partner. A file alone must be tabular (TSV, CSV, JSON Lines or TMX) with rows of "
-            "two columns or more."
+            "no partner. A file alone must be tabular (TSV, CSV, JSON Lines, XLSX, TMX, PO or "
+            "XLIFF) with rows of two columns or more."
         )
     return files
 
@@ -145,7 +165,7 @@ def _tabular_sides(
         if file.language or name.startswith(_LINES) or not (alone or has_tabular_suffix(file.path)):
             return []
         path = file.path
-    tabular = TabularFile(path, reading.encoding, reading.columns, hint)
+    tabular = TabularFile(path, reading.encoding, reading.columns, hint, 2, reading.rules)
     if not stated and path.exists():
         if tabular.is_plain_text(if_it_can_be=not alone):
             return []
@@ -156,9 +176,7 @@ def _tabular_sides(
 def input_blocks(path: Path, language: str, reading: Reading) -> Iterator[list[str]]:
     """Return blocks of lines to translate. Lines from a pipe are yielded as they arrive."""
     if reading.columns and not has_tabular_suffix(path):
-        raise InputError(
-            f"--columns is for a .tsv, .csv, .jsonl or .tmx file, which {path} is not."
-        )
+        raise InputError(f"--columns is for a table or a .tmx file, which {path} is not.")
     if (file := TextFile(path, language).as_one_column(reading)).tabular:
         return (block.sides[0] for block in read_together([file], reading.encoding))
     return read_blocks(path, reading.encoding)

@@ -10,6 +10,8 @@ from scrimp.text._alignment import Misalignment, MisalignmentFinder
 from scrimp.text._encoding import decompressor_bytes
 from scrimp.text._reading import line_bytes, require_regular, shortened
 from scrimp.text._sources import Block, TextFile, read_together
+from scrimp.text._whole_files import parsed_bytes
+from scrimp.text.tabular._file import is_read_whole
 
 _log = logging.getLogger("scrimp")
 _SHOWN_CHARS = 100
@@ -69,6 +71,7 @@ def survey(files: Sequence[TextFile], encoding: str, sample_chars: int = 0) -> l
         _log.info(f"{names}: reading {tabular.layout().described}.")
         chars *= 8  # TMX is mostly markup
     found[0].held_bytes = line_bytes(longest) + sum(decompressor_bytes(p, chars) for p in paths)
+    found[0].held_bytes += parsed_bytes(paths[0]) if tabular and is_read_whole(paths[0]) else 0
     if misalignment := finder.finish():
         _log.warning(_misalignment_warning(names, misalignment))
     return found

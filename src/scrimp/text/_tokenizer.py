@@ -40,6 +40,9 @@ class Tokenizer(Protocol):
 
     def subword(self, index: int) -> str: ...
 
+    def lacks(self, ids: Sequence[int]) -> bool:
+        """Return whether these ids spell a character that the model has not learned."""
+
     def banned_ids(self) -> list[int]:
         """Return the ids that a translation must not contain."""
 

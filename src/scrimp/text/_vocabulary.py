@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from scrimp.errors import InputError
 from scrimp.memory._sizes import MIB
-from scrimp.text._reading import clean
+from scrimp.text._reading import NO_BREAK_SPACES, clean
 from scrimp.text._tokenizer import ENCODE_CHARS, WORD_START, in_parts, stretches
 
 _LARGEST_MODEL = 64 * MIB
+_WORTH_THREADS = 16  # lines
 
 # Thai, Lao, Burmese, Khmer, kana and Chinese characters, which have no spaces between words.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff]")
@@ -31,6 +32,10 @@ class Vocabulary:
         # No sentence has a begin token, so denoising can use that id to hide a subword.
         begin = self._processor.bos_id()
         self.blank: int = begin if begin >= 0 else self.unknown
+        spelled = (self._processor[f"<0x{byte:02X}>"] for byte in range(256))
+        self._rare = {self.unknown, *(token for token in spelled if self._processor.is_byte(token))}
+        lacking = (s for s in NO_BREAK_SPACES if self._whole_words or self.find(s) is None)
+        self._as_spaces = dict.fromkeys(map(ord, lacking), " ")
 
     @staticmethod
     def read_model(path: Path) -> bytes:
@@ -73,6 +78,9 @@ class Vocabulary:
         starts[self.unknown] = self._whole_words
         return starts
 
+    def lacks(self, ids: Sequence[int]) -> bool:
+        return not self._rare.isdisjoint(ids)
+
     def banned_ids(self) -> list[int]:
         """Return the ids of the unknown token and of every control token but the end token."""
         subwords = self._processor
@@ -85,9 +93,10 @@ class Vocabulary:
 
     def encode_all(self, lines: Sequence[str], limit: int | None) -> list[list[int]]:
         """Encode each line. SentencePiece is several times faster when given them all at once."""
-        if self._whole_words or max(map(len, lines)) > ENCODE_CHARS:
+        if self._whole_words or len(lines) < _WORTH_THREADS or max(map(len, lines)) > ENCODE_CHARS:
             return [self.encode(line, limit) for line in lines]
-        return [ids[:limit] for ids in self._processor.encode(list(lines), num_threads=2)]
+        texts = list(map(self._spaced, lines))
+        return [ids[:limit] for ids in self._processor.encode(texts, num_threads=2)]
 
     def encode_parts(self, line: str, limit: int) -> Iterator[list[int]]:
         return in_parts(self._ids(line), limit, self._processor.id_to_piece)
@@ -98,8 +107,13 @@ class Vocabulary:
     def decode(self, ids: Sequence[int]) -> str:
         return clean(self._processor.decode(list(ids)))
 
+    def _spaced(self, line: str) -> str:
+        """Turn a no-break space that the vocabulary lacks into a plain one."""
+        has_any = any(space in line for space in NO_BREAK_SPACES)
+        return line.translate(self._as_spaces) if has_any else line
+
     def _ids(self, line: str) -> Iterator[int]:
-        for text in stretches(line):
+        for text in stretches(self._spaced(line)):
             if self._whole_words:  # SentencePiece would merge a run of unknown words into one
                 yield from (self._processor[WORD_START + word] for word in text.split())
             else:

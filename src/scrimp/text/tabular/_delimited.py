@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from itertools import dropwhile, pairwise
 from pathlib import Path
 
+from scrimp.errors import InputError
 from scrimp.text._reading import fault, read_lines
+from scrimp.text._whole_files import parsed_workbook
 from scrimp.text.tabular._dialects import (
     DELIMITERS,
     Dialect,
@@ -20,6 +22,7 @@ from scrimp.text.tabular._labels import is_label
 from scrimp.text.tabular._rows import SAMPLE_CHARS, SAMPLE_ROWS, Row, Sheet, sampled
 
 _TITLE_ROWS = 8
+_MOST_CELLS = 2**21
 _EXCELS_HINT = re.compile(r'"?sep=([\t;|,:])\W*')
 
 
@@ -41,16 +44,17 @@ def form_of(path: Path, encoding: str, usual: str, names: Sequence[str]) -> Form
     the header.
     """
     head, chars, delimiters, start = [], 0, DELIMITERS, 1
-    for line in read_lines(path, encoding):
+    for line in _lines(path, encoding):
         head.append(line)
         if (chars := chars + len(line)) >= SAMPLE_CHARS or len(head) == SAMPLE_ROWS:
             break
     if head and (stated := _EXCELS_HINT.fullmatch(head[0])):
         delimiters, head[0], start = stated[1], "", 2
-    dialect = sniffed(path, head, delimiters, usual)
-    if dialect.delimiter == "\t":
+    is_workbook = _is_workbook(path)
+    dialect = Dialect("\t", quoted=False) if is_workbook else sniffed(path, head, delimiters, usual)
+    if dialect.delimiter == "\t" and not is_workbook:
         width = usual_width(dialect.readable(path, head))
-        dialect = Dialect("\t", quotes_its_cells(read_lines(path, encoding), width))
+        dialect = Dialect("\t", quotes_its_cells(_lines(path, encoding), width))
 
     records = dialect.readable(path, head)
     if (place := _header_index(records, names)) is None:
@@ -72,7 +76,7 @@ def read_delimited(path: Path, encoding: str, form: Form) -> Sheet:
     may_trail = form.width == 2 or dialect.delimiter == "\t"
 
     def rows() -> Iterator[Row]:
-        records = dialect.records(path, read_lines(path, encoding))
+        records = dialect.records(path, _lines(path, encoding))
         for line, chars, cells in dropwhile(lambda record: record.line < form.start, records):
             if form.header and tuple(cells) == form.header:  # concatenated files repeat the header
                 continue
@@ -83,6 +87,22 @@ def read_delimited(path: Path, encoding: str, form: Form) -> Sheet:
 
     labels = dict.fromkeys(keys, "") | dict(zip(keys, form.header, strict=False))
     return Sheet(labels, *sampled(rows()))
+
+
+def _is_workbook(path: Path) -> bool:
+    return path.suffix.lower() == ".xlsx"
+
+
+def _lines(path: Path, encoding: str) -> Iterator[str]:
+    """Yield a file's lines. A workbook's first sheet comes as TSV, with a line for each row."""
+    if not _is_workbook(path):
+        yield from read_lines(path, encoding)
+        return
+    sheet = parsed_workbook(path, data_only=True).worksheets[0]
+    if sheet.max_row * sheet.max_column > _MOST_CELLS:
+        raise InputError(f"{path} spans over {_MOST_CELLS:,} cells. Save its text as CSV.")
+    for row in sheet.iter_rows(min_row=1, min_col=1, values_only=True):
+        yield "\t".join("" if cell is None else str(cell).replace("\t", " ") for cell in row)
 
 
 def _header_index(records: list[Record], names: Sequence[str]) -> int | None:

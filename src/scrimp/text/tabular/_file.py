@@ -9,6 +9,7 @@ from typing import TypeVar, cast
 
 from scrimp.text._encoding import uncompressed_name
 from scrimp.text._reading import LANGUAGE, read_lines, require_regular, shortened
+from scrimp.text.tabular._catalogues import read_po, read_xliff
 from scrimp.text.tabular._columns import choose, find_all, text_columns
 from scrimp.text.tabular._delimited import Form, form_of, read_delimited
 from scrimp.text.tabular._json_lines import read_json_lines
@@ -17,8 +18,12 @@ from scrimp.text.tabular._languages import CODES
 from scrimp.text.tabular._rows import Row, Sheet
 from scrimp.text.tabular._tmx import read_tmx
 
-_STRUCTURED = {".tmx": read_tmx} | dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json_lines)
-_DELIMITED = (".tsv", ".tab", ".csv")
+_STRUCTURED: dict[str, Callable[[Path, str], Sheet]] = {".tmx": read_tmx}
+_STRUCTURED |= dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json_lines)
+_STRUCTURED |= {".po": read_po, ".pot": read_po, ".xlf": read_xliff, ".xliff": read_xliff}
+_DELIMITED = (".tsv", ".tab", ".csv", ".xlsx")
+# Rules 1 drop TMX's inline codes, and take these files for plain text.
+RULES, LATER_SUFFIXES = 2, (".po", ".pot", ".xlf", ".xliff", ".xlsx")
 _PAIR_IN_NAME = re.compile(r"(?:^|[._])([a-z]{2})-([a-z]{2})\.")  # as in news.de-en.tsv
 
 _Result = TypeVar("_Result")
@@ -26,6 +31,10 @@ _Result = TypeVar("_Result")
 
 def has_tabular_suffix(path: Path) -> bool:
     return _suffix(path) in (*_STRUCTURED, *_DELIMITED)
+
+
+def is_read_whole(path: Path) -> bool:
+    return _suffix(path) in LATER_SUFFIXES
 
 
 @dataclass(frozen=True)
@@ -39,18 +48,19 @@ class Layout:
 
 @dataclass(frozen=True)
 class TabularFile:
-    """A CSV, TSV, JSON Lines or TMX file, with the settings that choose its columns."""
+    """A table, a translation memory or a message catalogue, and how to choose its columns."""
 
     path: Path
     encoding: str
     asked: tuple[str, ...]  # the columns named by --columns
     languages: tuple[str, ...]  # columns in these languages are preferred if `asked` is empty
     count: int = 2  # the number of columns to read
+    rules: int = RULES
 
     @property
     def is_structured(self) -> bool:
-        """Whether the suffix means JSON or TMX, whose raw lines cannot be sentences."""
-        return _suffix(self.path) in _STRUCTURED
+        """Whether the suffix means a format whose raw lines cannot be sentences."""
+        return _suffix(self.path) in (*_STRUCTURED, ".xlsx")
 
     def is_plain_text(self, *, if_it_can_be: bool) -> bool:
         """Return whether the file has one sentence a line, whatever its suffix.
@@ -60,8 +70,12 @@ class TabularFile:
         if self.is_structured:
             is_json = _suffix(self.path) == ".json"
             return if_it_can_be and is_json and not _cached(self, _opens_as_json)
-        form = _cached(self, _form)
+        form = self.form()
         return form.width < 2 or (if_it_can_be and form.may_be_prose and not self.asked)
+
+    def form(self) -> Form:
+        """Return the structure of a delimited file or a workbook."""
+        return _cached(self, _form)
 
     def layout(self) -> Layout:
         """Return the columns to read, which are chosen from the first rows."""
@@ -72,9 +86,11 @@ class TabularFile:
 
     def sheet(self) -> Sheet:
         """Open the file. A name such as `news.de-en.tsv` labels two unnamed text columns."""
+        if _suffix(self.path) == ".tmx":
+            return read_tmx(self.path, self.encoding, keeps_codes=self.rules > 1)
         if reader := _STRUCTURED.get(_suffix(self.path)):
             return reader(self.path, self.encoding)
-        sheet = read_delimited(self.path, self.encoding, _cached(self, _form))
+        sheet = read_delimited(self.path, self.encoding, self.form())
         pair = _PAIR_IN_NAME.search(self.path.name)
         named = pair and CODES.keys() >= set(pair.groups()) and not any(sheet.labels.values())
         if pair and named and len(texts := text_columns(sheet)) == 2:

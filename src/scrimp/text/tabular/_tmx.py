@@ -10,18 +10,19 @@ from xml.parsers import expat
 
 from scrimp.text._encoding import decode, opened
 from scrimp.text._reading import LONGEST_LINE, fault
+from scrimp.text.tabular._inline_codes import as_placeholder
 from scrimp.text.tabular._rows import DEEPEST, MOST_COLUMNS, Row, Sheet, keys_in_order, sampled
 
 _DECLARED = re.compile(rb"""\s*<\?xml[^>]{0,100}?encoding\s*=\s*["']([\w.-]{1,40})["']""")
 _CODES = {"bpt", "ept", "it", "ph", "ut"}  # these hold the original file's markup, not its text
 
 
-def read_tmx(path: Path, encoding: str) -> Sheet:
+def read_tmx(path: Path, encoding: str, *, keeps_codes: bool = True) -> Sheet:
     """Open a TMX file, with one column for each language.
 
     Regional variants get separate columns only if one translation unit has two of them.
     """
-    units = _Units(path)
+    units = _Units(path, keeps_codes)
     sample, rows = sampled(units.read(_declared_encoding(path) or encoding))
     tags, labels = keys_in_order(sample), dict[str, str]()
     by_language = defaultdict[str, list[str]](list)
@@ -53,7 +54,8 @@ def _declared_encoding(path: Path) -> str | None:
 class _Units:
     """A streaming parser that turns each translation unit (`<tu>`) into a row."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, keeps_codes: bool) -> None:
+        self._keeps_codes, self._code = keeps_codes, list[str]()
         self.source = ""  # the source language that the header declares
         self.told_apart: set[str] = set()  # languages with several regional variants in one unit
         self._path, self._parser = path, expat.ParserCreate()
@@ -62,6 +64,7 @@ class _Units:
         self._done: list[Row] = []
         self._line, self._chars, self._language = 0, 0, ""
         self._segments: dict[str, list[str]] = {}
+        self._codes = 0  # in this segment so far
 
     def read(self, encoding: str) -> Iterator[Row]:
         parser, unfinished = self._parser, 0
@@ -103,6 +106,7 @@ class _Units:
         elif name == "tu":
             self._line, self._chars, self._segments = self._parser.CurrentLineNumber, 1, {}
         elif name == "tuv":
+            self._codes = 0
             self._language = _tag(attributes.get("xml:lang") or attributes.get("lang", ""))
             if not self._language:
                 self._refuse('this <tuv> has no language. Add one, as in xml:lang="en".')
@@ -117,9 +121,19 @@ class _Units:
         if "seg" in self._open and _CODES.isdisjoint(self._open):
             self._segments[self._language].append(text)
             self._chars += len(text)
+        elif "seg" in self._open and self._keeps_codes:
+            self._code.append(text)
 
     def _end(self, _: str) -> None:
-        if self._open.pop() != "tu":
+        if (
+            (name := self._open.pop()) in _CODES
+            and self._keeps_codes
+            and _CODES.isdisjoint(self._open)
+        ):
+            self._codes += 1
+            self._text(as_placeholder("".join(self._code), self._codes))
+            self._code.clear()
+        if name != "tu":
             return
         cells = {tag: "".join(parts) for tag, parts in self._segments.items()}
         for tag in self._segments:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from scrimp.checkpoint._saving import Saved
 from scrimp.data._corpus import Batch
@@ -71,12 +72,18 @@ class Inference(Backend, Protocol):
     """A backend that has loaded a saved model."""
 
     directions: list[Direction]
+    takes_paragraphs: bool  # whether the training text had several sentences a line
     length_ratio: float  # target tokens for each source token, in the training text
 
     def direction(
         self, source: str | None, target: str | None, names: tuple[str, str]
     ) -> Direction:
         """Return the direction that is asked for. `names` are the caller's for the two."""
+
+    def token_scores(
+        self, sources: list[Ids], targets: list[list[int]], direction: Direction
+    ) -> list[NDArray[np.float32]]:
+        """Return the log-probability of each token of each target, which has no special tokens."""
 
     def make_room(self, settings: SearchSettings, text_bytes: int) -> None:
         """Plan for searches with `settings` and `text_bytes` of text, or raise `BudgetTooSmall`."""

@@ -11,7 +11,8 @@ from typing import Any
 from scrimp.errors import InputError
 from scrimp.memory._sizes import MIB
 from scrimp.text._reading import read_lines
-from scrimp.text._sources import absolute_names, as_lines
+from scrimp.text._sources import absolute_names, as_lines, under_first_rules
+from scrimp.text.tabular._file import RULES
 from scrimp.translation.config._config import (
     FILE_LISTS,
     FILES,
@@ -59,6 +60,11 @@ def _read_settings(path: Path) -> dict[str, Any]:
     text, table = _parse(path)
     version = table.pop("format_version", FORMAT_VERSION)
     table.pop("backend", None)
+    rules = table.pop("text_rules", 1 if "format_version" in text else RULES)
+    if type(rules) is not int or not 1 <= rules <= RULES:
+        raise InputError(
+            f"{path} has text_rules {rules!r}, but this scrimp has up to {RULES}. Upgrade scrimp."
+        )
     if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
         raise InputError(
             f"{path} has format_version {version!r}, but this scrimp reads up to "
@@ -82,6 +88,8 @@ def _read_settings(path: Path) -> dict[str, Any]:
             found = re.search(rf"^[ \t]*[\"'\[]*{re.escape(key)}\b", text, re.MULTILINE)
             line = text.count("\n", 0, found.start() if found else 0) + 1
             raise InputError(f"{path}, line {line}: {error}") from None
+        if rules < 2 and name in FILE_LISTS and isinstance(value, list):
+            value = list(map(under_first_rules, value))
         is_plain_text = version < 3 and name in ("train", "valid") and isinstance(value, list)
         settings[name] = list(map(as_lines, value)) if is_plain_text else value
     return settings
@@ -89,7 +97,7 @@ def _read_settings(path: Path) -> dict[str, Any]:
 
 def to_toml(config: TrainConfig, files: TextFiles, backend: str = NATIVE) -> str:
     """Return the settings as TOML, with absolute paths that work from any directory."""
-    lines = [f"format_version = {FORMAT_VERSION}"]
+    lines = [f"format_version = {FORMAT_VERSION}", f"text_rules = {files.reading.rules}"]
     if backend != NATIVE:
         lines.append(f'backend = "{backend}"')
     for name in _NAMES:
@@ -108,6 +116,11 @@ def to_toml(config: TrainConfig, files: TextFiles, backend: str = NATIVE) -> str
             written = json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
             lines.append(f"{name} = {written}")
     return "\n".join([*lines, ""])
+
+
+def rules_in(path: Path) -> int:
+    """Return the version of the rules by which a run reads its text."""
+    return 2 if _parse(path)[1].get("text_rules") == 2 else 1
 
 
 def backend_in(path: Path) -> str:

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 
 from scrimp.text._parallel import ParallelText
 from scrimp.text._sources import UNNAMED, Reading, TextFile
+from scrimp.text.tabular._file import RULES
 from scrimp.translation.config._config import TrainConfig, column_names
 
 
 class TextFiles:
     """The files of `--train`, `--valid` and `--mono`. Creating it reads tabular files' headers."""
 
-    def __init__(self, config: TrainConfig) -> None:
-        self.reading = reading = Reading(config.encoding, column_names(config.columns))
+    def __init__(self, config: TrainConfig, rules: int = RULES) -> None:
+        self.reading = reading = Reading(config.encoding, column_names(config.columns), rules)
         # A tabular file is read in the languages of the run's other files, if it has them.
         held_out = [TextFile.named(file).language or "" for file in config.valid[:2]]
         languages = held_out if len(held_out) == 2 and all(held_out) else []

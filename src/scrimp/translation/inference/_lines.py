@@ -66,6 +66,12 @@ class LineTranslator(Generic[_Backend]):
                 found[parts[place][0]].append(texts)
         return [_joined(parts) if parts else [Hypothesis("", 0.0)] for parts in found]
 
+    def warn_of_parts(self, line: int) -> None:
+        _log.warning(
+            f"Input line {line} has more than {self.limits.searched - 1} tokens, "
+            "so it is translated in parts, which are then joined."
+        )
+
     def _parts(
         self, lines: list[str], language: str, first: int | None
     ) -> Iterator[tuple[int, Ids]]:
@@ -74,10 +80,7 @@ class LineTranslator(Generic[_Backend]):
         for index, line in enumerate(lines):
             for place, part in enumerate(side.encode_parts(clean(line), limit)):
                 if place == 1 and first is not None:
-                    _log.warning(
-                        f"Input line {first + index} has more than {limit} tokens, "
-                        "so it is translated in parts, which are then joined."
-                    )
+                    self.warn_of_parts(first + index)
                 yield index, sentence(side, part)
 
     def _most_steps(self, source_length: int) -> int:

@@ -7,8 +7,14 @@ from scrimp.errors import InputError
 from scrimp.search._settings import SearchSettings
 from scrimp.text._metrics import Metrics, metric_bytes
 from scrimp.text._parallel import ParallelText, listed
-from scrimp.text._sources import UNNAMED, Reading
-from scrimp.translation.inference._translator import Translator, direction_of, translate_blocks
+from scrimp.text._sources import UNNAMED, Direction, Reading
+from scrimp.translation.inference._faithful import Options
+from scrimp.translation.inference._translator import (
+    OnReviews,
+    Translator,
+    direction_of,
+    translate_blocks,
+)
 from scrimp.translation.run._folder import RunFolder
 from scrimp.translation.run._parent import is_pretrained
 
@@ -39,13 +45,22 @@ class TestSet:
         self.held_bytes = 2 * max(found.held_bytes for found in surveys)  # it is read twice at once
         self.held_bytes += metric_bytes(max(found.longest for found in surveys[1::2]), chrf=True)
 
-    def score(self, translator: Translator, search: SearchSettings) -> dict[str, float | str]:
-        """Translate the test set, and return BLEU, chrF and sacreBLEU's BLEU signature."""
+    def direction(self, translator: Translator) -> Direction:
         source, target = self._languages
-        direction = direction_of(translator, source, target, ("--from", "--to"))
+        return direction_of(translator, source, target, ("--from", "--to"))
+
+    def score(
+        self,
+        translator: Translator,
+        search: SearchSettings,
+        options: Options,
+        on_reviews: OnReviews,
+    ) -> dict[str, float | str]:
+        """Translate the test set, and return BLEU, chrF and sacreBLEU's BLEU signature."""
+        direction = self.direction(translator)
         metrics = Metrics(direction[1], chrf=True)
         sources = [(source for source, _ in self._text)]
-        blocks = translate_blocks(translator, sources, direction, search)
+        blocks = translate_blocks(translator, sources, direction, search, options, on_reviews)
         for found, (_, reference) in zip(chain.from_iterable(blocks), self._text, strict=True):
             metrics.add(found[0].text, reference)
         return {**metrics.scores(), "signature": metrics.signature()}

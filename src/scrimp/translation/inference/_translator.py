@@ -1,7 +1,7 @@
 """`scrimp.Translator`: translation with a trained run, within a memory budget."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 
@@ -11,11 +11,15 @@ from scrimp.memory._sizes import MIB, Size
 from scrimp.search._settings import SearchSettings
 from scrimp.text._reading import LONGEST_LINE, windows
 from scrimp.text._sources import Direction, FileName
+from scrimp.text.documents._glossary import Glossary
 from scrimp.translation.backends._registry import open_model
 from scrimp.translation.config._config import check_setting
+from scrimp.translation.inference._faithful import FaithfulTranslator, Options, Review
 from scrimp.translation.inference._lines import Hypothesis, LineTranslator
 from scrimp.translation.run._folder import RunFolder
 
+Terms = FileName | Mapping[str, str]
+OnReviews = Callable[[Iterable[Review]], None]
 _HYPOTHESIS_BYTES = 16  # for each character of the input
 
 
@@ -63,7 +67,7 @@ class Translator:
         prefix: str | None = None,
     ) -> None:
         check_setting("threads", threads)
-        self._held = held
+        self._held, self._last_call = held, threading.local()
         run, implementation = open_model(folder, prefix)
         self._device, self._threads = get_device(device), threads
         self._busy = threading.Lock()  # two searches at once would need two workspaces
@@ -74,6 +78,11 @@ class Translator:
         self.source_language, self.target_language = self.directions[0]
         self.budget_bytes = self._backend.memory().budget_bytes
         self._lines = LineTranslator(self._backend, self._backend.length_ratio)
+
+    @property
+    def needs_review(self) -> list[Review]:
+        """The lines of this thread's last call that need a person's eye, as (line, reason)."""
+        return list(getattr(self._last_call, "reviews", ()))
 
     @classmethod
     def load(
@@ -115,19 +124,27 @@ class Translator:
         source: str | None = None,
         target: str | None = None,
         length_penalty: float = 1.0,
+        split: bool | None = None,
+        raw: bool = False,
+        glossary: Terms | None = None,
     ) -> list[str]:
         """Translate lines of text with beam search.
 
-        A line that is too long for the model is translated in parts, with a warning.
+        Every sentence, placeholder, tag and number reaches the translation, or else
+        `needs_review` names the line.
 
         Args:
-            lines: The lines to translate.
+            lines: The lines to translate. A line's ending is dropped, and a break in it is a space.
             beam: The beam size, from 1 (greedy) to 1000.
             source: The language of `lines`. If the model has several `directions`, give `source`,
                 `target` or both, so that exactly one direction matches.
             target: The language to translate into.
             length_penalty: A score is the log-probability divided by the length to this power,
                 from 0 to 10. Lower values favour shorter translations.
+            split: Whether to translate a line sentence by sentence. None means yes, unless the
+                run was trained on several sentences a line.
+            raw: Whether to give each line to the model as it is, and to protect nothing.
+            glossary: Terms and the translations that they must have: a mapping, or a table's path.
 
         Returns:
             One translation for each line, in order. A blank line gives an empty string.
@@ -139,7 +156,8 @@ class Translator:
             BudgetTooSmall: This search does not fit in the budget.
             ScrimpError: The device has less free memory than the search needs.
         """
-        found = self._search(lines, SearchSettings(beam, length_penalty), source, target)
+        search = SearchSettings(beam, length_penalty)
+        found = self._search(lines, search, (source, target), (split, raw, glossary))
         return [hypotheses[0].text for hypotheses in found]
 
     def n_best(
@@ -151,6 +169,9 @@ class Translator:
         source: str | None = None,
         target: str | None = None,
         length_penalty: float = 1.0,
+        split: bool | None = None,
+        raw: bool = False,
+        glossary: Terms | None = None,
     ) -> list[list[Hypothesis]]:
         """Return the `n` best translations of each line, with their scores.
 
@@ -163,6 +184,10 @@ class Translator:
             target: The language to translate into.
             length_penalty: A score is the log-probability divided by the length to this power,
                 from 0 to 10. Lower values favour shorter translations.
+            split: Whether to translate a line sentence by sentence. None means yes, unless the
+                run was trained on several sentences a line.
+            raw: Whether to give each line to the model as it is, and to protect nothing.
+            glossary: Terms and the translations that they must have: a mapping, or a table's path.
 
         Returns:
             For each line, up to `n` `Hypothesis` tuples of (text, score), best first. The first
@@ -175,25 +200,56 @@ class Translator:
             BudgetTooSmall: This search does not fit in the budget.
             ScrimpError: The device has less free memory than the search needs.
         """
-        return list(self._search(lines, SearchSettings(beam, length_penalty, n), source, target))
+        search = SearchSettings(beam, length_penalty, n)
+        return list(self._search(lines, search, (source, target), (split, raw, glossary)))
 
     def _search(
-        self, lines: Iterable[str], search: SearchSettings, source: str | None, target: str | None
+        self,
+        lines: Iterable[str],
+        search: SearchSettings,
+        languages: tuple[str | None, str | None],
+        handling: tuple[bool | None, bool, Terms | None],
     ) -> Iterator[list[Hypothesis]]:
         if isinstance(lines, str):
             raise InputError("translate takes a list of lines. Put this string in a list.")
-        direction = direction_of(self, source, target, ("source=", "target="))
-        return chain.from_iterable(translate_blocks(self, [_checked(lines)], direction, search))
+        direction = direction_of(self, *languages, ("source=", "target="))
+        options, reviews = options_of(self, direction, *handling), list[Review]()
+        self._last_call.reviews = reviews
+        blocks = translate_blocks(
+            self, [_checked(lines)], direction, search, options, reviews.extend
+        )
+        return chain.from_iterable(blocks)
 
     def _translate(
-        self, lines: list[str], direction: Direction, search: SearchSettings, first: int
-    ) -> list[list[Hypothesis]]:
-        """Translate one window of lines. `first` is the number of its first line, for warnings."""
+        self,
+        lines: list[str],
+        direction: Direction,
+        search: SearchSettings,
+        options: Options,
+        first: int,
+    ) -> tuple[list[list[Hypothesis]], list[Review]]:
+        """Translate one window of lines. `first` is the number of its first line."""
         with self._busy, working_on(self._device, self._threads):
             lists = _HYPOTHESIS_BYTES * (search.n_best - 1) * max(map(len, lines))
             self._backend.make_room(search, self._held + max(0, lists - MIB))
             with self._device.limited_to(self.budget_bytes):
-                return self._lines.search(lines, direction, search, first)
+                if options.raw:
+                    return self._lines.search(lines, direction, search, first), []
+                return FaithfulTranslator(self._lines, direction, search, options)(lines, first)
+
+
+def options_of(
+    translator: Translator,
+    direction: Direction,
+    split: bool | None,
+    raw: bool,
+    glossary: Terms | None,
+    encoding: str = "utf-8",
+) -> Options:
+    if raw and (split or glossary is not None):
+        raise InputError("--raw turns off --split and --glossary. Give only one of them.")
+    terms = None if glossary is None else Glossary.of(glossary, direction, encoding)
+    return Options(not translator._backend.takes_paragraphs if split is None else split, raw, terms)
 
 
 def direction_of(
@@ -208,12 +264,16 @@ def translate_blocks(
     blocks: Iterable[Iterable[str]],
     direction: Direction,
     search: SearchSettings,
+    options: Options,
+    on_reviews: OnReviews,
 ) -> Iterator[list[list[Hypothesis]]]:
     """Translate each block before reading the next, so that output keeps pace with input."""
     first_line = 1
     for block in blocks:
         for lines in windows(block, lambda line: search.n_best * (len(line) + 16)):
-            yield translator._translate(lines, direction, search, first_line)
+            found, reviews = translator._translate(lines, direction, search, options, first_line)
+            on_reviews(reviews)
+            yield found
             first_line += len(lines)
 
 
@@ -221,4 +281,5 @@ def _checked(lines: Iterable[str]) -> Iterator[str]:
     for number, line in enumerate(lines, start=1):
         if not isinstance(line, str) or len(line) > LONGEST_LINE:
             raise InputError(f"Line {number} is not a string of up to {LONGEST_LINE:,} characters.")
+        line = line.rstrip("\r\n").replace("\n", " ")  # as when it comes from a file
         yield line.encode(errors="replace").decode()  # SentencePiece rejects lone surrogates

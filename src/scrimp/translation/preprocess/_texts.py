@@ -3,6 +3,7 @@
 import json
 import logging
 import zlib
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from scrimp.data._corpus import Corpus
 from scrimp.errors import InputError
 from scrimp.text._tokenizer import Tokenizer, sides_of
+from scrimp.text.documents._sentences import count_sentences
 from scrimp.translation.config._objectives import Route
 from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.preprocess._inputs import Inputs
@@ -23,6 +25,7 @@ _log = logging.getLogger("scrimp")
 _COUNTED_TOKENS = 5_000_000
 _FOREIGN = 0.01  # of a subword's frequency in the language that uses it most
 _ROUND_TRIP_TOKENS = 3000
+_MOST_SAMPLED_TEXTS, _SAMPLED_LINES, _PARAGRAPH_SHARE = 8, 2000, 1 / 3
 
 
 class Texts:
@@ -65,6 +68,15 @@ class Texts:
             _log.warning(f"{share}, as the vocabulary lacks some of the text. {way_out}")
         else:
             _log.info(f"{share}.")
+
+    def has_paragraphs(self) -> bool:
+        """Return whether many of the first sources have several sentences."""
+        routes = self._objectives.texts[:_MOST_SAMPLED_TEXTS]
+        firsts = (
+            (r[0], e[0]) for r in routes for e in islice(self._objectives.text(r), _SAMPLED_LINES)
+        )
+        several = [count_sentences(text, language) > 1 for language, text in firsts if text]
+        return sum(several) > _PARAGRAPH_SHARE * len(several)
 
     def lexicons(self) -> Lexicons:
         """Induce lexicons for each two languages with monolingual text and both directions."""

@@ -13,8 +13,15 @@ from typing import Any
 
 from scrimp.checkpoint._tensor_file import DamagedFile, read_metadata
 from scrimp.errors import InputError
-from scrimp.translation.config._config_file import HUGGING_FACE, backend_in, config_from, to_toml
+from scrimp.translation.config._config_file import (
+    HUGGING_FACE,
+    backend_in,
+    config_from,
+    rules_in,
+    to_toml,
+)
 from scrimp.translation.config._resolve import ResolvedRun, resolve
+from scrimp.translation.config._text_files import TextFiles
 from scrimp.translation.run._pretrained import SMALL_FILES
 from scrimp.utils._files import PARTIAL_SUFFIX, write_whole, writing_to
 from scrimp.utils._locking import locked
@@ -97,7 +104,8 @@ class RunFolder:
                 f"{self.path} is not a run folder: it has no config.toml. "
                 "Give the folder that was --out in scrimp train."
             )
-        return resolve(config_from(self.config, {}))
+        config = config_from(self.config, {})
+        return resolve(config, TextFiles(config, self.text_rules()))
 
     def backend_name(self) -> str:
         return backend_in(self.config)
@@ -113,10 +121,16 @@ class RunFolder:
         except DamagedFile as error:
             raise InputError(f"{error}. Copy it again, or restore it from a backup.") from error
 
-    def length_ratio(self) -> float:
-        """Check the model, and return its training text's target tokens for each source token."""
-        ratio = self.model_metadata().get("length_ratio")
-        return ratio if isinstance(ratio, float) and 0 < ratio < 2**17 else 1.0
+    def text_statistics(self) -> tuple[float, bool]:
+        """Check the model, and return what it records of its training text.
+
+        That is the target tokens for each source token, and whether lines had several sentences.
+        """
+        ratio, paragraphs = map(self.model_metadata().get, ["length_ratio", "paragraphs"])
+        return ratio if isinstance(ratio, float) and 0 < ratio < 2**17 else 1.0, bool(paragraphs)
+
+    def text_rules(self) -> int:
+        return rules_in(self.config)
 
     def peek_progress(self) -> Progress | None:
         """Return the progress in the newest undamaged checkpoint, or None if there is none."""

@@ -41,6 +41,7 @@ class DataLoader:
         self._config, self._tokenizer, self._ranks = config, tokenizer, ranks
         self._objectives = objectives = run.objectives.all
         self._swaps = {tuple(key.split()): self._table(*pair) for key, pair in lexicons.items()}
+        self.has_paragraphs = bool(texts and texts.has_paragraphs())
         facts = None
         if texts:
             self._batches = [

@@ -151,6 +151,7 @@ class Loop:
         step, best = self._progress.step, self._progress.best
         if best is None or best["step"] == step:
             metadata = {"step": step, "length_ratio": self._loader.length_ratio}
+            metadata |= {"paragraphs": True} if self._loader.has_paragraphs else {}
             with self._backend.ema_weights():
                 save(self._folder.model, self._backend.weights(), metadata, self._ranks)
 

@@ -5,11 +5,13 @@ A command that resumes a run must have the same settings and data as that run.
 
 from __future__ import annotations
 
+import os
 from dataclasses import asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from scrimp.errors import InputError, ScrimpError
-from scrimp.text._sources import absolute_names
+from scrimp.text._sources import absolute_names, under_first_rules
+from scrimp.text.tabular._file import RULES
 from scrimp.translation.backends._registry import BACKENDS, backend_for, backend_of
 from scrimp.translation.config._config import (
     FILE_LISTS,
@@ -48,8 +50,14 @@ Found = Opening | ScrimpError | None  # rank 0's result or error; None on the ot
 
 def open_run(config: TrainConfig, folder: RunFolder | None) -> Opening:
     """Check the text, and the saved run in `folder` if there is one, without importing torch."""
-    files, progress = TextFiles(config), folder.find_progress() if folder else None
-    decided = parents_settings(config, files, folder if progress else None)
+    progress = folder.find_progress() if folder else None
+    rules, renamed = folder.text_rules() if folder and progress else RULES, dict[str, Any]()
+    if rules < 2:
+        renamed = {
+            n: [os.fspath(under_first_rules(f)) for f in getattr(config, n)] for n in FILE_LISTS
+        }
+    files = TextFiles(config := replace(config, **renamed), rules)
+    decided = renamed | parents_settings(config, files, folder if progress else None)
     for name, listed in files.by_setting.items():
         if any(file.tabular for file in listed):
             decided[name] = absolute_names(listed)

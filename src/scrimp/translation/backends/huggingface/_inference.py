@@ -2,8 +2,9 @@
 
 import logging
 
+import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from scrimp.distributed._group import ALONE
 from scrimp.memory._devices import Device
@@ -26,7 +27,12 @@ from scrimp.translation.backends.huggingface._model import (
     whole_load_bytes,
 )
 from scrimp.translation.backends.huggingface._saved_model import SavedModel
-from scrimp.translation.backends.huggingface._searching import least_room, room_for_search, search
+from scrimp.translation.backends.huggingface._searching import (
+    least_room,
+    room_for_search,
+    score,
+    search,
+)
 from scrimp.translation.backends.huggingface.tokenizing._tokenizer import limits_of
 from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.run._folder import RunFolder
@@ -53,7 +59,8 @@ class PretrainedInference(SavedModel):
     ) -> None:
         self.device, self._budget = device, budget_bytes(memory, device.available_bytes)
         super().__init__(run, folder)
-        self.length_ratio = folder.length_ratio() if self.is_run else _UNKNOWN_RATIO
+        statistics = folder.text_statistics() if self.is_run else (_UNKNOWN_RATIO, False)
+        self.length_ratio, self.takes_paragraphs = statistics
         self.limits = limits_of(self.tokenizer.config, run.config.max_len, self.tokenizer.prefix)
         scratch = scratch_folder()
         self._can_stream = scratch is not None or not device.is_host
@@ -115,6 +122,13 @@ class PretrainedInference(SavedModel):
     ) -> list[list[Scored]]:
         model = self._offloader, self._search_bytes, self.tokenizer
         return search(*model, sources, direction, limits, settings, banned)
+
+    def token_scores(
+        self, sources: list[Ids], targets: list[list[int]], direction: Direction
+    ) -> list[NDArray[np.float32]]:
+        return score(
+            self._offloader, self._search_bytes, self.tokenizer, sources, direction, targets
+        )
 
     def memory(self) -> MemoryReport:
         parts = self._parts | {"workspace": self._search_bytes}

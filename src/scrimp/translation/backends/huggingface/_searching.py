@@ -1,16 +1,19 @@
 """Beam search with a pretrained model, in batches that fit the room that it is given."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
+from typing import TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from scrimp.errors import ScrimpError
 from scrimp.memory._arena import Arena
 from scrimp.memory._devices import Device, is_out_of_memory
 from scrimp.planner._planner import Limits
 from scrimp.search._beam_search import Scored, beam_search
+from scrimp.search._forcing import token_scores
 from scrimp.search._settings import SearchSettings
 from scrimp.text._sources import Direction
 from scrimp.text._tokenizer import Ids
@@ -28,6 +31,7 @@ from scrimp.translation.backends.huggingface._layers import Network
 from scrimp.translation.backends.huggingface.tokenizing._tokenizer import PretrainedTokenizer
 from scrimp.translation.run._fine_tuning import special_tokens
 
+_Found = TypeVar("_Found")
 _USUAL_SHARE = 0.4  # of its limit, within which nearly every translation ends
 _USUAL_TOKENS = 32
 _STREAMED_SLICES = 4  # that are held at once
@@ -65,14 +69,56 @@ def search(
     banned: ArrayLike,
 ) -> list[list[Scored]]:
     """Return each source's best translations. The sources should be sorted by length."""
-    device, network, beam = offloader.store.device, Network.of(offloader.module), settings.beam
+    prompt, end, is_greedy = tokenizer.prompt(direction), tokenizer.end, settings.beam == 1
+
+    def work(decoder: Decoding, arena: Arena, span: slice) -> list[list[Scored]]:
+        return beam_search(
+            decoder, arena, limits[span], settings, prompt, end, banned, may_be_empty=is_greedy
+        )
+
+    return _in_batches(
+        offloader, room, tokenizer, sources, direction, limits, settings.beam, _USUAL_SHARE, work
+    )
+
+
+def score(
+    offloader: Offloader,
+    room: int,
+    tokenizer: PretrainedTokenizer,
+    sources: list[Ids],
+    direction: Direction,
+    targets: list[list[int]],
+) -> list[NDArray[np.float32]]:
+    """Return the log-probability of each token of each target."""
+
+    def work(decoder: Decoding, arena: Arena, span: slice) -> list[NDArray[np.float32]]:
+        return token_scores(decoder, arena, targets[span], tokenizer.prompt(direction))
+
+    return _in_batches(
+        offloader, room, tokenizer, sources, direction, list(map(len, targets)), 1, 1, work
+    )
+
+
+def _in_batches(
+    offloader: Offloader,
+    room: int,
+    tokenizer: PretrainedTokenizer,
+    sources: list[Ids],
+    direction: Direction,
+    limits: list[int],
+    beam: int,
+    share: float,
+    work: Callable[[Decoding, Arena, slice], list[_Found]],
+) -> list[_Found]:
+    """Do `work` on batches that fit if each sentence takes this `share` of its limit."""
+    device, network = offloader.store.device, Network.of(offloader.module)
     prompt, tag = tokenizer.prompt(direction), np.array(tokenizer.source_tag(direction), np.int32)
     sources = [np.concatenate([tag, source]) for source in sources]
     room = int((room - _with_overhead(0, device)) / GAPS) + 1
     arena = Arena(torch.empty(0, dtype=torch.uint8, device=device.torch))
     stream = Stream(offloader) if offloader.offloaded_bytes("weights") else None
-    found: list[list[Scored]] = []
-    share, most = _USUAL_SHARE, max(1, device.profile.search_rows // beam)
+    found: list[_Found] = []
+    most = max(1, device.profile.search_rows // beam)
 
     def next_batch() -> slice:
         start, source, limit = len(found), 0, 0
@@ -83,13 +129,11 @@ def search(
                 return slice(start, stop)
         return slice(start, stop + 1)
 
-    def run(span: slice) -> list[list[Scored]]:
-        steps, end = len(prompt) - 1 + max(limits[span]), tokenizer.end
+    def run(span: slice) -> list[_Found]:
+        steps = len(prompt) - 1 + max(limits[span])
         with StreamedCalls(stream) if stream else nullcontext():
             decoder = Decoding(network, sources[span], beam, steps, room, device, stream)
-            return beam_search(
-                decoder, arena, limits[span], settings, prompt, end, banned, may_be_empty=beam == 1
-            )
+            return work(decoder, arena, span)
 
     while len(found) < len(sources):
         span = next_batch()

@@ -1,16 +1,21 @@
 """A native model in fp32, sized for beam search."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from scrimp.checkpoint._saving import load
 from scrimp.memory._devices import Device
 from scrimp.memory._sizes import Size, budget_bytes, budget_too_small
 from scrimp.memory._torch_build import build_advice
-from scrimp.models._architectures import build_model, footprint_of
+from scrimp.models._architectures import build_model, footprint_of, start_decoding
+from scrimp.ops._compute import Compute
 from scrimp.planner._plan import Plan
 from scrimp.planner._planner import plan_search
+from scrimp.search._forcing import token_scores
 from scrimp.search._settings import SearchSettings
 from scrimp.text._sources import Direction
+from scrimp.text._tokenizer import Ids
 from scrimp.text._vocabulary import Vocabulary
 from scrimp.translation.backends.native._backend import NativeBackend
 from scrimp.translation.backends.native._calibration import calibrate
@@ -31,7 +36,8 @@ class NativeInference(NativeBackend):
         settings: SearchSettings,
         text_bytes: int,
     ) -> None:
-        self.directions, self.length_ratio = run.objectives.directions, folder.length_ratio()
+        self.directions = run.objectives.directions
+        self.length_ratio, self.takes_paragraphs = folder.text_statistics()
         self._machine = calibrate(run.config, device, torch.float32, training=False)
         self._budget, self._limits = budget_bytes(memory, device.available_bytes), run.limits
         vocabulary = Vocabulary(Vocabulary.read_model(folder.vocab), run.config.tokens)
@@ -46,6 +52,23 @@ class NativeInference(NativeBackend):
         self, source: str | None, target: str | None, names: tuple[str, str]
     ) -> Direction:
         return pick_direction(self.directions, source, target, names)
+
+    def token_scores(
+        self, sources: list[Ids], targets: list[list[int]], direction: Direction
+    ) -> list[NDArray[np.float32]]:
+        model, steps = self._toward(direction), list(map(len, targets))
+
+        def attempt(compute: Compute) -> list[NDArray[np.float32]]:
+            found = []
+            for span in self.plan.split_for_search((list(map(len, sources)), steps), 1):
+                with compute.arena.frame():
+                    decoder = start_decoding(model, sources[span], 1, max(steps[span]), compute)
+                    found += token_scores(
+                        decoder, compute.arena, targets[span], [self.tokenizer.end]
+                    )
+            return found
+
+        return self._run(attempt)
 
     def make_room(self, settings: SearchSettings, text_bytes: int) -> None:
         self.replan(self._plan(settings, text_bytes))

@@ -87,9 +87,8 @@ def _folded(code: str) -> str:
 def _parsed(name: str) -> Language | None:
     tag = bare(name).removesuffix("_XX")  # mBART's mark for any territory
     with suppress(ValueError):
-        if (
-            language := Language.get(tag if len(tag) < 4 else CODES.get(tag.lower(), tag))
-        ).language and language.is_valid():
+        language = Language.get(tag if len(tag) < 4 else CODES.get(tag.lower(), tag))
+        if language.language and language.is_valid() and not language.extlangs:
             return language
     return None
 

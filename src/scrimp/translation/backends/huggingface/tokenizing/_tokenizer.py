@@ -133,6 +133,9 @@ class PretrainedTokenizer:
     def subword(self, index: int) -> str:
         return str(self.theirs.convert_ids_to_tokens(index) or "")
 
+    def lacks(self, ids: Sequence[int]) -> bool:
+        return self.unknown in ids
+
     def banned_ids(self) -> list[int]:
         words = self._generation.get("bad_words_ids") or []
         banned = [word[0] for word in words if len(word) == 1]

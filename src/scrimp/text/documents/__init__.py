@@ -1,0 +1,1 @@
+"""Text as people ship it: sentences, placeholders, capitals and terms."""

@@ -1,0 +1,85 @@
+"""`--glossary`: terms, and the translations that they must have."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from scrimp.errors import InputError
+from scrimp.text._reading import clean, fault, shortened
+from scrimp.text._sources import Direction, FileName, Reading, paired_files, read_together
+from scrimp.text.documents._protected import WORDS, Span
+
+MOST_CHARS = 2**20
+_BYTES_PER_BYTE = 100  # of its file, for the shortest terms
+
+
+class Glossary:
+    """Terms are found as whole words, in any letter case. The longest wins."""
+
+    def __init__(self, entries: Iterable[tuple[int, str, str]], name: object) -> None:
+        self._terms: dict[tuple[str, ...], str] = {}
+        chars = 0
+        for line, term, translation in entries:
+            if (chars := chars + len(term) + len(translation)) > MOST_CHARS:
+                raise fault(
+                    str(name), line, f"a glossary may have {MOST_CHARS:,} characters. Shorten it."
+                )
+            key, translation = _key(clean(term)), clean(translation)
+            if not key or not translation:
+                raise fault(str(name), line, "a term or its translation is missing. Add it.")
+            if self._terms.setdefault(key, translation).casefold() != translation.casefold():
+                raise fault(str(name), line, f"{shortened(term)!r} has two translations. Keep one.")
+        self._lengths = sorted(set(map(len, self._terms)), reverse=True)
+
+    @staticmethod
+    def of(
+        terms: FileName | Mapping[str, str], direction: Direction, encoding: str = "utf-8"
+    ) -> "Glossary":
+        """Read a mapping, or a table whose columns are chosen as for training."""
+        if isinstance(terms, Mapping):
+            if not all(isinstance(text, str) for entry in terms.items() for text in entry):
+                raise InputError("glossary must map each term to its translation, as strings.")
+            return Glossary(((n, *entry) for n, entry in enumerate(terms.items(), 1)), "glossary")
+        if not Path(terms).is_file():
+            raise InputError(f"There is no glossary {terms}. Check the path.")
+        files = paired_files([terms], "--glossary", Reading(encoding), direction)
+        blocks = read_together(files, encoding)
+        return Glossary(
+            (row for b in blocks for row in zip(b.numbers, *b.sides, strict=True)), terms
+        )
+
+    def spans(self, text: str) -> list[Span]:
+        words, found, at = list(WORDS.finditer(text)), [], 0
+        keys = tuple(_folded(word[0]) for word in words)
+        while at < len(words):
+            fitting = (
+                n for n in self._lengths if at + n <= len(keys) and keys[at : at + n] in self._terms
+            )
+            if length := next(fitting, 0):
+                translation = self._terms[keys[at : at + length]]
+                found.append(
+                    Span(words[at].start(), words[at + length - 1].end(), "term", translation)
+                )
+            at += length or 1
+        return found
+
+
+def glossary_bytes(path: Path | None) -> int:
+    if path is None or not path.is_file():
+        return 0
+    return _BYTES_PER_BYTE * min(
+        MOST_CHARS, path.stat().st_size * (1 if path.suffix in (".tsv", ".csv") else 8)
+    )
+
+
+def has_term(translation: str, term: str, count: int) -> bool:
+    """A term that has a capital, as a name does, must have its own letter case."""
+    words, wanted = (_key(x) if term.islower() else WORDS.findall(x) for x in (translation, term))
+    return sum(words[at : at + len(wanted)] == wanted for at in range(len(words))) >= count
+
+
+def _key(text: str) -> tuple[str, ...]:
+    return tuple(map(_folded, WORDS.findall(text)))
+
+
+def _folded(word: str) -> str:
+    return word.casefold().replace("\u2019", "'")

@@ -1,0 +1,1 @@
+"""Files that are translated in place: subtitles, message catalogues and tables."""
