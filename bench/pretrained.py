@@ -3,7 +3,7 @@
     python bench/pretrained.py MULTI30K_FOLDER FOLDER [greedy] [beam] [gain] [opus] [nllb]
 
 FOLDER must be on a disk with 40 GiB free. `opus` and `nllb` use random weights and made-up
-subwords, in those models' shapes and files. The others download their models.
+subwords, in those models' shapes and files. The others download t5-small.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from typing import Any
 
 from watching import Watched, watch
 
-T5, FLAN, PREFIX = "google-t5/t5-small", "google/flan-t5-small", "translate English to French: "
+T5, PREFIX = "google-t5/t5-small", "translate English to French: "
 SHAPES = {
     "opus": ("marian", "900MiB", 29_800, {"dim": 512, "ffn": 2048, "layers": 6, "heads": 8}),
     "nllb": ("nllb", "2GiB", 256_000, {"dim": 1024, "ffn": 4096, "layers": 12, "heads": 16}),
@@ -56,7 +56,9 @@ def generate(folder: Path, name: str, beam: int, batch_size: int, every: int = 1
         ids = model.generate(**batch, num_beams=beam, max_new_tokens=256)
         found |= zip(texts, tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True)
     print(f"searched in {time.perf_counter() - start}")
-    (folder / "theirs").write_text("".join(f"{' '.join(found[line].split())}\n" for line in lines))
+    (folder / "theirs.txt").write_text(
+        "".join(f"{' '.join(found[line].split())}\n" for line in lines)
+    )
 
 
 def download(folder: Path, name: str) -> None:
@@ -66,24 +68,23 @@ def download(folder: Path, name: str) -> None:
 
 
 def translate(folder: Path, name: str, beam: int) -> Watched:
-    files = "--input", folder / "test.en", "--output", folder / "ours"
+    files = "--input", folder / "test.en", "--output", folder / "ours.txt"
     return scrimp(
         "translate", name, "--raw", "--prefix", PREFIX, "--beam", beam, "--memory", "900MiB", *files
     )
 
 
 def equal_lines(folder: Path) -> str:
-    ours, theirs = ((folder / name).read_text().splitlines() for name in ("ours", "theirs"))
+    ours, theirs = ((folder / name).read_text().splitlines() for name in ("ours.txt", "theirs.txt"))
     return (
         f"{sum(a == b for a, b in zip(ours, theirs, strict=True))} of {len(ours)} lines are equal"
     )
 
 
 def greedy(folder: Path) -> None:
-    for name in T5, FLAN:
-        download(folder, name)
-        ours, theirs = translate(folder, name, 1), aside(folder, "generate", name, 1, 64)
-        print(f"{name}: {equal_lines(folder)}. Ours {figures(ours)}; theirs {figures(theirs)}.")
+    download(folder, T5)
+    ours, theirs = translate(folder, T5, 1), aside(folder, "generate", T5, 1, 64)
+    print(f"Greedy: {equal_lines(folder)}. Ours {figures(ours)}; theirs {figures(theirs)}.")
 
 
 def beam(folder: Path) -> None:

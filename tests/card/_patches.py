@@ -26,6 +26,8 @@ _NEW = [f"new_{name}" for name in ("empty", "full", "ones", "zeros")]
 def stand_in(capacity=16 * 2**30):
     """Yield a `Card`, which is `cuda:0` for the length of the block."""
     card = Card(capacity)
+    with torch.device("meta"):  # its first use remembers the factories, which must be torch's own
+        torch.empty(0)
     with pytest.MonkeyPatch.context() as patch, CardMode(card):
         for install in (_tensors, _factories, _cuda, _autocast, _nvml):
             install(patch, card)

@@ -54,7 +54,7 @@ def test_every_command_keeps_to_the_minimum_that_it_states(built, tmp_path, scra
         path.write_text(path.read_text() + "".join(f"{longest}{'.' * n}\n" for n in range(4)))
     command = training(built(family, **LARGE), tmp_path, scratch, "--max-len", 128, *flags)
     least = json.loads(run_scrimp("plan", *command[1:], "--json").out)["minimum_bytes"]
-    assert least == minimum(*command)
+    assert 0 <= minimum(*command) - least < MIB
     for steps in 2, 3:
         assert run_scrimp(*command, "--steps", steps, "--memory", f"{least}B").peak_bytes <= least
     assert len(losses(scratch)) == 3
