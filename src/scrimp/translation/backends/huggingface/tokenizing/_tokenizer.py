@@ -128,6 +128,10 @@ class PretrainedTokenizer:
         return [*self._before, *ids, *self._after]
 
     def decode(self, ids: Sequence[int]) -> str:
+        if self.form is MARIAN:  # its tokenizer fails on a spare row of the embedding
+            ids = [
+                i for i in ids if i in self.theirs.decoder or i in self.theirs.added_tokens_decoder
+            ]
         return clean(self.theirs.decode(list(ids), skip_special_tokens=True))
 
     def subword(self, index: int) -> str:
