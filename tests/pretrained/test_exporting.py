@@ -31,7 +31,11 @@ def trained(parent, family, folder, *, adds):
         "add_language": target if adds else None,
         "prefix": "Say: " * (family.endswith("t5")) or None,
     }
-    scrimp.train(config := config_for(parent, folder, train=names, lr=0.003, **changes))
+    scrimp.train(
+        config := config_for(
+            parent, folder, train=names, lr=0.0003 if family == "t5" else 0.003, **changes
+        )
+    )
     return config.out, target
 
 

@@ -239,6 +239,8 @@ def test_from_pretrained_gives_what_transformers_does(
     assert all(w.is_cpu and not w.untyped_storage().resizable() for w in large)
     assert any(extent_of(w.data) for w in large) == (dtype == torch.float32 or form == "experts")
 
+    if form == "experts" and device.type == "cuda":  # the stand-in lacks the default's kernels
+        model.set_experts_implementation("eager")
     step, batch = step_of(model, scratch), uneven_batch()
     losses = [step(batch), step(batch)]
     assert losses[1] < losses[0] == pytest.approx(plain(**batch).loss.item(), rel=0.02)

@@ -93,8 +93,11 @@ class _Loader(TorchFunctionMode):
         """Offload a weight that transformers has made in memory, as by stacking experts."""
         if weight.is_meta:
             self._slots.append((module, name))
-        elif weight.is_cpu and is_worth_offloading(weight) and not self._store.holds(weight.data):
-            weight.data = self._written(weight.data, weight.dtype)
+        elif weight.is_cpu and is_worth_offloading(weight):
+            if not weight.untyped_storage().resizable():  # it may have come without `Tensor.to`
+                self._store.checkpoints.add([weight.data])
+            if not self._store.holds(weight.data):
+                weight.data = self._written(weight.data, weight.dtype)
         self._store.checkpoints.release()
 
     def _loaded(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
