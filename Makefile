@@ -30,7 +30,7 @@ bench: $(READY)
 	$(BIN)/python bench/compare.py $(DATA) --docs docs $(FLAGS)
 
 # torch goes in first, so that no other package's range picks its version.
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml constraints.txt setup.py $(wildcard src/scrimp/ops/compiled/csrc/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q $(shell grep '^torch==' constraints.txt)
 	$(BIN)/pip install -q -c constraints.txt -e '.[demo,documents,export,hf,lightning,tensorboard,dev]'

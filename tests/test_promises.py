@@ -47,6 +47,7 @@ def minimum(*flags):
         "--arch gru --dim 150 --n-enc-layers 2 --n-dec-layers 2 --batch-sentences 9 --threads 2",
     ],
 )
+@pytest.mark.slow
 def test_the_minimum_is_enough_and_needed_and_less_is_refused(data, tmp_path, model):
     longer = write_pairs(
         tmp_path, "valid", [3, 20, 8 if "--threads" in model else 300], words=9000, seed=1
@@ -107,6 +108,7 @@ def test_the_attention_lstm_of_56_million_parameters_trains_in_1_115_982_080_byt
     assert done.peak_bytes <= 1_115_982_080 + BUILD_BYTES
 
 
+@pytest.mark.slow
 def test_back_translation_fits_its_minimum(data, tmp_path):
     flags = ["--mono", *data[1:3], *SMALL_MODEL.split(), "--device", "cpu", "--tokens", "word"]
     flags += ["--vocab-size", 4000, "--max-len", 12, "--lambda-xe-otfd", 1, "--share-dec", 1]

@@ -91,6 +91,7 @@ def test_a_split_batch_from_the_host_waits_no_more(card, monkeypatch, name):
 
 
 @pytest.mark.parametrize("name", ["split", pytest.param("batch norm", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_measuring_stays_under_the_budget_and_the_minimum_works(card, name):
     norm = nn.BatchNorm1d if name == "batch norm" else nn.Identity
     widths = [8, 16, 24, 32, 40, 48, 56, 64]  # each result outgrows the fake tensors before it

@@ -127,6 +127,7 @@ def test_beam_search_waits_once_in_four_steps(card, tmp_path, monkeypatch, arch,
 
 
 @pytest.mark.parametrize("kind", ["pairs", "mono", "sparse"])
+@pytest.mark.slow
 def test_a_run_on_a_card_equals_one_on_a_cpu_and_resumes_there(tmp_path, kind):
     changes = {
         "pairs": {"average": 3, "optimizer": "adamw8bit"},

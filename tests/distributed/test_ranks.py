@@ -150,6 +150,7 @@ def test_one_ranks_end_ends_all_and_the_run_resumes(tmp_path, victim, number, co
         ([[], ["--memory", "9MiB"]], 3, "needs at least"),
     ],
 )
+@pytest.mark.slow
 def test_a_refusal_on_one_rank_is_every_ranks(tmp_path, flags, code, message):
     command = ["-m", "scrimp", "train", "--config", written(toy_config(tmp_path))]
     printed = run_ranks(2, *command, each=flags.__getitem__, code=code)
@@ -157,6 +158,7 @@ def test_a_refusal_on_one_rank_is_every_ranks(tmp_path, flags, code, message):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_only_rank_zero_needs_the_tabular_file_and_the_parent(tmp_path, trained):
     (tmp_path / "a.csv").write_text("fr,en\nUN DEUX,one two\n")
     paths = [tmp_path / "a.csv", trained], ["elsewhere.csv", "elsewhere"]

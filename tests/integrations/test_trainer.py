@@ -88,6 +88,7 @@ def test_accumulation_logs_what_the_stock_trainer_does_on_the_doubled_batch(
     assert ours.plan.chunked_loss == (name != "capped" and case != "focal")
 
 
+@pytest.mark.slow
 def test_callbacks_saving_and_resuming(tmp_path, monkeypatch, data):
     class Counting(hf.TrainerCallback):
         steps = 0
@@ -155,6 +156,7 @@ def test_t5_small_trains_inside_its_budget(framework):
     assert done.peak_bytes <= 2.5 * 2**30
 
 
+@pytest.mark.slow
 def test_an_offloaded_run_equals_the_stock_one_and_they_resume_each_other(
     device, tmp_path, monkeypatch, scratch, data
 ):

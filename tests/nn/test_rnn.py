@@ -82,6 +82,7 @@ def test_every_option_matches_torch_at_every_budget(data):
 
 @pytest.mark.cuda
 @given(st.data())
+@pytest.mark.slow
 def test_every_option_matches_torch_on_a_gpu(data):
     check_against_torch(data, "cuda", lambda least: (2 * least, "1GiB"))
 

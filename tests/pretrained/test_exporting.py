@@ -40,6 +40,7 @@ def trained(parent, family, folder, *, adds):
 
 
 @pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.slow
 def test_both_exports_give_our_greedy_output(built, family, tmp_path, capsys, adds):
     run, target = trained(built(family), family, tmp_path, adds=adds)
     translator = Translator.load(run, device="cpu")

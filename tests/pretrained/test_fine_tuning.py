@@ -235,6 +235,7 @@ def test_lora_is_merged_into_the_model_that_the_run_keeps(built, family, tmp_pat
     assert changed > 20
 
 
+@pytest.mark.slow
 def test_bf16_stays_close_to_fp32(built, tmp_path, device):
     exact = config_for(built("marian"), tmp_path, steps=2, device=str(device), precision="fp32")
     scrimp.train(exact)
@@ -254,6 +255,7 @@ def test_with_no_disk_for_offloading_it_trains_in_memory(built, tmp_path, monkey
     )
 
 
+@pytest.mark.slow
 def test_a_plan_needs_only_the_config(tmp_path, capsys):
     sizes = {"encoder_layers": 2, "decoder_layers": 2, "vocab_size": 256_206, "d_model": 1024}
     hf.M2M100Config(**sizes).save_pretrained(tmp_path)

@@ -193,6 +193,7 @@ def test_it_holds_no_more_than_its_budget(monkeypatch, private_mode, ragged, ext
     assert peak() - gradients - 4 * zero.nbytes <= memory
 
 
+@pytest.mark.slow
 def test_a_long_loop_stays_in_its_budget_and_near_the_fewest_recomputed_steps():
     script = """
 import sys, torch, scrimp

@@ -124,6 +124,7 @@ def clamped(x):
     micro_batches=st.sampled_from([2, 7]),
     level=st.sampled_from([0, -1]),
 )
+@pytest.mark.slow
 def test_any_loss_gives_the_plain_update(terms, quirk, hook, starts_even, micro_batches, level):
     def make():
         model, rng = network(), np.random.default_rng(0)

@@ -120,6 +120,7 @@ def test_every_level_equals_the_plain_update(device, monkeypatch, scratch, level
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_hugging_face_models_train_and_generate_as_plain(device, monkeypatch, scratch, name):
     offload_as(monkeypatch, device, chunks=2)
     batches = [uneven_batch().to(device) for _ in range(2)]
@@ -213,6 +214,7 @@ def test_a_weights_hook_sees_its_whole_gradient(monkeypatch, scratch):
     assert_close(*seen)
 
 
+@pytest.mark.slow
 def test_dropout_with_a_seed_is_the_same_at_every_level(monkeypatch, scratch):
     found, batch, start = [], uneven_batch(), build("t5", dropout=0.2)
     for settings in {"kinds": ()}, {"chunks": 3}, {"micro_batches": 2, "chunks": 2}:

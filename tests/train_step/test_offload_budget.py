@@ -99,6 +99,7 @@ def plain_module(memory, scratch=None, forever=False):
     return step.plan.disk_bytes
 
 
+@pytest.mark.slow
 def test_a_refusal_names_offload_with_a_minimum_that_works(scratch):
     without, message = json.loads(run_python(*in_a_child("plain_module", MIB)).out)
     stated = message.splitlines()[-1].removeprefix("With offload=, a folder on a disk, it needs ")

@@ -34,6 +34,7 @@ def files_in(folder):
 
 @pytest.mark.parametrize("offloads", [(True, True), (True, False), (False, True), (False, False)])
 @pytest.mark.parametrize("name", ["t5", "gpt2"])
+@pytest.mark.slow
 def test_3_updates_and_4_more_after_a_load_equal_7(
     device, monkeypatch, tmp_path, scratch, name, offloads
 ):
@@ -204,6 +205,7 @@ def save_on_ranks(folder):
         return expected, [second(tagged()) for _ in range(2)], list(second.plan.offloaded)
 
 
+@pytest.mark.slow
 def test_each_rank_goes_on_with_its_own_draws(scratch):
     for expected, found, offloaded in on_ranks(2, __name__, "save_on_ranks", scratch):
         assert (found, offloaded) == (expected, ["optimizer"])
@@ -219,6 +221,7 @@ def test_the_first_format_still_loads():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("form", ["whole", "shards", "bin", "experts"])
+@pytest.mark.slow
 def test_from_pretrained_gives_what_transformers_does(
     device, monkeypatch, tmp_path, scratch, form, dtype
 ):

@@ -420,6 +420,7 @@ def on_each_rank():
     return len(step.plan.micro_batches)
 
 
+@pytest.mark.slow
 def test_ranks_with_their_own_plans_and_counts_make_one_update():
     assert on_ranks(2, "tests.train_step.test_train_step", "on_each_rank") == [1, 2]
 
@@ -450,6 +451,7 @@ print(step.plan.budget_bytes, len(step.plan.micro_batches), len(step.plan.recomp
 
 
 @pytest.mark.parametrize("kind", ["conv", "attention"])
+@pytest.mark.slow
 def test_the_minimum_of_a_refusal_holds_a_real_process(kind):
     done = run_python("-c", MEMORY_SCRIPT, kind)
     budget, micro_batches, recomputed = map(int, done.out.split())

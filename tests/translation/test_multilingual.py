@@ -37,6 +37,7 @@ def watch(monkeypatch, method):
     return calls
 
 
+@pytest.mark.slow
 def test_it_learns_to_translate_with_no_pairs(mono):
     schedule = {"lambda_xe_otfd": "0:0,280:0,281:1", "steps": 340, "warmup": 30, "cooldown": 0.3}
     config = replace(mono, **schedule, lr=0.01, dropout=0.0, batch_tokens=160, word_shuffle=0)
@@ -49,6 +50,7 @@ def test_it_learns_to_translate_with_no_pairs(mono):
     )
 
 
+@pytest.mark.slow
 def test_one_model_writes_the_language_that_is_asked_for(tmp_path, capsys):
     files = write_pairs(tmp_path, "few", [1 + n % 3 for n in range(600)], words=6)
     english, german = files[0].read_text().splitlines(), tmp_path / "train.de"
@@ -133,6 +135,7 @@ def test_with_fixed_generated_text_micro_batches_give_the_same_update(mono, monk
 
 
 @pytest.mark.parametrize("optimizer", ["adamw8bit", "adafactor"])
+@pytest.mark.slow
 def test_a_killed_run_resumes_bit_for_bit(mono, optimizer):
     config = replace(mono, steps=6, optimizer=optimizer, share_lang_emb=False)
     whole = scrimp.train(replace(config, out=f"{config.out} whole")).folder

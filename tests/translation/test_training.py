@@ -74,6 +74,7 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path, unbroken, step, kind):
 
 
 @pytest.mark.parametrize("arch", ["lstm", "gru"])
+@pytest.mark.slow
 def test_a_recurrent_model_learns_resumes_and_translates(tmp_path, arch):
     config = toy_config(tmp_path, arch=arch, steps=150, lr=0.03, valid_every=150, save_every=50)
     whole = scrimp.train(replace(config, out=tmp_path / "whole")).folder

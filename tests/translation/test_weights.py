@@ -20,6 +20,7 @@ def trained_weights(run):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.slow
 def test_the_model_is_the_moving_average_and_training_is_unchanged(tmp_path, sparse):
     config = toy_config(tmp_path, sparse_emb=sparse, share_encdec_emb=not sparse, valid_every=11)
     plain, has_ema, means = replace(config, valid=()), tmp_path / "averaged", None

@@ -55,6 +55,10 @@ _Split = Annotated[
     Parameter(help="Translate a line by sentences. By default, unless training had several."),
 ]
 _Raw = Annotated[bool, Parameter(help="Give each line to the model as it is.", negative=())]
+_Precision = Annotated[
+    Literal["fp32", "bf16", "int8"],
+    Parameter(help="Of the weights and products. int8 is the smallest, and on a CPU the fastest."),
+]
 _Beam = Annotated[int, Parameter(help="Beam size; 1 is greedy search.")]
 _LengthPenalty = Annotated[
     float, Parameter(help="Scores are divided by the length to this power; 0 favours short.")
@@ -137,6 +141,7 @@ def translate(
     glossary: _Glossary = None,
     split: _Split = None,
     raw: _Raw = False,
+    precision: _Precision = "fp32",
     memory: _Memory = None,
     device: _Device = "auto",
     threads: _Threads = None,
@@ -161,7 +166,9 @@ def translate(
     from scrimp.cli._translating import Translating, opened_output
     from scrimp.translation.inference._translator import direction_of, options_of
 
-    translator = _load(run, memory, device, threads, beam, held + glossary_bytes(glossary), prefix)
+    translator = _load(
+        run, memory, device, threads, beam, held + glossary_bytes(glossary), prefix, precision
+    )
     direction = direction_of(translator, source, target, ("--from", "--to"))
     options = options_of(translator, direction, split, raw, glossary, encoding)
     work = Translating(translator, direction, search, options)
@@ -189,6 +196,7 @@ def score(
     glossary: _Glossary = None,
     split: _Split = None,
     raw: _Raw = False,
+    precision: _Precision = "fp32",
     memory: _Memory = None,
     device: _Device = "auto",
     threads: _Threads = None,
@@ -205,7 +213,7 @@ def score(
 
     text = TestSet(test, reading, RunFolder(run), (source, target))
     held, reviews = text.held_bytes + glossary_bytes(glossary), Reviews()
-    translator = _load(run, memory, device, threads, beam, held, prefix)
+    translator = _load(run, memory, device, threads, beam, held, prefix, precision)
     options = options_of(translator, text.direction(translator), split, raw, glossary, encoding)
     scores = text.score(translator, search, options, reviews.add)
     reviews.show()
@@ -257,10 +265,11 @@ def _load(
     beam: int,
     held: int,
     prefix: str | None,
+    precision: _Precision,
 ) -> "Translator":
     from scrimp.translation.inference._translator import Translator
 
-    translator = Translator(RunFolder(run), memory, device, threads, beam, held, prefix)
+    translator = Translator(RunFolder(run), memory, device, threads, beam, held, prefix, precision)
     if memory is None:
         say(f"Budget {format_size(translator.budget_bytes)}, 80% of what is available.")
     return translator

@@ -13,6 +13,7 @@ from scrimp.cli._console import ConsoleHandler, say
 from scrimp.cli._flags import normalised
 from scrimp.errors import BudgetTooSmall, InputError, ScrimpError
 from scrimp.memory._torch_build import skip_unloading
+from scrimp.utils._threads import spin_briefly
 
 _FAILED, _BAD_INPUT, _TOO_SMALL, _INTERRUPTED = 1, 2, 3, 130
 
@@ -20,6 +21,7 @@ _FAILED, _BAD_INPUT, _TOO_SMALL, _INTERRUPTED = 1, 2, 3, 130
 def run() -> None:
     """Run the command line as the whole of this process."""
     code = _FAILED
+    spin_briefly()
     skip_unloading(lambda: code)
     sys.exit(code := main())
 

@@ -3,6 +3,7 @@
 import json
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from itertools import chain, pairwise
 from pathlib import Path
@@ -21,6 +22,7 @@ _RECORD_DTYPE = np.dtype([("start", "<i8"), ("source", "<i4"), ("target", "<i4")
 _IDS, _INDEX, _MANIFEST = ".ids", ".index", ".json"
 _BLOCK_TOKENS = 2**14
 _BLOCK_CHARS = 2**16
+_STRETCH, _WORTH_ONE_READ = 2**13, 32  # records, and how many of them must be wanted
 
 
 @dataclass(frozen=True)
@@ -101,9 +103,7 @@ class Corpus:
         """Encode `examples`, which have one side for each tokenizer: a pair, or a target alone."""
         corpus = Corpus(stem, counts := Counts())
         with replacing(corpus._ids) as ids, replacing(corpus._index) as index:
-            for block in windows(examples, lambda example: sum(map(len, example)), _BLOCK_CHARS):
-                columns = zip(tokenizers, zip(*block, strict=True), strict=True)
-                sides = (each.encode_all(lines, max_len + 1) for each, lines in columns)
+            for sides in _encoded(examples, tokenizers, max_len + 1):
                 tokens: list[int] = []
                 for example in zip(*sides, strict=True):
                     if not all(example):
@@ -123,9 +123,17 @@ class Corpus:
         """Return the `start`, `source` length and `target` length of each of these pairs."""
         raw = bytearray()
         with self._index.open("rb", buffering=0) as index:
-            for number in numbers.tolist():
-                index.seek(number * _RECORD.size)
-                raw += index.read(_RECORD.size)
+            stretches = np.flatnonzero(np.diff(numbers // _STRETCH)) + 1
+            if len(numbers) < _WORTH_ONE_READ * (len(stretches) + 1):
+                for number in numbers.tolist():
+                    index.seek(number * _RECORD.size)
+                    raw += index.read(_RECORD.size)
+            else:  # one read for all that lie in the same stretch of the file
+                for start, stop in pairwise([0, *stretches.tolist(), len(numbers)]):
+                    wanted = numbers[start:stop] - (first := int(numbers[start:stop].min()))
+                    index.seek(first * _RECORD.size)
+                    read = index.read((int(wanted.max()) + 1) * _RECORD.size)
+                    raw += np.frombuffer(read, _RECORD_DTYPE)[wanted].tobytes()
         return np.frombuffer(raw, _RECORD_DTYPE)
 
     def batch(self, numbers: NDArray[np.int64]) -> Batch:
@@ -154,3 +162,26 @@ class Corpus:
     def _manifest(self, origin: str) -> dict[str, object]:
         checksums = [file_crc32(path) for path in (self._ids, self._index)]
         return {"origin": origin, "counts": asdict(self.counts), "crc32": checksums}
+
+
+def _encoded(
+    examples: Iterable[Sequence[str]], tokenizers: Sequence[Tokenizer], limit: int
+) -> Iterator[list[list[list[int]]]]:
+    """Yield the ids of each side, a block at a time.
+
+    The tokenizers' own threads encode one block while this thread reads the next.
+    """
+
+    def encode(block: list[Sequence[str]]) -> list[list[list[int]]]:
+        columns = zip(tokenizers, zip(*block, strict=True), strict=True)
+        return [each.encode_all(lines, limit) for each, lines in columns]
+
+    with ThreadPoolExecutor(1) as pool:
+        earlier = None
+        for block in windows(examples, lambda example: sum(map(len, example)), _BLOCK_CHARS):
+            later = pool.submit(encode, block)
+            if earlier:
+                yield earlier.result()
+            earlier = later
+        if earlier:
+            yield earlier.result()

@@ -14,6 +14,7 @@ from scrimp.models.transformer._model import Transformer
 from scrimp.models.transformer._spec import TransformerSpec
 from scrimp.ops._compute import Compute
 from scrimp.ops._weights import Weights
+from scrimp.ops.compiled._fused import FusedKernels
 from scrimp.planner._footprint import Footprint
 from scrimp.search._beam_search import Decoder
 from scrimp.sparse._shard import Shard
@@ -37,12 +38,12 @@ def build_model(
     return Transformer(spec, weights)
 
 
-def footprint_of(spec: Spec, dtype: torch.dtype) -> Footprint:
+def footprint_of(spec: Spec, dtype: torch.dtype, kernels: FusedKernels | None = None) -> Footprint:
     """Return the memory formulas of the model of `spec`."""
     if isinstance(spec, RecurrentSpec):
         return RecurrentFootprint(spec, dtype.itemsize)
     assert isinstance(spec, TransformerSpec)
-    return TransformerFootprint(spec, dtype.itemsize)
+    return TransformerFootprint(spec, dtype.itemsize, kernels.threads if kernels else 0)
 
 
 def start_decoding(

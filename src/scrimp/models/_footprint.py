@@ -15,6 +15,7 @@ class ModelFootprint:
 
     spec: Spec
     operand_size: int  # bytes per element of a matmul operand: 4, or 2 in bf16
+    kernel_threads: int = 0  # of the compiled kernels; 0 if torch's operators do their work
 
     @cached_property
     def parameters(self) -> int:

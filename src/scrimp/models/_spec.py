@@ -83,6 +83,8 @@ class Spec(ABC):
 
     def stored_as(self, role: str) -> list[str]:
         """Return the stored names of the weights that have `role` in any direction."""
+        if self._stored(role, self.sources[0], self.targets[0]) == role:
+            return [role]
         # A name depends on the source or on the target language, never on both.
         directions = [(self.sources[0], target) for target in self.targets]
         directions += [(source, self.targets[0]) for source in self.sources]

@@ -1,7 +1,7 @@
 """Linear layers, forward and backward, that allocate nothing outside an arena."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,7 +9,9 @@ from torch import Tensor
 from scrimp.memory._arena import Arena
 from scrimp.ops._gemm import gemm
 from scrimp.ops._geometry import UPCAST_ELEMENTS, Tiling, spans, weight_block
+from scrimp.ops._quantising import rounded_activations
 from scrimp.ops._weights import Weight
+from scrimp.ops.compiled._fused import FusedKernels
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Compute:
     arena: Arena
     dtype: torch.dtype  # the dtype of matmul operands
     tiling: Tiling
+    kernels: FusedKernels | None = None
+    int8: bool = False  # whether to round inputs as an int8 matmul does, though it runs in fp32
 
     def take(self, *shape: int) -> Tensor:
         """Take an uninitialised tensor of the operand dtype from the arena."""
@@ -37,6 +41,11 @@ class Compute:
         """Return `x @ weight.T`, written or added to `out`."""
         count, height = x.shape[0], weight.operand.shape[0]
         out = self.take(count, height) if out is None else out
+        if self.int8:
+            plain = replace(self, int8=False)
+            for rows in spans(count, self.tiling.pad(max(1, UPCAST_ELEMENTS // x.shape[1]))):
+                plain.linear(rounded_activations(x[rows]), weight, out[rows], add=add)
+            return out
         for block in spans(height, self._block(height)):
             transposed, columns = _rows(weight.operand, block).T, _columns(out, block)
             for rows, tiled in self._tiles(count):
@@ -87,6 +96,10 @@ class Compute:
         """Add `part` to `total` in slices, or a CPU would convert a whole copy for mixed dtypes."""
         if total.dtype == part.dtype or total.is_cuda:
             total += part
+            return
+        if self.kernels:
+            total, part = total.view(-1, total.shape[-1]), part.view(-1, total.shape[-1])
+            self.kernels.add_dropped(total, part, None, total)
             return
         total, part = total.view(-1), part.view(-1)
         for span in spans(len(total), UPCAST_ELEMENTS):

@@ -10,6 +10,7 @@ from torch import Tensor
 from scrimp.memory._arena import Arena
 from scrimp.memory._devices import upload
 from scrimp.ops._geometry import DROPOUT_POOL
+from scrimp.ops.compiled._fused import Masks
 from scrimp.utils._keys import Stream, keyed_bits
 
 _OFFSET_BITS = DROPOUT_POOL.bit_length() - 1
@@ -60,6 +61,10 @@ class KeyedDropout:
             offsets = (token_keys * _multiplier(site)) >> (64 - _OFFSET_BITS)
             offsets &= DROPOUT_POOL - 1
         return torch.index_select(self._pool.unfold(0, out.shape[1], 1), 0, offsets, out=out)
+
+    def masks(self, token_keys: Tensor, site: int) -> Masks:
+        """Describe the masks for a compiled kernel, which applies them without making them."""
+        return Masks(self._pool, token_keys, _multiplier(site))
 
     def drop_(self, x: Tensor, token_keys: Tensor, site: int, arena: Arena) -> Tensor:
         """Apply the masks in place. The same call on a gradient is the backward pass."""

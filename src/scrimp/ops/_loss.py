@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from scrimp.memory._arena import Arena
 from scrimp.ops._compute import Compute
 from scrimp.ops._geometry import spans
 from scrimp.ops._weights import Weight
@@ -47,24 +48,36 @@ class ChunkedLoss:
         losses = torch.empty(len(hidden), dtype=exact, device=hidden.device)
         for rows in spans(len(hidden), self.chunk_rows):
             with arena.frame():
-                counted = target[rows] != self.ignore_index
-                classes = (target[rows] * counted)[:, None]
                 x = arena.cast(hidden[rows], compute.dtype)
                 product = compute.linear(x, self.weight)
-                if self.bias is not None:
-                    product += self.bias.operand
-                logits = arena.cast(product, exact)
-                losses[rows] = self._log_softmax_and_loss(logits, classes).where(counted, 0)
+                scales = None if scale is None else scale[rows]
+                if compute.kernels and self.bias is None:
+                    settings = self.ignore_index, self.smoothing, scales
+                    compute.kernels.cross_entropy_(product, target[rows], *settings, losses[rows])
+                else:
+                    self._cross_entropy_(product, target[rows], scales, losses[rows], arena)
                 if scale is None:
                     continue
-                self._to_gradient(logits.exp_(), classes, scale[rows].where(counted, 0).to(exact))
-                if self.bias is not None and self.bias.grad.numel():
-                    self.bias.grad.add_(logits.sum(0))
-                grad = product.copy_(logits)
-                compute.add_weight_grad(grad, x, self.weight)
+                compute.add_weight_grad(product, x, self.weight)
                 if hidden_grad is not None:
-                    hidden_grad[rows] = compute.input_grad(grad, self.weight)
+                    hidden_grad[rows] = compute.input_grad(product, self.weight)
         return losses
+
+    def _cross_entropy_(
+        self, product: Tensor, target: Tensor, scale: Tensor | None, losses: Tensor, arena: Arena
+    ) -> None:
+        """Write each row's loss and, with `scale`, turn `product` into its gradient."""
+        counted = target != self.ignore_index
+        classes = (target * counted)[:, None]
+        if self.bias is not None:
+            product += self.bias.operand
+        logits = arena.cast(product, losses.dtype)
+        losses.copy_(self._log_softmax_and_loss(logits, classes).where(counted, 0))
+        if scale is not None:
+            self._to_gradient(logits.exp_(), classes, scale.where(counted, 0).to(losses.dtype))
+            if self.bias is not None and self.bias.grad.numel():
+                self.bias.grad.add_(logits.sum(0))
+            product.copy_(logits)
 
     def _log_softmax_and_loss(self, logits: Tensor, classes: Tensor) -> Tensor:
         """Turn the logits into log-probabilities in place, and return each row's loss."""

@@ -46,6 +46,11 @@ class LayerNorm:
         """
         out = compute.take(*x.shape)
         scale, shift, chunks = self.scale.value, self.shift.value, []
+        if kernels := compute.kernels:
+            own = self.scale.grad, self.shift.grad
+            return kernels.layer_norm(
+                x, scale, shift, out
+            ), lambda grad, x_grad: kernels.layer_norm_backward(grad, x, scale, (x_grad, *own))
         for rows in _chunks(x):
             normed, moments = layer_norm(part := x[rows], scale, shift, _EPS)
             chunks.append((rows, part, moments))

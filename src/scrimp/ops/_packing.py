@@ -33,12 +33,13 @@ class Packing:
         self._compute, self._heads = compute, heads
         sizes = np.asarray(lengths, np.int64)
         self.sentences = len(sizes)
-        self.tokens = int(sizes.sum())
+        self.starts = np.concatenate([[0], np.cumsum(sizes)])  # and then the end
+        self.tokens = int(self.starts[-1])
         self.rows = compute.tiling.pad(self.tokens)
         self.width = width = padded_width(int(sizes.max()))
 
         filled = np.arange(width) < sizes[:, None]
-        row_of_slot = np.where(filled, (np.cumsum(sizes) - sizes)[:, None] + np.arange(width), 0)
+        row_of_slot = np.where(filled, self.starts[:-1, None] + np.arange(width), 0)
         first_head = np.arange(len(sizes))[:, None] * heads * width + np.arange(width)
         part, head = np.ogrid[:3, :heads]
         layout = {

@@ -10,6 +10,8 @@ from torch import Tensor
 from scrimp.checkpoint._saving import Saved
 from scrimp.memory._foreach import foreach_
 from scrimp.ops._embeddings import DenseEmbedding, DistributedEmbedding, Embedding
+from scrimp.ops._geometry import UPCAST_ELEMENTS, spans
+from scrimp.ops._quantising import weight_levels
 from scrimp.sparse._shard import Shard
 
 
@@ -94,6 +96,12 @@ class Weights:
         The weights are then cast once per update instead of once per matmul.
         """
         foreach_("copy_", [w.operand for w in self._copied], [w.value for w in self._copied])
+
+    def round_to_int8(self) -> None:
+        """Round every matrix to the values that its int8 form stands for."""
+        for matrix in (w.value for w in self._weights.values() if w.value.dim() == 2):
+            for block in spans(len(matrix), max(1, UPCAST_ELEMENTS // matrix.shape[1])):
+                torch.mul(*weight_levels(matrix[block]), out=matrix[block])
 
     def zero_gradients(self) -> None:
         self.grads.zero_()

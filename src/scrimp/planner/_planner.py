@@ -125,15 +125,21 @@ def plan_training(
 
 
 def plan_search(
-    model: Footprint, machine: Machine, budget: int, limits: Limits, beam: int, text_bytes: int = 0
+    model: Footprint,
+    machine: Machine,
+    budget: int,
+    limits: Limits,
+    beam: int,
+    text_bytes: int = 0,
+    rows: int | None = None,
 ) -> Plan:
-    """Plan the memory of beam search."""
+    """Plan the memory of beam search, of at most `rows` hypotheses at once or the device's own."""
 
     def worst_sentence(tiling: Tiling) -> int:
         return model.search_bytes(limits.worst_search, tiling, beam)
 
     def whole_batch(tiling: Tiling) -> int:
-        sentences = -(-machine.profile.search_rows // beam)
+        sentences = -(-(rows or machine.profile.search_rows) // beam)
         shape = Shape.uniform(sentences, _TYPICAL_LENGTH)
         return model.search_bytes(shape._replace(longest_target=3 * _TYPICAL_LENGTH), tiling, beam)
 

@@ -24,7 +24,8 @@ _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3
 class Vocabulary:
     """The `Tokenizer` of scrimp's own models: one SentencePiece model for all languages."""
 
-    def __init__(self, model: bytes, kind: str) -> None:
+    def __init__(self, model: bytes, kind: str, threads: int = 2) -> None:
+        self._threads = threads
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
         self._model, self._whole_words = model, kind == "word"
         self.unknown: int = self._processor.unk_id()
@@ -95,8 +96,8 @@ class Vocabulary:
         """Encode each line. SentencePiece is several times faster when given them all at once."""
         if self._whole_words or len(lines) < _WORTH_THREADS or max(map(len, lines)) > ENCODE_CHARS:
             return [self.encode(line, limit) for line in lines]
-        texts = list(map(self._spaced, lines))
-        return [ids[:limit] for ids in self._processor.encode(texts, num_threads=2)]
+        texts, threads = list(map(self._spaced, lines)), min(self._threads, len(lines) // 8)
+        return [ids[:limit] for ids in self._processor.encode(texts, num_threads=threads)]
 
     def encode_parts(self, line: str, limit: int) -> Iterator[list[int]]:
         return in_parts(self._ids(line), limit, self._processor.id_to_piece)
@@ -109,7 +110,7 @@ class Vocabulary:
 
     def _spaced(self, line: str) -> str:
         """Turn a no-break space that the vocabulary lacks into a plain one."""
-        has_any = any(space in line for space in NO_BREAK_SPACES)
+        has_any = not line.isascii() and any(map(line.__contains__, NO_BREAK_SPACES))
         return line.translate(self._as_spaces) if has_any else line
 
     def _ids(self, line: str) -> Iterator[int]:

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from scrimp.ops._aten import relu_backward_
-from scrimp.ops._attention import Attention
 from scrimp.ops._compute import Compute
 from scrimp.ops._dropout import KeyedDropout
 from scrimp.ops._norm import LayerNorm
+from scrimp.ops._packed_attention import Projections, attend
 from scrimp.ops._packing import Packing
 from scrimp.ops._weights import Weight
+from scrimp.ops.compiled._fused import Masks
 
 # A block's features, and the map from their gradient to that of its input projection.
 Features = tuple[Tensor, Callable[[Tensor], Tensor]]
@@ -51,10 +52,35 @@ class Side:
         """Apply the site's dropout mask in place. On a gradient, this is the backward pass."""
         if self.dropout is None:
             return x
+        if kernels := self.compute.kernels:
+            return kernels.add_dropped(None, x, self._masks(site), x)
         dropout, keys = self.dropout
         return dropout.drop_(x, keys, site, self.compute.arena)
 
-    def mask(self, like: Tensor, site: int) -> Tensor | None:
+    def add_dropped(self, x: Tensor, branch: Tensor, site: int, out: Tensor) -> None:
+        """Write `x + dropout(branch)` to `out`."""
+        if kernels := self.compute.kernels:
+            kernels.add_dropped(x, branch, self._masks(site), out)
+        elif (mask := self._mask(x, site)) is None:
+            torch.add(x, self.compute.mixable(branch), out=out)
+        else:
+            torch.addcmul(x, self.compute.mixable(branch), mask, out=out)
+
+    def dropped_operand(self, grad: Tensor, site: int) -> Tensor:
+        """Return `dropout(grad)` in the operand dtype, and leave `grad` as it is."""
+        compute = self.compute
+        if compute.kernels and (self.dropout or compute.dtype != grad.dtype):
+            out = compute.take(*grad.shape)
+            return compute.kernels.add_dropped(None, grad, self._masks(site), out)
+        mask = self._mask(grad, site)
+        if mask is not None and mask.is_cuda and compute.dtype != mask.dtype:
+            return torch.mul(mask, grad, out=compute.take(*grad.shape))
+        return compute.arena.cast(grad if mask is None else mask.mul_(grad), compute.dtype)
+
+    def _masks(self, site: int) -> Masks | None:
+        return self.dropout[0].masks(self.dropout[1], site) if self.dropout else None
+
+    def _mask(self, like: Tensor, site: int) -> Tensor | None:
         """Return the site's dropout mask in the shape of `like`, or None without dropout."""
         if self.dropout is None:
             return None
@@ -102,21 +128,18 @@ class Block(ABC):
         with compute.arena.frame():
             return compute.linear(self.norm.forward(x, compute, transient=True), self.input, out)
 
-    def branch(self, features: Tensor, compute: Compute) -> Tensor:
-        """Apply the output projection, and return the residual branch."""
-        return compute.mixable(compute.linear(features, self.output))
-
     def infer_(self, x: Tensor, side: Side) -> None:
         """Apply the block to `x` in place, saving no activations."""
         with side.compute.arena.frame():
             features, _ = self.features(self.project(x, side.compute), side)
-            x += self.branch(features, side.compute)
+            side.compute.add_upcast(x, side.compute.linear(features, self.output))
 
     def step(self, x: Tensor, cache: Cache) -> None:
         """Update `x`, which has one row for each hypothesis, by one step of decoding."""
         compute = cache.compute
         with compute.arena.frame():
-            x += self.branch(self.step_features(self.project(x, compute), cache), compute)
+            features = self.step_features(self.project(x, compute), cache)
+            x += compute.mixable(compute.linear(features, self.output))
 
     def train(self, x: Tensor, side: Side, *, recompute: bool) -> tuple[Tensor, Backward]:
         """Return the block's output and its backward pass, which may `recompute` the features."""
@@ -125,23 +148,14 @@ class Block(ABC):
         with arena.frame(keep=not recompute):
             kept = self.features(self.project(x, compute), side)
             with arena.frame():
-                branch, mask = self.branch(kept[0], compute), side.mask(x, self.site)
-                if mask is None:
-                    torch.add(x, branch, out=y)
-                else:
-                    torch.addcmul(x, branch, mask, out=y)
+                side.add_dropped(x, compute.linear(kept[0], self.output), self.site, y)
 
         def backward(grad: Tensor) -> None:
             with arena.frame():
                 features, features_backward = (
                     self.features(self.project(x, compute), side) if recompute else kept
                 )
-                mask = side.mask(grad, self.site)
-                if mask is not None and mask.is_cuda and compute.dtype != mask.dtype:
-                    branch_grad = torch.mul(mask, grad, out=compute.take(*grad.shape))
-                else:
-                    masked = grad if mask is None else mask.mul_(grad)
-                    branch_grad = arena.cast(masked, compute.dtype)
+                branch_grad = side.dropped_operand(grad, self.site)
                 features_grad = compute.linear_backward(branch_grad, features, self.output)
                 projected_grad = features_backward(features_grad)
                 normed, norm_backward = self.norm.train(x, compute, transient=True)
@@ -165,23 +179,12 @@ class SelfAttention(Block):
         return cache.attend(self.name, projected)
 
     def features(self, projected: Tensor, side: Side) -> Features:
-        compute, arena, packing = side.compute, side.compute.arena, side.packing
-        out = compute.take(len(projected), projected.shape[1] // 3)
-        shape = packing.sentences * self.heads, packing.width, packing.width
-        # The causal mask hides padding too, since padding follows every real token.
-        attention = Attention(shape, "causal" if self.causal else packing.key_bias, arena)
-        with arena.frame():
-            q, k, v = packing.pad(projected, 3).unbind()
-            packing.unpad(attention.forward(q, k, v)[None], out)
+        compute, rows = side.compute, Projections(projected, side.packing, 3)
+        out, attention_backward = attend([rows], self.heads, self.causal, compute)
 
         def backward(grad: Tensor) -> Tensor:
-            projected_grad = compute.take(*projected.shape)
-            with arena.frame():
-                qkv = packing.pad(projected, 3)
-                padded_grad = packing.pad_gradient(grad)
-                qkv_grad = arena.take(*qkv.shape)
-                attention.backward(padded_grad, qkv.unbind(), qkv_grad.unbind())
-                return packing.unpad(qkv_grad, projected_grad)
+            attention_backward(grad, [projected_grad := compute.take(*projected.shape)])
+            return projected_grad
 
         return out, backward
 
@@ -195,32 +198,18 @@ class CrossAttention(Block):
         return cache.attend(self.name, projected)
 
     def features(self, projected: Tensor, side: Side) -> Features:
-        compute, arena, encoded = side.compute, side.compute.arena, side.encoded
+        compute, encoded = side.compute, side.encoded
         assert encoded is not None
-        target, source, states = side.packing, encoded.packing, encoded.states
-        keys_values = compute.linear(states, self.keys_values)
-        out = compute.take(*projected.shape)
-        shape = target.sentences * self.heads, target.width, source.width
-        attention = Attention(shape, source.key_bias, arena)
-        with arena.frame():
-            q = target.pad(projected, 1)[0]
-            k, v = source.pad(keys_values, 2).unbind()
-            target.unpad(attention.forward(q, k, v)[None], out)
+        states, keys_values = encoded.states, compute.linear(encoded.states, self.keys_values)
+        rows = Projections(projected, side.packing, 1), Projections(keys_values, encoded.packing, 2)
+        out, attention_backward = attend(rows, self.heads, False, compute)
 
         def backward(grad: Tensor) -> Tensor:
             assert encoded.grad is not None
             projected_grad = compute.take(*projected.shape)
-            with arena.frame():
+            with compute.arena.frame():
                 keys_values_grad = compute.take(*keys_values.shape)
-                with arena.frame():
-                    q = target.pad(projected, 1)
-                    kv = source.pad(keys_values, 2)
-                    padded_grad = target.pad_gradient(grad)
-                    q_grad, kv_grad = arena.take(*q.shape), arena.take(*kv.shape)
-                    out = q_grad[0], *kv_grad.unbind()
-                    attention.backward(padded_grad, (q[0], *kv.unbind()), out)
-                    target.unpad(q_grad, projected_grad)
-                    source.unpad(kv_grad, keys_values_grad)
+                attention_backward(grad, [projected_grad, keys_values_grad])
                 states_grad = compute.linear_backward(keys_values_grad, states, self.keys_values)
                 compute.add_upcast(encoded.grad, states_grad)
             return projected_grad

@@ -6,13 +6,19 @@ is the elements in its packed rows (rows × dim), and `padded` is the elements i
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from scrimp.memory._sizes import ALIGNMENT
 from scrimp.models._footprint import ModelFootprint
 from scrimp.models.transformer._spec import TransformerSpec
-from scrimp.ops._geometry import QUERY_CHUNK, Tiling, keeps_probabilities, padded_width
+from scrimp.ops._geometry import (
+    QUERY_CHUNK,
+    Tiling,
+    attention_floats,
+    keeps_probabilities,
+    padded_width,
+)
 from scrimp.planner._footprint import Shape
 
 
@@ -67,14 +73,14 @@ class TransformerFootprint(ModelFootprint):
             peak = max(peak, held + 4 * side.cells + transient)
             recomputed -= blocks
         rows = min(loss_rows, target.rows)
-        loss = self.logits_bytes(rows) + max(e * rows * spec.dim, self._weight_staging)
+        loss = self._loss_bytes(rows) + max(e * rows * spec.dim, self._weight_staging)
         return max(peak, held + loss) + self._alignment
 
     def scoring_bytes(self, shape: Shape, tiling: Tiling, loss_rows: int) -> int:
         e = self.operand_size
         source, target = self._sides(shape, tiling)
         encoder, decoder = self._layers(source, target)
-        loss = e * target.cells + self.logits_bytes(min(loss_rows, target.rows))
+        loss = e * target.cells + self._loss_bytes(min(loss_rows, target.rows))
         decoding = 4 * target.cells + max(loss, self._inference(decoder))
         peak = 4 * source.cells + max(self._inference(encoder), e * source.cells + decoding)
         return peak + self._alignment
@@ -111,8 +117,13 @@ class TransformerFootprint(ModelFootprint):
         return ALIGNMENT * (5 * self.blocks + 32)
 
     def _mixed(self, elements: int) -> int:
-        """Return the bytes of values that are needed both as operands and in fp32."""
+        """Return the bytes of operands that torch's operators also need in fp32."""
+        if self.kernel_threads:
+            return self.operand_size * elements
         return 4 * elements + self.bf16_bytes(elements)
+
+    def _loss_bytes(self, rows: int) -> int:
+        return self._mixed(rows * self.vocab_size)
 
     def _repacking(self, elements: int) -> int:
         """Return the bytes to pad or unpad: an index per head's vector, and any bf16 copy."""
@@ -151,6 +162,11 @@ class TransformerFootprint(ModelFootprint):
         forward = 4 * (qkv + queries.padded) + max(scoring - kept, moving)
         scoring = (1 if kept else 2) * scoring + 4 * score_rows
         backward = 4 * (2 * qkv + queries.padded) + max(scoring, moving)
+        if self.kernel_threads:
+            threads = min(self.kernel_threads, queries.sentences * self.spec.heads)
+            floats = partial(attention_floats, keys.width, self.spec.dim // self.spec.heads)
+            kept = 0
+            forward, backward = (4 * threads * floats(backward=b) for b in (False, True))
         after = self._input_backward(queries) + (e * encoded.cells if encoded else 0)
         own = projections + e * queries.cells  # the projections and the features
         branch = self._mixed(queries.cells)

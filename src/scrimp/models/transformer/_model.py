@@ -99,7 +99,7 @@ class Transformer(Model):
     spec: TransformerSpec
 
     def __init__(self, spec: TransformerSpec, weights: Weights) -> None:
-        self.sinusoids = _sinusoids(spec.positions, spec.dim).to(weights.values.device)
+        self.sinusoids = sinusoids(spec.positions, spec.dim).to(weights.values.device)
         super().__init__(spec, weights)
 
     def _bind(self) -> None:
@@ -133,7 +133,7 @@ class Transformer(Model):
         return losses
 
 
-def _sinusoids(positions: int, dim: int) -> Tensor:
+def sinusoids(positions: int, dim: int) -> Tensor:
     """Return position encodings: sines in the first half of a row, cosines in the second."""
     half = dim // 2
     rates = 10000.0 ** (-np.arange(half) / max(half, 1))

@@ -35,10 +35,10 @@ class Registration(NamedTuple):
 
 def _native() -> Implementation:
     from scrimp.translation.backends.native._ctranslate2 import export_ctranslate2
-    from scrimp.translation.backends.native._inference import NativeInference
+    from scrimp.translation.backends.native._inference import open_inference
     from scrimp.translation.backends.native._planning import NativePlanner
 
-    return Implementation(NativePlanner, NativeInference, export_ctranslate2)
+    return Implementation(NativePlanner, open_inference, export_ctranslate2)
 
 
 def _hugging_face() -> Implementation:

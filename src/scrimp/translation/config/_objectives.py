@@ -107,13 +107,13 @@ class Objectives:
                 "Raise --lambda-xe-para, --lambda-xe-mono or --lambda-xe-otfd."
             )
 
-    @property
+    @cached_property
     def used(self) -> list[Direction]:
         """Every direction in which the model runs during training."""
         found = (d for each in self.all for d in (each.generated, each.trained) if d)
         return list(dict.fromkeys(found))
 
-    @property
+    @cached_property
     def directions(self) -> list[Direction]:
         """The directions in which the model learns to translate."""
         denoised = [each.route[0] for each in self.all if each.denoises]
@@ -128,10 +128,10 @@ class Objectives:
     @property
     def round_trips(self) -> list[Direction]:
         """The outward direction of each round trip that monolingual text can take."""
-        known = self.directions
+        known = dict.fromkeys(self.directions)
         return [(a, b) for a, b in known if (a,) in self.texts and a != b and (b, a) in known]
 
-    @property
+    @cached_property
     def texts(self) -> list[Route]:
         return list(dict.fromkeys(each.text for each in self.all))
 
@@ -215,7 +215,9 @@ class Objectives:
 
     def _checked(self, word: str, length: int, option: str) -> Route:
         """Parse `word` as a route of `length` languages, and check that its text was given."""
-        route = next((r for r in _readings(word, self._languages) if len(r) == length), None)
+        route: Route | None = tuple(word.split("-"))
+        if not route or len(route) != length or not all(map(self._languages.__contains__, route)):
+            route = next((r for r in _readings(word, self._languages) if len(r) == length), None)
         if route is None or (length == 3 and route[1] in (route[0], route[2])):
             first, second = [*self._languages, "xx"][:2]
             raise InputError(

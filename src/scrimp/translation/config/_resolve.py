@@ -30,6 +30,7 @@ class ResolvedRun:
     config: TrainConfig
     files: TextFiles
     objectives: Objectives
+    kernels: str = "torch"  # or the build of the compiled kernels that the run trains with
 
     @property
     def batch_size(self) -> BatchSize:
@@ -48,8 +49,9 @@ class ResolvedRun:
         return None if total == math.inf else int(total)
 
     def changed(self, **settings: Any) -> "ResolvedRun":
-        """Return the run with other settings and the same files."""
-        return resolve(replace(self.config, **settings), self.files)
+        """Return the run with other sizes, for planning. It keeps its files and objectives."""
+        check_sizes(config := replace(self.config, **settings))
+        return _checked(replace(self, config=replace(config, **implied_settings(config))))
 
     def spec(self, vocab_size: int) -> Spec:
         """Return the model's sizes, and which weights its languages share."""
@@ -98,7 +100,10 @@ def resolve(config: TrainConfig, files: TextFiles | None = None) -> ResolvedRun:
     check_sizes(config)
     files = files or TextFiles(config)
     config = replace(config, **implied_settings(config), **Objectives(config, files).defaults())
-    run = ResolvedRun(config, files, Objectives(config, files))
-    if config.sparse_emb and not run.sparse_embeddings(run.spec(config.vocab_size)):
+    return _checked(ResolvedRun(config, files, Objectives(config, files)))
+
+
+def _checked(run: ResolvedRun) -> ResolvedRun:
+    if run.config.sparse_emb and not run.sparse_embeddings(run.spec(run.config.vocab_size)):
         raise InputError(NO_SPARSE_EMBEDDING)
     return run

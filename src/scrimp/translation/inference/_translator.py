@@ -4,10 +4,12 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
+from typing import get_args
 
 from scrimp.errors import InputError
 from scrimp.memory._devices import get_device, working_on
 from scrimp.memory._sizes import MIB, Size
+from scrimp.ops._quantising import Precision
 from scrimp.search._settings import SearchSettings
 from scrimp.text._reading import LONGEST_LINE, windows
 from scrimp.text._sources import Direction, FileName
@@ -26,7 +28,7 @@ _HYPOTHESIS_BYTES = 16  # for each character of the input
 class Translator:
     """A trained model that translates within a memory budget. Create it with `Translator.load`.
 
-    It uses the run's best weights, in fp32. Threads may share it; their searches take turns.
+    It uses the run's best weights. Threads may share it; their searches take turns.
 
     Args:
         folder: The run folder, as scrimp's internal object. `Translator.load` takes a path.
@@ -37,6 +39,7 @@ class Translator:
         beam: The beam size that the budget must have room for.
         held: The bytes of the budget to reserve for the caller's own text.
         prefix: Text to put before each line, for a Hugging Face model. None keeps a run's own.
+        precision: "fp32", or "bf16" or "int8", which are smaller and round more.
 
     Attributes:
         directions: The (source, target) language pairs that the model learned to translate. A model
@@ -65,15 +68,22 @@ class Translator:
         beam: int,
         held: int = 0,
         prefix: str | None = None,
+        precision: Precision = "fp32",
     ) -> None:
         check_setting("threads", threads)
+        if precision not in get_args(Precision):
+            raise InputError(f"--precision must be fp32, bf16 or int8, but got {precision!r}.")
         self._held, self._last_call = held, threading.local()
         run, implementation = open_model(folder, prefix)
         self._device, self._threads = get_device(device), threads
+        if precision == "int8" and not self._device.is_host:
+            raise InputError("--precision int8 is for a CPU. Give --device cpu, or use bf16.")
         self._busy = threading.Lock()  # two searches at once would need two workspaces
         with working_on(self._device, threads):
             build = implementation.inference
-            self._backend = build(run, folder, self._device, memory, SearchSettings(beam), held)
+            self._backend = build(
+                run, folder, self._device, memory, SearchSettings(beam), held, precision
+            )
         self.directions = self._backend.directions
         self.source_language, self.target_language = self.directions[0]
         self.budget_bytes = self._backend.memory().budget_bytes
@@ -94,6 +104,7 @@ class Translator:
         threads: int | None = None,
         beam: int = 5,
         prefix: str | None = None,
+        precision: Precision = "fp32",
     ) -> "Translator":
         """Load the model of a run, or a Hugging Face model.
 
@@ -105,6 +116,7 @@ class Translator:
             threads: The number of CPU threads. None keeps PyTorch's setting.
             beam: The beam size that the budget must have room for.
             prefix: Text to put before each line, for a Hugging Face model. None keeps a run's own.
+            precision: "fp32", or "bf16" or "int8", which are smaller and round more.
 
         Returns:
             A translator with the run's best weights.
@@ -114,7 +126,9 @@ class Translator:
                 missing or damaged.
             BudgetTooSmall: The model and a search with `beam` do not fit in `memory`.
         """
-        return cls(RunFolder(Path(run)), memory, device, threads, beam, prefix=prefix)
+        return cls(
+            RunFolder(Path(run)), memory, device, threads, beam, prefix=prefix, precision=precision
+        )
 
     def translate(
         self,

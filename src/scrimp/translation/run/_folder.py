@@ -50,6 +50,7 @@ class Progress:
     validations_without_gain: int = 0
     log_bytes: int = 0
     runtime_bytes: int | None = None  # so that the same budget gives the same plan again
+    kernels: str = "torch"  # which a resume keeps, as others round differently
     fingerprints: dict[str, list[str]] = field(default_factory=dict)  # of the data, by flag
     lexicons: dict[str, list[list[int]]] = field(default_factory=dict)  # see `_texts.Lexicons`
     # For the report: predicted and measured bytes, and translations by the saved model.

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from scrimp.distributed._group import Ranks
@@ -12,16 +12,18 @@ from scrimp.distributed._launch import launch
 from scrimp.errors import InputError
 from scrimp.memory._devices import Device, get_device, working_on
 from scrimp.memory._workspace import workspace
+from scrimp.ops.compiled._library import usable_kernels
 from scrimp.translation.backends._registry import BACKENDS
 from scrimp.translation.config._config import TrainConfig
-from scrimp.translation.config._config_file import HUGGING_FACE
+from scrimp.translation.config._config_file import HUGGING_FACE, NATIVE
+from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.inference._lines import LineTranslator
 from scrimp.translation.preprocess._texts import Texts
 from scrimp.translation.run._folder import RunFolder
 from scrimp.translation.run._reporting import write_report
 from scrimp.translation.training._data_loader import DataLoader
 from scrimp.translation.training._loop import Event, Loop, deferred_interrupts
-from scrimp.translation.training._opening import Found, broadcast_opening
+from scrimp.translation.training._opening import Found, Opening, broadcast_opening
 from scrimp.translation.training._result import TrainResult
 from scrimp.translation.training._validation import Validation
 
@@ -34,7 +36,8 @@ def plan_session(config: TrainConfig, found: Found) -> dict[str, Any]:
     with _working(config) as (device, ranks):
         opening = broadcast_opening(config, found, ranks)
         planner = BACKENDS[opening.backend].load().planner
-        return planner(opening.run, opening.inputs, device, ranks, for_later=True).summary()
+        run = _with_kernels(opening, device, ranks)
+        return planner(run, opening.inputs, device, ranks, for_later=True).summary()
 
 
 def run_session(
@@ -43,8 +46,9 @@ def run_session(
     """Check that the run fits, build its data loader and model, and train to a limit."""
     with _working(config) as (device, ranks):
         opening = broadcast_opening(config, found, ranks)
-        run, config = opening.run, opening.run.config
+        run, config = _with_kernels(opening, device, ranks), opening.run.config
         inputs, progress = opening.inputs, opening.progress
+        progress.kernels = run.kernels
         make_planner = BACKENDS[opening.backend].load().planner
         planner = make_planner(run, inputs, device, ranks, progress.runtime_bytes)
         with ranks.together():
@@ -106,6 +110,21 @@ def run_session(
     peak, budget = device.peak_bytes(), memory.budget_bytes
     best, before = progress.best, progress.start
     return TrainResult(folder.path, progress.step, limit, best, peak, budget, before)
+
+
+def _with_kernels(opening: Opening, device: Device, ranks: Ranks) -> ResolvedRun:
+    """Choose the kernels that a run began with, or else the fastest that all ranks have."""
+    if opening.backend != NATIVE:
+        return opening.run
+    first, *others = ranks.gather(usable_kernels(device.torch))
+    usable = [name for name in first if all(name in other for other in others)]
+    wanted = opening.progress.kernels if opening.progress.step else usable[0]
+    if wanted not in usable and ranks.is_rank_zero:
+        _log.warning(
+            f"The run began with the {wanted} kernels, which cannot run here. It goes on with the "
+            f"{usable[0]} kernels, whose results differ by rounding."
+        )
+    return replace(opening.run, kernels=wanted if wanted in usable else usable[0])
 
 
 @contextmanager

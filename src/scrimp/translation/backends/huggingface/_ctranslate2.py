@@ -66,7 +66,7 @@ def export_ctranslate2(
         stacks = zip(kinds, (network.encoder, network.decoder), strict=True)
         activation = specs.Activation[_ACTIVATIONS[activation]]
         theirs = specs.TransformerSpec(*(filler.stack(*each, activation) for each in stacks))
-        filler.matrix(theirs.decoder.projection, network.head)
+        filler.matrix(theirs.decoder.projection, network.head_weight)
         bias = (
             np.zeros(len(network.head), np.float32)
             if network.head_bias is None

@@ -18,6 +18,7 @@ from torch import Tensor
 from scrimp.memory._devices import Device, upload
 from scrimp.memory._sizes import MIB
 from scrimp.ops._geometry import spans
+from scrimp.ops._matrix import Matrix
 from scrimp.text._tokenizer import Ids
 from scrimp.train_step.offloading._stream import Stream
 from scrimp.train_step.probing._pressure import GrowthCheck
@@ -218,7 +219,9 @@ class Decoding:
     def _classify(self, x: Tensor) -> Tensor:
         network, stream, logits = self._network, self._stream, self._logits[: len(x)]
         x, head = x * network.output_scale, network.head
-        if stream and id(head) in stream.data and stream.store.holds(stream.data[id(head)]):
+        if isinstance(head, Matrix):
+            head(x, logits)
+        elif stream and id(head) in stream.data and stream.store.holds(stream.data[id(head)]):
             for rows, values in stream.row_slices(head):
                 torch.mm(x, values.T, out=logits[:, rows])
         else:

@@ -11,6 +11,7 @@ from scrimp.memory._devices import Device
 from scrimp.memory._sizes import MIB, Size, budget_bytes, budget_too_small
 from scrimp.memory._torch_build import build_advice, exit_bytes
 from scrimp.memory.storage._store import Store
+from scrimp.ops._quantising import Precision
 from scrimp.planner._estimates import stable_estimate
 from scrimp.search._beam_search import Scored
 from scrimp.search._settings import SearchSettings
@@ -19,6 +20,7 @@ from scrimp.text._tokenizer import Ids
 from scrimp.train_step.offloading._offloader import Offloader, offloadable
 from scrimp.train_step.saving._pretrained import move_resident
 from scrimp.translation.backends._protocols import MemoryReport
+from scrimp.translation.backends.huggingface._converting import ConvertedLinear, convert
 from scrimp.translation.backends.huggingface._layers import Network
 from scrimp.translation.backends.huggingface._model import (
     loaded,
@@ -56,7 +58,9 @@ class PretrainedInference(SavedModel):
         memory: Size | None,
         settings: SearchSettings,
         text_bytes: int,
+        precision: Precision = "fp32",
     ) -> None:
+        self._precision = precision
         self.device, self._budget = device, budget_bytes(memory, device.available_bytes)
         super().__init__(run, folder)
         statistics = folder.text_statistics() if self.is_run else (_UNKNOWN_RATIO, False)
@@ -72,8 +76,11 @@ class PretrainedInference(SavedModel):
 
         model = loaded(self.source, scratch)
         move_resident(model, device.torch)
-        self._offloader, self._network = Offloader(model, Store(device, None)), Network.of(model)
+        self._offloader = Offloader(model, Store(device, None))
         self._offloader.begin()
+        convert(model, precision, self._offloader.store)
+        self._offloader.begin()
+        self._network = Network.of(model)
         # The decoder's weights are read at every step, so they are the first to be kept.
         early = {*self._network.decoder.module.parameters(), self._network.head}
         weights = sorted(self._offloader.weights(), key=lambda weight: weight not in early)
@@ -82,7 +89,9 @@ class PretrainedInference(SavedModel):
             w.nbytes for w in model.parameters() if w not in self._in_files
         )
         self._streamed_bytes = sum(weight.nbytes for weight in self._in_files)
-        self._parts["weights"] += sum(buffer.nbytes for buffer in model.buffers())
+        self._parts["weights"] += self._converted_bytes + sum(
+            buffer.nbytes for buffer in model.buffers()
+        )
         self._kept: set[torch.Tensor] = set()
         self.make_room(settings, text_bytes)
         if (
@@ -134,11 +143,16 @@ class PretrainedInference(SavedModel):
         parts = self._parts | {"workspace": self._search_bytes}
         parts["weights"] += sum(weight.nbytes for weight in self._kept)
         count = sum(weight.numel() for weight in self._offloader.module.parameters())
+        converted = (m for m in self._offloader.module.modules() if isinstance(m, ConvertedLinear))
+        count += sum(each.in_features * each.out_features for each in converted)
         both = {name: [nbytes, nbytes] for name, nbytes in parts.items()}
         streams = len(self._kept) < len(self._in_files)
-        return MemoryReport(self._budget, sum(parts.values()), both, count, "fp32", streams)
+        return MemoryReport(
+            self._budget, sum(parts.values()), both, count, self._precision, streams
+        )
 
     def _measure(self, model: torch.nn.Module) -> None:
+        self._converted_bytes = convert(model, self._precision, None)
         device, self._network = self.device, Network.of(model)
         self._streamed_bytes = sum(w.nbytes for w in offloadable(model)) * self._can_stream
         tensors = (*model.parameters(), *model.buffers())
@@ -148,7 +162,9 @@ class PretrainedInference(SavedModel):
         )
         self._parts = {
             "runtime": runtime + device.profile.first_use_bytes // 2,
-            "weights": sum(tensor.nbytes for tensor in tensors) - self._streamed_bytes,
+            "weights": sum(tensor.nbytes for tensor in tensors)
+            + self._converted_bytes
+            - self._streamed_bytes,
             "temporaries": device.profile.reserve_bytes,
         }
         is_counted = device.is_host and self.tokenizer_peak
@@ -162,7 +178,10 @@ class PretrainedInference(SavedModel):
         fixed = sum(self._parts.values()) + (text_bytes + exit_bytes()) * device.is_host
         least = least_room(self._network, device, self.limits, self.tokenizer.prefix, beam)
         # A file that has to be read whole is there beside the weights that are made from it.
-        loading = self._loading_bytes and self._parts["runtime"] + self._loading_bytes + 4 * _STEP
+        loading = (
+            self._loading_bytes
+            and self._parts["runtime"] + self._loading_bytes + self._converted_bytes + 4 * _STEP
+        )
         if (minimum := max(fixed + least, loading, self._earlier_peak)) > self._budget:
             flags = "--n-best or --beam" if settings.n_best > 1 else "--beam"
             hints = [f"A smaller {flags} needs less."] * (beam > 1)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from scrimp.ops._matrix import Matrix
+
 Module = Any
 
 
@@ -73,10 +75,16 @@ class Stack(NamedTuple):
 class Network(NamedTuple):
     encoder: Stack
     decoder: Stack
-    head: Tensor
+    head: Tensor | Matrix
     head_bias: Tensor | None
     output_scale: float
     pad: int
+
+    @property
+    def head_weight(self) -> Tensor:
+        """The head of a model that has not been converted."""
+        assert isinstance(self.head, Tensor)
+        return self.head
 
     @staticmethod
     def of(model: Any) -> "Network":

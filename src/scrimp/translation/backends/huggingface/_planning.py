@@ -182,7 +182,7 @@ class PretrainedPlanner:
         if config.lora:
             add_lora(model, config.lora, config.seed % 2**62)
             network = Network.of(model)
-            for table in network.encoder.embedding, network.decoder.embedding, network.head:
+            for table in network.encoder.embedding, network.decoder.embedding, network.head_weight:
                 table.requires_grad_(bool(config.add_language))
         return model
 

@@ -72,7 +72,7 @@ class Start:
         tables = {
             network.encoder.embedding: source,
             network.decoder.embedding: target,
-            network.head: target,
+            network.head_weight: target,
         }
         for table, new in tables.items():
             if not new:

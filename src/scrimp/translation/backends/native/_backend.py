@@ -21,6 +21,7 @@ from scrimp.memory._workspace import workspace
 from scrimp.models._architectures import start_decoding
 from scrimp.models._model import Model
 from scrimp.ops._compute import Compute
+from scrimp.ops.compiled._fused import FusedKernels
 from scrimp.planner._plan import Plan
 from scrimp.planner._planner import Limits
 from scrimp.search._beam_search import Scored, beam_search
@@ -45,9 +46,10 @@ class NativeBackend:
         limits: Limits,
         device: Device,
         ranks: Ranks = ALONE,
+        kernels: FusedKernels | None = None,
     ) -> None:
         self.model, self.plan, self.tokenizer, self.limits = model, plan, tokenizer, limits
-        self.device, self.ranks = device, ranks
+        self.device, self.ranks, self._kernels = device, ranks, kernels
         self._used_bytes = 0  # the most that was ever taken from the workspace
         self._toward = cache(model.toward)
         self._own = slice(ranks.rank, None, ranks.size)
@@ -107,6 +109,9 @@ class NativeBackend:
         shares, size = self.ranks.gather(self._run(attempt)), self.ranks.size
         return [shares[index % size][index // size] for index in range(count)]
 
+    def _compute(self, arena: Arena) -> Compute:
+        return Compute(arena, self.model.dtype, self.plan.tiling, self._kernels)
+
     def _run(self, attempt: Callable[[Compute], _Result]) -> _Result:
         """Run `attempt` in the workspace. If an allocation fails, halve it and try again."""
         while True:
@@ -116,7 +121,7 @@ class NativeBackend:
                     # Rows that were sent to another rank cannot be taken back.
                     repeatable = self.ranks.size == 1 or not self.model.weights.shards
                     arena = Arena(scratch)
-                    result = attempt(Compute(arena, self.model.dtype, self.plan.tiling))
+                    result = attempt(self._compute(arena))
                 self._used_bytes = max(self._used_bytes, arena.peak_bytes)
                 self.model.weights.serve()
                 return result

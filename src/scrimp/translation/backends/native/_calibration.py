@@ -17,11 +17,15 @@ from scrimp.memory._torch_build import exit_bytes
 from scrimp.memory._workspace import workspace
 from scrimp.models._architectures import build_model, start_decoding
 from scrimp.models._spec import Spec
+from scrimp.models.transformer._compiled_search import CompiledFootprint, CompiledTransformer
+from scrimp.models.transformer._spec import TransformerSpec
 from scrimp.ops._compute import Compute
 from scrimp.ops._dropout import KeyedDropout
 from scrimp.ops._gemm import compiles_kernels, gemm
 from scrimp.ops._geometry import Tiling
+from scrimp.ops._quantising import Precision
 from scrimp.ops._top_k import largest
+from scrimp.ops.compiled._fused import FusedKernels
 from scrimp.optim._kinds import Kind
 from scrimp.optim._optimizer import Optimizer
 from scrimp.optim._rule import FlatParameters
@@ -31,6 +35,7 @@ from scrimp.planner._planner import Machine
 from scrimp.search._beam_search import beam_search
 from scrimp.search._settings import SearchSettings
 from scrimp.text._metrics import Metrics
+from scrimp.text._sources import UNNAMED
 from scrimp.translation.config._config import TrainConfig
 from scrimp.translation.config._resolve import resolve
 
@@ -57,6 +62,7 @@ def calibrate(
     *,
     training: bool,
     for_later: bool = False,
+    kernels: FusedKernels | None = None,
 ) -> Machine:
     """Run the work on a miniature model, and measure the memory that the process then holds.
 
@@ -65,17 +71,42 @@ def calibrate(
     """
     compiles = compiles_kernels(device.torch, dtype)
     miniature = resolve(replace(_MINIATURE, arch=config.arch)).spec(vocab_size=64)
-    _run_miniature(miniature, device, dtype, Tiling((64,) if compiles else ()), training, ranks)
+    tiling = Tiling((64,) if compiles else ())
+    _run_miniature(miniature, device, dtype, tiling, training, ranks, kernels)
     workspace(device.torch).release()
     gc.collect()
-    threads = torch.get_num_threads()
     name = f"{device.torch.type}-{dtype.itemsize * 8}"
     kernel = max(_kernel_bytes(device, dtype), _KERNEL_BYTES) if compiles else 0
     if kernel > _KERNEL_BYTES:
         kernel = stable_estimate(name, kernel, 128 * KIB)
+    name = f"{'train' if training else 'search'}-{config.arch}-{name}{'-fused' * bool(kernels)}"
+    return _measured(name, device, kernel, ranks, earlier_runtime, for_later)
+
+
+def calibrate_compiled_search(device: Device, kernels: str, precision: Precision) -> Machine:
+    """The same for the compiled search, which loads much less of torch."""
+    spec = resolve(_MINIATURE).spec(vocab_size=64)
+    assert isinstance(spec, TransformerSpec)
+    footprint = CompiledFootprint(replace(spec, positions=8), 4, precision=precision)
+    model = CompiledTransformer(footprint, kernels, torch.Tensor.zero_)
+    scratch = torch.empty(MIB, dtype=torch.uint8, device="cpu")
+    model.search([np.ones(2, np.int32)], UNNAMED, [3], SearchSettings(2), 2, [0], scratch)
+    del model, scratch
+    _load_metrics()
+    return _measured(f"compiled-search-{precision}", device, 0, ALONE, None, False)
+
+
+def _measured(
+    name: str,
+    device: Device,
+    kernel: int,
+    ranks: Ranks,
+    earlier_runtime: int | None,
+    for_later: bool,
+) -> Machine:
     device.release_cached()
-    name = f"{'train' if training else 'search'}-{config.arch}-{name}-{threads}"
-    name += "-ranks" if ranks.size > 1 else ""
+    threads = torch.get_num_threads()
+    name += f"-{threads}{'-ranks' * (ranks.size > 1)}"
     step = (8 if device.is_host else 16) * MIB
     held = int(ranks.max(device.held_bytes())[0])
     runtime = ranks.is_rank_zero and stable_estimate(
@@ -86,13 +117,19 @@ def calibrate(
 
 
 def _run_miniature(
-    spec: Spec, device: Device, dtype: torch.dtype, tiling: Tiling, training: bool, ranks: Ranks
+    spec: Spec,
+    device: Device,
+    dtype: torch.dtype,
+    tiling: Tiling,
+    training: bool,
+    ranks: Ranks,
+    kernels: FusedKernels | None,
 ) -> None:
     model = build_model(spec, device.torch, dtype, trainable=training)
     model.initialise(seed=0)
     sentences = [np.arange(length, dtype=np.int32) for length in (3, 17, 20)]
     arena = Arena(torch.empty(2 * MIB, dtype=torch.uint8, device=device.torch))
-    compute = Compute(arena, dtype, tiling)
+    compute = Compute(arena, dtype, tiling, kernels)
     if training:
         batch, micro_batch = Batch(np.arange(3), sentences, sentences), MicroBatch(slice(3), 0, 64)
         dropout = KeyedDropout(0.1, spec.dim, (0,), device.torch)
@@ -106,6 +143,10 @@ def _run_miniature(
     decoder = start_decoding(model, sentences, 2, 4, compute)
     beam_search(decoder, arena, [2, 3, 4], SearchSettings(2), [2], end=2, banned=[0])
     largest(arena.take(2, 256).zero_(), 2)  # the miniature's vocabulary is too small
+    _load_metrics()
+
+
+def _load_metrics() -> None:
     Metrics("en", chrf=False).add("a b c d", "a b c d")
 
 

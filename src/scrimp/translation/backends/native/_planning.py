@@ -16,6 +16,7 @@ from scrimp.memory._offload import OffloadStorage
 from scrimp.memory._sizes import MIB, budget_too_small, where_it_goes
 from scrimp.memory._torch_build import build_advice
 from scrimp.models._architectures import build_model, footprint_of
+from scrimp.ops.compiled._fused import FusedKernels
 from scrimp.planner._plan import Plan
 from scrimp.planner._planner import plan_training
 from scrimp.planner._state import State
@@ -51,8 +52,16 @@ class NativePlanner:
         self.dtype = operand_dtype(config.precision, device, ranks)
         self.offload = OffloadStorage(device, Path(config.out or "."))
         self._run, self._inputs, self._device, self._ranks = run, inputs, device, ranks
+        self._kernels = FusedKernels.named(run.kernels)
         self._machine = calibrate(
-            config, device, self.dtype, ranks, earlier_runtime, training=True, for_later=for_later
+            config,
+            device,
+            self.dtype,
+            ranks,
+            earlier_runtime,
+            training=True,
+            for_later=for_later,
+            kernels=self._kernels,
         )
         self._resuming = earlier_runtime is not None
         self._budget = rank_budget(config.memory, device.available_bytes, on_host=device.is_host)
@@ -70,6 +79,7 @@ class NativePlanner:
             "predicted_peak_bytes": plan.predicted_peak_bytes,
             "parameters": plan.footprint.parameters,
             "precision": precision_name(self.dtype),
+            "kernels": self._run.kernels,
             "streams": plan.offloads,
             "no_streaming": self._obstacle,
             "parts": plan.parts,
@@ -88,7 +98,7 @@ class NativePlanner:
     @cached_property
     def tokenizer(self) -> Vocabulary:
         assert self._inputs.vocabulary is not None  # with no room to learn it, nothing fits
-        return Vocabulary(self._inputs.vocabulary, self._run.config.tokens)
+        return Vocabulary(self._inputs.vocabulary, self._run.config.tokens, self._machine.threads)
 
     def build(self, lexicons: Lexicons, *, resuming: bool) -> NativeTrainer:
         run, where, ranks, tokenizer = self._run, self._device.torch, self._ranks, self.tokenizer
@@ -100,7 +110,9 @@ class NativePlanner:
         model = build_model(spec, where, self.dtype, trainable=True, shards=shards)
         if not resuming:
             start_weights(model, run, tokenizer, lexicons, ranks)
-        trainer = NativeTrainer(model, self.plan, tokenizer, run.limits, self._device, ranks)
+        trainer = NativeTrainer(
+            model, self.plan, tokenizer, run.limits, self._device, ranks, self._kernels
+        )
         with ranks.together():
             trainer.add_optimizer(run.config, self.offload.zeros if self.plan.offloads else None)
         return trainer
@@ -130,7 +142,10 @@ class NativePlanner:
             added = self._device.profile.process_group_bytes
             machine = replace(machine, runtime_bytes=machine.runtime_bytes + added)
         spec = run.spec(vocab_size)
-        footprint, sparse = footprint_of(spec, self.dtype), run.sparse_embeddings(spec)
+        footprint, sparse = (
+            footprint_of(spec, self.dtype, self._kernels),
+            run.sparse_embeddings(spec),
+        )
         dense = tuple(shape for name, shape in spec.shapes.items() if name not in sparse)
         state = State(dense, config.optimizer, ranks, tuple(sparse.values()), bool(config.average))
         obstacle = None

@@ -1,0 +1,89 @@
+"""Translating beside CTranslate2 with the same weights, timed over the whole process.
+
+    python bench/translating.py RUN SOURCE REFERENCE
+
+It takes the first distinct lines of SOURCE. Use an idle machine.
+"""
+
+import argparse
+import sys
+from collections import defaultdict
+from itertools import islice
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import sacrebleu
+import torch
+
+from scrimp.text._reading import read_lines
+
+from peers.results import spread
+from watching import watch
+
+SCRIMP = [sys.executable, "-m", "scrimp"]
+PEER = [sys.executable, Path(__file__).with_name("peers").absolute() / "ctranslate2_search.py"]
+PEERS_TYPE = {"fp32": "float32", "bf16": None, "int8": "int8"}  # it has no bf16 on a CPU
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    for name in ("run", "source", "reference"):
+        parser.add_argument(name, type=lambda text: Path(text).absolute())
+    parser.add_argument("--lines", type=int, default=10_000)
+    parser.add_argument("--beam", type=int, default=5)
+    parser.add_argument("--precisions", nargs="+", default=list(PEERS_TYPE), choices=PEERS_TYPE)
+    parser.add_argument("--memory", default="400MiB")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    sides = (read_lines(path, "utf-8") for path in (args.source, args.reference))
+    pairs = dict(islice(dict(zip(*sides, strict=True)).items(), args.lines))
+
+    commands = {}
+    for precision in args.precisions:
+        flags = "--beam", args.beam, "--memory", args.memory, "--precision", precision
+        files = "--device", "cpu", "--input", "in", "--output", "out"
+        commands["scrimp", precision] = [*SCRIMP, "translate", args.run, *files, *flags]
+        if kind := PEERS_TYPE[precision]:
+            commands["CTranslate2", precision] = [
+                *PEER,
+                kind,
+                "in",
+                "out",
+                args.threads,
+                args.beam,
+                kind,
+            ]
+    rates, peaks, scores = defaultdict(list), defaultdict(int), {}
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        for kind in filter(None, map(PEERS_TYPE.get, args.precisions)):
+            watch([*SCRIMP, "export", args.run, "--out", kind, "--quantization", kind], folder)
+        (folder / "in").write_text("".join(f"{line}\n" for line in pairs))
+        for _ in range(args.rounds):
+            for key, command in commands.items():
+                done = watch(command, folder, args.threads)
+                rates[key].append(len(pairs) / done.seconds)
+                peaks[key] = max(peaks[key], done.peak_bytes)
+                found = (folder / "out").read_text().splitlines()
+                scores[key] = sacrebleu.corpus_bleu(found, [list(pairs.values())]).score
+        (folder / "in").write_text(f"{next(iter(pairs))}\n")
+        firsts = {
+            key: median(watch(command, folder, args.threads).seconds for _ in range(args.rounds))
+            for key, command in commands.items()
+        }
+
+    cpu = torch.cpu.get_capabilities().get("cpu_name")
+    print(f"{len(pairs):,} lines, beam {args.beam}, {args.threads} threads of {cpu}\n")
+    print("| | Lines/s | Against CTranslate2 (range) | BLEU | Peak MiB | One line, s |")
+    print("|---|---|---|---|---|---|")
+    for key, own in rates.items():
+        theirs = key[0] == "scrimp" and rates.get(("CTranslate2", key[1]))
+        ratio = spread(own, theirs, "{:.2f}×") if theirs else ""
+        figures = f"{scores[key]:.2f} | {peaks[key] / 2**20:.0f} | {firsts[key]:.1f}"
+        print(f"| {', '.join(key)} | {median(own):.0f} | {ratio} | {figures} |")
+
+
+if __name__ == "__main__":
+    main()
