@@ -53,6 +53,9 @@ void product(Dense out, Dense a, Dense b, Size rows, Size depth, Size columns) {
   Size row_step = ADDS_TRANSPOSED ? 1 : a.width, step = ADDS_TRANSPOSED ? a.width : 1;
   for (Size row = 0; row < rows; row += TILE) {
     Size column = 0;
+    for (; LANES == 16 && column + 3 * LANES < columns; column += 4 * LANES) {
+      tile<4>(out, row, column, a.data, row_step, step, b, depth, ADDS_TRANSPOSED);
+    }
     for (; column + LANES < columns; column += 2 * LANES) {
       tile<2>(out, row, column, a.data, row_step, step, b, depth, ADDS_TRANSPOSED);
     }
@@ -67,6 +70,13 @@ struct Head {
   Size stride, size;
 
   Head from(Size row) const { return {data + row * stride, stride, size}; }
+
+  // The hardware does not foresee reads that are a whole row apart.
+  void prefetch(Size rows) const {
+    for (Size r = 0; r < std::min(rows, 2 * CHUNK); r++) {
+      for (Size i = 0; i < size; i += 64 / sizeof(T)) __builtin_prefetch(data + r * stride + i, 0, 2);
+    }
+  }
 
   void read(Dense to, Size rows) const {
     for (Size r = 0; r < rows; r++) {
@@ -135,6 +145,11 @@ void one_head(const AttentionCall& call, Size sentence, Size head, float* scratc
   Head<T> v = head_of(call.keys, call.key_stride, first_key, dim);
   bool is_backward = call.queries_grad;
   float scale = 1 / std::sqrt(float(size));
+  q.prefetch(queries), k.prefetch(keys), v.prefetch(keys), mixed.prefetch(queries);
+  if (is_backward) {
+    head_of(call.queries_grad, call.query_stride, first_query).prefetch(queries);
+    for (Size at : {Size(0), dim}) head_of(call.keys_grad, call.key_stride, first_key, at).prefetch(keys);
+  }
 
   Dense chunk = take(CHUNK, padded), other = take(CHUNK, padded), p = take(CHUNK, slots);
   Dense k_transposed = take(padded, slots), by_key = take(slots, padded);

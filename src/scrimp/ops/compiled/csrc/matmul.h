@@ -47,43 +47,43 @@ namespace matmul {
 
 struct Fp32 {
   static constexpr int ROWS = 6;
-  using Sum = Floats;
-  static INLINE void add(Sum& sum, Words x, Words w) { sum += Floats(x) * Floats(w); }
+  static INLINE void add(Floats& sum, Words x, Words w) { sum += Floats(x) * Floats(w); }
 };
 
 struct WidenedBf16 {
   static constexpr int ROWS = 4;
-  using Sum = Floats;
-  static INLINE void add(Sum& sum, Words x, Words w) {
+  static INLINE void add(Floats& sum, Words x, Words w) {
     sum += Floats(x & 0xffff0000) * Floats(w & 0xffff0000);
     sum += Floats(x << 16) * Floats(w << 16);
   }
 };
 
 // Two products are summed in 16 bits. Weights lie within 64 of zero, so that cannot saturate.
+// The lanes of `sum` hold integers.
 struct Int8 {
   static constexpr int ROWS = LANES == 16 ? 6 : 5;
-  using Sum = Ints;
-  static INLINE void add(Sum& sum, Words x, Words w) {
+  static INLINE void add(Floats& sum, Words x, Words w) {
 #ifdef __AVX512F__
-    sum += Ints(_mm512_madd_epi16(_mm512_maddubs_epi16(__m512i(x), __m512i(w)), _mm512_set1_epi16(1)));
+    auto pairs = _mm512_maddubs_epi16(__m512i(x), __m512i(w));
+    Ints fours = Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
 #else
-    sum += Ints(_mm256_madd_epi16(_mm256_maddubs_epi16(__m256i(x), __m256i(w)), _mm256_set1_epi16(1)));
+    auto pairs = _mm256_maddubs_epi16(__m256i(x), __m256i(w));
+    Ints fours = Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 #endif
-    asm("" : "+v"(sum));  // or the compiler puts off the additions, and runs out of registers
+    asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(fours));  // a plain += is put off, and spills
   }
 };
 
 #ifdef __AVX512F__
 // As assembly, these two instructions need no build of their own.
 struct NativeBf16 : Fp32 {
-  static INLINE void add(Sum& sum, Words x, Words w) {
+  static INLINE void add(Floats& sum, Words x, Words w) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
   }
 };
 
 struct Vnni : Int8 {
-  static INLINE void add(Sum& sum, Words x, Words w) {
+  static INLINE void add(Floats& sum, Words x, Words w) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
   }
 };
@@ -101,11 +101,11 @@ struct Tile {
 };
 
 template <class Kind, int ROWS>
-void tile(const Tile& t, Size rows) {
+__attribute__((noinline)) void tile(const Tile& t, Size rows, Floats* out) {
   if constexpr (ROWS > 1) {
-    if (rows < ROWS) return tile<Kind, ROWS - 1>(t, rows);
+    if (rows < ROWS) return tile<Kind, ROWS - 1>(t, rows, out);
   }
-  typename Kind::Sum sums[ROWS][VECTORS] = {};
+  Floats sums[ROWS][VECTORS] = {};
   const Size depth = t.matrix.depth(), stride = t.x.stride, ahead_step = t.ahead_step;
   const float *w = (const float*)t.matrix.panel(t.panel), *x = t.x.data;
   const char* ahead = t.ahead;
@@ -120,29 +120,26 @@ void tile(const Tile& t, Size rows) {
     }
   }
 
-  const Size column = t.panel * PANEL, columns = t.matrix.height - column;
-  const Ending ending = t.ending;
-  float spare[ROWS * PANEL];  // for the last panel, if it is not whole
-  const bool is_whole = columns >= PANEL;
-  float* out = is_whole ? t.out : spare;
-  const Size out_stride = is_whole ? t.out_stride : PANEL;
   UNROLL for (int r = 0; r < ROWS; r++) {
-    UNROLL for (int v = 0; v < VECTORS; v++) {
-      Floats y = __builtin_convertvector(sums[r][v], Floats);
-      if constexpr (std::is_base_of_v<Int8, Kind>) {
-        float lowest = x[r * stride], step = x[r * stride + 1];
-        Size i = column + v * LANES;
-        y = y * step * load(t.matrix.scales + i) + lowest * load(t.matrix.sums + i);
-      }
-      float* to = out + r * out_stride + v * LANES;
-      if (ending == Ending::RELU) y = larger(Floats{}, y);
-      if (ending == Ending::ADD && is_whole) y += load(to);
-      store(to, y);
-    }
+    UNROLL for (int v = 0; v < VECTORS; v++) out[r * VECTORS + v] = sums[r][v];
   }
-  for (Size r = 0; r < ROWS && !is_whole; r++) {
-    float* to = t.out + r * t.out_stride;
-    for (Size i = 0; i < columns; i++) to[i] = spare[r * PANEL + i] + (ending == Ending::ADD ? to[i] : 0);
+}
+
+// Write a tile's sums. This stays apart from `tile`, whose sums would otherwise leave the registers.
+template <bool IS_INT8>
+__attribute__((noinline)) void finish(const Tile& t, Size rows, const Floats* sums) {
+  const Size column = t.panel * PANEL, depth = t.matrix.depth();
+  const Size columns = std::min(PANEL, t.matrix.height - column), stride = t.x.stride, out_stride = t.out_stride;
+  const float *scales = t.matrix.scales + column, *totals = t.matrix.sums + column, *x = t.x.data + depth;
+  const Ending ending = t.ending;
+  float* out = t.out;
+  for (Size r = 0; r < rows; r++, sums += VECTORS, x += stride, out += out_stride) {
+    across(columns, EACH(i, n) {
+      Floats y = sums[i / LANES];
+      if (IS_INT8) y = __builtin_convertvector(Ints(y), Floats) * x[1] * load(scales + i) + x[0] * load(totals + i);
+      if (ending == Ending::RELU) y = larger(Floats{}, y);
+      store(out + i, ending == Ending::ADD ? y + load(out + i, n) : y, n);
+    });
   }
 }
 
@@ -160,7 +157,10 @@ void panels(const Matrix& matrix, Size start, Size stop, Operand x, Size rows, f
         const char* ahead = (const char*)matrix.panel(panel + 1) + i * step * depth;
         float* to = out + row * out_stride + (panel - start) * PANEL;
         Operand own = {x.data + row * x.stride, x.stride};
-        tile<Kind, Kind::ROWS>({matrix, panel, own, to, out_stride, ending, ahead, step}, end - row);
+        Tile t = {matrix, panel, own, to, out_stride, ending, ahead, step};
+        Floats sums[Kind::ROWS * VECTORS];
+        tile<Kind, Kind::ROWS>(t, end - row, sums);
+        finish<std::is_base_of_v<Int8, Kind>>(t, end - row, sums);
       }
     }
   }
