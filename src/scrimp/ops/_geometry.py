@@ -10,7 +10,7 @@ _SHORT = 64  # up to this width, attention's probabilities are cheaper to save t
 UPCAST_ELEMENTS = 2**18  # how much of a bf16 weight gradient is converted to fp32 at once
 DROPOUT_POOL = 2**16  # the number of windows that a dropout mask is chosen from
 _NARROWEST_PADDING = 16  # torch's CPU softmax is five times slower on rows under a SIMD vector
-_VECTOR = 16  # floats in the widest vector of the compiled kernels, and queries in their chunk
+_VECTOR = 16  # floats in the widest vector of the compiled kernels
 _WEIGHT_BLOCK = 4096  # MKL's buffers, and bf16 weight gradients, grow with a matrix's height
 
 
@@ -31,9 +31,8 @@ def keeps_probabilities(queries: int, keys: int) -> bool:
 
 def attention_floats(keys: int, head_size: int, *, backward: bool) -> int:
     """Return the scratch floats in which one thread of the compiled attention works."""
-    slots, padded = round_up(keys, _VECTOR), round_up(head_size, _VECTOR)
-    by_chunk, by_key = (2, 5) if backward else (1, 2)
-    return _VECTOR * (2 * padded + by_chunk * slots) + by_key * slots * padded
+    slots, padded = round_up(keys, 4), round_up(head_size, _VECTOR)
+    return 2 * _VECTOR * padded + (1 + backward) * slots * (_VECTOR + 2 * padded)
 
 
 def row_stride(width: int) -> int:

@@ -27,7 +27,8 @@ struct Matrix {
       if (per_word == 4) {
         for (int shift : {0, 8, 16, 24}) to[i++] = int8_t(*word >> shift) * scales[row];
       } else if (per_word == 2) {
-        for (uint32_t bits : {*word << 16, *word & 0xffff0000}) to[i++] = std::bit_cast<float>(bits);
+        for (uint32_t bits : {*word << 16, *word & 0xffff0000})
+          to[i++] = std::bit_cast<float>(bits);
       } else {
         to[i++] = std::bit_cast<float>(*word);
       }
@@ -112,31 +113,41 @@ __attribute__((noinline)) void tile(const Tile& t, Size rows, Floats* out) {
   _Pragma("GCC unroll 2") for (Size k = 0; k < depth; k++, w += PANEL, x++, ahead += ahead_step) {
     __builtin_prefetch(ahead, 0, 2);
     Words weights[VECTORS];
-    UNROLL for (int v = 0; v < VECTORS; v++) weights[v] = Words(load(w + v * LANES));
-    UNROLL for (int r = 0; r < ROWS; r++) {
+    UNROLL
+    for (int v = 0; v < VECTORS; v++) weights[v] = Words(load(w + v * LANES));
+    UNROLL
+    for (int r = 0; r < ROWS; r++) {
       uint32_t word;
       std::memcpy(&word, x + r * stride, 4);
-      UNROLL for (int v = 0; v < VECTORS; v++) Kind::add(sums[r][v], word + Words{}, weights[v]);
+      UNROLL
+      for (int v = 0; v < VECTORS; v++) Kind::add(sums[r][v], word + Words{}, weights[v]);
     }
   }
 
-  UNROLL for (int r = 0; r < ROWS; r++) {
-    UNROLL for (int v = 0; v < VECTORS; v++) out[r * VECTORS + v] = sums[r][v];
+  UNROLL
+  for (int r = 0; r < ROWS; r++) {
+    UNROLL
+    for (int v = 0; v < VECTORS; v++) out[r * VECTORS + v] = sums[r][v];
   }
 }
 
-// Write a tile's sums. This stays apart from `tile`, whose sums would otherwise leave the registers.
+// Write a tile's sums. This stays apart from `tile`, whose sums would otherwise leave the
+// registers.
 template <bool IS_INT8>
 __attribute__((noinline)) void finish(const Tile& t, Size rows, const Floats* sums) {
   const Size column = t.panel * PANEL, depth = t.matrix.depth();
-  const Size columns = std::min(PANEL, t.matrix.height - column), stride = t.x.stride, out_stride = t.out_stride;
-  const float *scales = t.matrix.scales + column, *totals = t.matrix.sums + column, *x = t.x.data + depth;
+  const Size columns = std::min(PANEL, t.matrix.height - column), stride = t.x.stride,
+             out_stride = t.out_stride;
+  const float *scales = t.matrix.scales + column, *totals = t.matrix.sums + column,
+              *x = t.x.data + depth;
   const Ending ending = t.ending;
   float* out = t.out;
   for (Size r = 0; r < rows; r++, sums += VECTORS, x += stride, out += out_stride) {
     across(columns, EACH(i, n) {
       Floats y = sums[i / LANES];
-      if (IS_INT8) y = __builtin_convertvector(Ints(y), Floats) * x[1] * load(scales + i) + x[0] * load(totals + i);
+      if (IS_INT8)
+        y = __builtin_convertvector(Ints(y), Floats) * x[1] * load(scales + i) +
+            x[0] * load(totals + i);
       if (ending == Ending::RELU) y = larger(Floats{}, y);
       store(out + i, ending == Ending::ADD ? y + load(out + i, n) : y, n);
     });
@@ -171,7 +182,9 @@ inline auto panels_for(const Matrix& matrix) {
   if (matrix.per_word == 4 && __builtin_cpu_supports("avx512vnni")) return panels<Vnni>;
   if (matrix.per_word == 2 && __builtin_cpu_supports("avx512bf16")) return panels<NativeBf16>;
 #endif
-  return matrix.per_word == 1 ? panels<Fp32> : matrix.per_word == 2 ? panels<WidenedBf16> : panels<Int8>;
+  return matrix.per_word == 1   ? panels<Fp32>
+         : matrix.per_word == 2 ? panels<WidenedBf16>
+                                : panels<Int8>;
 }
 
 // Round a row to 256 even steps between its lowest and its highest value.
@@ -182,7 +195,8 @@ inline void quantise(const float* row, Size width, float* to, Size depth) {
     Floats x = first(load(row + i, n), n, row[0]);
     low = smaller(low, x), high = larger(high, x);
   });
-  float lowest = minimum(low), step = std::max(maximum(high) - lowest, 1e-30f) / 255, gain = 1 / step;
+  float lowest = minimum(low), step = std::max(maximum(high) - lowest, 1e-30f) / 255,
+        gain = 1 / step;
   across(width, EACH(i, n) {
     Floats scaled = (load(row + i, n) - lowest) * gain;
     asm("" : "+v"(scaled));  // a fused multiply-add would round otherwise than the fallback does
@@ -198,7 +212,8 @@ inline void quantise(const float* row, Size width, float* to, Size depth) {
 constexpr Size stride_for(Size width) { return round_up(width, 16) + 16; }
 
 // Convert fp32 rows for `matrix`, if it is narrower, into a `buffer` of `stride_for(depth)` a row.
-inline Operand operand_for(const Matrix& matrix, Operand x, Size rows, float* buffer, Size threads) {
+inline Operand operand_for(const Matrix& matrix, Operand x, Size rows, float* buffer,
+                           Size threads) {
   if (matrix.per_word == 1) return x;
   Size width = matrix.width, depth = matrix.depth(), stride = stride_for(depth);
   share(rows > 16 ? threads : 1, rows, [=](Size start, Size stop, Size) {

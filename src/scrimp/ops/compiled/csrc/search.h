@@ -16,10 +16,10 @@ struct SearchCall {
   const int32_t* sources;
   const int64_t *source_starts, *target_starts;  // a target has as many places as its limit
   const uint8_t* banned;                         // for each class
-  int32_t* targets;      // `n_best` for each sentence, to be written; or one to be scored
-  int32_t* lengths;      // (sentences, n_best)
-  float* scores;         // the same, or null if targets are to be scored
-  float* token_scores;   // of each token of the given targets
+  int32_t* targets;       // `n_best` for each sentence, to be written; or one to be scored
+  int32_t* lengths;       // (sentences, n_best)
+  float* scores;          // the same, or null if targets are to be scored
+  float* token_scores;    // of each token of the given targets
   Size workers, threads;  // `threads` is for each worker
   Size rows, capacity;    // the most hypotheses of a worker, and the most rows in its buffers
   char* scratch;
@@ -54,11 +54,15 @@ constexpr Size entry_bytes(const Transformer& model) {
   return sizeof(Entry) + round_up(8 * model.decoder.layers * model.dim, 64);
 }
 
-// Its scratch memory holds the buffers, the cache and the candidates, as `CompiledFootprint` counts.
+// Its scratch memory holds the buffers, the cache and the candidates, as `CompiledFootprint`
+// counts.
 class Worker {
  public:
   Worker(const SearchCall& call, std::atomic<Size>& next, char* scratch)
-      : call(call), next(next), width(call.beam + 1), size(entry_bytes(*call.model)),
+      : call(call),
+        next(next),
+        width(call.beam + 1),
+        size(entry_bytes(*call.model)),
         forward(*call.model, call.capacity, reinterpret_cast<float*>(scratch), call.threads) {
     untouched = scratch + 4 * Forward::floats(*call.model, call.capacity);
     best = reinterpret_cast<Candidate*>(scratch + call.scratch_bytes) - call.rows * width;
@@ -83,7 +87,9 @@ class Worker {
   std::vector<Tally> tallies;
   std::vector<Candidate> ranked;
 
-  Size source_length(Size index) const { return call.source_starts[index + 1] - call.source_starts[index]; }
+  Size source_length(Size index) const {
+    return call.source_starts[index + 1] - call.source_starts[index];
+  }
   Size limit(Size index) const { return call.target_starts[index + 1] - call.target_starts[index]; }
 
   Entry* append(Sentence& sentence, Entry* previous, int32_t token) {
@@ -111,7 +117,8 @@ class Worker {
       sentence.running = {{0, int32_t(call.end), nullptr}};
       unreserved -= need, held++;
       for (Size i = 0; i < length; i++) {
-        sentence.source = append(sentence, sentence.source, call.sources[call.source_starts[index] + i]);
+        sentence.source =
+            append(sentence, sentence.source, call.sources[call.source_starts[index] + i]);
         rows.push_back({sentence.source});
       }
       for (auto row = rows.end() - length; row < rows.end(); row++) row->source = sentence.source;
@@ -128,7 +135,8 @@ class Worker {
     rows.clear(), tallies.clear();
     for (Sentence& sentence : sentences) {
       Tally tally{.may_end = sentence.step > 0};
-      if (!call.scores) tally.target = call.targets[call.target_starts[sentence.index] + sentence.step];
+      if (!call.scores)
+        tally.target = call.targets[call.target_starts[sentence.index] + sentence.step];
       for (const Candidate& each : sentence.running) {
         rows.push_back({append(sentence, each.parent, each.token), sentence.source});
         tallies.push_back(tally);
@@ -154,7 +162,8 @@ class Worker {
     const float most = row_maximum(logits, classes), top = std::max(tally.top, most);
     Floats powers = {};
     across(classes, EACH(i, n) { powers += first(exponential(load(logits + i, n) - top), n, 0); });
-    tally.total = tally.total * exponential(splat(tally.top - top))[0] + sum(powers), tally.top = top;
+    tally.total = tally.total * exponential(splat(tally.top - top))[0] + sum(powers),
+    tally.top = top;
     if (!call.scores) {
       if (Size i = tally.target - first_class; 0 <= i && i < classes) tally.expected = logits[i];
       return;
@@ -163,9 +172,11 @@ class Worker {
     float floor = tally.count == width ? own[width - 1].score : -INFINITY;
     if (most <= floor) return;
     across(classes, EACH(start, n) {
-      for (uint32_t lanes = lanes_above(first(load(logits + start, n), n, -INFINITY), floor); lanes; lanes &= lanes - 1) {
+      for (uint32_t lanes = lanes_above(first(load(logits + start, n), n, -INFINITY), floor); lanes;
+           lanes &= lanes - 1) {
         Size i = start + __builtin_ctz(lanes), token = first_class + i;
-        if (logits[i] <= floor || call.banned[token] || (token == call.end && !tally.may_end)) continue;
+        if (logits[i] <= floor || call.banned[token] || (token == call.end && !tally.may_end))
+          continue;
         Size place = tally.count < width ? tally.count++ : width - 1;
         for (; place && own[place - 1].score < logits[i]; place--) own[place] = own[place - 1];
         own[place] = {logits[i], int32_t(token), rows[row].own};
@@ -177,7 +188,8 @@ class Worker {
   // Score the next token of a given target, and return whether it was the last.
   bool follow(Sentence& sentence, Size row) {
     const Tally& tally = tallies[row];
-    call.token_scores[call.target_starts[sentence.index] + sentence.step - 1] = tally.log_probability(tally.expected);
+    call.token_scores[call.target_starts[sentence.index] + sentence.step - 1] =
+        tally.log_probability(tally.expected);
     sentence.running = {{0, tally.target, rows[row].own}};
     return sentence.step == limit(sentence.index);
   }
@@ -207,7 +219,8 @@ class Worker {
       const Candidate& each = ranked[rank];
       if (each.token != call.end) {
         if (Size(sentence.running.size()) < call.beam) sentence.running.push_back(each);
-      } else if (float score = each.score / length; rank < call.beam && worst < score && score <= sentence.ceiling) {
+      } else if (float score = each.score / length;
+                 rank < call.beam && worst < score && score <= sentence.ceiling) {
         record(sentence, each, score);
       }
     }
@@ -216,7 +229,8 @@ class Worker {
     if (worst < best_running && sentence.step < limit(sentence.index)) return false;
     for (const Candidate& each : sentence.running) {
       float score = each.score / length;
-      if (worst == -INFINITY && (scores[0] == -INFINITY || score <= scores[0])) record(sentence, each, score);
+      if (worst == -INFINITY && (scores[0] == -INFINITY || score <= scores[0]))
+        record(sentence, each, score);
     }
     return true;
   }
@@ -246,7 +260,8 @@ class Worker {
 EXPORT Size beam_search(const SearchCall* call) {
   std::atomic<Size> next = 0;
   share(call->workers, call->workers, [&](Size start, Size stop, Size) {
-    if (start < stop) search::Worker(*call, next, call->scratch + start * call->scratch_bytes).run();
+    if (start < stop)
+      search::Worker(*call, next, call->scratch + start * call->scratch_bytes).run();
   });
   return next;
 }

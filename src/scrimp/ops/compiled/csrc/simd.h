@@ -37,7 +37,8 @@ INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
 
 INLINE Ints lane_numbers() {
   Ints numbers;
-  UNROLL for (int i = 0; i < LANES; i++) numbers[i] = i;
+  UNROLL
+  for (int i = 0; i < LANES; i++) numbers[i] = i;
   return numbers;
 }
 
@@ -94,7 +95,8 @@ INLINE Floats zip(Floats a, Floats b) {
 
 template <class Combine>
 INLINE float reduce(Floats x, Combine combine) {
-  UNROLL for (Size n = LANES; n > 1; n /= 2) x = combine(zip<0>(x, x), zip<1>(x, x));
+  UNROLL
+  for (int n = LANES / 2; n; n /= 2) x = combine(x, __builtin_shuffle(x, lane_numbers() ^ n));
   return x[0];
 }
 
@@ -106,8 +108,10 @@ INLINE float minimum(Floats x) { return reduce(x, smaller); }
 
 // Return the sum of each vector, in that vector's lane. Overwrites the vectors.
 INLINE Floats sums(Floats (&x)[LANES]) {
-  UNROLL for (Size half = LANES / 2; half; half /= 2) {
-    UNROLL for (Size i = 0; i < half; i++) {
+  UNROLL
+  for (Size half = LANES / 2; half; half /= 2) {
+    UNROLL
+    for (Size i = 0; i < half; i++) {
       x[i] = zip<0>(x[i], x[i + half]) + zip<1>(x[i], x[i + half]);
     }
   }
@@ -115,13 +119,16 @@ INLINE Floats sums(Floats (&x)[LANES]) {
 }
 
 INLINE void transpose(Floats (&x)[LANES]) {
-  UNROLL for (Size n = LANES; n > 1; n /= 2) {
+  UNROLL
+  for (Size n = LANES; n > 1; n /= 2) {
     Floats next[LANES];
-    UNROLL for (Size i = 0; i < LANES / 2; i++) {
+    UNROLL
+    for (Size i = 0; i < LANES / 2; i++) {
       next[2 * i] = zip<0>(x[i], x[i + LANES / 2]);
       next[2 * i + 1] = zip<1>(x[i], x[i + LANES / 2]);
     }
-    UNROLL for (Size i = 0; i < LANES; i++) x[i] = next[i];
+    UNROLL
+    for (Size i = 0; i < LANES; i++) x[i] = next[i];
   }
 }
 

@@ -45,7 +45,8 @@ struct Row {
 // Attend to `last` and the entries before it, a vector of them at a time, with a running softmax.
 // Head sizes that are known at compile time are several times faster; SIZE is 0 for any other.
 template <Size SIZE>
-void attend_to_entries(const float* query, Entry* last, Size layer, Size heads, Size dim, float* out) {
+void attend_to_entries(const float* query, Entry* last, Size layer, Size heads, Size dim,
+                       float* out) {
   const Size size = SIZE ? SIZE : dim / heads;
   const float scale = 1 / std::sqrt(float(size));
   float tops[heads], totals[heads];
@@ -56,10 +57,13 @@ void attend_to_entries(const float* query, Entry* last, Size layer, Size heads, 
     for (; last && count < LANES; last = last->previous) keys[count++] = last->keys(layer, dim);
     for (Size head = 0, at = 0; head < heads; head++, at += size) {
       Floats products[LANES];
-      UNROLL for (Size j = 0; j < LANES; j++) {
+      UNROLL
+      for (Size j = 0; j < LANES; j++) {
         products[j] = Floats{};
         if (j >= count) continue;
-        across(size, EACH(i, n) { products[j] += load(query + at + i, n) * load(keys[j] + at + i, n); });
+        across(size, EACH(i, n) {
+          products[j] += load(query + at + i, n) * load(keys[j] + at + i, n);
+        });
       }
       Floats scores = first(sums(products) * scale, count, -INFINITY);
       float top = std::max(tops[head], maximum(scores)), weights[LANES];
@@ -71,12 +75,15 @@ void attend_to_entries(const float* query, Entry* last, Size layer, Size heads, 
       constexpr Size GROUP = SIZE ? SIZE / LANES : 1;  // vectors that are summed side by side
       auto mix = EACH(i, n) {
         Floats mixed[GROUP];
-        UNROLL for (Size v = 0; v < GROUP; v++) mixed[v] = load(out + at + i + v * LANES, n) * fading;
+        UNROLL
+        for (Size v = 0; v < GROUP; v++) mixed[v] = load(out + at + i + v * LANES, n) * fading;
         for (Size j = 0; j < count; j++) {
           const float* values = keys[j] + dim + at + i;
-          UNROLL for (Size v = 0; v < GROUP; v++) mixed[v] += weights[j] * load(values + v * LANES, n);
+          UNROLL
+          for (Size v = 0; v < GROUP; v++) mixed[v] += weights[j] * load(values + v * LANES, n);
         }
-        UNROLL for (Size v = 0; v < GROUP; v++) store(out + at + i + v * LANES, mixed[v] * gain, n);
+        UNROLL
+        for (Size v = 0; v < GROUP; v++) store(out + at + i + v * LANES, mixed[v] * gain, n);
       };
       SIZE ? mix(0, LANES) : across(size, mix);
     }
@@ -89,12 +96,19 @@ class Forward {
   static constexpr Size LOGITS = 512;  // columns at a time, so that they stay in the cache
 
   static Size floats(const Transformer& model, Size capacity) {
-    return capacity * (2 * stride_for(model.dim) + wide_stride(model) + stride_for(widest_input(model) / 2 + 1));
+    return capacity * (2 * stride_for(model.dim) + wide_stride(model) +
+                       stride_for(widest_input(model) / 2 + 1));
   }
 
   Forward(const Transformer& model, Size capacity, float* buffer, Size threads)
-      : model(model), dim(model.dim), threads(threads), narrow(stride_for(dim)), wide(wide_stride(model)),
-        x(buffer), normed(x + capacity * narrow), projected(normed + capacity * narrow),
+      : model(model),
+        dim(model.dim),
+        threads(threads),
+        narrow(stride_for(dim)),
+        wide(wide_stride(model)),
+        x(buffer),
+        normed(x + capacity * narrow),
+        projected(normed + capacity * narrow),
         converted(projected + capacity * wide) {}
 
   // Fill the source tokens' entries with the keys and values that the decoder attends to.
@@ -161,7 +175,8 @@ class Forward {
       const float* position = model.sinusoids + rows[r].own->position * dim;
       float* to = x + r * narrow;
       tower.embedding->read(rows[r].own->token, to);
-      for (Size i = 0; i < dim; i++) to[i] = (to[i] + (tower.tag ? tower.tag[i] : 0)) * gain + position[i];
+      for (Size i = 0; i < dim; i++)
+        to[i] = (to[i] + (tower.tag ? tower.tag[i] : 0)) * gain + position[i];
     });
   }
 
@@ -181,13 +196,19 @@ class Forward {
   }
 
   void keep(const Row* rows, Size count, Size layer, Size column) {
-    each(count, [&](Size r) { std::copy_n(projected + r * wide + column, 2 * dim, rows[r].own->keys(layer, dim)); });
+    each(count, [&](Size r) {
+      std::copy_n(projected + r * wide + column, 2 * dim, rows[r].own->keys(layer, dim));
+    });
   }
 
-  void attend(const Block& block, const Row* rows, Size count, Size layer, Entry* Row::*last) {
+  void attend(const Block& block, const Row* rows, Size count, Size layer, Entry* Row::* last) {
     Size size = dim / model.heads;
-    auto one = size == 64 ? attend_to_entries<64> : size == 32 ? attend_to_entries<32> : attend_to_entries<0>;
-    each(count, [&](Size r) { one(projected + r * wide, rows[r].*last, layer, model.heads, dim, normed + r * narrow); });
+    auto one = size == 64   ? attend_to_entries<64>
+               : size == 32 ? attend_to_entries<32>
+                            : attend_to_entries<0>;
+    each(count, [&](Size r) {
+      one(projected + r * wide, rows[r].*last, layer, model.heads, dim, normed + r * narrow);
+    });
     linear(*block.output, normed, narrow, count, x, narrow, Ending::ADD);
   }
 
