@@ -182,33 +182,24 @@ def test_the_commands_take_a_folder(built, tmp_path, capsys, caplog):
     assert "--prefix" in caplog.text
 
 
+def some_scores(folder, device="cpu", **options):
+    backend = Translator.load(folder, device=device, **options)._backend
+    sources = [np.array([5 + n, 9, 7, backend.tokenizer.end], np.int32) for n in range(4)]
+    with torch.no_grad():
+        return np.array(backend.token_scores(sources, [[6, 8, 11]] * 4, ("en", "fr")))
+
+
 @pytest.mark.parametrize("precision", ["bf16", "int8"])
 def test_a_narrower_precision_stays_close_and_equals_its_fallback(
     built, family, precision, monkeypatch
 ):
-    def scores(**options):
-        backend = Translator.load(built(family), device="cpu", **options)._backend
-        sources = [np.array([5 + n, 9, 7, backend.tokenizer.end], np.int32) for n in range(4)]
-        with torch.no_grad():
-            return np.array(backend.token_scores(sources, [[6, 8, 11]] * 4, ("en", "fr")))
-
-    exact, narrow = scores(), scores(precision=precision)
-    assert 0 < np.abs(narrow - exact).mean() < 0.1 * np.abs(exact).mean()
+    exact, narrow = some_scores(built(family)), some_scores(built(family), precision=precision)
+    assert 0 < (error := np.abs(narrow - exact).mean()) < 0.1 * np.abs(exact).mean()
     monkeypatch.setenv("SCRIMP_KERNELS", "torch")
-    assert (
-        np.median(np.abs(scores(precision=precision) - narrow))
-        < 0.2 * np.abs(narrow - exact).mean()
-    )
+    assert np.median(np.abs(some_scores(built(family), precision=precision) - narrow)) < 0.2 * error
 
 
 @pytest.mark.cuda
 def test_bf16_on_a_card_stays_close(built):
-    found = [
-        Translator.load(built("marian"), device="cuda", precision=each).n_best(
-            SOME[:3], 1, 1, raw=True
-        )
-        for each in ("fp32", "bf16")
-    ]
-    assert [own[0].score for own in found[1]] == pytest.approx(
-        [own[0].score for own in found[0]], abs=0.3
-    )
+    exact, narrow = (some_scores(built("marian"), "cuda", precision=p) for p in ("fp32", "bf16"))
+    assert 0 < np.abs(narrow - exact).mean() < 0.1 * np.abs(exact).mean()

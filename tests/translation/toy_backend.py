@@ -142,7 +142,7 @@ class ToyPlanner:
 
 
 class ToyInference(ToyBackend):
-    def __init__(self, run, folder, device, memory, settings, text_bytes):
+    def __init__(self, run, folder, device, memory, settings, text_bytes, precision):
         super().__init__(run, device)
         self.directions = run.objectives.directions
         self.length_ratio, self.takes_paragraphs = folder.text_statistics()
