@@ -23,6 +23,7 @@ from tests.support import ROOT, losses
         ("v2", "mono", "v.en", "xx"),
         ("v3", "child", "valid.en", "fr"),
         ("v4", "marian", "train.en", "fr"),
+        ("v4", "native", "train.en", "fr"),
     ],
 )
 def test_it_opens_translates_and_resumes(tmp_path, monkeypatch, version, name, text, target):

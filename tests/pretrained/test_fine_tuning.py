@@ -16,6 +16,7 @@ from scrimp.cli import main
 from scrimp.translation.backends.huggingface._planning import PretrainedPlanner
 from scrimp.translation.backends.huggingface._trainer import PretrainedTrainer
 from scrimp.translation.training._train import plan
+from scrimp.translation.training._validation import Validation
 from tests.pretrained.folders import LINES, inputs, write_text
 from tests.pretrained.reference import (
     EN_FR,
@@ -144,6 +145,25 @@ def test_a_resume_gives_the_same_bits_without_its_parent(built, family, tmp_path
     assert losses(broken.out) == losses(whole.out)
     assert losses(broken.out, "validation") == losses(whole.out, "validation")
     torch.testing.assert_close(state_of(broken.out), state_of(whole.out), rtol=0, atol=0)
+
+
+def test_a_lost_file_is_restored_and_a_changed_one_refused(built, family, tmp_path, monkeypatch):
+    scores = iter([1, 3, 2])
+    found = {"loss": 1.0, "directions": {}}
+    monkeypatch.setattr(Validation, "run", lambda *_: found | {"bleu": next(scores)})
+    scrimp.train(config := config_for(built(family), tmp_path, holdout=3, valid_every=2))
+    lost = {
+        p: p.read_bytes()
+        for p in map(config.out.joinpath, ["model.safetensors", "tokenizer_config.json"])
+    }
+    for path in lost:
+        path.unlink()
+    scrimp.train(config)
+    assert {path: path.read_bytes() for path in lost} == lost
+    path.write_bytes(lost[path] + b" ")
+    for use in (lambda: scrimp.train(config), lambda: scrimp.Translator.load(config.out)):
+        with pytest.raises(scrimp.InputError, match=r"tokenizer_config\.json"):
+            use()
 
 
 @pytest.mark.slow

@@ -125,7 +125,7 @@ def test_three_languages_need_columns_or_another_files_languages(tmp_path, name)
     for told in ({"columns": "en,fr"}, {"columns": [3, 2]}, {"valid": ["v.en", "v.fr"]}):
         assert read(tmp_path / name, data, **told) == (("en", "fr"), PAIRS)
     assert list(TextFiles(TrainConfig(train=f"fr,en:{tmp_path / name}")).train) == BACKWARDS
-    with pytest.raises(InputError, match="'en' and 'es'"):
+    with pytest.raises(InputError, match="'es', which"):
         read(tmp_path / name, data, columns="en,es")
 
 
@@ -175,7 +175,7 @@ BROKEN = {
     "wide.tsv": (as_tsv(PAIRS) + "\t" * 20_000, "line 6: .*10,000 columns"),
     "latin.csv": (as_csv(PAIRS).encode("cp1252"), "line 2: .*--encoding"),
     "cut.jsonl": (as_jsonl(PAIRS) + '{"en": "a', "line 6: this is not JSON"),
-    "array.jsonl": (json.dumps([{"en": "a", "fr": "b"}]), "line 1: .*each line"),
+    "array.jsonl": ('{"en": "a", "fr": "b"}\n[{"en": "a"}]', "line 2: .*each line"),
     "deep.jsonl": ("[" * 500_000, "line 1: .*nested"),
     "half.jsonl": ('{"en": "\\ud800", "fr": "b"}', "line 1: .*half a character"),
     "twice.jsonl": ('{"en": "a", "en": "b", "fr": "c"}', "line 1: .*twice"),

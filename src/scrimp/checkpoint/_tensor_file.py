@@ -65,8 +65,8 @@ def write_tensors(
         file.write(b"%08x" % crc)
 
 
-def read_metadata(path: Path) -> dict[str, Any]:
-    """Verify the whole file and return its metadata, which another tool's file may lack."""
+def read_metadata(path: Path, *, verify: bool = True) -> dict[str, Any]:
+    """Return a file's metadata, which another tool's file may lack. `verify` reads all of it."""
     try:
         with path.open("rb") as raw:
             start, stated = raw.read(_CRC_AT), raw.read(len(_NO_CRC))
@@ -74,10 +74,10 @@ def read_metadata(path: Path) -> dict[str, Any]:
             raise ValueError(f"its header is above the limit of {_LARGEST_HEADER >> 20} MiB")
         with safe_open(path, "np") as file:
             metadata = json.loads((file.metadata() or {}).get("scrimp", "{}"))
-        crc = file_crc32(path, start + _NO_CRC)
+        crc = file_crc32(path, start + _NO_CRC) if verify else 0
     except (OSError, SafetensorError, ValueError, RecursionError) as error:
         raise DamagedFile(path, error) from error
-    if start.endswith(_CRC_PREFIX) and stated != b"%08x" % crc:
+    if verify and start.endswith(_CRC_PREFIX) and stated != b"%08x" % crc:
         raise DamagedFile(path, "its checksum does not match")
     return dict(metadata) if isinstance(metadata, dict) else {}
 

@@ -13,6 +13,7 @@ from scrimp import __version__
 from scrimp.cli import _demo, _tables
 from scrimp.cli._console import say
 from scrimp.cli._flags import Columns, ConfigFile, FileList, with_training_flags
+from scrimp.cli._output import Output
 from scrimp.cli._progress import TrainingDisplay
 from scrimp.distributed._launch import launch
 from scrimp.errors import InputError
@@ -72,6 +73,9 @@ _Memory = Annotated[
 _Device = Annotated[str, Parameter(help="auto, cpu, cuda or cuda:N.")]
 _Threads = Annotated[int | None, Parameter(help="CPU threads. By default PyTorch's.")]
 _Encoding = Annotated[str, Parameter(help="Encoding of input with no byte order mark.")]
+_Header = Annotated[
+    bool | None, Parameter(help="Whether a table's first row names its columns. By default judged.")
+]
 _From = Annotated[str | None, Parameter(name="--from", help="The input's language.")]
 _To = Annotated[str | None, Parameter(name="--to", help="The output's language.")]
 _Json = Annotated[bool, Parameter(help="Print one JSON object.", negative=())]
@@ -149,13 +153,16 @@ def translate(
     columns: Annotated[
         str | None, Parameter(help="The column to translate, and then any column to fill.")
     ] = None,
+    header: _Header = None,
 ) -> None:
     """Translate lines of text, or subtitles, a message catalogue or a table."""
     check_setting("encoding", encoding)
     search = SearchSettings(beam, length_penalty, 1 if n_best is None else n_best)
-    reading = Reading(encoding, column_names(columns, (0, 1, 2)), 1 if raw else RULES)
-    if columns and not input:
-        raise InputError("--columns is for a tabular file, so it needs --input FILE.")
+    reading = Reading(encoding, column_names(columns, (0, 1, 2)), 1 if raw else RULES, header)
+    if (columns or header) and not input:
+        name = "--columns" if columns else "--header"
+        raise InputError(f"{name} is for a tabular file, so it needs --input FILE.")
+    destination = Output(output, [input, *filter(None, [glossary])], run)
     from scrimp.text.documents.formats._choosing import opener_for
 
     opener = opener_for(input, output, reading) if input and not raw else None
@@ -163,7 +170,7 @@ def translate(
         raise InputError(f"{input} comes back as a file, which has no place for --n-best. Drop it.")
     is_whole = input and (opener or is_read_whole(input))
     held = (parsed_bytes if is_whole else reader_bytes)(input) if input else 0
-    from scrimp.cli._translating import Translating, opened_output
+    from scrimp.cli._translating import Translating
     from scrimp.translation.inference._translator import direction_of, options_of
 
     translator = _load(
@@ -172,7 +179,7 @@ def translate(
     direction = direction_of(translator, source, target, ("--from", "--to"))
     options = options_of(translator, direction, split, raw, glossary, encoding)
     work = Translating(translator, direction, search, options)
-    with opened_output(output) as file:
+    with destination.opened() as file:
         if opener and input:
             work.document(opener(input, reading, direction), input, file)
         else:
@@ -202,11 +209,13 @@ def score(
     threads: _Threads = None,
     encoding: _Encoding = "utf-8",
     columns: Annotated[Columns, Parameter(help="The source and reference columns.")] = None,
+    header: _Header = None,
     json: _Json = False,
 ) -> None:
     """Translate a test set and print its BLEU and chrF."""
     check_setting("encoding", encoding)
-    search, reading = SearchSettings(beam, length_penalty), Reading(encoding, column_names(columns))
+    search = SearchSettings(beam, length_penalty)
+    reading = Reading(encoding, column_names(columns), header=header)
     from scrimp.cli._translating import Reviews
     from scrimp.translation.inference._scoring import TestSet
     from scrimp.translation.inference._translator import options_of

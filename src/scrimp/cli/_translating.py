@@ -1,11 +1,10 @@
-"""What `scrimp translate` reads and writes, and its list of the lines that need a person's eye."""
+"""The work of `scrimp translate`, and its list of the lines that need a person's eye."""
 
 import json
 import sys
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
@@ -19,8 +18,8 @@ from scrimp.text._sources import Direction, Reading, input_blocks
 from scrimp.text.documents.formats._document import Document
 from scrimp.text.tabular._labels import language_of
 from scrimp.translation.inference._faithful import Options, Review
+from scrimp.translation.inference._hypotheses import Hypothesis
 from scrimp.translation.inference._translator import Translator, translate_blocks
-from scrimp.utils._files import replacing
 
 _MOST_LISTED = 10_000  # lines for each reason
 
@@ -46,13 +45,9 @@ class Translating:
             blocks = input_blocks(path, self._direction[0], reading)
         settings = self._direction, self._search, self._options, self.reviews.add
         for block in counting_lines(translate_blocks(self._translator, blocks, *settings)):
-            texts = (
-                json.dumps([h._asdict() for h in found], ensure_ascii=False)
-                if as_json
-                else found[0].text.replace("\n", " ")
-                for found in block
-            )
-            file.write("".join(f"{text}\n" for text in texts).encode())
+            for found in block:
+                texts = _as_json(found) if as_json else [found[0].text.replace("\n", " ")]
+                file.writelines(text.encode() for text in chain(texts, "\n"))
             file.flush()
 
     def document(self, document: Document, path: Path, file: BinaryIO) -> None:
@@ -86,6 +81,14 @@ class Translating:
                 )
 
 
+def _as_json(found: Iterable[Hypothesis]) -> Iterator[str]:
+    """Yield a JSON list a hypothesis at a time, since a long line's need not all fit at once."""
+    for rank, each in enumerate(found):
+        yield ", " if rank else "["
+        yield json.dumps(each._asdict(), ensure_ascii=False)
+    yield "]"
+
+
 class Reviews:
     """The lines to check, by reason."""
 
@@ -107,21 +110,3 @@ class Reviews:
                 f"Check line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}{more}: {reason}.",
                 style="yellow",
             )
-
-
-@contextmanager
-def opened_output(output: Path | None) -> Iterator[BinaryIO]:
-    """Open `output` for writing, or standard output if it is None.
-
-    A file is replaced only at the end, so a failure loses nothing, even if it is also the input.
-    """
-    if output is None:
-        yield sys.stdout.buffer
-    elif output.is_dir() or not output.parent.is_dir():
-        raise InputError(f"Cannot write {output}. Give --output a file in a folder that exists.")
-    elif output.exists() and not output.is_file():  # a device or a pipe
-        with output.open("wb") as file:
-            yield file
-    else:
-        with replacing(output.resolve()) as file:
-            yield file

@@ -154,10 +154,12 @@ class Corpus:
         for start in range(0, len(numbers), step):
             yield self.batch(np.array(numbers[start : start + step])).targets
 
-    def occurrences(self, token: int) -> int:
+    def occurrences(self, tokens: Sequence[int]) -> int:
         with self._ids.open("rb") as file:
             blocks = iter(lambda: file.read(4 * _BLOCK_TOKENS), b"")
-            return sum(int((np.frombuffer(block, np.int32) == token).sum()) for block in blocks)
+            return sum(
+                int(np.isin(np.frombuffer(block, np.int32), tokens).sum()) for block in blocks
+            )
 
     def _manifest(self, origin: str) -> dict[str, object]:
         checksums = [file_crc32(path) for path in (self._ids, self._index)]

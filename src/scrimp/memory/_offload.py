@@ -34,7 +34,7 @@ class OffloadStorage:
     def obstacle(self, nbytes: int, saved_bytes: int) -> str | None:
         """Return the reason why `nbytes` cannot be offloaded, or None if they can.
 
-        A disk must also have room for one save of `saved_bytes`.
+        A disk must also have room for the `saved_bytes` that saves will add.
         """
         if not self._device.is_host:
             place, free = "host memory", _host.available_bytes() - _host.resident_bytes()

@@ -4,6 +4,7 @@ import io
 import zlib
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import sentencepiece
 
@@ -48,11 +49,13 @@ def learning_bytes(sample: Sequence[str], words: Words | None, kind: str, size: 
     return max(counting_bytes(sample), 4 * chars + _TRAINER_BYTES[kind] * distinct)
 
 
-def learn_vocabulary(words: Words, kind: str, size: int) -> bytes:
+def learn_vocabulary(words: Words, kind: str, size: int, *, first_rules: bool = False) -> bytes:
     """Train and serialise a SentencePiece model of `size` tokens, or as many as the words allow."""
     if not words:
         raise InputError("The training files hold only blank lines. Give files with text in them.")
     model = io.BytesIO()
+    # Even a setting that is off is saved in the model, and would change an old run's checksum.
+    spelling: Any = {} if first_rules else {"byte_fallback": bool(_byte_tokens(kind, size))}
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=(f"{word}\t{count}" for word, count in words),
@@ -62,7 +65,7 @@ def learn_vocabulary(words: Words, kind: str, size: int) -> bytes:
             vocab_size=size,
             hard_vocab_limit=False,
             character_coverage=1.0,
-            byte_fallback=bool(_byte_tokens(kind, size)),
+            **spelling,
             normalization_rule_name="identity",  # `clean` normalises; NFKC would alter the output
             num_threads=1,  # unigram scores depend on the number of threads
             minloglevel=2,
@@ -75,15 +78,16 @@ def learn_vocabulary(words: Words, kind: str, size: int) -> bytes:
     return model.getvalue()
 
 
-def count_words(sample: Sequence[str], kind: str, size: int) -> Words:
+def count_words(sample: Sequence[str], kind: str, size: int, *, first_rules: bool = False) -> Words:
     """Return the commonest words of the sample, with their counts.
 
     The trainer needs nothing more, as no subword crosses a space. Training on each word once, with
-    its count, takes a fraction of the memory of whole lines.
+    its count, takes a fraction of the memory of whole lines. `first_rules` is for making an old
+    run's vocabulary again, which has no tokens for bytes or no-break spaces.
     """
     words, characters = Counter[str](), Counter[str]()
     for line in map(clean, sample):
-        runs = [run for run in line.split(None if kind == "word" else " ") if run]
+        runs = [run for run in line.split(None if kind == "word" or first_rules else " ") if run]
         if len(line) > _LONGEST_WORD:
             starts = ((run, start) for run in runs for start in range(0, len(run), _LONGEST_WORD))
             runs = [run[start : start + _LONGEST_WORD] for run, start in starts]
@@ -93,9 +97,8 @@ def count_words(sample: Sequence[str], kind: str, size: int) -> Words:
             characters[character] += count
     if kind != "word":
         # Each character and the space need a token. If there are too many, the rarest are unknown.
-        characters = Counter(
-            dict(characters.most_common(size - _SPECIAL_TOKENS - 1 - _byte_tokens(kind, size)))
-        )
+        reserved = _SPECIAL_TOKENS + 1 + (0 if first_rules else _byte_tokens(kind, size))
+        characters = Counter(dict(characters.most_common(size - reserved)))
 
     kept, room = {}, _distinct_chars(size)
     # Break ties by hash, since the order of arrival would favour the first language.

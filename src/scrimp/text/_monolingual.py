@@ -30,7 +30,7 @@ def by_language(
 
     Exactly two files are taken as `src` and `tgt` if no file of the run names a language.
     """
-    files = list(map(TextFile.named, names))
+    files = [TextFile.named(name, reading.rules) for name in names]
     all_unnamed = len(files) == 2 and not others_named and not any(f.language for f in files)
     groups: dict[str, tuple[TextFile, ...]] = {}
     for index, file in enumerate(files):

@@ -11,6 +11,7 @@ from scrimp.text._sources import (
     FileName,
     Reading,
     TextFile,
+    is_same_code,
     paired_files,
     read_together,
 )
@@ -63,7 +64,11 @@ class ParallelText:
                     f"the model translates {listed(directions)}. Give each source before its "
                     f"target, or state the language, as in {prefix}:{file.path}."
                 )
-            exact = [each for each in fitting if each == (pair[0].language, pair[1].language)]
+            exact = [
+                each
+                for each in fitting
+                if all(map(is_same_code, each, (file.language for file in pair)))
+            ]
             if not exact and len(fitting) > 1 and not set(UNNAMED) >= set(fitting[0]):
                 raise unnamed_language(pair[bool(pair[0].language)])
             direction = (exact or fitting)[0]
@@ -99,7 +104,7 @@ def _misfit(pair: tuple[TextFile, TextFile], direction: Direction) -> tuple[Text
     """Return a file whose language contradicts `direction`, and the expected language, or None."""
     for file, expected, other in zip(pair, direction, direction[::-1], strict=True):
         unnamed = expected in UNNAMED and file.language != other
-        if file.language not in (None, expected) and not unnamed:
+        if file.language and not is_same_code(file.language, expected) and not unnamed:
             return file, expected
     return None
 

@@ -78,6 +78,17 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
     return chain.from_iterable(read_blocks(path, encoding))
 
 
+def first_characters(path: Path, encoding: str) -> str:
+    """Return a file's first two characters that are not spaces, however long its lines are."""
+    found = ""
+    with opened(path) as stream:
+        for text, problem in decode(stream, encoding):
+            found += "".join(text.replace("\ufeff", "").split(maxsplit=2))[:2] + "?" * bool(problem)
+            if len(found) > 1 or problem:
+                break
+    return found[:2]
+
+
 def read_blocks(path: Path, encoding: str) -> Iterator[list[str]]:
     """Yield the lines of a file, which may be compressed, a block at a time."""
     with opened(path) as stream:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from scrimp.errors import InputError
 from scrimp.text._encoding import BLOCK, uncompressed_name
-from scrimp.text._reading import LANGUAGE, read_blocks, read_lines, windows
+from scrimp.text._reading import LANGUAGE, first_characters, read_blocks, read_lines, windows
 from scrimp.text.tabular._file import (
     LATER_SUFFIXES,
     RULES,
@@ -19,6 +19,7 @@ from scrimp.text.tabular._file import (
     has_tabular_suffix,
     is_read_whole,
 )
+from scrimp.text.tabular._rows import cell_of
 
 FileName = str | os.PathLike[str]
 Direction = tuple[str, str]  # the source and target languages
@@ -38,6 +39,13 @@ class Reading:
     encoding: str = "utf-8"
     columns: tuple[str, ...] = ()
     rules: int = RULES
+    header: bool | None = None
+
+    def table(
+        self, path: Path, asked: Sequence[str], languages: Sequence[str], count: int
+    ) -> TabularFile:
+        names = tuple(asked), tuple(languages)
+        return TabularFile(path, self.encoding, *names, count, self.rules, self.header)
 
 
 @dataclass(frozen=True)
@@ -50,22 +58,22 @@ class TextFile:
     side: int = 0  # an index into the columns that are read from the tabular file
 
     @staticmethod
-    def named(name: FileName) -> "TextFile":
+    def named(name: FileName, rules: int = RULES) -> "TextFile":
         """Parse a name, with its language in a prefix (`en:a.txt`) or a suffix (`train.en.gz`)."""
         name = os.fspath(name)
         if name.startswith(_LINES):
             return TextFile(Path(name.removeprefix(_LINES)).expanduser(), None)
         if match := re.fullmatch(f"({LANGUAGE}):(.+)", name):
-            return TextFile(Path(match[2]).expanduser(), match[1])
+            return TextFile(Path(match[2]).expanduser(), in_usual_case(match[1], rules))
         path = Path(name)
         suffix = uncompressed_name(path).suffix[1:]
         known = re.fullmatch(LANGUAGE, suffix) and suffix.lower() not in _NOT_LANGUAGES
-        return TextFile(path, suffix if known else None)
+        return TextFile(path, in_usual_case(suffix, rules) if known else None)
 
     def absolute_name(self) -> str:
         """Return a name that gives the same file and language in any working directory."""
         name = str(self.path.absolute())
-        if self.named(name).language != self.language:
+        if {self.named(name, rules).language for rules in (1, RULES)} != {self.language}:
             return f"{self.language}:{name}" if self.language else _LINES + name
         return as_lines(name)
 
@@ -81,14 +89,23 @@ class TextFile:
         # Two names in --columns are meant for parallel text, so choose by language instead.
         asked = reading.columns if len(reading.columns) == 1 else ()
         languages = (self.language,) if self.language else ()
-        tabular = TabularFile(self.path, reading.encoding, asked, languages, 1, reading.rules)
+        tabular = reading.table(self.path, asked, languages, 1)
         if not asked and tabular.is_plain_text(if_it_can_be=True):
             return self
-        if not tabular.is_structured and not reading.columns:
+        if not tabular.is_structured and not reading.columns and not reading.header:
             if warn:
                 _log.warning(f"{self.path} is read as whole lines. For a column, use --columns.")
             return self
         return replace(self, tabular=tabular)
+
+
+def in_usual_case(language: str, rules: int = RULES) -> str:
+    """Put a code in lower case, apart from any region or script. Rules 1 keep it as it is typed."""
+    return re.sub("^[A-Za-z]+", lambda code: code[0].lower(), language) if rules > 1 else language
+
+
+def is_same_code(first: str | None, second: str | None) -> bool:
+    return (first or "").lower() == (second or "").lower()
 
 
 def as_lines(name: str) -> str:
@@ -123,18 +140,25 @@ def paired_files(
         alone = index == len(names) - 1 and not len(files) % 2
         sides = _tabular_sides(os.fspath(name), reading, tuple(languages), alone=alone)
         if len(files) % 2 and sides and sides[0].path.exists():
+            _refuse_if_empty(files[-1].path, reading)
             raise InputError(
                 f"{files[-1].path} in {flag} has no partner, as {name} holds both sides. "
                 "Give files in pairs, a source and then its target, or tabular files."
             )
-        files += sides if sides and not len(files) % 2 else [TextFile.named(name)]
+        files += sides if sides and not len(files) % 2 else [TextFile.named(name, reading.rules)]
     if len(files) % 2:
+        _refuse_if_empty(files[-1].path, reading)
         raise InputError(
             f"{flag} takes files in pairs, a source and then its target, but {files[-1].path} has "
             "no partner. A file alone must be tabular (TSV, CSV, JSON Lines, XLSX, TMX, PO or "
             "XLIFF) with rows of two columns or more."
         )
     return files
+
+
+def _refuse_if_empty(path: Path, reading: Reading) -> None:
+    if path.is_file() and not first_characters(path, reading.encoding):
+        raise InputError(f"{path} is empty. Give a file with text in it.")
 
 
 def absolute_names(files: Sequence[TextFile]) -> list[str]:
@@ -158,14 +182,15 @@ def _tabular_sides(
     """Return the source and target columns of a tabular file, or [] if `name` is not tabular."""
     languages: Sequence[str | None] = None, None
     if stated := re.fullmatch(f"({LANGUAGE}),({LANGUAGE}):(.+)", name):
-        languages = [None if each in UNNAMED else each for each in stated.group(1, 2)]
+        codes = (in_usual_case(each, reading.rules) for each in stated.group(1, 2))
+        languages = [None if each in UNNAMED else each for each in codes]
         path, hint = Path(stated[3]).expanduser(), tuple(filter(None, languages)) or hint
     else:
         file = TextFile.named(name)
         if file.language or name.startswith(_LINES) or not (alone or has_tabular_suffix(file.path)):
             return []
         path = file.path
-    tabular = TabularFile(path, reading.encoding, reading.columns, hint, 2, reading.rules)
+    tabular = reading.table(path, reading.columns, hint, 2)
     if not stated and path.exists():
         if tabular.is_plain_text(if_it_can_be=not alone):
             return []
@@ -175,8 +200,9 @@ def _tabular_sides(
 
 def input_blocks(path: Path, language: str, reading: Reading) -> Iterator[list[str]]:
     """Return blocks of lines to translate. Lines from a pipe are yielded as they arrive."""
-    if reading.columns and not has_tabular_suffix(path):
-        raise InputError(f"--columns is for a table or a .tmx file, which {path} is not.")
+    if (reading.columns or reading.header) and not has_tabular_suffix(path):
+        name = "--columns" if reading.columns else "--header"
+        raise InputError(f"{name} is for a table or a .tmx file, which {path} is not.")
     if (file := TextFile(path, language).as_one_column(reading)).tabular:
         return (block.sides[0] for block in read_together([file], reading.encoding))
     return read_blocks(path, reading.encoding)
@@ -205,7 +231,7 @@ def _examples(files: Sequence[TextFile], encoding: str) -> Iterator[tuple[int, i
         keys = [tabular.layout().keys[file.side] for file in files]
         for line, chars, cells in tabular.rows():
             if cells or len(keys) == 1:  # skip a blank row, unless reading a single column
-                yield line, chars, [cells.get(key, "") for key in keys]
+                yield line, chars, [cell_of(cells, key) for key in keys]
         return
     lines = zip_longest(*(read_lines(file.path, encoding) for file in files))
     for number, example in enumerate(lines, start=1):

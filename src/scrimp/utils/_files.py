@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,12 +25,20 @@ def writing_to(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Open a temporary file that is synced to disk and replaces `path` when the block ends."""
+def replacing(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
+    """Open a temporary file that is synced to disk and replaces `path` when the block ends.
+
+    It takes the mode of the file that it replaces, or of `like`, and the owner too if it may.
+    """
     partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
     with writing_to(path):
         try:
+            partial.unlink(missing_ok=True)
             with partial.open("wb") as file:
+                with suppress(OSError):
+                    partial.chmod((status := (like or path).stat()).st_mode)
+                    if os.name == "posix":
+                        os.chown(partial, status.st_uid, status.st_gid)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

@@ -7,16 +7,17 @@ from pathlib import Path
 from scrimp.errors import InputError
 from scrimp.text._reading import shortened
 from scrimp.text.tabular._labels import is_about_the_text, language_of, may_be_text, side_of
-from scrimp.text.tabular._rows import Sheet
+from scrimp.text.tabular._rows import JOIN, Sheet
 
 _CREDIT = re.compile(r"\bCC[- ]?(BY|0)|attribution:|tatoeba\.org|^https?://|©", re.IGNORECASE)
 _IDENTIFIER = re.compile(r"[\W\d_]*|[!-~]{0,80}\d[!-~]{0,80}")
 _MOSTLY = 0.9
 _LISTED = 8
+_TASKS, _DETAILS = ("instruction", "instructions"), ("input", "inputs", "context")
 
 
 def choose(
-    path: Path, sheet: Sheet, asked: Sequence[str], languages: Sequence[str], count: int
+    path: Path, sheet: Sheet, asked: Sequence[str], languages: Sequence[str], count: int, rules: int
 ) -> list[str]:
     """Return the keys of the `count` columns to read, the source first.
 
@@ -24,12 +25,14 @@ def choose(
     follows from which columns hold text, and from their names.
     """
     if asked:
-        if len(keys := find_all(sheet, asked[:count])) < count:
-            wanted = " and ".join(map(repr, asked[:count]))
-            raise _unclear(path, sheet, f"--columns asks for {wanted}, which {path} lacks", count)
+        keys = [_asked_for(path, sheet, name, count) for name in asked[:count]]
+        if len(set(keys)) < count:
+            raise _unclear(path, sheet, f"--columns asks for one column of {path} twice", count)
         return keys
     if len(keys := find_all(sheet, languages)) == count:
         return keys
+    if rules > 1:
+        _refuse_instructions(path, sheet, count)
     texts, labels = text_columns(sheet), sheet.labels
     sides = [[key for key in texts if side_of(labels[key]) == side] for side in (0, 1)]
     by_role = [keys[0] for keys in sides if len(keys) == 1]
@@ -75,6 +78,37 @@ def text_columns(sheet: Sheet) -> list[str]:
 def find_all(sheet: Sheet, names: Sequence[str]) -> list[str]:
     """Return the distinct keys of the columns that `names` identify, skipping unmatched names."""
     return list(dict.fromkeys(filter(None, (_find(sheet, name) for name in names))))
+
+
+def _asked_for(path: Path, sheet: Sheet, name: str, count: int) -> str:
+    """Return the key of a column that `--columns` names, or of several that it joins with +."""
+    if key := _find(sheet, name):
+        return key
+    if "+" in name:
+        return JOIN.join(_asked_for(path, sheet, part.strip(), count) for part in name.split("+"))
+    language = language_of(name)
+    alike = [x for x in sheet.labels.values() if language and language_of(x) == language]
+    if len(alike) > 1:
+        # TMX's tags are kept in lower case.
+        names = (
+            re.sub("-[a-z]{2}$", lambda m: m[0].upper(), shortened(x)) for x in alike[:_LISTED]
+        )
+        problem = f"--columns asks for {name!r}, which in {path} could be {' or '.join(names)}"
+        raise _unclear(path, sheet, problem, count)
+    raise _unclear(path, sheet, f"--columns asks for {name!r}, which {path} lacks", count)
+
+
+def _refuse_instructions(path: Path, sheet: Sheet, count: int) -> None:
+    """In data for instruction tuning, a source has two parts, and either alone would lose text."""
+    named = {label.lower(): label for label in sheet.labels.values()}
+    task, detail = (next(filter(None, map(named.get, each)), None) for each in (_TASKS, _DETAILS))
+    if task and detail:
+        targets = [label for label in named.values() if side_of(label) == 1] or ["TARGET"]
+        columns = ",".join([f"{task}+{detail}", shortened(targets[0])][:count])
+        raise InputError(
+            f"{path} has both {task!r} and {detail!r}, so it is not clear what the source is. Name "
+            f"it with --columns, which can join the two: --columns {columns}."
+        )
 
 
 def _find(sheet: Sheet, name: str) -> str | None:

@@ -8,21 +8,21 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from scrimp.text._encoding import uncompressed_name
-from scrimp.text._reading import LANGUAGE, read_lines, require_regular, shortened
+from scrimp.text._reading import LANGUAGE, first_characters, require_regular, shortened
 from scrimp.text.tabular._catalogues import read_po, read_xliff
 from scrimp.text.tabular._columns import choose, find_all, text_columns
 from scrimp.text.tabular._delimited import Form, form_of, read_delimited
-from scrimp.text.tabular._json_lines import read_json_lines
+from scrimp.text.tabular._json_lines import read_json_array, read_json_lines
 from scrimp.text.tabular._labels import language_of
 from scrimp.text.tabular._languages import CODES
-from scrimp.text.tabular._rows import Row, Sheet
+from scrimp.text.tabular._rows import JOIN, Row, Sheet
 from scrimp.text.tabular._tmx import read_tmx
 
 _STRUCTURED: dict[str, Callable[[Path, str], Sheet]] = {".tmx": read_tmx}
 _STRUCTURED |= dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json_lines)
 _STRUCTURED |= {".po": read_po, ".pot": read_po, ".xlf": read_xliff, ".xliff": read_xliff}
 _DELIMITED = (".tsv", ".tab", ".csv", ".xlsx")
-# Rules 1 drop TMX's inline codes, and take these files for plain text.
+# docs/run-folder.md lists what rules 1 read otherwise. They take these files for plain text.
 RULES, LATER_SUFFIXES = 2, (".po", ".pot", ".xlf", ".xliff", ".xlsx")
 _PAIR_IN_NAME = re.compile(r"(?:^|[._])([a-z]{2})-([a-z]{2})\.")  # as in news.de-en.tsv
 
@@ -56,11 +56,22 @@ class TabularFile:
     languages: tuple[str, ...]  # columns in these languages are preferred if `asked` is empty
     count: int = 2  # the number of columns to read
     rules: int = RULES
+    header: bool | None = None  # whether a delimited file has one, if the user has said
 
     @property
     def is_structured(self) -> bool:
         """Whether the suffix means a format whose raw lines cannot be sentences."""
         return _suffix(self.path) in (*_STRUCTURED, ".xlsx")
+
+    @property
+    def is_json_array(self) -> bool:
+        """Whether the file is one array of rows. Arrays of arrays can be JSON Lines too."""
+        if _STRUCTURED.get(_suffix(self.path)) is not read_json_lines:
+            return False
+        start = first_characters(self.path, self.encoding)
+        return start == "[{" or (
+            start in ("[[", "[]") and _suffix(self.path) == ".json" and self.rules > 1
+        )
 
     def is_plain_text(self, *, if_it_can_be: bool) -> bool:
         """Return whether the file has one sentence a line, whatever its suffix.
@@ -70,6 +81,8 @@ class TabularFile:
         if self.is_structured:
             is_json = _suffix(self.path) == ".json"
             return if_it_can_be and is_json and not _cached(self, _opens_as_json)
+        if self.header:
+            return False
         form = self.form()
         return form.width < 2 or (if_it_can_be and form.may_be_prose and not self.asked)
 
@@ -88,6 +101,8 @@ class TabularFile:
         """Open the file. A name such as `news.de-en.tsv` labels two unnamed text columns."""
         if _suffix(self.path) == ".tmx":
             return read_tmx(self.path, self.encoding, keeps_codes=self.rules > 1)
+        if self.is_json_array:
+            return read_json_array(self.path, self.encoding)
         if reader := _STRUCTURED.get(_suffix(self.path)):
             return reader(self.path, self.encoding)
         sheet = read_delimited(self.path, self.encoding, self.form())
@@ -121,7 +136,8 @@ def _cached_by_version(
 
 def _form(file: TabularFile) -> Form:
     usual = "," if _suffix(file.path) == ".csv" else "\t"
-    return form_of(file.path, file.encoding, usual, file.asked)
+    names = [part.strip() for name in file.asked for part in name.split("+")]
+    return form_of(file.path, file.encoding, usual, names, file.header, file.rules)
 
 
 def _code_in(label: str) -> str | None:
@@ -132,23 +148,25 @@ def _code_in(label: str) -> str | None:
 
 def _opens_as_json(file: TabularFile) -> bool:
     """Return whether the first non-blank line starts a JSON object or array, or there is none."""
-    lines = map(str.strip, read_lines(file.path, file.encoding))
-    return next(filter(None, lines), "{")[0] in "{["
+    return first_characters(file.path, file.encoding)[:1] in "{["
 
 
 def _layout(file: TabularFile) -> Layout:
     """Choose the columns of a file, and work out their languages."""
     sheet = file.sheet()
-    keys = choose(file.path, sheet, file.asked, file.languages, file.count)
-    labels, numbers = [sheet.labels[key] for key in keys], list(sheet.labels)
+    keys = choose(file.path, sheet, file.asked, file.languages, file.count, file.rules)
+    numbers = {key: f"column {number}" for number, key in enumerate(sheet.labels, start=1)}
+    labels = [sheet.labels.get(key, "") for key in keys]
     languages = [language_of(label) or _code_in(label) for label in labels]
     if keys == find_all(sheet, file.languages):
         languages = list(file.languages)
     elif len(keys) == 2 and languages[0] and languages[0] == languages[1]:  # as pt-BR and pt-PT
         languages = [label if re.fullmatch(LANGUAGE, label) else None for label in labels]
     names = (
-        repr(shortened(label)) if label else f"column {numbers.index(key) + 1}"
-        for key, label in zip(keys, labels, strict=True)
+        " + ".join(
+            repr(shortened(sheet.labels[k])) if sheet.labels[k] else numbers[k] for k in parts
+        )
+        for parts in (key.split(JOIN) for key in keys)
     )
     start = sheet.sample[0].line if sheet.sample else 1
     return Layout(tuple(keys), tuple(languages), f"{' to '.join(names)}, from line {start}")

@@ -1,47 +1,104 @@
-"""Reading JSON Lines. A nested value's column is named by its path, as in `translation.en`."""
+"""Reading JSON Lines or one JSON array. A nested column is named by its path: `translation.en`."""
 
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from scrimp.text._reading import fault, read_lines
+from scrimp.errors import InputError
+from scrimp.text._encoding import decode, opened
+from scrimp.text._reading import LONGEST_LINE, fault, read_lines
 from scrimp.text.tabular._rows import DEEPEST, MOST_COLUMNS, Row, Sheet, keys_in_order, sampled
 
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL and surrogates, which only an escape can produce
 _LONGEST_PATH = 1000
-_ONE_EACH = "Put one object on each line; jq -c '.[]' makes that from an array."
+_ONE_EACH = "Put one object on each line, or make the file one array of objects."
+_TOO_LONG = f"no pair ends within the limit of {LONGEST_LINE:,} characters. Close or shorten it."
+_NOT_SPACE = re.compile(r"[^ \t\r\n]")
+_ITEM = "\0"  # stands for an item among the characters that may come next; no text has it
 
 
 def read_json_lines(path: Path, encoding: str) -> Sheet:
-    sample, rows = sampled(_rows(path, encoding))
+    return _sheet(_lines(path, encoding))
+
+
+def read_json_array(path: Path, encoding: str) -> Sheet:
+    """Open a file that is one array, and hold only a block of its text at a time."""
+    return _sheet(_items(path, encoding))
+
+
+def _sheet(every_row: Iterator[Row]) -> Sheet:
+    sample, rows = sampled(every_row)
     keys = keys_in_order(sample)
     return Sheet({key: "" if key.isdecimal() else key for key in keys}, sample, rows)
 
 
-def _rows(path: Path, encoding: str) -> Iterator[Row]:
-    decoder = json.JSONDecoder(
+def _decoder() -> json.JSONDecoder:
+    return json.JSONDecoder(
         object_pairs_hook=_object, parse_int=str, parse_float=str, parse_constant=lambda _: None
     )
+
+
+def _lines(path: Path, encoding: str) -> Iterator[Row]:
+    decoder = _decoder()
     for number, line in enumerate(read_lines(path, encoding), start=1):
-        if not (line := line.removeprefix("\ufeff").strip()):
-            continue
-        cells: dict[str, str] = {}
-        try:
-            value = decoder.decode(line)
-            if isinstance(value, list) and all(isinstance(item, dict) for item in value):
-                value = None
-            if not isinstance(value, dict | list):
-                raise ValueError(f"this is not one pair. {_ONE_EACH}")
-            _flatten(value, "", cells, DEEPEST)
-        except json.JSONDecodeError as error:
-            reason = f"{error.msg}, column {error.colno}"
-            raise fault(path, number, f"this is not JSON ({reason}). {_ONE_EACH}") from None
-        except RecursionError:
-            raise fault(path, number, f"it is nested over {DEEPEST} deep. Flatten it.") from None
-        except ValueError as error:
-            raise fault(path, number, str(error)) from None
-        yield Row(number, len(line), cells)
+        if line := line.removeprefix("\ufeff").strip():
+            try:
+                yield Row(number, len(line), _cells(decoder.decode(line)))
+            except (ValueError, RecursionError) as error:
+                raise _fault(path, number, error) from None
+
+
+def _items(path: Path, encoding: str) -> Iterator[Row]:
+    """Yield each item of an array. One that does not parse is tried again with more text."""
+    decoder, text, line, allowed = _decoder(), "", 1, "["
+    with opened(path) as stream:
+        for more, problem in decode(stream, encoding):
+            text, at = text + more, 0
+            if problem:
+                raise fault(path, line + text.count("\n"), problem)
+            while found := _NOT_SPACE.search(text, at):
+                line, at = line + text.count("\n", at, found.start()), found.start()
+                if found[0] in allowed:
+                    at, allowed = at + 1, "" if found[0] == "]" else _ITEM + "]" * (found[0] == "[")
+                    continue
+                if _ITEM not in allowed:
+                    raise fault(path, line, f"this is not one JSON array. {_ONE_EACH}")
+                try:
+                    value, end = decoder.raw_decode(text, at)
+                    yield Row(line, end - at, _cells(value))
+                except json.JSONDecodeError as error:
+                    if more and len(text) - at <= LONGEST_LINE:
+                        break
+                    if more and (error.pos > len(text) - 16 or "Unterminated" in error.msg):
+                        raise fault(path, line, _TOO_LONG) from None
+                    raise _fault(path, line + text.count("\n", at, error.pos), error) from None
+                except (ValueError, RecursionError) as error:
+                    raise _fault(path, line, error) from None
+                line, at, allowed = line + text.count("\n", at, end), end, ",]"
+            else:
+                line, at = line + text.count("\n", at), len(text)
+            text = text[at:]
+    if allowed:
+        raise fault(path, line, "the array does not end. Check that the file is complete.")
+
+
+def _cells(value: object) -> dict[str, str]:
+    is_table = isinstance(value, list) and all(isinstance(item, dict) for item in value)
+    if is_table or not isinstance(value, dict | list):
+        raise ValueError(f"this is not one pair. {_ONE_EACH}")
+    _flatten(value, "", cells := dict[str, str](), DEEPEST)
+    return cells
+
+
+def _fault(path: Path, line: int, error: Exception) -> InputError:
+    if isinstance(error, json.JSONDecodeError):
+        return fault(
+            path, line, f"this is not JSON ({error.msg}, column {error.colno}). {_ONE_EACH}"
+        )
+    if isinstance(error, RecursionError):
+        return fault(path, line, f"it is nested over {DEEPEST} deep. Flatten it.")
+    return fault(path, line, str(error))
 
 
 def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:

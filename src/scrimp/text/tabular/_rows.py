@@ -8,6 +8,7 @@ from typing import NamedTuple
 DEEPEST = 64  # levels of nesting
 MOST_COLUMNS = 10_000
 SAMPLE_ROWS, SAMPLE_CHARS = 1000, 2**17  # limits on the sample that a layout is inferred from
+JOIN = "\0"  # between the keys of columns that are read as one
 
 
 class Row(NamedTuple):
@@ -22,6 +23,13 @@ class Sheet(NamedTuple):
     labels: dict[str, str]  # column names by key; "" for an unnamed column
     sample: list[Row]  # the first rows that are not blank
     rows: Iterator[Row]  # all rows, including the sample
+
+
+def cell_of(cells: Mapping[str, str], key: str) -> str:
+    """Return a row's text in one column, or in several with a space between them."""
+    if key in cells or JOIN not in key:
+        return cells.get(key, "")
+    return " ".join(filter(None, map(cells.get, key.split(JOIN))))
 
 
 def sampled(rows: Iterable[Row]) -> tuple[list[Row], Iterator[Row]]:

@@ -74,7 +74,7 @@ def open_model(folder: RunFolder, prefix: str | None = None) -> tuple[ResolvedRu
     A model that is not a run is given the settings of one that would start from it.
     """
     if folder.config.is_file():
-        run, name = folder.read_run(), backend_of(folder)
+        run, name = folder.read_trained_run(), backend_of(folder)
     else:
         Pretrained.find(folder.path)  # so that a wrong name is refused before torch is imported
         run, name = resolve(TrainConfig(init=folder.path)), HUGGING_FACE

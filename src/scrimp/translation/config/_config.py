@@ -88,7 +88,10 @@ class TrainConfig:
     tensorboard: bool = _setting("Files", False, "Also log for TensorBoard, in the run folder.")
     encoding: str = _setting("Files", "utf-8", "Encoding of files with no byte order mark.")
     columns: str | Sequence[str | int] | None = _setting(
-        "Files", None, "The source and target columns of a tabular file, as en,fr or 2,4.")
+        "Files", None, "The source and target columns of a tabular file, as en,fr or 2,4. "
+        "A + joins columns, as in instruction+input,output.")
+    header: bool | None = _setting(
+        "Files", None, "Whether a table's first row names its columns. By default it is judged.")
 
     memory: int | str | None = _setting(
         "Budget", None, "Memory budget, as 512MiB, 2GB or 50%. By default 80% of available memory.")

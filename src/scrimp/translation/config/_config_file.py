@@ -30,7 +30,7 @@ HUGGING_FACE = "huggingface"
 # tomllib takes quadratic time and memory in the number of parts of a dotted key.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
 _NAMES = [setting.name for setting in fields(TrainConfig)]
-_NOT_FOR_PRETRAINED = {*settings_in("Model", "Sharing"), "tokens", "vocab_size"} - {"dropout"}
+NOT_FOR_PRETRAINED = {*settings_in("Model", "Sharing"), "tokens", "vocab_size"} - {"dropout"}
 # A flag also overrides the file's settings that it implies or conflicts with.
 _ALSO_REPLACES = {
     "preset": PRESET_FIELDS,
@@ -102,7 +102,7 @@ def to_toml(config: TrainConfig, files: TextFiles, backend: str = NATIVE) -> str
         lines.append(f'backend = "{backend}"')
     for name in _NAMES:
         value = getattr(config, name)
-        if backend == HUGGING_FACE and name in _NOT_FOR_PRETRAINED:
+        if backend == HUGGING_FACE and name in NOT_FOR_PRETRAINED:
             continue
         if name == "mono":
             value = [file.absolute_name() for file in files.by_setting[name]]

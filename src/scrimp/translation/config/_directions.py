@@ -2,7 +2,7 @@
 
 from scrimp.errors import InputError
 from scrimp.text._parallel import listed
-from scrimp.text._sources import Direction
+from scrimp.text._sources import Direction, is_same_code
 
 
 def pick_direction(
@@ -13,6 +13,9 @@ def pick_direction(
     `names` are the caller's names for those two arguments, for use in error messages.
     """
     fitting = [(a, b) for a, b in known if source in (None, a) and target in (None, b)]
+    fitting = fitting or [
+        (a, b) for a, b in known if is_same_code(source or a, a) and is_same_code(target or b, b)
+    ]
     if len(fitting) == 1:
         return fitting[0]
     offer = f"This model translates {listed(known)}"

@@ -217,7 +217,12 @@ class Objectives:
         """Parse `word` as a route of `length` languages, and check that its text was given."""
         route: Route | None = tuple(word.split("-"))
         if not route or len(route) != length or not all(map(self._languages.__contains__, route)):
-            route = next((r for r in _readings(word, self._languages) if len(r) == length), None)
+            folded = {language.lower(): language for language in self._languages}
+            in_any_case = (
+                tuple(map(folded.__getitem__, r)) for r in _readings(word.lower(), folded)
+            )
+            routes = chain(_readings(word, self._languages), in_any_case)
+            route = next((each for each in routes if len(each) == length), None)
         if route is None or (length == 3 and route[1] in (route[0], route[2])):
             first, second = [*self._languages, "xx"][:2]
             raise InputError(

@@ -12,9 +12,11 @@ class TextFiles:
     """The files of `--train`, `--valid` and `--mono`. Creating it reads tabular files' headers."""
 
     def __init__(self, config: TrainConfig, rules: int = RULES) -> None:
-        self.reading = reading = Reading(config.encoding, column_names(config.columns), rules)
+        self.reading = reading = Reading(
+            config.encoding, column_names(config.columns), rules, config.header
+        )
         # A tabular file is read in the languages of the run's other files, if it has them.
-        held_out = [TextFile.named(file).language or "" for file in config.valid[:2]]
+        held_out = [TextFile.named(file, rules).language or "" for file in config.valid[:2]]
         languages = held_out if len(held_out) == 2 and all(held_out) else []
         self.train = ParallelText.named(config.train, "--train", reading, languages)
         languages = [language for language in self.train.direction() if language not in UNNAMED]
@@ -23,5 +25,5 @@ class TextFiles:
         self.by_setting: dict[str, Sequence[TextFile]] = {
             "train": self.train.files,
             "valid": self.valid.files,
-            "mono": list(map(TextFile.named, config.mono)),
+            "mono": [TextFile.named(name, rules) for name in config.mono],
         }

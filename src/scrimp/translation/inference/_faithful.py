@@ -5,7 +5,7 @@ protected text, which is then put back where the words around it went.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,7 +23,8 @@ from scrimp.text.documents._protected import UNSPACED, WORDS, Span, between, mer
 from scrimp.text.documents._sentences import Sentence, sentences
 from scrimp.translation.backends._protocols import Inference
 from scrimp.translation.inference._aligning import word_losses
-from scrimp.translation.inference._lines import Hypothesis, LineTranslator
+from scrimp.translation.inference._hypotheses import Hypothesis, Joined
+from scrimp.translation.inference._lines import LineTranslator
 
 PLACED = "a placeholder, tag, number or code was put back by alignment, so check its place"
 COPIED = "text with characters that the model lacks was copied as it is"
@@ -87,7 +88,9 @@ class FaithfulTranslator:
         self._direction, self._search, self._options = direction, search, options
         self._truecased = Truecaser(self._tokenizer)
 
-    def __call__(self, lines: list[str], first: int) -> tuple[list[list[Hypothesis]], list[Review]]:
+    def __call__(
+        self, lines: list[str], first: int
+    ) -> tuple[list[Sequence[Hypothesis]], list[Review]]:
         """Return each line's best translations, and those to check, numbered from `first`."""
         lines = [_LINE_ENDS.sub(" ", line.removeprefix("\ufeff")) for line in lines]
         joiners = list(map(_Joiner, lines))
@@ -258,30 +261,18 @@ def _size(text: str) -> int:
 
 
 class _Joiner:
-    """Joins the best translations of a line's sentences, and the second best, and so on."""
+    """Joins the translations of a line's sentences, with the line's own spacing."""
 
     def __init__(self, line: str) -> None:
-        self._line, self._at, self._count, self._last = line, 0, 0, ""
-        self._texts, self._scores = [bytearray()], [0.0]  # by rank
+        self._line, self._at, self._last, self._joined = line, 0, "", Joined()
 
     def add(self, sentence: Sentence, found: list[Hypothesis]) -> None:
-        while len(self._texts) < len(found):
-            self._texts.append(self._texts[-1].copy())
-            self._scores.append(self._scores[-1])
         gap = self._line[self._at : sentence.start]
         # Chinese has no space between sentences, but its translation may need one.
         if not gap and self._at and self._last.isascii() and not self._line[self._at - 1].isascii():
             gap = " "
-        for rank, text in enumerate(self._texts):
-            each = found[min(rank, len(found) - 1)]
-            text.extend((gap + each.text).encode())
-            self._scores[rank] += each.score
+        self._joined.add(found, gap)
         self._at, self._last = sentence.start + len(sentence.text), found[0].text[-1:]
-        self._count += 1
 
-    def joined(self) -> list[Hypothesis]:
-        if not self._line.strip():
-            return [Hypothesis("", 0.0)]
-        rest, count = self._line[self._at :], max(1, self._count)
-        ranks = zip(self._texts, self._scores, strict=True)
-        return [Hypothesis(text.decode() + rest, score / count) for text, score in ranks]
+    def joined(self) -> Sequence[Hypothesis]:
+        return self._joined.finished(self._line[self._at :] if self._line.strip() else "")

@@ -2,32 +2,18 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from statistics import fmean
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Generic, TypeVar
 
 from scrimp.search._settings import GREEDY, SearchSettings
 from scrimp.text._reading import clean, windows
 from scrimp.text._sources import Direction
 from scrimp.text._tokenizer import Ids, sentence
 from scrimp.translation.backends._protocols import Backend
+from scrimp.translation.inference._hypotheses import Hypothesis, Joined
 
 _log = logging.getLogger("scrimp")
 _Backend = TypeVar("_Backend", bound=Backend)
-
-
-class Hypothesis(NamedTuple):
-    """One translation of a line, as a named tuple. `Translator.n_best` returns these.
-
-    Attributes:
-        text: The translation.
-        score: The log-probability divided by the length in tokens to the power `length_penalty`.
-            Higher is better. A line translated in parts gets the mean of its parts' scores, and a
-            blank line gets 0.
-    """
-
-    text: str
-    score: float
 
 
 class LineTranslator(Generic[_Backend]):
@@ -49,9 +35,9 @@ class LineTranslator(Generic[_Backend]):
         direction: Direction,
         search: SearchSettings,
         first_line: int | None = None,
-    ) -> list[list[Hypothesis]]:
+    ) -> list[Sequence[Hypothesis]]:
         """Return each line's best translations. With `first_line`, warn of lines that are split."""
-        found: list[list[list[Hypothesis]]] = [[] for _ in lines]  # by line, then by part
+        found = [Joined() for _ in lines]
         # A very long line fills several windows, so that its tokens are never all held at once.
         weight = 3 * search.n_best
         decode = self.backend.tokenizer.side(direction[1], target=True).decode
@@ -63,8 +49,8 @@ class LineTranslator(Generic[_Backend]):
             results = self.backend.search(sources, direction, steps, search, self._banned)
             for place, scored in sorted(zip(order, results, strict=True)):
                 texts = [Hypothesis(decode(ids), score) for score, ids in scored]
-                found[parts[place][0]].append(texts)
-        return [_joined(parts) if parts else [Hypothesis("", 0.0)] for parts in found]
+                found[parts[place][0]].add(texts)
+        return [each.finished() for each in found]
 
     def warn_of_parts(self, line: int) -> None:
         _log.warning(
@@ -86,11 +72,3 @@ class LineTranslator(Generic[_Backend]):
     def _most_steps(self, source_length: int) -> int:
         expected = max(1.0, self.length_ratio) * source_length
         return min(math.ceil(2 * expected) + 10, self.limits.generated)
-
-
-def _joined(parts: list[list[Hypothesis]]) -> list[Hypothesis]:
-    """Join the best hypotheses of a line's parts, then the second best, and so on."""
-    return [
-        Hypothesis(" ".join(h.text for h in rank if h.text), fmean(h.score for h in rank))
-        for rank in zip(*parts, strict=False)
-    ]

@@ -1,14 +1,14 @@
 """`scrimp.Translator`: translation with a trained run, within a memory budget."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import get_args
 
 from scrimp.errors import InputError
 from scrimp.memory._devices import get_device, working_on
-from scrimp.memory._sizes import MIB, Size
+from scrimp.memory._sizes import Size
 from scrimp.ops._quantising import Precision
 from scrimp.search._settings import SearchSettings
 from scrimp.text._reading import LONGEST_LINE, windows
@@ -17,12 +17,12 @@ from scrimp.text.documents._glossary import Glossary
 from scrimp.translation.backends._registry import open_model
 from scrimp.translation.config._config import check_setting
 from scrimp.translation.inference._faithful import FaithfulTranslator, Options, Review
-from scrimp.translation.inference._lines import Hypothesis, LineTranslator
+from scrimp.translation.inference._hypotheses import Hypothesis
+from scrimp.translation.inference._lines import LineTranslator
 from scrimp.translation.run._folder import RunFolder
 
 Terms = FileName | Mapping[str, str]
 OnReviews = Callable[[Iterable[Review]], None]
-_HYPOTHESIS_BYTES = 16  # for each character of the input
 
 
 class Translator:
@@ -215,7 +215,9 @@ class Translator:
             ScrimpError: The device has less free memory than the search needs.
         """
         search = SearchSettings(beam, length_penalty, n)
-        return list(self._search(lines, search, (source, target), (split, raw, glossary)))
+        return list(
+            map(list, self._search(lines, search, (source, target), (split, raw, glossary)))
+        )
 
     def _search(
         self,
@@ -223,7 +225,7 @@ class Translator:
         search: SearchSettings,
         languages: tuple[str | None, str | None],
         handling: tuple[bool | None, bool, Terms | None],
-    ) -> Iterator[list[Hypothesis]]:
+    ) -> Iterator[Sequence[Hypothesis]]:
         if isinstance(lines, str):
             raise InputError("translate takes a list of lines. Put this string in a list.")
         direction = direction_of(self, *languages, ("source=", "target="))
@@ -241,11 +243,10 @@ class Translator:
         search: SearchSettings,
         options: Options,
         first: int,
-    ) -> tuple[list[list[Hypothesis]], list[Review]]:
+    ) -> tuple[list[Sequence[Hypothesis]], list[Review]]:
         """Translate one window of lines. `first` is the number of its first line."""
         with self._busy, working_on(self._device, self._threads):
-            lists = _HYPOTHESIS_BYTES * (search.n_best - 1) * max(map(len, lines))
-            self._backend.make_room(search, self._held + max(0, lists - MIB))
+            self._backend.make_room(search, self._held)
             with self._device.limited_to(self.budget_bytes):
                 if options.raw:
                     return self._lines.search(lines, direction, search, first), []
@@ -280,7 +281,7 @@ def translate_blocks(
     search: SearchSettings,
     options: Options,
     on_reviews: OnReviews,
-) -> Iterator[list[list[Hypothesis]]]:
+) -> Iterator[list[Sequence[Hypothesis]]]:
     """Translate each block before reading the next, so that output keeps pace with input."""
     first_line = 1
     for block in blocks:

@@ -100,10 +100,15 @@ def examine(run: ResolvedRun, saved_vocab: Path | None = None, *, learn: bool = 
     vectors = vector_file(config)
     vector_marks = [vectors.fingerprint()] if vectors else []
 
-    key = config.tokens, config.vocab_size, *(found.fingerprint for found in surveys)
+    key = (
+        config.tokens,
+        config.vocab_size,
+        run.files.reading.rules,
+        *(found.fingerprint for found in surveys),
+    )
     vocabulary, added = vocabulary or _learned.get(key), [0, 0]
     if learn and surveys and vocabulary is None:
-        vocabulary, added = _learn(config, [x for found in surveys for x in found.sample], start)
+        vocabulary, added = _learn(run, [x for found in surveys for x in found.sample], start)
         if vocabulary:
             _learned.clear()
             _learned[key] = vocabulary
@@ -152,18 +157,19 @@ def _examples(
     ][:_MOST_EXAMPLES]
 
 
-def _learn(config: TrainConfig, sample: list[str], start: int) -> tuple[bytes | None, list[int]]:
+def _learn(run: ResolvedRun, sample: list[str], start: int) -> tuple[bytes | None, list[int]]:
     """Learn the vocabulary if the budget allows.
 
     Return it (or None), and the bytes needed to learn a vocabulary of full and of half size.
     """
+    config, is_old = run.config, run.files.reading.rules < 2
     recipe = config.tokens, config.vocab_size
     can_count = _has_room(config, start + counting_bytes(sample))
-    words = count_words(sample, *recipe) if can_count else None
+    words = count_words(sample, *recipe, first_rules=is_old) if can_count else None
     added = [learning_bytes(sample, words, config.tokens, config.vocab_size // n) for n in (1, 2)]
     if words is None or not _has_room(config, start + added[0]):
         return None, added
-    return learn_vocabulary(words, *recipe), added
+    return learn_vocabulary(words, *recipe, first_rules=is_old), added
 
 
 def _has_room(config: TrainConfig, host_bytes: int) -> bool:

@@ -15,6 +15,7 @@ from scrimp.text._tokenizer import Tokenizer, sides_of
 from scrimp.text.documents._sentences import count_sentences
 from scrimp.translation.config._objectives import Route
 from scrimp.translation.config._resolve import ResolvedRun
+from scrimp.translation.preprocess._auditing import audited
 from scrimp.translation.preprocess._inputs import Inputs
 from scrimp.translation.preprocess._lexicon import match_subwords, subword_counts
 
@@ -44,9 +45,13 @@ class Texts:
         if not inputs.vocabulary:  # the backend has brought a tokenizer of its own
             origin += [config.prefix, *(str(zlib.crc32(f)) for f in tokenizer.files().values())]
         self.corpora: dict[Route, Corpus] = {}
+        validation = self._objectives.validation() if config.valid else {}
         for route in routes:
             stem = folder / ("train" if len(routes) == 1 else "+".join(route))
             text, mark = self._objectives.text(route), json.dumps([*origin, config.max_len, route])
+            if len(route) == 2 and route[::-1] not in self.corpora:
+                direction = route[0], route[1]
+                text = audited(text, direction, validation.get(direction, ()))
             corpus = Corpus.load(stem, mark) or Corpus.build(
                 stem, mark, text, sides_of(tokenizer, route), config.max_len
             )
@@ -61,11 +66,12 @@ class Texts:
     def report_unknown_tokens(self, way_out: str) -> None:
         """Say how much of the text a vocabulary that was made for other text cannot spell."""
         corpora = self.corpora.values()
-        unknown = sum(corpus.occurrences(self._tokenizer.unknown) for corpus in corpora)
+        lacking = [token for token in range(len(self._tokenizer)) if self._tokenizer.lacks([token])]
+        unknown = sum(corpus.occurrences(lacking) for corpus in corpora)
         total = sum(corpus.counts.source_tokens + corpus.counts.target_tokens for corpus in corpora)
         share = f"{unknown:,} of the {total:,} training tokens ({unknown / total:.2%}) are unknown"
         if unknown:
-            _log.warning(f"{share}, as the vocabulary lacks some of the text. {way_out}")
+            _log.warning(f"{share}, as the vocabulary lacks some characters or words. {way_out}")
         else:
             _log.info(f"{share}.")
 

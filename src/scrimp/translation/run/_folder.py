@@ -5,6 +5,8 @@ import logging
 import math
 import os
 import re
+import shutil
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -13,6 +15,7 @@ from typing import Any
 
 from scrimp.checkpoint._tensor_file import DamagedFile, read_metadata
 from scrimp.errors import InputError
+from scrimp.memory._sizes import format_size
 from scrimp.translation.config._config_file import (
     HUGGING_FACE,
     backend_in,
@@ -20,13 +23,16 @@ from scrimp.translation.config._config_file import (
     rules_in,
     to_toml,
 )
+from scrimp.translation.config._recorded import changes, recorded_settings
 from scrimp.translation.config._resolve import ResolvedRun, resolve
 from scrimp.translation.config._text_files import TextFiles
 from scrimp.translation.run._pretrained import SMALL_FILES
-from scrimp.utils._files import PARTIAL_SUFFIX, write_whole, writing_to
+from scrimp.utils._files import PARTIAL_SUFFIX, file_crc32, write_whole, writing_to
 from scrimp.utils._locking import locked
 
 FOREIGN_FILE = "It is not from this run's settings and vocabulary. Restore the folder's own files."
+# Two checkpoints are kept while a third is written, and a model is replaced by a whole new one.
+MOST_CHECKPOINTS, MOST_MODELS = 3, 2
 
 _log = logging.getLogger("scrimp")
 _OURS = re.compile(rb"^format_version = \d+\s*$", re.MULTILINE)
@@ -52,6 +58,7 @@ class Progress:
     runtime_bytes: int | None = None  # so that the same budget gives the same plan again
     kernels: str = "torch"  # which a resume keeps, as others round differently
     fingerprints: dict[str, list[str]] = field(default_factory=dict)  # of the data, by flag
+    made_with: dict[str, Any] = field(default_factory=dict)  # see `made_with`
     lexicons: dict[str, list[list[int]]] = field(default_factory=dict)  # see `_texts.Lexicons`
     # For the report: predicted and measured bytes, and translations by the saved model.
     memory_parts: dict[str, list[int]] = field(default_factory=dict)
@@ -108,6 +115,57 @@ class RunFolder:
         config = config_from(self.config, {})
         return resolve(config, TextFiles(config, self.text_rules()))
 
+    def read_trained_run(self) -> ResolvedRun:
+        """Read the settings. Refuse them or the vocabulary if the weights were made with others."""
+        run, record = self.read_run(), {}
+        with suppress(DamagedFile):  # which is reported when the weights are read
+            record = _record_in(read_metadata(self.model, verify=False))
+        now = recorded_settings(run.config, self.backend_name())
+        if changed := changes(record.get("settings", {}), now):
+            raise InputError(
+                f"{self.config} does not match {self.model.name}, which was made with other "
+                f"settings: {changed}. Put them back, or restore the run's own {self.model.name}."
+            )
+        for name in self.changed_files(record):
+            state = "is not the one" if (self.path / name).exists() else "is missing. It is one"
+            raise InputError(
+                f"{self.path / name} {state} that {self.model.name} was made with. Restore it, or "
+                "remove it and repeat the run's scrimp train command, which tries to."
+            )
+        return run
+
+    def changed_files(self, record: Mapping[str, Any]) -> list[str]:
+        """Return the names of the tokenizer's files that are missing, or not as `record` says."""
+        marks = record.get("files", {})
+        paths = (self.path / name for name in (self.vocab.name, *SMALL_FILES) if name in marks)
+        return [p.name for p in paths if not p.is_file() or file_crc32(p) != marks[p.name]]
+
+    def has_model_of(self, progress: Progress) -> bool:
+        """Return whether the model file is whole, and not known to be another run's."""
+        with suppress(InputError):
+            record = _record_in(self.model_metadata())
+            settings = record.get("settings", {}), progress.made_with["settings"]
+            return not changes(*settings) and not self.changed_files(record)
+        return False
+
+    def whole_checkpoints(self) -> dict[int, Path]:
+        found = {}
+        for path in self._checkpoint_files():
+            with suppress(DamagedFile, KeyError, TypeError):
+                found[read_metadata(path)["progress"]["step"]] = path
+        return found
+
+    def saved_bytes(self) -> int:
+        """Return the disk space that the run's saves already take."""
+        return sum(p.stat().st_size for p in (self.model, *self._checkpoint_files()) if p.exists())
+
+    def warn_if_short_of(self, nbytes: int) -> None:
+        if (free := shutil.disk_usage(self.path).free) < nbytes:
+            _log.warning(
+                f"This run takes up to {format_size(nbytes)} in {self.path}, which has "
+                f"{format_size(free)} free. It will stop at a save that does not fit."
+            )
+
     def backend_name(self) -> str:
         return backend_in(self.config)
 
@@ -115,7 +173,10 @@ class RunFolder:
         """Check the whole model file for damage, and return its metadata."""
         if not self.model.is_file():
             raise InputError(
-                f"{self.model} does not exist yet. Let scrimp train reach its first save."
+                f"{self.model} is missing. Repeat the run's scrimp train command, which tries to "
+                "restore it."
+                if self._checkpoint_files()
+                else f"{self.model} does not exist yet. Let scrimp train reach its first save."
             )
         try:
             return read_metadata(self.model)
@@ -219,6 +280,34 @@ class RunFolder:
                     f"{path} is not from a scrimp run, and training would write there. "
                     "Give another --out, or move it away."
                 )
+
+
+def made_with(run: ResolvedRun, backend: str, files: Mapping[str, bytes]) -> dict[str, Any]:
+    """Return the settings, and the checksums of the tokenizer's files, for a save to record."""
+    # transformers' users edit the settings of `generate`, which do not change what was learned.
+    names = sorted(files.keys() - {"generation_config.json"})
+    marks = {name: zlib.crc32(files[name]) for name in names}
+    return {"settings": recorded_settings(run.config, backend), "files": marks}
+
+
+def is_a_models_file(path: Path, model: Path) -> bool:
+    """Return whether `path`, by any name, belongs to some run or to the model folder `model`."""
+    for name in path.absolute(), path.resolve():
+        for folder in map(RunFolder, name.parents[:2]):
+            own = folder.config, folder.vocab, folder.model, folder.log, folder.report
+            is_own = name in own or name.parent in (folder.checkpoints, folder.corpus)
+            with suppress(OSError):
+                if is_own and folder._is_ours():
+                    return True
+    names = RunFolder(model).config.name, "vocab.model", "log.jsonl", *SMALL_FILES
+    files = *(model / n for n in names), *model.glob("*.safetensors"), *model.glob("pytorch_*.bin")
+    return path.exists() and any(file.exists() and file.samefile(path) for file in files)
+
+
+def _record_in(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    record = metadata.get("made_with")
+    is_usable = isinstance(record, dict) and all(isinstance(v, dict) for v in record.values())
+    return dict(record or {}) if is_usable else {}
 
 
 def _finite(value: object) -> object:

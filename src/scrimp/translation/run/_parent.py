@@ -50,6 +50,8 @@ def parents_settings(
     if not (name := config.init and (resumed.path if resumed else config.init)):
         return {}
     parent = RunFolder(Path(name))
+    if parent.config.is_file() and not resumed:
+        parent.read_trained_run()
     if not is_pretrained(name):
         return recorded | _inherited(config, parent)
     model = Pretrained.find(name)

@@ -1,5 +1,6 @@
 """The training loop: update, validate, save and stop. Saving memory is left to the backend."""
 
+import logging
 import math
 import signal
 import threading
@@ -11,6 +12,7 @@ from statistics import fmean
 from typing import Any
 
 from scrimp.checkpoint._saving import load, save
+from scrimp.errors import InputError
 from scrimp.optim._schedule import Schedule
 from scrimp.optim._skipping import report_skipped
 from scrimp.translation.backends._protocols import Task, Trainable, Update
@@ -20,6 +22,8 @@ from scrimp.translation.training._data_loader import DataLoader
 from scrimp.translation.training._validation import Stop, Validation
 
 Event = dict[str, Any]
+
+_log = logging.getLogger("scrimp")
 
 
 class Loop:
@@ -46,6 +50,8 @@ class Loop:
         self._clock_start = time.monotonic() - progress.seconds
         self._unsaved = False
         if progress.step:
+            if progress.best and progress.best["step"] != progress.step:
+                self._restore_model(progress.best["step"])
             load(folder.last_checkpoint or folder.path, backend.state(), self._ranks, FOREIGN_FILE)
             backend.after_load(progress.optimizer_steps)
             self._publish()  # in case the run was killed between saving checkpoint and model
@@ -150,10 +156,37 @@ class Loop:
         """Save these weights as the run's model, unless earlier ones validated better."""
         step, best = self._progress.step, self._progress.best
         if best is None or best["step"] == step:
-            metadata = {"step": step, "length_ratio": self._loader.length_ratio}
-            metadata |= {"paragraphs": True} if self._loader.has_paragraphs else {}
-            with self._backend.ema_weights():
-                save(self._folder.model, self._backend.weights(), metadata, self._ranks)
+            self._save_model(step)
+
+    def _save_model(self, step: int) -> None:
+        metadata: dict[str, Any] = {"step": step, "length_ratio": self._loader.length_ratio}
+        metadata |= {"paragraphs": True} if self._loader.has_paragraphs else {}
+        metadata["made_with"] = self._progress.made_with
+        with self._backend.ema_weights():
+            save(self._folder.model, self._backend.weights(), metadata, self._ranks)
+
+    def _restore_model(self, best: int) -> None:
+        """If the model of update `best` is lost, save it from a checkpoint or else give it up."""
+        folder, progress, ranks = self._folder, self._progress, self._ranks
+        if ranks.broadcast(ranks.is_rank_zero and folder.has_model_of(progress)):
+            return
+        left = ranks.broadcast(ranks.is_rank_zero and sorted(folder.whole_checkpoints()))
+        lost = f"{folder.model}, the best weights, from update {best}, is missing or damaged"
+        if best in left:
+            load(folder.checkpoint(best), self._backend.state(), ranks, FOREIGN_FILE)
+            self._save_model(best)
+            outcome = "It is restored from that update's checkpoint."
+        elif limit := self._agree(lambda: False)[1]:
+            raise InputError(
+                f"{lost}, and no checkpoint has them. What is left is in {folder.checkpoints}: "
+                f"update {' and '.join(map(str, left))}. Restore the file from a backup, or raise "
+                f"--{limit} to train on from there and keep the best of what follows."
+            )
+        else:
+            progress.best, progress.validations_without_gain = None, 0
+            outcome = "No checkpoint has them, so the run keeps the best from here on."
+        if ranks.is_rank_zero:
+            _log.warning(f"{lost}. {outcome}")
 
     def _record(self, kind: str, **figures: object) -> None:
         """Add memory figures to an event, append it to the log and pass it to `on_event`."""

@@ -5,12 +5,17 @@ A command that resumes a run must have the same settings and data as that run.
 
 from __future__ import annotations
 
+import logging
 import os
+import zlib
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from scrimp.errors import InputError, ScrimpError
 from scrimp.text._sources import absolute_names, under_first_rules
+from scrimp.text._vocabulary import Vocabulary
 from scrimp.text.tabular._file import RULES
 from scrimp.translation.backends._registry import BACKENDS, backend_for, backend_of
 from scrimp.translation.config._config import (
@@ -20,18 +25,19 @@ from scrimp.translation.config._config import (
     flag,
     usual_defaults_in,
 )
+from scrimp.translation.config._recorded import changes, recorded_settings
 from scrimp.translation.config._resolve import ResolvedRun, resolve
 from scrimp.translation.config._text_files import TextFiles
 from scrimp.translation.preprocess._inputs import Inputs, Learning, examine
 from scrimp.translation.run._folder import Progress, RunFolder
 from scrimp.translation.run._parent import parents_settings
+from scrimp.translation.run._pretrained import Pretrained
+from scrimp.utils._files import write_whole
 
 if TYPE_CHECKING:
     from scrimp.distributed._group import Ranks
 
-# Files are compared by their contents, and a preset by the sizes that it stands for.
-_MAY_CHANGE = {*FILE_LISTS, *FILES, "encoding", "columns", "preset", "tensorboard"}
-_MAY_CHANGE |= {s.name for s in fields(TrainConfig) if s.metadata["group"] in ("Budget", "Length")}
+_log = logging.getLogger("scrimp")
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,8 @@ Found = Opening | ScrimpError | None  # rank 0's result or error; None on the ot
 def open_run(config: TrainConfig, folder: RunFolder | None) -> Opening:
     """Check the text, and the saved run in `folder` if there is one, without importing torch."""
     progress = folder.find_progress() if folder else None
+    if folder and progress and not BACKENDS[backend_of(folder)].learns_vocabulary:
+        _restore_tokenizer(config, progress, folder)
     rules, renamed = folder.text_rules() if folder and progress else RULES, dict[str, Any]()
     if rules < 2:
         renamed = {
@@ -75,9 +83,9 @@ def open_run(config: TrainConfig, folder: RunFolder | None) -> Opening:
         backend = backend_for(run.config)
         inputs = examine(run, learn=BACKENDS[backend].learns_vocabulary)
         return Opening(run, backend, inputs, Progress(fingerprints=inputs.fingerprints), decided)
-    _check_same_settings(run.config, folder)
     learn = BACKENDS[backend := backend_of(folder)].learns_vocabulary
-    inputs = examine(run, folder.vocab if learn else None, learn=learn)
+    _check_same_settings(run.config, backend, progress, folder)
+    inputs = examine(run, _saved_vocabulary(run.config, folder) if learn else None, learn=learn)
     _check_same_data(run, inputs, progress, folder)
     return Opening(run, backend, inputs, progress, decided)
 
@@ -122,25 +130,46 @@ def _common_settings(run: ResolvedRun) -> dict[str, str]:
     return common
 
 
-def _check_same_settings(config: TrainConfig, folder: RunFolder) -> None:
-    saved, config = _spelled_out(folder.read_run().config), _spelled_out(config)
-    changed = [
-        f"{flag(name)} was {getattr(saved, name)} and is now {getattr(config, name)}"
-        for name in (setting.name for setting in fields(config))
-        if name not in _MAY_CHANGE and getattr(saved, name) != getattr(config, name)
-    ]
-    if changed:
+def _check_same_settings(
+    config: TrainConfig, backend: str, progress: Progress, folder: RunFolder
+) -> None:
+    """Only a checkpoint from before format 4 has to trust config.toml."""
+    saved = progress.made_with.get("settings")
+    saved = saved or recorded_settings(folder.read_run().config, backend)
+    if changed := changes(saved, recorded_settings(config, backend)):
         raise InputError(
-            f"{folder.path} holds a run with other settings: {'; '.join(changed)}. Put them back "
+            f"{folder.path} holds a run with other settings: {changed}. Put them back "
             "to resume it, or give another --out to start a new one."
         )
 
 
-def _spelled_out(config: TrainConfig) -> TrainConfig:
-    """Fill in implicit defaults, so that giving one explicitly does not count as a change."""
-    defaults: dict[str, Any] = {"share_enc": config.n_enc_layers, "share_dec": config.n_dec_layers}
-    defaults |= {"lambda_xe_para": "1", "holdout": 0, "prefix": ""}
-    return replace(config, **{n: v for n, v in defaults.items() if getattr(config, n) is None})
+def _saved_vocabulary(config: TrainConfig, folder: RunFolder) -> Path | None:
+    """Return the run's vocabulary or, if that is lost, its parent's or None to learn it again."""
+    try:
+        Vocabulary.read_model(folder.vocab)
+    except InputError:
+        origin = config.vocab or (config.init and RunFolder(Path(config.init)).vocab)
+        _log.warning(
+            f"{folder.vocab} is missing or damaged. It is made again from "
+            f"{origin or 'the training text'}, and checked against the checkpoint."
+        )
+        return Path(origin) if origin else None
+    return folder.vocab
+
+
+def _restore_tokenizer(config: TrainConfig, progress: Progress, folder: RunFolder) -> None:
+    """Copy a pretrained model's lost files from `--init`, if the run did not change them."""
+    for name in folder.changed_files(progress.made_with):
+        path, contents = folder.path / name, b""
+        with suppress(InputError):
+            contents = Pretrained.find(config.init or "").files().get(name, b"")
+        if path.exists() or zlib.crc32(contents) != progress.made_with["files"][name]:
+            state = "has changed since the run began" if path.exists() else "is missing"
+            raise InputError(
+                f"{path} {state}. Restore the run's own, or give another --out to start a new one."
+            )
+        write_whole(path, contents)
+        _log.warning(f"{path} was missing, and is restored from {config.init}.")
 
 
 def _check_same_data(
@@ -152,8 +181,16 @@ def _check_same_data(
     files |= {"vocab": [config.vocab or folder.vocab], "pretrained_emb": [config.pretrained_emb]}
     for name, now in inputs.fingerprints.items():
         before = progress.fingerprints.get(name, [])
-        if now == before:
+        if now == before or (name == "vocab" and not inputs.vocabulary):  # no room to learn it
             continue
+        if name == "vocab" and not config.vocab:
+            raise InputError(
+                f"{folder.vocab} changed since the run began. Restore the run's own, or remove it "
+                "to have it made again."
+                if folder.vocab.exists()
+                else f"{folder.vocab} is missing, and making it again gave another vocabulary. "
+                "Restore it from a backup, or give another --out to start a new run."
+            )
         what = f"the number of files in {flag(name)}"
         if len(now) == len(before):
             marks = zip(files[name], now, before, strict=True)

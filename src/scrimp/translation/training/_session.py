@@ -19,7 +19,7 @@ from scrimp.translation.config._config_file import HUGGING_FACE, NATIVE
 from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.inference._lines import LineTranslator
 from scrimp.translation.preprocess._texts import Texts
-from scrimp.translation.run._folder import RunFolder
+from scrimp.translation.run._folder import RunFolder, made_with
 from scrimp.translation.run._reporting import write_report
 from scrimp.translation.training._data_loader import DataLoader
 from scrimp.translation.training._loop import Event, Loop, deferred_interrupts
@@ -28,6 +28,10 @@ from scrimp.translation.training._result import TrainResult
 from scrimp.translation.training._validation import Validation
 
 _log = logging.getLogger("scrimp")
+_NO_SCORE = (
+    "There is no --valid, so this run gets no score. In a new run, --holdout 500 would set that "
+    "many pairs aside for one."
+)
 _ADDS_CHARACTERS = "--add-language with the language's code adds the missing characters."
 
 
@@ -54,6 +58,7 @@ def run_session(
         with ranks.together():
             progress.runtime_bytes = planner.require_fit()
         tokenizer, texts, is_pretrained = planner.tokenizer, None, opening.backend == HUGGING_FACE
+        progress.made_with = made_with(run, opening.backend, tokenizer.files())
         with ranks.together():
             if ranks.is_rank_zero:
                 folder.begin(run, opening.backend, tokenizer.files(), progress)
@@ -70,6 +75,8 @@ def run_session(
         backend = planner.build(progress.lexicons, resuming=bool(progress.step))
         translator = LineTranslator(backend, loader.length_ratio)
         validation, memory = Validation(run.objectives, texts, translator), backend.memory()
+        if config.train and config.holdout is None and not validation and ranks.is_rank_zero:
+            _log.info(_NO_SCORE)
         loop = Loop(run, backend, loader, validation, folder, progress, on_event)
         with ranks.together():
             if ranks.is_rank_zero and loop.total:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from scrimp.errors import InputError
-from scrimp.text._reading import read_lines, require_regular
+from scrimp.text._reading import first_characters, read_lines, require_regular
 from scrimp.text._sources import Direction, Reading
 from scrimp.text.documents.formats._document import Document
 from scrimp.text.documents.formats._json import JsonMessages
@@ -15,7 +15,7 @@ from scrimp.text.documents.formats._po import Po
 from scrimp.text.documents.formats._subtitles import Subtitles
 from scrimp.text.documents.formats._tables import GRIDS, JSON_LINES, Table, suffix_of
 from scrimp.text.documents.formats._xliff import Xliff
-from scrimp.text.tabular._file import TabularFile, has_tabular_suffix
+from scrimp.text.tabular._file import has_tabular_suffix
 
 Opener = Callable[[Path, Reading, Direction], Document]
 _BY_SUFFIX: dict[str, Opener] = {".srt": Subtitles, ".vtt": Subtitles, ".po": Po, ".pot": Po}
@@ -39,7 +39,7 @@ def opener_for(path: Path, output: Path | None, reading: Reading) -> Opener | No
     if suffix == ".json" and not reading.columns and _holds_messages(path, reading, wanted):
         return JsonMessages
     if output and wanted in (*GRIDS, *JSON_LINES):
-        table = TabularFile(path, reading.encoding, reading.columns[:1], (), count=1)
+        table = reading.table(path, reading.columns[:1], (), count=1)
         if reading.columns or suffix == ".xlsx" or not table.is_plain_text(if_it_can_be=True):
             return partial(Table, output=output)
     return None
@@ -47,9 +47,10 @@ def opener_for(path: Path, output: Path | None, reading: Reading) -> Opener | No
 
 def _holds_messages(path: Path, reading: Reading, wanted: str) -> bool:
     """Tell one object from JSON Lines. With a single line, only the output's suffix can."""
-    lines = filter(None, map(str.strip, read_lines(path, reading.encoding)))
-    if not (first := next(lines, "")).startswith("{"):
+    if not first_characters(path, reading.encoding).startswith("{"):
         return False
+    lines = filter(None, map(str.strip, read_lines(path, reading.encoding)))
+    first = next(lines)
     with suppress(ValueError, RecursionError):
         json.loads(first)
         return wanted == ".json" and next(lines, None) is None

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,8 @@ from scrimp.text._sources import UNNAMED, Direction, Reading
 from scrimp.text._whole_files import library, parsed_workbook, whole_text
 from scrimp.text.documents.formats._document import Message, encoded_like
 from scrimp.text.tabular._columns import find_all
-from scrimp.text.tabular._file import TabularFile
 from scrimp.text.tabular._labels import side_of
+from scrimp.text.tabular._rows import JOIN, cell_of
 
 GRIDS, JSON_LINES = (".csv", ".tsv", ".tab", ".xlsx"), (".jsonl", ".ndjson", ".json")
 
@@ -29,9 +30,7 @@ class Table:
                 f"{path} cannot be written as {self._kinds[1]}. Give --output the same suffix, or "
                 ".txt for the translations alone."
             )
-        self._file = TabularFile(
-            path, reading.encoding, reading.columns[:1], direction[:1], count=1
-        )
+        self._file = reading.table(path, reading.columns[:1], direction[:1], count=1)
         (self._source,), sheet = self._file.layout().keys, self._file.sheet()
         named = [
             key
@@ -50,14 +49,17 @@ class Table:
             *reading.columns[1:],
             "translation" if direction[1] in UNNAMED else direction[1],
         )[0]
-        self.messages = [
-            Message(row.line, text)
-            for row in sheet.rows
-            if (text := row.cells.get(self._source, "")).strip()
+        self._untranslated = {  # by the row's index, as rows of an array can share a line
+            index: Message(row.line, text)
+            for index, row in enumerate(sheet.rows)
+            if (text := cell_of(row.cells, self._source)).strip()
             and not row.cells.get(self._target or "", "").strip()
-        ]
+        }
+        self.messages = list(self._untranslated.values())
 
     def written(self, translations: list[str]) -> bytes:
+        if self._file.is_json_array:
+            return self._as_json_array(dict(zip(self._untranslated, translations, strict=True)))
         by_line = dict(zip((message.line for message in self.messages), translations, strict=True))
         if self._kinds[0] in JSON_LINES:
             return self._as_json_lines(by_line)
@@ -124,22 +126,35 @@ class Table:
 
     def _as_json_lines(self, by_line: dict[int, str]) -> bytes:
         lines = whole_text(self._path, self._encoding).split("\n")
-        *parents, _ = (self._target or self._source).split(".")
-        name = self._target.rpartition(".")[2] if self._target else self._label
         for number, text in by_line.items():
-            row = owner = json.loads(line := lines[number - 1].removeprefix("\ufeff"))
-            key = name
-            for depth, parent in enumerate(parents):
-                if isinstance(owner, dict) and parent not in owner:  # the key itself has a dot
-                    key = ".".join([*parents[depth:], name])
-                    break
-                owner = owner[int(parent) - 1 if isinstance(owner, list) else parent]
-            if isinstance(owner, list):
-                owner.append(text)
-            else:
-                owner[key] = text
+            self._fill(row := json.loads(line := lines[number - 1].removeprefix("\ufeff")), text)
             lines[number - 1] = json.dumps(row, ensure_ascii=False) + "\r" * line.endswith("\r")
         return encoded_like("\n".join(lines), self._path)
+
+    def _as_json_array(self, by_index: dict[int, str]) -> bytes:
+        rows = json.loads(original := whole_text(self._path, self._encoding))
+        for index, text in by_index.items():
+            self._fill(rows[index], text)
+        if self._kinds[1] != ".json":
+            lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+            return encoded_like("".join(lines), self._path)
+        indent = re.search(r"\n([ \t]+)", original)
+        written = json.dumps(rows, ensure_ascii=False, indent=indent[1] if indent else None)
+        return encoded_like(written + "\n", self._path)
+
+    def _fill(self, owner: Any, text: str) -> None:
+        """Put a translation into a JSON row, beside its source if there is no place for it."""
+        *parents, _ = (self._target or self._source.partition(JOIN)[0]).split(".")
+        key = name = self._target.rpartition(".")[2] if self._target else self._label
+        for depth, parent in enumerate(parents):
+            if isinstance(owner, dict) and parent not in owner:  # the key itself has a dot
+                key = ".".join([*parents[depth:], name])
+                break
+            owner = owner[int(parent) - 1 if isinstance(owner, list) else parent]
+        if isinstance(owner, list):
+            owner.append(text)
+        else:
+            owner[key] = text
 
 
 def suffix_of(path: Path) -> str:

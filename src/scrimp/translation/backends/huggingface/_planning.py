@@ -48,13 +48,12 @@ from scrimp.translation.config._advice import Advice, advice_lines, as_flags
 from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.preprocess._inputs import Inputs
 from scrimp.translation.preprocess._texts import Lexicons
-from scrimp.translation.run._folder import RunFolder
+from scrimp.translation.run._folder import MOST_CHECKPOINTS, MOST_MODELS, RunFolder
 
 _log = logging.getLogger("scrimp")
 _STEP = 16 * MIB
 _TOKEN_BYTES = 3 * KIB // 2  # in a tokenizer, for a plan that has none to measure
 _ADVISED_RANK = 16
-_KEPT_CHECKPOINTS, _KEPT_MODELS = 3, 2  # while the next of each is being written
 
 
 class _Plan(NamedTuple):
@@ -125,7 +124,7 @@ class PretrainedPlanner:
             "notes": build_advice(on_host=self._device.is_host),
             "advice": [asdict(advice) for advice in lowering],
             "alternatives": [asdict(advice) for advice in found if advice not in lowering],
-            "disk_bytes": self._disk_bytes(_KEPT_CHECKPOINTS, _KEPT_MODELS),
+            "disk_bytes": self._disk_bytes(MOST_CHECKPOINTS, MOST_MODELS),
         }
 
     def require_fit(self) -> int:
@@ -255,16 +254,15 @@ class PretrainedPlanner:
         )
 
     def _check_disk(self) -> None:
-        free, path = shutil.disk_usage(self._folder.path).free, self._folder.path
-        whole = self._disk_bytes(_KEPT_CHECKPOINTS, _KEPT_MODELS)
-        problem = (
-            f"This run takes up to {format_size(whole)} in {path}, "
-            f"which has {format_size(free)} free"
-        )
-        if free < self._disk_bytes(1, 1):
-            raise ScrimpError(f"{problem}. Free some, or give another --out.")
-        if free < whole:
-            _log.warning(f"{problem}. It will stop at a save that does not fit.")
+        folder = self._folder
+        free = shutil.disk_usage(folder.path).free
+        whole = self._disk_bytes(MOST_CHECKPOINTS, MOST_MODELS) - folder.saved_bytes()
+        if free < min(whole, self._disk_bytes(1, 1)):
+            raise ScrimpError(
+                f"This run takes up to {format_size(whole)} in {folder.path}, which has "
+                f"{format_size(free)} free. Free some, or give another --out."
+            )
+        folder.warn_if_short_of(whole)
 
     def _loaded(self) -> Any:
         source, plan = self._start.source, self._plan

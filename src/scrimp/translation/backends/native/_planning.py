@@ -17,6 +17,7 @@ from scrimp.memory._sizes import MIB, budget_too_small, where_it_goes
 from scrimp.memory._torch_build import build_advice
 from scrimp.models._architectures import build_model, footprint_of
 from scrimp.ops.compiled._fused import FusedKernels
+from scrimp.planner._footprint import Footprint
 from scrimp.planner._plan import Plan
 from scrimp.planner._planner import plan_training
 from scrimp.planner._state import State
@@ -31,6 +32,7 @@ from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.preprocess._inputs import Inputs
 from scrimp.translation.preprocess._lexicon import LEXICON_RESIDUE, lexicon_bytes
 from scrimp.translation.preprocess._texts import Lexicons
+from scrimp.translation.run._folder import MOST_CHECKPOINTS, MOST_MODELS, RunFolder
 
 _BUILDING = 8 * MIB  # the vocabulary and a block of lines, while they are turned into token ids
 
@@ -50,7 +52,8 @@ class NativePlanner:
     ) -> None:
         config = run.config
         self.dtype = operand_dtype(config.precision, device, ranks)
-        self.offload = OffloadStorage(device, Path(config.out or "."))
+        self._folder = RunFolder(Path(config.out or "."))
+        self.offload = OffloadStorage(device, self._folder.path)
         self._run, self._inputs, self._device, self._ranks = run, inputs, device, ranks
         self._kernels = FusedKernels.named(run.kernels)
         self._machine = calibrate(
@@ -91,6 +94,8 @@ class NativePlanner:
     def require_fit(self) -> int:
         plan = self.plan
         if plan.fits:
+            if self._ranks.is_rank_zero and self._folder.path.is_dir():
+                self._folder.warn_if_short_of(self._disk_bytes)
             return plan.parts["runtime"]
         details = where_it_goes(plan.parts), *advice_lines(self.summary())
         raise budget_too_small("This run", plan.minimum_bytes, self._budget, *details, flag=True)
@@ -116,6 +121,16 @@ class NativePlanner:
         with ranks.together():
             trainer.add_optimizer(run.config, self.offload.zeros if self.plan.offloads else None)
         return trainer
+
+    def _saves_bytes(self, footprint: Footprint, state: State) -> int:
+        """Return the most disk space that checkpoints and models will add to the folder."""
+        weights = 4 * footprint.parameters
+        checkpoint = weights + state.saved_bytes
+        checkpoint += (
+            4 * (2 + state.has_ema) * len(state.touched_rows) * footprint.vocab_size * footprint.dim
+        )
+        most = MOST_CHECKPOINTS * checkpoint + MOST_MODELS * weights
+        return max(0, most - self._folder.saved_bytes())
 
     def _advice(self) -> Iterator[Advice]:
         """Yield single changes that lower the minimum budget, with or without offloading."""
@@ -149,10 +164,11 @@ class NativePlanner:
         dense = tuple(shape for name, shape in spec.shapes.items() if name not in sparse)
         state = State(dense, config.optimizer, ranks, tuple(sparse.values()), bool(config.average))
         obstacle = None
+        if run is self._run and ranks == self._ranks.size:
+            self._disk_bytes = self._saves_bytes(footprint, state)
         if state.offloadable_bytes:
-            one_save = 8 * footprint.parameters + state.saved_bytes  # a checkpoint and the model
             on_machine = launch().local_size * state.offloadable_bytes
-            obstacle = self.offload.obstacle(on_machine, one_save)
+            obstacle = self.offload.obstacle(on_machine, self._saves_bytes(footprint, state))
 
         text = inputs.reading_bytes + metric_bytes(inputs.longest_reference, chrf=False)
         text += len(run.objectives.all) * size.host_bytes(inputs.lines)

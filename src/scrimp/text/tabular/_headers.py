@@ -1,0 +1,121 @@
+"""Telling a table's title and header from its pairs."""
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+
+from scrimp.text.tabular._dialects import Dialect, Record
+from scrimp.text.tabular._labels import is_label, language_of
+
+_TITLE_ROWS = 8
+# Words that name the sides in tasks besides translation.
+_TASK_WORDS = re.compile(
+    "(article|document|summary|abstract|highlight|headline|title|body|content|dialogue|dialog|story"
+    "|paragraph|passage|instruction|query|reply|paraphrase|complex|simple|simplified|formal|informal"
+    "|incorrect|correct|corrected|correction|noisy|clean|text|input|output|id)s?",
+    re.IGNORECASE,
+)
+_NAME = re.compile(r"[^\W\d][\w-]{0,30}")
+_SNAKE_CASE = re.compile(r"[a-z]+(_[a-z\d]+)+")
+# Language codes that are also whole sentences, in English or its neighbours.
+_ALSO_WORDS = {"hi", "no", "so", "it", "is", "am", "be", "my", "he", "or", "as", "ja", "si", "da"}
+
+
+def find_header(
+    records: list[Record], dialect: Dialect, names: Sequence[str], stated: bool | None, rules: int
+) -> tuple[int | None, bool]:
+    """Return the index of the header or None, and whether the first row could be read either way.
+
+    A row that contains all the `names` is the header. `stated` says whether there is one.
+    """
+    if stated is False or not records:
+        return None, False
+    wanted = {name.casefold() for name in names if not name.isdecimal()}
+    for place, record in enumerate(records[:_TITLE_ROWS]):
+        if wanted and wanted <= {cell.casefold() for cell in record.cells}:
+            return place, False
+    found, (first, *below) = _header_index(records), below_title(records, dialect)
+    if found is not None:
+        return found, not stated and rules > 1 and _may_be_a_pair(records[found].filled)
+    if stated or (rules > 1 and _names_a_task(first, below)):
+        return records.index(first), False
+    return None, rules > 1 and _stands_alone(first, below)
+
+
+def _may_be_a_pair(cells: list[str]) -> bool:
+    """As `Hi` and `No` may, or `French` and `Français`."""
+    if len(cells) != 2 or not all(map(str.isalpha, cells)):
+        return False
+    words, languages = [cell.lower() for cell in cells], set(map(language_of, cells))
+    if all(cell.istitle() and len(cell) < 4 for cell in cells) and "en" not in languages:
+        return not _ALSO_WORDS.isdisjoint(words)
+    return _ALSO_WORDS.issuperset(words) or (len(languages) == 1 and None not in languages)
+
+
+def _names_a_task(record: Record, below: list[Record]) -> bool:
+    """Return whether the cells are such as `article` and `summary`, above sentences."""
+    names = [_TASK_WORDS.fullmatch(c) or _SNAKE_CASE.fullmatch(c) for c in record.filled]
+    is_named = all(name or is_label(c) for name, c in zip(names, record.filled, strict=True))
+    is_prose = sum(map(_has_a_sentence, below)) > len(below) / 2
+    return len(set(record.filled)) > 1 and any(names) and is_named and is_prose
+
+
+def _stands_alone(record: Record, below: list[Record]) -> bool:
+    """Return whether `record` has a bare word in each cell, and every row below has a sentence."""
+    are_names = len(record.filled) > 1 and all(
+        c.isascii() and _NAME.fullmatch(c) for c in record.filled
+    )
+    return are_names and len(below) > 1 and all(map(_has_a_sentence, below))
+
+
+def _has_a_sentence(record: Record) -> bool:
+    return any(cell.count(" ") > 1 for cell in record.cells)
+
+
+def _header_index(records: list[Record]) -> int | None:
+    """Return the index of the header among the first records, or None if there is no header."""
+    for place, record in enumerate(records[:_TITLE_ROWS]):
+        below = records[place + 1 : place + 21]
+        if _is_header(record, below):
+            return place
+        is_title = len(record.filled) < 2 or _is_followed_by_a_gap(record, below) or not place
+        if not is_title:
+            break
+    return None
+
+
+def _is_header(record: Record, below: list[Record]) -> bool:
+    """Return whether `record` is a header.
+
+    Two cells that read as column names are enough. So is one, if the rows below are sentences and
+    this row is not.
+    """
+    cells, following = record.filled, set(below[0].cells if below else ())
+    if len(cells) < 2:
+        return False
+    labels = len({cell for cell in cells if is_label(cell) and cell not in following})
+    numbered = cells == [str(number) for number in range(len(cells))]  # a dataframe's default
+    wordy = sum(map(_has_a_sentence, below))
+    stands_out = wordy > len(below) / 2 and max(map(len, cells)) < 25
+    strong = any(is_label(cell) and (len(cell) > 3 or not cell.istitle()) for cell in cells)
+    return labels > 1 or ((strong or numbered) and stands_out and len(below) > 1)
+
+
+def below_title(records: list[Record], dialect: Dialect) -> list[Record]:
+    """Return the records after any title, in a file that has no header.
+
+    A title differs from a pair with a missing side by a blank row after it or a lack of commas.
+    """
+    for place, (record, after) in enumerate(pairwise(records[:_TITLE_ROWS]), start=1):
+        if len(record.filled) > 1:
+            break
+        bare = len(record.cells) == 1 and dialect.delimiter != "\t"  # editors trim tabs
+        if (bare or _is_followed_by_a_gap(record, [after])) and len(after.filled) > 1:
+            return records[place:]
+    return records
+
+
+def _is_followed_by_a_gap(record: Record, below: list[Record]) -> bool:
+    """Return whether a blank row lies between `record` and the first record `below` it."""
+    last_line = record.line + sum(cell.count("\n") for cell in record.cells)
+    return bool(below) and below[0].line > last_line + 1

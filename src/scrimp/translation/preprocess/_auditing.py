@@ -1,0 +1,67 @@
+"""Warnings about pairs that would make a model worse, or its score misleading."""
+
+import logging
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from scrimp.text._holdout import Pair
+from scrimp.text._sources import Direction
+
+_log = logging.getLogger("scrimp")
+_MOST_COMPARED = 20_000  # validation pairs, whose hashes are held
+_SAMPLE_CHARS, _MOST_JUDGED = 50_000, 1000
+_SWAPPED_SHARE = 0.6  # chance gives a quarter if both sides are in one language
+_WORD = re.compile(
+    r"[a-z]+|[^\W\da-z]"
+)  # other letters count singly, as some scripts have no spaces
+
+
+def audited(
+    examples: Iterable[tuple[str, ...]], direction: Direction, validation: Iterable[Pair]
+) -> Iterator[tuple[str, ...]]:
+    """Yield a direction's training pairs, and then warn of what is doubtful in them."""
+    unseen = Counter(map(hash, islice(filter(all, validation), _MOST_COMPARED)))
+    compared, words = unseen.total(), (Counter[str](), Counter[str]())
+    total = identical = leaked = sampled = 0
+    for pair in examples:
+        total += 1
+        identical += pair[0] == pair[1] != ""
+        leaked += unseen.pop(hash(pair), 0)
+        if compared and sampled < _SAMPLE_CHARS:
+            sampled += sum(map(len, pair)) + 1
+            for counts, side in zip(words, pair, strict=True):
+                counts.update(_words(side))
+        yield pair
+
+    name = "-".join(direction)
+    if identical:
+        _log.warning(
+            f"{identical:,} of the {total:,} {name} training pairs have identical sides, which "
+            "teaches the model to copy. Remove those that were left untranslated."
+        )
+    if leaked:
+        _log.warning(
+            f"{leaked:,} of {compared:,} {name} validation pairs are also in the training text, so "
+            "the score will be too high. Remove them from one, or use --holdout for --valid."
+        )
+    judged = [_is_swapped(pair, words) for pair in islice(filter(all, validation), _MOST_JUDGED)]
+    if sum(judged) > max(1, _SWAPPED_SHARE * len(judged)):
+        _log.warning(
+            f"The sides of --train and --valid seem swapped: in {sum(judged):,} of {len(judged):,} "
+            f"{name} validation pairs, the source is like the training targets and the target like "
+            "the sources. Give the source first in both."
+        )
+
+
+def _is_swapped(pair: Pair, words: tuple[Counter[str], Counter[str]]) -> bool:
+    def likeness_to_sources(text: str) -> float:
+        return sum(math.log((words[0][w] + 1) / (words[1][w] + 1)) for w in _words(text))
+
+    return likeness_to_sources(pair[0]) < 0 < likeness_to_sources(pair[1])
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(text[:1000].lower())

@@ -1,0 +1,128 @@
+"""`scrimp translate` destroys nothing, and its printed minimum holds for any line."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from scrimp.cli import main
+from scrimp.translation.inference import _hypotheses
+from scrimp.translation.inference._hypotheses import Hypothesis, Joined
+from tests.support import MIB, run_scrimp
+
+
+@pytest.fixture
+def line(trained, tmp_path, monkeypatch):
+    """A line that the toy model translates into capitals. It is in a.en, in the working folder."""
+    monkeypatch.chdir(tmp_path)
+    text = (trained.parent / "valid.en").read_text().splitlines()[0]
+    (tmp_path / "a.en").write_text(f"{text}\n")
+    return text
+
+
+def translate(run, output, *flags, code=0):
+    words = "translate", run, "--device", "cpu", "--output", output, *(flags or ("--input", "a.en"))
+    assert main(list(map(str, words))) == code
+
+
+@pytest.mark.parametrize("name", ["a.en", "link.en", "hard.en"])
+def test_an_input_that_is_also_the_output_is_kept(trained, line, tmp_path, capsys, name):
+    (tmp_path / "link.en").symlink_to("a.en")
+    if name == "hard.en":
+        os.link("a.en", name)
+    (tmp_path / "a.en").chmod(0o600)
+    translate(trained, name)
+    kept = tmp_path / name.replace(".", ".original.")
+    assert (kept.read_text(), kept.stat().st_mode & 0o777) == (f"{line}\n", 0o600)
+    assert (tmp_path / "a.en").read_text() == f"{line.upper()}\n"
+    assert kept.name in capsys.readouterr().err
+    translate(trained, name)
+    assert (
+        kept.read_text() == f"{line}\n" and (tmp_path / name.replace(".", ".original-2.")).exists()
+    )
+
+
+def test_so_is_a_table_or_a_glossary(trained, line, tmp_path):
+    (tmp_path / "a.tsv").write_text(table := f"id\ten\n1\t{line}\n")
+    translate(trained, "a.tsv", "--input", "a.tsv", "--columns", "en")
+    assert (tmp_path / "a.original.tsv").read_text() == table
+    (tmp_path / "g.tsv").write_text(terms := "cat\tchat\n")
+    translate(trained, "g.tsv", "--input", "a.en", "--glossary", "g.tsv")
+    assert (tmp_path / "g.original.tsv").read_text() == terms
+
+
+def test_streams_are_written_to_and_a_redirected_input_is_safe(trained, line, tmp_path):
+    def shell(rest):
+        command = f"'{sys.executable}' -m scrimp translate '{trained}' --device cpu {rest}"
+        return subprocess.run(command, shell=True, capture_output=True).returncode
+
+    (tmp_path / "all.txt").write_text("earlier\n")
+    assert shell("--output /dev/stdout < a.en >> all.txt") == 0
+    assert (tmp_path / "all.txt").read_text() == f"earlier\n{line.upper()}\n"
+    assert shell("--input a.en >> a.en") == 2
+    assert shell("--output a.en < a.en") == 0
+    assert (tmp_path / "a.original.en").read_text() == f"{line}\n"
+
+
+def test_modes_and_links_are_kept_and_a_read_only_file_is_refused(trained, line, tmp_path, capsys):
+    (out := tmp_path / "out").write_text("a much longer text than the translation " * 5)
+    out.chmod(0o600)
+    (tmp_path / "soft").symlink_to("out")
+    translate(trained, "soft")
+    assert (tmp_path / "soft").is_symlink() and out.stat().st_mode & 0o777 == 0o600
+    out.write_text("a much longer text than the translation " * 5)
+    os.link(out, "hard")
+    translate(trained, "hard")
+    assert out.read_text() == f"{line.upper()}\n" and out.samefile("hard")
+    out.write_text("mine")
+    out.chmod(0o444)
+    translate(trained, out, code=2)
+    assert "read-only" in capsys.readouterr().err and out.read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "name", ["config.toml", "model.safetensors", "log.jsonl", "corpus/train.ids"]
+)
+def test_no_runs_own_file_is_overwritten(trained, line, tmp_path, capsys, name):
+    path = shutil.copytree(trained, tmp_path / "run") / name
+    before = path.read_bytes()
+    (tmp_path / "link").symlink_to(path)
+    for run, output in (("run", path), ("run", "link"), (trained, path)):
+        translate(run, output, code=2)
+        assert "own files" in capsys.readouterr().err
+    assert path.read_bytes() == before
+    translate("run", "run/test.fr")
+
+
+def test_long_n_best_lists_are_the_same_from_a_file(monkeypatch):
+    def joined():
+        found = Joined()
+        for part in range(40):
+            found.add([Hypothesis(f"é{part}.{rank}", -rank) for rank in range(1 + part % 4)])
+        return found.finished("!")
+
+    held = joined()
+    monkeypatch.setattr(_hypotheses, "_HELD_BYTES", 50)
+    assert not isinstance(written := joined(), list) and list(written) == held
+    assert held[3].text.startswith("é0.0 é1.1 é2.2 é3.3 é4.0 ") and held[3].score == -1.5
+
+
+@pytest.mark.parametrize(
+    ("chars", "flags"),
+    [
+        (30_000, ()),
+        pytest.param(MIB, (), marks=pytest.mark.slow),
+        pytest.param(MIB, ["--raw"], marks=pytest.mark.slow),
+    ],
+)
+def test_the_printed_minimum_works_for_any_line_within_the_limit(trained, line, chars, flags):
+    command = "translate", trained, "--device", "cpu", "--n-best", 5, "--beam", 8, *flags
+    refusal = run_scrimp(*command, "--memory", "1MiB", code=3).err
+    least = int(refusal.partition("at least ")[2].partition("MiB")[0])
+    text = f"{line}\n{(f'{line} ' * chars)[:chars]}\n".encode()
+    done = run_scrimp(*command, "--memory", f"{least}MiB", stdin=text)
+    assert [len(json.loads(each)) for each in done.out.splitlines()] == [5, 5]
+    assert done.peak_bytes <= least * MIB
