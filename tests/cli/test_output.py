@@ -94,6 +94,7 @@ def test_no_runs_own_file_is_overwritten(trained, line, tmp_path, capsys, name):
         translate(run, output, code=2)
         assert "own files" in capsys.readouterr().err
     assert path.read_bytes() == before
+    translate(trained, "run/config.json", code=2)
     translate("run", "run/test.fr")
 
 

@@ -154,7 +154,9 @@ def test_a_lost_file_is_restored_and_a_changed_one_refused(built, family, tmp_pa
     scrimp.train(config := config_for(built(family), tmp_path, holdout=3, valid_every=2))
     lost = {
         p: p.read_bytes()
-        for p in map(config.out.joinpath, ["model.safetensors", "tokenizer_config.json"])
+        for p in map(
+            config.out.joinpath, ["model.safetensors", "config.json", "tokenizer_config.json"]
+        )
     }
     for path in lost:
         path.unlink()

@@ -112,18 +112,42 @@ def test_an_array_comes_back_as_an_array(trained, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "first", ["article summary", "Article Highlights", "body_a body_b", "En Fr", "de es", "EN HI"]
+    "first",
+    ["article summary", "Article Highlights", "body_a body_b", "En Fr", "de es", "EN HI", "da no"],
 )
 def test_these_are_headers(tmp_path, first):
     assert read(tmp_path / "a.csv", table(first.split(), ",")) == PAIRS
 
 
-@pytest.mark.parametrize("first", ["Hi No", "hi no", "No Non", "French Français", "Review Gist"])
+@pytest.mark.parametrize("first", ["Hi No", "HI NO", "No Non", "French Français", "Review Gist"])
 def test_these_could_be_either_so_a_flag_decides(tmp_path, first):
     with pytest.raises(InputError, match=r"line 1: .* --header or --no-header"):
         read(path := tmp_path / "a.tsv", table(first.split()))
     assert read(path, header=True) == PAIRS
     assert read(path, header=False) == [tuple(first.split()), *PAIRS]
+
+
+def test_a_header_is_judged_in_wider_and_less_tidy_tables(tmp_path):
+    chinese = [("今天天气很好所以我们去公园", "我们去公园散步了")] * 3
+    assert read(tmp_path / "a.csv", table(("article", "summary"), ",", chinese)) == chinese
+    assert (
+        read(tmp_path / "b.csv", "Texts,\n" + table(("informal text", "formal text"), ",")) == PAIRS
+    )
+    assert read(tmp_path / "c.csv", table(("C++", "Java"), ","), columns=("C++", "Java")) == PAIRS
+    rows = [("Hi", "No"), *PAIRS]
+    assert read(tmp_path / "d.csv", table(("utterance", "gloss"), ",", rows), header=True) == rows
+    credited = [(*row, "CC-BY 2.0 (France) Attribution: tatoeba.org #1") for row in rows]
+    for text in (
+        table(credited[0], rows=credited[1:]),
+        table(("premise", "gist"), rows=[*PAIRS * 4, ("A", "B")]),
+    ):
+        with pytest.raises(InputError, match="--no-header"):
+            read(tmp_path / "e.tsv", text)
+
+
+def test_a_source_that_is_often_in_another_column_is_asked_about(tmp_path):
+    with pytest.raises(InputError, match=r"(?s)often blank.*--columns"):
+        read(tmp_path / "a.json", json.dumps(TASKS).replace("instruction", "request"))
 
 
 def test_short_pairs_stay_pairs_and_old_runs_keep_their_reading(tmp_path):

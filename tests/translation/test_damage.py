@@ -7,12 +7,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import scrimp
 from scrimp import InputError
 from scrimp.checkpoint._tensor_file import read_metadata
 from scrimp.cli import main
 from scrimp.translation.preprocess import _inputs
+from scrimp.translation.training import _opening
 from scrimp.translation.training._validation import Validation
 from tests.support import ROOT, losses, toy_config, write_pairs
 
@@ -52,6 +55,12 @@ def test_otherwise_the_error_says_what_is_left_and_its_way_out_works(
     damage(model)
     with pytest.raises(InputError, match=r"from update 3.* left .*update 6 and 9.*raise --steps"):
         scrimp.train(config)
+
+    def killed(_):
+        raise SystemExit
+
+    with pytest.raises(SystemExit):
+        scrimp.train(replace(config, steps=12), on_event=killed)
     assert (
         scrimp.train(replace(config, steps=12)).best["step"] == read_metadata(model)["step"] == 12
     )
@@ -106,6 +115,18 @@ def test_so_is_that_of_a_released_run(tmp_path, monkeypatch, version, name):
     path.unlink()
     assert main(["train", "--config", f"{name}/config.toml", "--steps", "61", "--memory=90%"]) == 0
     assert path.read_bytes() == before
+
+
+def test_a_child_finds_the_weights_of_codes_that_its_parent_has_in_capitals(tmp_path, monkeypatch):
+    config = toy_config(tmp_path, steps=1, valid=(), para_directions="en-fr,fr-en", share_dec=0)
+    config = replace(config, train=[f"{path.suffix[1:].upper()}:{path}" for path in config.train])
+    with monkeypatch.context() as patch:
+        patch.setattr(_opening, "RULES", 1)
+        scrimp.train(config)
+    child = replace(config, init=config.out, out=tmp_path / "child", para_directions="fr-en", lr=0)
+    scrimp.train(child)
+    theirs, ours = (load_file(each.out / "model.safetensors") for each in (config, child))
+    assert torch.equal(ours[name := "decoder.0.feed_forward.input"], theirs[f"{name}@EN"])
 
 
 def test_free_space_has_to_hold_three_checkpoints(tmp_path, scratch, monkeypatch, capsys, caplog):

@@ -38,7 +38,11 @@ def choose(
     by_role = [keys[0] for keys in sides if len(keys) == 1]
     for keys in (texts, by_role, [key for key in texts if language_of(labels[key])]):
         if len(keys) == 2 == count and not any(may_be_text(labels[k]) for k in {*texts} - {*keys}):
-            return keys[::-1] if keys[0] in sides[1] or keys[1] in sides[0] else keys
+            keys = keys[::-1] if keys[0] in sides[1] or keys[1] in sides[0] else keys
+            if rules > 1 and keys[0] in sides[0] and _is_often_elsewhere(sheet, keys, texts):
+                problem = f"The source in {path} is often blank, and its text in another column"
+                raise _unclear(path, sheet, f"{problem}. A + joins two columns", count)
+            return keys
     if count == 1 and len(keys := sides[0] or texts) == 1 and not language_of(labels[keys[0]]):
         return keys
     wanted = "source and the target" if count == 2 else "text"
@@ -96,6 +100,17 @@ def _asked_for(path: Path, sheet: Sheet, name: str, count: int) -> str:
         problem = f"--columns asks for {name!r}, which in {path} could be {' or '.join(names)}"
         raise _unclear(path, sheet, problem, count)
     raise _unclear(path, sheet, f"--columns asks for {name!r}, which {path} lacks", count)
+
+
+def _is_often_elsewhere(sheet: Sheet, keys: list[str], texts: list[str]) -> bool:
+    """Return whether many rows have a target, no source, and a sentence in a third column."""
+    rows = (
+        row.cells for row in sheet.sample if not row.cells.get(keys[0]) and row.cells.get(keys[1])
+    )
+    others = {*texts} - {*keys}
+    return (
+        sum(any(" " in row.get(key, "") for key in others) for row in rows) > len(sheet.sample) / 5
+    )
 
 
 def _refuse_instructions(path: Path, sheet: Sheet, count: int) -> None:

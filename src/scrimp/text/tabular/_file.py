@@ -136,8 +136,7 @@ def _cached_by_version(
 
 def _form(file: TabularFile) -> Form:
     usual = "," if _suffix(file.path) == ".csv" else "\t"
-    names = [part.strip() for name in file.asked for part in name.split("+")]
-    return form_of(file.path, file.encoding, usual, names, file.header, file.rules)
+    return form_of(file.path, file.encoding, usual, file.asked, file.header, file.rules)
 
 
 def _code_in(label: str) -> str | None:

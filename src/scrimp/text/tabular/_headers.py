@@ -1,7 +1,7 @@
 """Telling a table's title and header from its pairs."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from scrimp.text.tabular._dialects import Dialect, Record
@@ -15,7 +15,8 @@ _TASK_WORDS = re.compile(
     "|incorrect|correct|corrected|correction|noisy|clean|text|input|output|id)s?",
     re.IGNORECASE,
 )
-_NAME = re.compile(r"[^\W\d][\w-]{0,30}")
+_NAME = re.compile(r"[^\W\d][\w-]{0,30}", re.ASCII)
+_UNSPACED_RUN = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u9fff]{6}")
 _SNAKE_CASE = re.compile(r"[a-z]+(_[a-z\d]+)+")
 # Language codes that are also whole sentences, in English or its neighbours.
 _ALSO_WORDS = {"hi", "no", "so", "it", "is", "am", "be", "my", "he", "or", "as", "ja", "si", "da"}
@@ -30,46 +31,68 @@ def find_header(
     """
     if stated is False or not records:
         return None, False
-    wanted = {name.casefold() for name in names if not name.isdecimal()}
     for place, record in enumerate(records[:_TITLE_ROWS]):
-        if wanted and wanted <= {cell.casefold() for cell in record.cells}:
+        if _has_all(record, names):
             return place, False
     found, (first, *below) = _header_index(records), below_title(records, dialect)
-    if found is not None:
-        return found, not stated and rules > 1 and _may_be_a_pair(records[found].filled)
-    if stated or (rules > 1 and _names_a_task(first, below)):
+    is_unclear = found is not None and _may_be_a_pair(records[found], below)
+    if found is not None and not (stated and is_unclear):
+        return found, is_unclear and rules > 1
+    if stated:
         return records.index(first), False
+    for place, record in enumerate(records[:_TITLE_ROWS] if rules > 1 else ()):
+        if _names_a_task(record, records[place + 1 :]):
+            return place, False
+        if len(record.filled) > 1:
+            break
     return None, rules > 1 and _stands_alone(first, below)
 
 
-def _may_be_a_pair(cells: list[str]) -> bool:
+def _has_all(record: Record, names: Sequence[str]) -> bool:
+    """Return whether a row has each name, or else each of the names that it joins with +."""
+    cells = {cell.casefold() for cell in record.cells}
+    parts = ([name] if name in cells else name.split("+") for name in map(str.casefold, names))
+    wanted = {part.strip() for each in parts for part in each if not part.strip().isdecimal()}
+    return bool(wanted) and wanted <= cells
+
+
+def _may_be_a_pair(record: Record, below: list[Record]) -> bool:
     """As `Hi` and `No` may, or `French` and `Français`."""
+    cells = list(filter(is_label, record.filled))
     if len(cells) != 2 or not all(map(str.isalpha, cells)):
         return False
     words, languages = [cell.lower() for cell in cells], set(map(language_of, cells))
     if all(cell.istitle() and len(cell) < 4 for cell in cells) and "en" not in languages:
         return not _ALSO_WORDS.isdisjoint(words)
+    if words == cells and _share(below, lambda row: any(c[0].isupper() for c in row.filled)) > 0.5:
+        return False  # a pair would have capitals, as the others do
     return _ALSO_WORDS.issuperset(words) or (len(languages) == 1 and None not in languages)
 
 
 def _names_a_task(record: Record, below: list[Record]) -> bool:
-    """Return whether the cells are such as `article` and `summary`, above sentences."""
-    names = [_TASK_WORDS.fullmatch(c) or _SNAKE_CASE.fullmatch(c) for c in record.filled]
-    is_named = all(name or is_label(c) for name, c in zip(names, record.filled, strict=True))
-    is_prose = sum(map(_has_a_sentence, below)) > len(below) / 2
-    return len(set(record.filled)) > 1 and any(names) and is_named and is_prose
+    """Return whether two cells are such as `article` and `summary`, above sentences if any."""
+
+    def is_name(cell: str) -> bool:
+        return all(map(_TASK_WORDS.fullmatch, cell.split())) or bool(_SNAKE_CASE.fullmatch(cell))
+
+    names = {c.lower().removesuffix("s") for c in record.filled if is_name(c) or is_label(c)}
+    is_prose = not below or _share(below, _has_a_sentence) > 0.5
+    return len(names) > 1 and any(map(is_name, record.filled)) and is_prose
 
 
 def _stands_alone(record: Record, below: list[Record]) -> bool:
-    """Return whether `record` has a bare word in each cell, and every row below has a sentence."""
-    are_names = len(record.filled) > 1 and all(
-        c.isascii() and _NAME.fullmatch(c) for c in record.filled
-    )
-    return are_names and len(below) > 1 and all(map(_has_a_sentence, below))
+    """Return whether `record` has a bare word in each cell, and the rows below have sentences."""
+    cells = record.filled
+    are_names = len(cells) > 1 and all(map(_NAME.fullmatch, cells)) and len(below) > 1
+    return are_names and _share(below, _has_a_sentence) >= (0.9 if "".join(cells).islower() else 1)
 
 
 def _has_a_sentence(record: Record) -> bool:
-    return any(cell.count(" ") > 1 for cell in record.cells)
+    return any(cell.count(" ") > 1 or _UNSPACED_RUN.search(cell) for cell in record.cells)
+
+
+def _share(records: list[Record], holds: Callable[[Record], bool]) -> float:
+    return sum(map(holds, records)) / max(1, len(records))
 
 
 def _header_index(records: list[Record]) -> int | None:
@@ -95,7 +118,7 @@ def _is_header(record: Record, below: list[Record]) -> bool:
         return False
     labels = len({cell for cell in cells if is_label(cell) and cell not in following})
     numbered = cells == [str(number) for number in range(len(cells))]  # a dataframe's default
-    wordy = sum(map(_has_a_sentence, below))
+    wordy = sum(max(cell.count(" ") for cell in each.cells) > 1 for each in below)
     stands_out = wordy > len(below) / 2 and max(map(len, cells)) < 25
     strong = any(is_label(cell) and (len(cell) > 3 or not cell.istitle()) for cell in cells)
     return labels > 1 or ((strong or numbered) and stands_out and len(below) > 1)

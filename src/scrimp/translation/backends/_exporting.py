@@ -16,9 +16,9 @@ from scrimp.memory import _host
 from scrimp.memory._sizes import MIB, Size, budget_bytes, budget_too_small, check_size
 from scrimp.memory._torch_build import exit_bytes
 from scrimp.planner._estimates import stable_estimate
+from scrimp.translation.run._pretrained import MARK
 from scrimp.utils._files import PARTIAL_SUFFIX, writing_to
 
-MARK = "scrimp_direction"  # in the config.json of an export
 NEVER = -1e4  # the logit bias of banned tokens; within the range of fp16
 # Without VNNI, x86 adds two products of a weight and an activation (0 to 255) in 16 signed bits.
 # 2 × 255 × 64 is the most that fits, and larger weights make the sum saturate.

@@ -130,7 +130,7 @@ class RunFolder:
             state = "is not the one" if (self.path / name).exists() else "is missing. It is one"
             raise InputError(
                 f"{self.path / name} {state} that {self.model.name} was made with. Restore it, or "
-                "remove it and repeat the run's scrimp train command, which tries to."
+                "repeat the run's scrimp train command, which tries to if the file is moved away."
             )
         return run
 
@@ -296,6 +296,7 @@ def is_a_models_file(path: Path, model: Path) -> bool:
         for folder in map(RunFolder, name.parents[:2]):
             own = folder.config, folder.vocab, folder.model, folder.log, folder.report
             is_own = name in own or name.parent in (folder.checkpoints, folder.corpus)
+            is_own |= name.parent == folder.path and name.name in SMALL_FILES
             with suppress(OSError):
                 if is_own and folder._is_ours():
                     return True

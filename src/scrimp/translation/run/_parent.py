@@ -8,7 +8,7 @@ from typing import Any
 
 from scrimp.errors import InputError
 from scrimp.models._spec import Spec
-from scrimp.text._sources import FileName
+from scrimp.text._sources import FileName, is_same_code
 from scrimp.translation.config._config import (
     PRESET_FIELDS,
     TrainConfig,
@@ -118,7 +118,11 @@ def inherited_names(run: ResolvedRun, spec: Spec) -> dict[str, str]:
     parent = RunFolder(Path(config.init or "")).read_run().spec(spec.vocab_size)
     found: dict[str, list[str]] = {}
     for direction in run.objectives.used:
-        ours, theirs = spec.toward(direction), parent.toward(direction)
+        source, target = (  # an older run may have its codes in capitals
+            next((code for code in (own, *codes) if code in codes and is_same_code(code, own)), own)
+            for own, codes in zip(direction, (parent.sources, parent.targets), strict=True)
+        )
+        ours, theirs = spec.toward(direction), parent.toward((source, target))
         for role in filter(parent.roles.get, spec.roles):
             same = theirs.stored(role)
             name = same if same in parent.shapes else parent.stored(role)

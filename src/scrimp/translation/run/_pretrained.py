@@ -14,6 +14,7 @@ from scrimp.memory._sizes import MIB
 VOCABULARY_FILES = "tokenizer.json", "vocab.json", "spiece.model", "sentencepiece.bpe.model"
 PREFIX_KEY = "scrimp_prefix"  # in the config.json of an export
 # All that a model needs besides its weights. None of them holds code.
+MARK = "scrimp_direction"  # in the config.json of an export
 SMALL_FILES = (
     *("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "target_vocab.json", "merges.txt", "source.spm", "target.spm"),
@@ -89,6 +90,13 @@ class Pretrained:
     def files(self) -> dict[str, bytes]:
         paths = (self.folder / name for name in SMALL_FILES)
         return {path.name: _read(path) for path in paths if path.is_file()}
+
+    def run_files(self) -> dict[str, bytes]:
+        """Return the small files as a run keeps them, beside weights in fp32."""
+        dropped = "torch_dtype", MARK, PREFIX_KEY
+        config = {key: value for key, value in self.config.items() if key not in dropped}
+        text = json.dumps(config | {"dtype": "float32"}, ensure_ascii=False, indent=2)
+        return self.files() | {"config.json": text.encode()}
 
     def weight_files(self) -> list[Path]:
         """Return the files of weights, and download them first if they are on the hub."""

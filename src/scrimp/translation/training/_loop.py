@@ -54,6 +54,7 @@ class Loop:
                 self._restore_model(progress.best["step"])
             load(folder.last_checkpoint or folder.path, backend.state(), self._ranks, FOREIGN_FILE)
             backend.after_load(progress.optimizer_steps)
+            self._save()  # if the best was given up, a checkpoint says so before the model changes
             self._publish()  # in case the run was killed between saving checkpoint and model
 
     def run(self, stop: Stop) -> str | None:
@@ -183,7 +184,7 @@ class Loop:
                 f"--{limit} to train on from there and keep the best of what follows."
             )
         else:
-            progress.best, progress.validations_without_gain = None, 0
+            progress.best, progress.validations_without_gain, self._unsaved = None, 0, True
             outcome = "No checkpoint has them, so the run keeps the best from here on."
         if ranks.is_rank_zero:
             _log.warning(f"{lost}. {outcome}")

@@ -162,7 +162,7 @@ def _restore_tokenizer(config: TrainConfig, progress: Progress, folder: RunFolde
     for name in folder.changed_files(progress.made_with):
         path, contents = folder.path / name, b""
         with suppress(InputError):
-            contents = Pretrained.find(config.init or "").files().get(name, b"")
+            contents = Pretrained.find(config.init or "").run_files().get(name, b"")
         if path.exists() or zlib.crc32(contents) != progress.made_with["files"][name]:
             state = "has changed since the run began" if path.exists() else "is missing"
             raise InputError(
@@ -185,8 +185,8 @@ def _check_same_data(
             continue
         if name == "vocab" and not config.vocab:
             raise InputError(
-                f"{folder.vocab} changed since the run began. Restore the run's own, or remove it "
-                "to have it made again."
+                f"{folder.vocab} changed since the run began. Restore the run's own, or move it "
+                "away to have it made again."
                 if folder.vocab.exists()
                 else f"{folder.vocab} is missing, and making it again gave another vocabulary. "
                 "Restore it from a backup, or give another --out to start a new run."

@@ -17,7 +17,6 @@ from scrimp.memory._devices import get_device
 from scrimp.memory.storage._store import Store
 from scrimp.text._sources import Direction
 from scrimp.translation.backends._exporting import (
-    MARK,
     NEVER,
     ExportRequest,
     ctranslate2_specs,
@@ -34,6 +33,7 @@ from scrimp.translation.backends.huggingface._model import (
 from scrimp.translation.backends.huggingface._saved_model import SavedModel
 from scrimp.translation.backends.huggingface.tokenizing._extending import as_json
 from scrimp.translation.backends.huggingface.tokenizing._tokenizer import Files, PretrainedTokenizer
+from scrimp.translation.run._pretrained import MARK
 
 Array = NDArray[Any]
 _TOKEN_BYTES = 300  # of the lists of subwords, and of their JSON

@@ -5,7 +5,7 @@ import shutil
 
 from scrimp.memory._allocator import tune_allocator
 from scrimp.text._sources import Direction
-from scrimp.translation.backends._exporting import MARK, ExportRequest
+from scrimp.translation.backends._exporting import ExportRequest
 from scrimp.translation.backends.huggingface._ctranslate2 import export_ctranslate2
 from scrimp.translation.backends.huggingface._saved_model import SavedModel
 from scrimp.translation.backends.huggingface.tokenizing._extending import as_json
@@ -13,7 +13,7 @@ from scrimp.translation.backends.huggingface.tokenizing._languages import M2M100
 from scrimp.translation.backends.huggingface.tokenizing._tokenizer import Files, PretrainedTokenizer
 from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.run._folder import RunFolder
-from scrimp.translation.run._pretrained import PREFIX_KEY, SMALL_FILES
+from scrimp.translation.run._pretrained import MARK, PREFIX_KEY, SMALL_FILES
 
 
 def export(run: ResolvedRun, folder: RunFolder, request: ExportRequest) -> str:

@@ -5,7 +5,6 @@ from contextlib import suppress
 from scrimp.errors import InputError
 from scrimp.memory._host import peak_resident_bytes
 from scrimp.text._sources import UNNAMED, Direction
-from scrimp.translation.backends._exporting import MARK
 from scrimp.translation.backends.huggingface.tokenizing._languages import (
     bare,
     is_language,
@@ -15,7 +14,7 @@ from scrimp.translation.backends.huggingface.tokenizing._tokenizer import Pretra
 from scrimp.translation.config._directions import pick_direction
 from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.run._folder import RunFolder
-from scrimp.translation.run._pretrained import Pretrained
+from scrimp.translation.run._pretrained import MARK, Pretrained
 
 
 class SavedModel:

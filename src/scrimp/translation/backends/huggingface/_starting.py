@@ -10,13 +10,11 @@ from scrimp.memory._allocator import trim_heap
 from scrimp.memory.storage._store import Store
 from scrimp.text._parallel import listed
 from scrimp.text._sources import UNNAMED
-from scrimp.translation.backends._exporting import MARK
 from scrimp.translation.backends.huggingface._layers import Network
 from scrimp.translation.backends.huggingface._saved_model import marian_direction
 from scrimp.translation.backends.huggingface._tensors import start_rows
 from scrimp.translation.backends.huggingface.tokenizing._extending import (
     Extension,
-    as_json,
     extended,
 )
 from scrimp.translation.backends.huggingface.tokenizing._languages import (
@@ -28,7 +26,7 @@ from scrimp.translation.backends.huggingface.tokenizing._tokenizer import (
     has_vocabulary,
 )
 from scrimp.translation.config._resolve import ResolvedRun
-from scrimp.translation.run._pretrained import PREFIX_KEY, Pretrained
+from scrimp.translation.run._pretrained import Pretrained
 
 _log = logging.getLogger("scrimp")
 _SAMPLED_ROWS = 512
@@ -44,7 +42,7 @@ class Start:
         with ranks.together():
             if ranks.is_rank_zero:
                 self.source = Pretrained.find((config.out if resuming else config.init) or "")
-                extension = Extension(_run_files(self.source), {}, {})
+                extension = Extension(self.source.run_files(), {}, {})
                 if config.add_language and reads_text and not resuming:
                     old = PretrainedTokenizer(extension.files, self.name)
                     extension = extended(old, config.add_language, run.objectives)
@@ -86,13 +84,6 @@ class Start:
             start_rows(
                 table, store, [new[token] for token in new if token in codes], like, seed + 1
             )
-
-
-def _run_files(source: Pretrained) -> dict[str, bytes]:
-    """Return the small files as the run keeps them, beside weights in fp32."""
-    dropped = "torch_dtype", MARK, PREFIX_KEY
-    config = {key: value for key, value in source.config.items() if key not in dropped}
-    return source.files() | {"config.json": as_json(config | {"dtype": "float32"})}
 
 
 def _check_languages(run: ResolvedRun, tokenizer: PretrainedTokenizer) -> None:

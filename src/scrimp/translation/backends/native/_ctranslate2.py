@@ -16,7 +16,6 @@ from scrimp.models._spec import LANGUAGE_TAG, Half
 from scrimp.models.transformer._model import Transformer
 from scrimp.text._vocabulary import Vocabulary
 from scrimp.translation.backends._exporting import (
-    MARK,
     NEVER,
     ExportRequest,
     ctranslate2_specs,
@@ -26,6 +25,7 @@ from scrimp.translation.backends._exporting import (
 from scrimp.translation.config._directions import pick_direction
 from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.run._folder import FOREIGN_FILE, RunFolder
+from scrimp.translation.run._pretrained import MARK
 
 _FILES = ["vocab.model", "shared_vocabulary.json", "model.bin", "config.json"]
 _TOKEN_BYTES = 500  # of the lists of subwords, and of their JSON
