@@ -57,8 +57,8 @@ def train_each(*files):
     threading.Thread.start = lambda thread: started.append(thread) or real(thread)
     for file in files:
         scrimp.train(config_from(Path(file), {}))
-    assert started
-    assert all(thread in bound and not thread.is_alive() for thread in started)
+    assert not any(thread.is_alive() for thread in started)
+    assert (on_devices := {t for t in started if "encoding" not in t.name}) and on_devices <= bound
 
 
 def assert_same_run(found, expected):

@@ -178,7 +178,7 @@ def _encoded(
         columns = zip(tokenizers, zip(*block, strict=True), strict=True)
         return [each.encode_all(lines, limit) for each, lines in columns]
 
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1, "scrimp-encoding") as pool:
         earlier = None
         for block in windows(examples, lambda example: sum(map(len, example)), _BLOCK_CHARS):
             later = pool.submit(encode, block)

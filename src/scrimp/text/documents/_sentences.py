@@ -128,19 +128,21 @@ def _messages(line: str) -> Iterator[tuple[int, int, bool]]:
     if "{" not in line or not _CHOICE.search(line):
         yield 0, len(line), False
         return
-    start = at = 0
+    start = at = branches = 0
     opened: list[bool] = []  # for each open brace, whether it began a branch
     while found := _BRACE.search(line, at):
-        at, syntax = found.end(), None
+        at, syntax, in_choice = found.end(), None, branches > 0
         if found[0] == "{":
             choice = _CHOICE.match(line, found.start())
             syntax = choice and _BRANCH.match(line, choice.end())
             opened.append(bool(syntax))
+            branches += bool(syntax)
         elif opened and opened.pop():
             syntax = _BRANCH.match(line, at)
             opened += [True] * bool(syntax)
+            branches -= not syntax
             syntax = syntax or _CHOICE_END.match(line, at)
         if syntax:
-            yield start, found.start(), found[0] == "}" or any(opened[:-1])
+            yield start, found.start(), in_choice
             start = at = syntax.end()
     yield start, len(line), False
