@@ -95,3 +95,27 @@ def test_foreach_gives_the_same_without_torchs_private_functions(monkeypatch, na
     foreach_(name, targets[1], operands)
     assert torch.equal(*map(torch.cat, targets))
     assert not torch.equal(torch.cat(targets[0]), torch.arange(6.0))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_evicted_code_still_counts_in_a_plan_but_a_closed_file_does_not(tmp_path):
+    (tmp_path / "weights").write_bytes(bytes(64 * MIB))
+    script = """
+import ctypes, mmap, sys
+from scrimp.memory._devices import get_device
+cpu, libc = get_device("cpu"), ctypes.CDLL(None)
+with open(sys.argv[1]) as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
+    mapped.find(b"x")
+    cpu.held_bytes()
+print(cpu.resident_bytes(), cpu.held_bytes())
+for line in open("/proc/self/maps").readlines():
+    if " r-xp " in line and "libtorch" in line:
+        start, end = (int(address, 16) for address in line.split()[0].split("-"))
+        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+print(cpu.resident_bytes(), cpu.held_bytes())
+"""
+    printed = run_python("-c", script, str(tmp_path / "weights")).out
+    resident, held, resident_after, held_after = map(int, printed.split())
+    assert held - resident < 2 * MIB
+    assert resident_after < resident - 16 * MIB
+    assert held_after > held - 4 * MIB

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from scrimp.errors import InputError
 from scrimp.memory import _host
 from scrimp.memory._allocator import trim_heap, tune_allocator
+from scrimp.memory._libraries import LIBRARY_PAGES
 from scrimp.memory._profiles import PROFILES
 from scrimp.memory._sizes import ALIGNMENT, GIB, round_up
 
@@ -32,16 +33,20 @@ class Device:
         self.is_host = where.type == "cpu"
         self.profile = PROFILES[where.type]
 
-    def held_bytes(self) -> int:
+    def resident_bytes(self) -> int:
         """Return the bytes that currently count against a budget."""
         return _host.resident_bytes()
 
+    def held_bytes(self) -> int:
+        """Return the bytes that a plan must leave room for: those resident, and evicted code."""
+        return self.resident_bytes() + (LIBRARY_PAGES.evicted_bytes() if self.is_host else 0)
+
     def peak_bytes(self) -> int:
-        """Return the highest value that `held_bytes` has ever had."""
+        """Return the highest value that `resident_bytes` has ever had."""
         return _host.peak_resident_bytes()
 
     def available_bytes(self) -> int:
-        """Return the highest value that `held_bytes` could reach."""
+        """Return the highest value that `resident_bytes` could reach."""
         return _host.available_bytes()
 
     def release_cached(self) -> None:
@@ -104,14 +109,14 @@ class Cuda(Device):
         super().__init__(where)
         self._context_bytes: int | None = None
 
-    def held_bytes(self) -> int:
+    def resident_bytes(self) -> int:
         return self._context() + torch.cuda.memory_reserved(self.torch)
 
     def peak_bytes(self) -> int:
         return self._context() + torch.cuda.max_memory_reserved(self.torch)
 
     def available_bytes(self) -> int:
-        return self.held_bytes() + torch.cuda.mem_get_info(self.torch)[0]
+        return self.resident_bytes() + torch.cuda.mem_get_info(self.torch)[0]
 
     def release_cached(self) -> None:
         with torch.cuda.device(self.torch):

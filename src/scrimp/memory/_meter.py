@@ -53,14 +53,14 @@ def measure(device: DeviceName = "cpu") -> Iterator[Usage]:
         InputError: If `device` is not the CPU or an available CUDA GPU.
     """
     target = get_device(device)
-    start, earlier_peak = target.held_bytes(), target.peak_bytes()
+    start, earlier_peak = target.resident_bytes(), target.peak_bytes()
     usage = Usage(start, start)
     done = threading.Event()
 
     def sample() -> None:
         target.bind()
         while not done.wait(_SAMPLE_SECONDS):
-            usage.peak_bytes = max(usage.peak_bytes, target.held_bytes())
+            usage.peak_bytes = max(usage.peak_bytes, target.resident_bytes())
 
     sampler = threading.Thread(target=sample, name="scrimp-meter", daemon=True)
     sampler.start()
@@ -71,4 +71,4 @@ def measure(device: DeviceName = "cpu") -> Iterator[Usage]:
         sampler.join()
         peak = target.peak_bytes()
         new_record = peak if peak > earlier_peak else 0
-        usage.peak_bytes = max(usage.peak_bytes, target.held_bytes(), new_record)
+        usage.peak_bytes = max(usage.peak_bytes, target.resident_bytes(), new_record)
