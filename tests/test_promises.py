@@ -158,7 +158,7 @@ def test_memory_stays_flat_over_changing_shapes(data, tmp_path):
     assert done.peak_bytes <= least
 
 
-@pytest.mark.parametrize("arch", ["transformer", "lstm"])
+@pytest.mark.parametrize("arch", ["transformer", pytest.param("lstm", marks=pytest.mark.slow)])
 def test_the_budget_does_not_change_the_update(data, tmp_path, arch):
     flags = [*data, "--arch", arch, "--preset", "tiny", "--precision", "fp32", "--steps", 3]
     flags += ["--vocab-size", 1000, "--max-len", 20]

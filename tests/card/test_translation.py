@@ -97,6 +97,7 @@ def test_lean_optimizers_at_most_double_an_update_and_never_wait(
     assert lean["waits"] == usual["waits"]
 
 
+@pytest.mark.slow
 def test_offloaded_state_moves_in_large_copies_on_a_side_stream(card, config):
     config = replace(config, dim=1024, n_enc_layers=1, n_dec_layers=1, precision="fp32")
     least = minimum_of(lambda memory: scrimp.train(replace(config, memory=memory)))
@@ -112,7 +113,8 @@ def test_offloaded_state_moves_in_large_copies_on_a_side_stream(card, config):
 
 
 @pytest.mark.parametrize(
-    ("arch", "decoder"), [("transformer", Decoding), ("gru", RecurrentDecoding)]
+    ("arch", "decoder"),
+    [("transformer", Decoding), pytest.param("gru", RecurrentDecoding, marks=pytest.mark.slow)],
 )
 def test_beam_search_waits_once_in_four_steps(card, tmp_path, monkeypatch, arch, decoder):
     config = toy_config(tmp_path, arch=arch, steps=60, valid=(), lr=0.01, save_every=60)

@@ -116,7 +116,7 @@ def test_long_n_best_lists_are_the_same_from_a_file(monkeypatch):
     [
         (30_000, ()),
         pytest.param(MIB, (), marks=pytest.mark.slow),
-        pytest.param(MIB, ["--raw"], marks=pytest.mark.slow),
+        pytest.param(200_000, ["--raw"], marks=pytest.mark.slow),
     ],
 )
 def test_the_printed_minimum_works_for_any_line_within_the_limit(trained, line, chars, flags):

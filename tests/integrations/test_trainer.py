@@ -59,9 +59,9 @@ def focal(outputs, labels, num_items_in_batch):
         ("bart", "smoothing"),
         ("gpt2", "lora"),
         ("capped", "smoothing"),
-        ("t5", "focal"),
-        ("gpt2", "smoothing"),
-        ("llama", ""),
+        pytest.param("t5", "focal", marks=pytest.mark.slow),
+        pytest.param("gpt2", "smoothing", marks=pytest.mark.slow),
+        pytest.param("llama", "", marks=pytest.mark.slow),
     ],
 )
 def test_accumulation_logs_what_the_stock_trainer_does_on_the_doubled_batch(

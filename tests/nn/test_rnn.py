@@ -87,7 +87,9 @@ def test_every_option_matches_torch_on_a_gpu(data):
     check_against_torch(data, "cuda", lambda least: (2 * least, "1GiB"))
 
 
-@pytest.mark.parametrize("fused", [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(
+    "fused", [(False, False), pytest.param((True, False), marks=pytest.mark.slow), (True, True)]
+)
 @given(data=st.data(), steps=st.integers(1, 6), slots=st.integers(0, 3), both_ways=st.booleans())
 def test_every_kind_of_plan_matches_torch(fused, data, steps, slots, both_ways):
     """Fused segments go through torch's own layer; on a GPU, all segments are fused."""

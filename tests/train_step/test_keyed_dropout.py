@@ -28,7 +28,10 @@ def trained(model, loss, batches, micro_batches, level=0, seed=0):
     return (losses, model.state_dict()), step.plan
 
 
-@pytest.mark.parametrize("name", ["t5", "gpt2", "bart", "llama"])
+@pytest.mark.parametrize(
+    "name",
+    ["t5", "gpt2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("bart", "llama"))],
+)
 def test_any_plan_trains_the_same_model(device, name):
     model, batches = build(name, dropout=0.1).to(device), [uneven_batch()] * 2
     whole, _ = trained(model, None, batches, 1)
