@@ -13,9 +13,6 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-import sacrebleu
-import torch
-
 from scrimp.text._reading import read_lines
 
 from peers.results import spread
@@ -55,7 +52,7 @@ def main() -> None:
                 args.beam,
                 kind,
             ]
-    rates, peaks, scores = defaultdict(list), defaultdict(int), {}
+    rates, peaks, outputs = defaultdict(list), defaultdict(int), {}
     with TemporaryDirectory() as name:
         folder = Path(name)
         for kind in filter(None, map(PEERS_TYPE.get, args.precisions)):
@@ -66,13 +63,16 @@ def main() -> None:
                 done = watch(command, folder, args.threads)
                 rates[key].append(len(pairs) / done.seconds)
                 peaks[key] = max(peaks[key], done.peak_bytes)
-                found = (folder / "out").read_text().splitlines()
-                scores[key] = sacrebleu.corpus_bleu(found, [list(pairs.values())]).score
+                outputs[key] = (folder / "out").read_text().splitlines()
         (folder / "in").write_text(f"{next(iter(pairs))}\n")
         firsts = {
             key: median(watch(command, folder, args.threads).seconds for _ in range(args.rounds))
             for key, command in commands.items()
         }
+
+    # A child's peak starts from its parent's size, so these wait until all is measured.
+    import sacrebleu
+    import torch
 
     cpu = torch.cpu.get_capabilities().get("cpu_name")
     print(f"{len(pairs):,} lines, beam {args.beam}, {args.threads} threads of {cpu}\n")
@@ -81,7 +81,8 @@ def main() -> None:
     for key, own in rates.items():
         theirs = key[0] == "scrimp" and rates.get(("CTranslate2", key[1]))
         ratio = spread(own, theirs, "{:.2f}×") if theirs else ""
-        figures = f"{scores[key]:.2f} | {peaks[key] / 2**20:.0f} | {firsts[key]:.1f}"
+        bleu = sacrebleu.corpus_bleu(outputs[key], [list(pairs.values())]).score
+        figures = f"{bleu:.2f} | {peaks[key] / 2**20:.0f} | {firsts[key]:.1f}"
         print(f"| {', '.join(key)} | {median(own):.0f} | {ratio} | {figures} |")
 
 

@@ -6,6 +6,8 @@ python ctranslate2_search.py MODEL_FOLDER INPUT OUTPUT THREADS [BEAM [COMPUTE_TY
 import sys
 from pathlib import Path
 
+BATCH = 32
+
 
 def main(
     model: str, source: str, out: str, threads: str, beam: str = "5", kind: str = "float32"
@@ -19,8 +21,18 @@ def main(
         model, inter_threads=int(threads), intra_threads=1, compute_type=kind
     )
     lines = subwords.encode(Path(source).read_text().splitlines(), out_type=str)
-    found = translator.translate_batch(lines, beam_size=int(beam), max_batch_size=32)
-    Path(out).write_text("".join(f"{subwords.decode(each.hypotheses[0])}\n" for each in found))
+    order, found = sorted(range(len(lines)), key=lambda row: -len(lines[row])), {}
+    for start in range(0, len(order), BATCH):
+        rows = order[start : start + BATCH]
+        # This is about scrimp's limit. With the default of 256, a line that loops would cost more.
+        limit = 2 * len(lines[rows[0]]) + 10
+        batch = [lines[row] for row in rows]
+        results = translator.translate_batch(
+            batch, beam_size=int(beam), max_decoding_length=limit, asynchronous=True
+        )
+        found.update(zip(rows, results, strict=True))
+    best = (found[row].result().hypotheses[0] for row in range(len(lines)))
+    Path(out).write_text("".join(f"{subwords.decode(each)}\n" for each in best))
 
 
 if __name__ == "__main__":
