@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from scrimp.memory._allocator import trim_heap
 from scrimp.memory._sizes import round_up
 from scrimp.ops._geometry import UPCAST_ELEMENTS, spans
 from scrimp.ops._quantising import Precision, rounded_activations, weight_levels
@@ -44,6 +45,7 @@ class Matrix:
         if self.precision == "int8":
             rows, self._steps[block, None] = weight_levels(rows)
         self._keep(block, rows)
+        trim_heap()  # glibc may never reuse the blocks' temporaries, which would add up
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """Return `x @ weight.T` in fp32, in a contiguous `out` if that is given."""

@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from scrimp.memory import _host
+from scrimp.memory._allocator import trim_heap
 from scrimp.memory._devices import Cuda, Device
+from scrimp.memory._sizes import MIB
 from scrimp.memory.storage._mapped import MappedCheckpoints
 from scrimp.memory.storage._scratch_file import ScratchFile, extent_of
 
 Pending = Callable[[], Tensor]  # finishes a read that has been started
 _HOST_SHARE = 0.8  # of the host's free memory, for a GPU's offloaded tensors
+_TRIM_INTERVAL = 4 * MIB  # of copies
 
 
 class Store:
@@ -24,6 +27,7 @@ class Store:
     def __init__(self, device: Device, file: ScratchFile | None) -> None:
         self.device, self.file, self.checkpoints = device, file, MappedCheckpoints()
         self._card = device if isinstance(device, Cuda) else None
+        self._untrimmed_bytes = 0
 
     def holds(self, tensor: Tensor) -> bool:
         if self._card:
@@ -66,19 +70,18 @@ class Store:
         if not self.holds(tensor):
             return tensor
         if self._card:
-            return self._uploading(tensor if tensor.is_pinned() else self.on_host(tensor))()
-        return self.on_host(tensor)
+            return self._uploading(tensor if tensor.is_pinned() else self._copied(tensor))()
+        return self._copied(tensor)
 
     def on_host(self, tensor: Tensor) -> Tensor:
         """Return a copy in host memory. Call `finish` first, if a GPU may still be writing it."""
-        pins = bool(self._card)
-        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pins)
-        if extent := extent_of(tensor):
-            extent.file.read(extent.offset, bytes_of(copy).data)
-        else:
-            copy.copy_(tensor)
-            self.checkpoints.release()
-        return copy
+        # glibc may put each copy in another of the heap's gaps, and keep the pages of them all. A
+        # pass checks for that itself, but loading and saving run outside any.
+        if self._untrimmed_bytes >= _TRIM_INTERVAL:
+            trim_heap()
+            self._untrimmed_bytes = 0
+        self._untrimmed_bytes += tensor.nbytes
+        return self._copied(tensor)
 
     def write(self, tensor: Tensor, values: Tensor) -> None:
         """Copy `values` into a tensor, wherever it is. A GPU may do so after this returns."""
@@ -103,6 +106,16 @@ class Store:
         """Wait until the host may read what has been written."""
         if self._card:
             self._card.finish_copies()
+
+    def _copied(self, tensor: Tensor) -> Tensor:
+        pins = bool(self._card)
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pins)
+        if extent := extent_of(tensor):
+            extent.file.read(extent.offset, bytes_of(copy).data)
+        else:
+            copy.copy_(tensor)
+            self.checkpoints.release()
+        return copy
 
     def _uploading(self, pinned: Tensor) -> Pending:
         assert self._card is not None

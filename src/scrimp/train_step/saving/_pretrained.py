@@ -84,7 +84,7 @@ class _Loader(TorchFunctionMode):
             first, second = (tensor.detach().view(-1) for tensor in args)
             parts = store.slices(first) if args[0].shape == args[1].shape else None
             return bool(parts) and all(
-                torch.equal(store.read(first[part]), store.read(second[part]))
+                torch.equal(store.on_host(first[part]), store.on_host(second[part]))
                 for part in parts or ()
             )
         return func(*args, **kwargs)

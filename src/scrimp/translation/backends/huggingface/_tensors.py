@@ -73,8 +73,10 @@ def merged_weights(model: nn.Module, store: Store) -> list[Saved]:
 
 
 def fill_with_zeros(tensor: Tensor, store: Store) -> Tensor:
-    for part in store.slices(tensor):
-        store.write(tensor.view(-1)[part], torch.zeros(part.stop - part.start, device=_HOST))
+    parts = store.slices(tensor)
+    zeros = torch.zeros(parts[0].stop if parts else 0, device=_HOST)
+    for part in parts:
+        store.write(tensor.view(-1)[part], zeros[: part.stop - part.start])
     return tensor
 
 
@@ -89,7 +91,7 @@ def copy_weights(model: nn.Module, store: Store, source: nn.Module | None, ranks
             for part in () if is_adapter(name) else store.slices(tensor):
                 window = torch.zeros(part.stop - part.start, device=_HOST)
                 if source and len(values := theirs[name][part]):
-                    window[: len(values)] = reader.read(values)
+                    window[: len(values)] = reader.on_host(values)
                 ranks.broadcast_(window)
                 store.write(tensor.detach().view(-1)[part], window)
 
