@@ -52,6 +52,7 @@ def plain_update(model, optimizer, loss, batch):
     return (total / count).item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["t5", "gpt2", "bert", "conv", "tagger"])
 def test_a_steady_update_that_fits_is_nearly_a_plain_one(card, name):
     model, loss, batch = case(name)

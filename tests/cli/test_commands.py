@@ -48,6 +48,7 @@ def test_plan_needs_no_data_and_answers_even_if_it_does_not_fit(capsys):
     assert "does not fit in 100MiB" in call(capsys, "plan", "--memory", "100MiB").out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_ram", [False, True])
 def test_each_piece_of_advice_is_true(capsys, tmp_path, monkeypatch, in_ram):
     def above_runtime(found, figure):  # this process grows as other tests run

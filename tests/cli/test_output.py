@@ -111,6 +111,7 @@ def test_long_n_best_lists_are_the_same_from_a_file(monkeypatch):
     assert held[3].text.startswith("é0.0 é1.1 é2.2 é3.3 é4.0 ") and held[3].score == -1.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chars", "flags"),
     [

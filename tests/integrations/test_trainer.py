@@ -52,6 +52,7 @@ def focal(outputs, labels, num_items_in_batch):
     return (each * (1 - (-each).exp())).sum() / num_items_in_batch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "case"),
     [

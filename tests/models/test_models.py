@@ -120,6 +120,7 @@ def test_scoring_matches_plain_pytorch(device, arch):
     assert_close(found.cpu(), reference_of(model).summed_loss(batch).detach(), rtol=1e-5, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ARCHS)
 @settings(max_examples=20)
 @given(

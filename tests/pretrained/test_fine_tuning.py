@@ -111,6 +111,7 @@ def test_each_direction_has_its_own_mean(built, tmp_path, seen):
     assert [loss for _, loss in losses(config.out)] == pytest.approx(expected, rel=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, 4])
 def test_offloading_and_splitting_keep_the_model_with_dropout_on(
     built, family, tmp_path, scratch, monkeypatch, lora, device
@@ -132,6 +133,7 @@ def test_offloading_and_splitting_keep_the_model_with_dropout_on(
     assert_same_model(tight.out, roomy.out, relative=3e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes", [{}, pytest.param({"lora": 2, "add_language": "fr"}, marks=pytest.mark.slow)]
 )
@@ -210,6 +212,7 @@ def test_two_ranks_train_the_same_model(built, tmp_path, sentences):
     assert next(scores) == pytest.approx(next(scores), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_defaults_hold_text_out_and_report_the_gain(built, tmp_path, capsys):
     files, out = list(map(str, write_text(tmp_path))), tmp_path / "run"
     command = ["train", "--init", str(built("t5")), "--train", *files, "--out", str(out)]
@@ -243,6 +246,7 @@ def test_weights_that_validate_worse_than_the_start_are_not_kept(built, tmp_path
     torch.testing.assert_close({name: kept[name] for name in start}, start, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_lora_is_merged_into_the_model_that_the_run_keeps(built, family, tmp_path):
     config = config_for(built(family), tmp_path, lora=3, lr=0.01)
     scrimp.train(config)

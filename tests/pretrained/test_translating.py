@@ -75,6 +75,7 @@ def test_streamed_weights_and_a_full_cache_change_nothing(built, family, device,
         assert ours[0].score == pytest.approx(theirs[0].score, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["bin", "old bin", "shards", "fp16"])
 def test_every_form_of_weights_loads(built, tmp_path, form):
     folder = shutil.copytree(built("marian", dim=256, ffn=256, layers=1), tmp_path / "model")

@@ -202,6 +202,7 @@ def test_an_error_or_a_limit_names_its_line_and_uses_little_memory(tmp_path, nam
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.tmx"])
 def test_memory_is_flat_in_the_number_of_rows(tmp_path, name):
     def peak(count):

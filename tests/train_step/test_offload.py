@@ -244,6 +244,7 @@ def test_a_blocks_weights_are_read_once_a_pass_however_many_chunks(monkeypatch, 
     assert 5.5 < read[0] == read[1] <= 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kinds", [KINDS, ()])
 def test_bf16_weights_take_steps_too_small_for_bf16(monkeypatch, scratch, kinds):
     def loss(model, x):

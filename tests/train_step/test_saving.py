@@ -109,6 +109,7 @@ def test_lora_saves_its_adapter_for_peft(monkeypatch, tmp_path, scratch):
     assert [first(batch), first(batch)] == [second(batch), second(batch)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing", range(8))
 def test_a_full_disk_leaves_the_last_save_as_it_was(monkeypatch, tmp_path, scratch, failing):
     def fsync(handle, calls=iter(range(99))):  # noqa: B008

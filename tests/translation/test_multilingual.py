@@ -120,6 +120,7 @@ def read_vocabulary(config):
     return Vocabulary((config.out / "vocab.model").read_bytes(), "word")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["transformer", "gru"])
 def test_with_fixed_generated_text_micro_batches_give_the_same_update(mono, monkeypatch, arch):
     config = replace(mono, arch=arch, batch_tokens=1500, steps=2, dropout=0.3, share_enc=0)
@@ -190,6 +191,7 @@ def test_subwords_with_the_same_contexts_start_from_one_vector(mono):
     assert len(table.unique(dim=0)) == len(table) - len(respelled) < len(table)
 
 
+@pytest.mark.slow
 def test_languages_with_nothing_in_common_and_one_language_alone_still_train(mono, tmp_path):
     (tmp_path / "one.zh").write_text("日本語\n\n")
     for name, files in (("two", [mono.mono[0], tmp_path / "one.zh"]), ("one", mono.mono[:1])):
