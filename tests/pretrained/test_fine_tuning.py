@@ -13,6 +13,8 @@ from safetensors.torch import load_file
 import scrimp
 from scrimp import InputError, TrainConfig, Translator
 from scrimp.cli import main
+from scrimp.memory._devices import Device
+from scrimp.translation.backends.huggingface import _planning
 from scrimp.translation.backends.huggingface._planning import PretrainedPlanner
 from scrimp.translation.backends.huggingface._trainer import PretrainedTrainer
 from scrimp.translation.training._train import plan
@@ -26,7 +28,7 @@ from tests.pretrained.reference import (
     limit_of,
     state_of,
 )
-from tests.support import events, losses, run_ranks
+from tests.support import MIB, events, losses, minimum_of, run_ranks
 
 WIDE = {"dim": 256, "ffn": 256, "layers": 1}
 
@@ -134,9 +136,7 @@ def test_offloading_and_splitting_keep_the_model_with_dropout_on(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "changes", [{}, pytest.param({"lora": 2, "add_language": "fr"}, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("changes", [{}, {"lora": 2, "add_language": "fr"}])
 def test_a_resume_gives_the_same_bits_without_its_parent(built, family, tmp_path, changes):
     parent = shutil.copytree(built(family), tmp_path / "parent")
     whole = config_for(parent, tmp_path, holdout=3, valid_every=2, **changes)
@@ -279,6 +279,20 @@ def test_with_no_disk_for_offloading_it_trains_in_memory(built, tmp_path, monkey
     assert (
         len(Translator.load(config.out, device="cpu").translate(LINES[:2], beam=1, raw=True)) == 2
     )
+
+
+@pytest.mark.slow
+def test_pricing_the_advice_leaves_the_next_process_the_same_minimum(built, tmp_path, monkeypatch):
+    trials, measure = [], _planning.measured
+    monkeypatch.setattr(_planning, "measured", lambda *args: trials.append(1) or measure(*args))
+    # The last trial ends just under the rounding step that the first is rounded up to.
+    monkeypatch.setattr(Device, "held_bytes", lambda _: (378 + 7 * len(trials)) * MIB)
+    monkeypatch.setattr(_planning, "peak_resident_bytes", lambda: 0)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    config = config_for(built("t5"), tmp_path, holdout=2)
+    stated = plan(config)["minimum_bytes"]
+    trials.clear()
+    assert minimum_of(lambda memory: scrimp.train(replace(config, memory=memory))) == stated
 
 
 @pytest.mark.slow

@@ -196,7 +196,10 @@ class PretrainedPlanner:
         limits = limits_of(model.config, config.max_len, config.prefix)
         footprint = measured(model, run, limits, device, self._precision)
         device.release_cached()
-        name = f"pretrained-train-{device.torch.type}-{config.threads}"
+        # The settings that advice varies change the runtime too. Under one name, pricing them
+        # would replace the estimate behind the minimum that this plan states.
+        variant = f"{config.max_len}{'-lora' * bool(config.lora)}"
+        name = f"pretrained-train-{device.torch.type}-{config.threads}-{variant}"
         first_use, earlier = device.profile.first_use_bytes, self._earlier_runtime
         runtime = stable_estimate(
             name, device.held_bytes() + first_use, _STEP, earlier, for_later=self._for_later
