@@ -48,6 +48,16 @@ def run_python(*args, stdin=b"", code=0):
     return Finished(done.returncode, done.stdout.decode(), err, int(peak))
 
 
+def in_a_child(function, *args):
+    """The arguments that make Python call a test module's function, and print its result."""
+    script = (
+        f"import json, sys; sys.path.insert(0, {str(ROOT)!r});"
+        f"from {function.__module__} import {function.__name__} as function;"
+        "print(json.dumps(function(*sys.argv[1:])))"
+    )
+    return "-c", script, *map(str, args)
+
+
 def run_scrimp(*args, **options):
     return run_python("-m", "scrimp", *args, **options)
 

@@ -80,7 +80,7 @@ def test_a_pass_makes_three_copies_to_the_card_from_pinned_memory(card, config, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ["small", pytest.param("base", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("preset", ["small", "base"])
 @pytest.mark.parametrize("optimizer", ["adamw8bit", "adafactor"])
 def test_lean_optimizers_at_most_double_an_update_and_never_wait(
     card, config, monkeypatch, optimizer, preset

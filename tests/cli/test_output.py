@@ -112,14 +112,7 @@ def test_long_n_best_lists_are_the_same_from_a_file(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("chars", "flags"),
-    [
-        (30_000, ()),
-        pytest.param(MIB, (), marks=pytest.mark.slow),
-        pytest.param(200_000, ["--raw"], marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.parametrize(("chars", "flags"), [(30_000, ()), (MIB, ()), (200_000, ["--raw"])])
 def test_the_printed_minimum_works_for_any_line_within_the_limit(trained, line, chars, flags):
     command = "translate", trained, "--device", "cpu", "--n-best", 5, "--beam", 8, *flags
     refusal = run_scrimp(*command, "--memory", "1MiB", code=3).err

@@ -10,7 +10,7 @@ from scrimp.memory._devices import get_device
 from scrimp.memory._host import resident_bytes
 from scrimp.memory.storage._store import Store
 from scrimp.ops._matrix import Matrix
-from tests.support import MIB, ROOT, run_python
+from tests.support import MIB, in_a_child, run_python
 
 
 def leave_gaps(sizes):
@@ -41,7 +41,6 @@ def growth_in_converting():
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is trimmed")
-def test_copying_and_converting_weights_give_back_their_temporaries():
-    script = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from {__name__} import *;"
-    done = run_python("-c", script + "print(growth_in_copying(), growth_in_converting())")
-    assert max(map(int, done.out.split())) < 20 * MIB
+@pytest.mark.parametrize("growth", [growth_in_copying, growth_in_converting])
+def test_work_on_weights_gives_back_its_temporaries(growth):
+    assert int(run_python(*in_a_child(growth)).out) < 20 * MIB

@@ -12,17 +12,9 @@ import torch
 from torch import nn
 
 import scrimp
-from tests.support import BUILD_BYTES, MIB, ROOT, run_python
+from tests.support import BUILD_BYTES, MIB, in_a_child, run_python
 
 BUDGET = 704 * MIB + BUILD_BYTES
-
-
-def in_a_child(function, *args):
-    script = (
-        f"import json, sys; sys.path.insert(0, {str(ROOT)!r}); from {__name__} import {function};"
-        f"print(json.dumps({function}(*sys.argv[1:])))"
-    )
-    return "-c", script, *map(str, args)
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +66,7 @@ def with_trainer(checkpoint, scratch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("job", ["whole_life", "with_trainer"])
+@pytest.mark.parametrize("job", [whole_life, with_trainer])
 def test_a_model_larger_than_the_budget_is_loaded_trained_and_saved(checkpoint, scratch, job):
     done = run_python(*in_a_child(job, checkpoint, scratch))
     losses = json.loads(done.out.splitlines()[-1])
@@ -101,17 +93,17 @@ def plain_module(memory, scratch=None, forever=False):
 
 @pytest.mark.slow
 def test_a_refusal_names_offload_with_a_minimum_that_works(scratch):
-    without, message = json.loads(run_python(*in_a_child("plain_module", MIB)).out)
+    without, message = json.loads(run_python(*in_a_child(plain_module, MIB)).out)
     stated = message.splitlines()[-1].removeprefix("With offload=, a folder on a disk, it needs ")
     minimum = int(stated.removesuffix("MiB.")) * MIB
     assert minimum < without - 256 * MIB
-    done = run_python(*in_a_child("plain_module", minimum, scratch))
+    done = run_python(*in_a_child(plain_module, minimum, scratch))
     assert done.peak_bytes <= minimum and json.loads(done.out) > 192 * MIB
 
 
 @pytest.mark.slow
 def test_a_killed_run_leaves_nothing_on_the_disk(scratch):
-    command = in_a_child("plain_module", 560 * MIB + BUILD_BYTES, scratch, True)
+    command = in_a_child(plain_module, 560 * MIB + BUILD_BYTES, scratch, True)
     with subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE) as child:
         assert child.stdout.readline() == b"ready\n"
         held = [os.path.realpath(link) for link in Path(f"/proc/{child.pid}/fd").iterdir()]
