@@ -26,4 +26,4 @@ extensions = [
     for name, architecture in TARGETS.items()
 ]
 is_supported = (platform.system(), platform.machine()) == ("Linux", "x86_64")
-setup(ext_modules=extensions if is_supported else [])
+setup(ext_modules=extensions if is_supported else [], options={"build_ext": {"parallel": 2}})

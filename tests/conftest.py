@@ -1,3 +1,4 @@
+import gc
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -38,6 +39,12 @@ def pytest_collection_modifyitems(items):
             if item.function in seen:
                 item.add_marker(pytest.mark.slow)
             seen.add(item.function)
+
+
+def pytest_collection_finish():
+    """Each calibration collects garbage, and scanning every import would take half a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
