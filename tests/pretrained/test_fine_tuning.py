@@ -19,7 +19,7 @@ from scrimp.translation.backends.huggingface._planning import PretrainedPlanner
 from scrimp.translation.backends.huggingface._trainer import PretrainedTrainer
 from scrimp.translation.training._train import plan
 from scrimp.translation.training._validation import Validation
-from tests.pretrained.folders import LINES, inputs, write_text
+from tests.pretrained.folders import LINES, edit, inputs, write_text
 from tests.pretrained.reference import (
     EN_FR,
     assert_same_model,
@@ -103,6 +103,25 @@ def test_with_no_dropout_it_is_a_plain_loop(built, family, tmp_path, seen):
     model.save_pretrained(tmp_path / "plain")
     hf.AutoModelForSeq2SeqLM.from_pretrained(config.out).save_pretrained(tmp_path / "ours")
     assert_same_model(tmp_path / "ours", tmp_path / "plain", relative=1e-4)
+
+
+@pytest.mark.parametrize("has_generation_config", [True, False])
+def test_a_tuned_bart_writes_its_forced_token_once(built, tmp_path, has_generation_config):
+    parent = tmp_path / "parent"
+    shutil.copytree(built("bart"), parent)
+    model = hf.AutoModelForSeq2SeqLM.from_pretrained(parent)
+    model.final_logits_bias[0, 0] = 100  # as fond of <s> as the real one soon becomes
+    model.save_pretrained(parent)
+    if not has_generation_config:
+        (parent / "generation_config.json").unlink()
+        edit(parent / "config.json", forced_bos_token_id=0)
+    config = config_for(parent, tmp_path, steps=1)
+    scrimp.train(config)
+    scrimp.train(replace(config, steps=2))
+    translator, lines = Translator.load(config.out, device="cpu"), LINES[:3]
+    ours = translator.translate(lines, beam=1, raw=True)
+    assert any(ours)
+    assert ours == generated(config.out, "bart", lines, [limit_of(translator, x) for x in lines])
 
 
 def test_each_direction_has_its_own_mean(built, tmp_path, seen):

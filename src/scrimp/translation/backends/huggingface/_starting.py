@@ -11,10 +11,12 @@ from scrimp.memory.storage._store import Store
 from scrimp.text._parallel import listed
 from scrimp.text._sources import UNNAMED
 from scrimp.translation.backends.huggingface._layers import Network
+from scrimp.translation.backends.huggingface._model import loading
 from scrimp.translation.backends.huggingface._saved_model import marian_direction
 from scrimp.translation.backends.huggingface._tensors import start_rows
 from scrimp.translation.backends.huggingface.tokenizing._extending import (
     Extension,
+    as_json,
     extended,
 )
 from scrimp.translation.backends.huggingface.tokenizing._languages import (
@@ -22,6 +24,7 @@ from scrimp.translation.backends.huggingface.tokenizing._languages import (
     is_same_language,
 )
 from scrimp.translation.backends.huggingface.tokenizing._tokenizer import (
+    Files,
     PretrainedTokenizer,
     has_vocabulary,
 )
@@ -43,6 +46,9 @@ class Start:
             if ranks.is_rank_zero:
                 self.source = Pretrained.find((config.out if resuming else config.init) or "")
                 extension = Extension(self.source.run_files(), {}, {})
+                if not resuming:
+                    with loading(self.name):
+                        _ban_forced_token(extension.files)
                 if config.add_language and reads_text and not resuming:
                     old = PretrainedTokenizer(extension.files, self.name)
                     extension = extended(old, config.add_language, run.objectives)
@@ -84,6 +90,21 @@ class Start:
             start_rows(
                 table, store, [new[token] for token in new if token in codes], like, seed + 1
             )
+
+
+def _ban_forced_token(files: Files) -> None:
+    """Let BART write `<s>` only where it is forced to.
+
+    Every target starts with it, and the real models hardly tell their first two positions apart.
+    After a few updates they would write nothing else.
+    """
+    name = "generation_config.json" if "generation_config.json" in files else "config.json"
+    if json.loads(files["config.json"]).get("model_type") != "bart":
+        return
+    settings = json.loads(files[name])
+    forced, banned = settings.get("forced_bos_token_id"), settings.get("bad_words_ids") or []
+    if forced is not None and [forced] not in banned:
+        files[name] = as_json(settings | {"bad_words_ids": [*banned, [forced]]})
 
 
 def _check_languages(run: ResolvedRun, tokenizer: PretrainedTokenizer) -> None:
