@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import scrimp
 from scrimp.data._batches import Batches
+from scrimp.memory._devices import Device
 from scrimp.memory._workspace import Workspace
 from scrimp.text._vocabulary import Vocabulary
 from scrimp.translation.backends.native._trainer import NativeTrainer
@@ -282,3 +283,11 @@ def test_a_flag_that_equals_its_default_still_contradicts_the_parent(tmp_path):
     with pytest.raises(scrimp.InputError, match="--arch is transformer"):
         scrimp.train(replace(child, arch="transformer"))
     assert scrimp.train(child).steps == 1
+
+
+@pytest.mark.parametrize("precision", ["auto", "bf16"])
+@pytest.mark.parametrize("is_fast", [False, True])
+def test_bf16_gets_a_warning_where_it_is_slow(tmp_path, monkeypatch, caplog, precision, is_fast):
+    monkeypatch.setattr(Device, "has_fast_bf16", lambda self: is_fast)
+    scrimp.train(toy_config(tmp_path, precision=precision, steps=1))
+    assert ("no bf16 instructions" in caplog.text) == (precision == "bf16" and not is_fast)

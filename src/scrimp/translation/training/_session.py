@@ -32,6 +32,10 @@ _NO_SCORE = (
     "There is no --valid, so this run gets no score. In a new run, --holdout 500 would set that "
     "many pairs aside for one."
 )
+_SLOW_BF16 = (
+    "This device has no bf16 instructions, so bf16 can be many times slower than fp32. For a new "
+    "run, leave out --precision."
+)
 _ADDS_CHARACTERS = "--add-language with the language's code adds the missing characters."
 
 
@@ -77,6 +81,8 @@ def run_session(
         validation, memory = Validation(run.objectives, texts, translator), backend.memory()
         if config.train and config.holdout is None and not validation and ranks.is_rank_zero:
             _log.info(_NO_SCORE)
+        if memory.precision == "bf16" and not device.has_fast_bf16() and ranks.is_rank_zero:
+            _log.warning(_SLOW_BF16)
         loop = Loop(run, backend, loader, validation, folder, progress, on_event)
         with ranks.together():
             if ranks.is_rank_zero and loop.total:
