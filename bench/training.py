@@ -13,8 +13,6 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from scrimp.memory._devices import get_device
-
 from peers import commands, text
 from peers.environments import installed
 from peers.results import Results
@@ -57,8 +55,7 @@ def main() -> None:
                 timed(BUSY, [*ours, "precision=fp32"])
             finally:
                 other.kill()
-        if get_device("cpu").has_fast_bf16():
-            timed("bf16", [*ours, "precision=bf16"])
+        timed("bf16", [*ours, "precision=bf16"])
     print(f"{args.threads} threads of {torch.cpu.get_capabilities().get('cpu_name')}\n")
     print(results.table())
     print(f"\nBusy against alone: {results.against(JOB, BUSY, 'fp32', '{:.0%}')}")

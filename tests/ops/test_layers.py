@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from scrimp.ops import _aten
+from scrimp.ops import _aten, _gemm
 from scrimp.ops._dropout import KeyedDropout
 from scrimp.ops._gemm import gemm
 from scrimp.ops._geometry import Tiling
+from tests.tensor_meter import tensor_peak
 
 
 def masks(key=(1, 1), site=0, sentences=range(100), rate=0.3):
@@ -40,6 +41,26 @@ def test_the_fast_fp32_matmul_loses_no_precision():
     a, b, out = torch.randn(256, 512), torch.randn(512, 384), torch.empty(256, 384)
     gemm(out, a, b, add=False, tiled=True)
     assert_close(out.double(), a.double() @ b.double(), rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("add", [False, True])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 0, 5), (300, 700, 520)])
+def test_bf16_without_its_instructions_rounds_once_within_its_scratch(monkeypatch, shape, add):
+    monkeypatch.setattr(_gemm, "_cpu_has_bf16", lambda: False)
+    rows, inner, columns = shape
+    # Sums of small integers are exact in fp32, so only the last rounding can lose anything.
+    a, b, wide = (
+        torch.randint(-50, 50, size).bfloat16()
+        for size in ((rows, inner), (columns, inner), (rows, columns + 2))
+    )
+    out, want = wide[:, 1:-1], wide.double()
+    want[:, 1:-1] = a.double() @ b.double().T + add * out.double()
+    if not add:
+        out.fill_(torch.nan)
+    with tensor_peak() as peak:
+        gemm(out, a, b.T, add=add, tiled=True)
+    assert torch.equal(wide, want.bfloat16())
+    assert peak() <= _gemm.choose_tiling(Tiling(), out, spare=0)[1]
 
 
 @given(st.integers(1, 5000), st.sampled_from([(64,), (256, 64), (512, 128, 64)]))

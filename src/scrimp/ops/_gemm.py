@@ -8,10 +8,12 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from scrimp.memory._devices import get_device
 from scrimp.memory._sizes import KIB
-from scrimp.ops._geometry import Tiling
+from scrimp.ops._geometry import Tiling, spans
 
 _SCRATCH_PER_THREAD = 640 * KIB  # the most that oneDNN was seen to allocate for one matmul
+_BLOCK = 256  # the side of the blocks in which bf16 is converted to fp32
 _switch_lock = threading.Lock()
 
 
@@ -45,6 +47,26 @@ def _onednn_is_better_for_fp32() -> bool:
         return torch.equal(torch.mm(probe, identity, out=torch.empty_like(probe)), probe)
 
 
+@cache
+def _cpu_has_bf16() -> bool:
+    return get_device("cpu").has_fast_bf16()
+
+
+def _upcast_gemm(out: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
+    """Multiply bf16 in fp32 and round once, as the hardware would.
+
+    On a CPU without bf16 instructions, torch's own product is up to a hundred times slower. One
+    block of each matrix is in fp32 at a time, and the three fit in `_SCRATCH_PER_THREAD`.
+    """
+    for rows in spans(out.shape[0], _BLOCK // 2 * torch.get_num_threads()):
+        for columns in spans(out.shape[1], _BLOCK):
+            block = out[rows, columns]
+            total = block.float() if add else block.new_zeros(block.shape, dtype=torch.float32)
+            for inner in spans(a.shape[1], _BLOCK):
+                total.addmm_(a[rows, inner].float(), b[inner, columns].float())
+            block.copy_(total)
+
+
 def compiles_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     """Return whether the fast matmul compiles and caches a kernel for every shape."""
     if device.type != "cpu" or dtype == torch.float64:
@@ -67,9 +89,11 @@ def choose_tiling(fast: Tiling, like: Tensor, spare: int) -> tuple[Tiling, int]:
 
 def gemm(out: Tensor, a: Tensor, b: Tensor, *, add: bool, tiled: bool) -> None:
     """Write or add `a @ b` to `out`. Only `tiled` shapes may take a path that caches kernels."""
-    if out.dtype != torch.float32 or not out.is_cpu or not _onednn_is_better_for_fp32():
-        out.addmm_(a, b, beta=int(add))
-        return
-    # The switch is global, so another thread must not flip it during an untiled matmul.
-    with _onednn_fp32() if tiled else _switch_lock:
+    if out.is_cpu and out.dtype == torch.bfloat16 and not _cpu_has_bf16():
+        _upcast_gemm(out, a, b, add)
+    elif out.is_cpu and out.dtype == torch.float32 and _onednn_is_better_for_fp32():
+        # The switch is global, so another thread must not flip it during an untiled matmul.
+        with _onednn_fp32() if tiled else _switch_lock:
+            out.addmm_(a, b, beta=int(add))
+    else:
         out.addmm_(a, b, beta=int(add))

@@ -33,8 +33,8 @@ _NO_SCORE = (
     "many pairs aside for one."
 )
 _SLOW_BF16 = (
-    "This device has no bf16 instructions, so bf16 can be many times slower than fp32. For a new "
-    "run, leave out --precision."
+    "This device has no bf16 instructions, so bf16 is slower than fp32, and far slower for a "
+    "Hugging Face model. For a new run, leave out --precision."
 )
 _ADDS_CHARACTERS = "--add-language with the language's code adds the missing characters."
 
