@@ -55,7 +55,7 @@ def _cpu_has_bf16() -> bool:
 def _upcast_gemm(out: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
     """Multiply bf16 in fp32 and round once, as the hardware would.
 
-    On a CPU without bf16 instructions, torch's own product is up to a hundred times slower. One
+    On a CPU without bf16 instructions, torch's own product can be many times slower. One
     block of each matrix is in fp32 at a time, and the three fit in `_SCRATCH_PER_THREAD`.
     """
     for rows in spans(out.shape[0], _BLOCK // 2 * torch.get_num_threads()):
@@ -68,7 +68,10 @@ def _upcast_gemm(out: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
 
 
 def compiles_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether the fast matmul compiles and caches a kernel for every shape."""
+    """Return whether the fast matmul compiles and caches a kernel for every shape.
+
+    `_upcast_gemm` compiles none, but counts too: its blocks and MKL's buffers use that memory.
+    """
     if device.type != "cpu" or dtype == torch.float64:
         return False
     return dtype != torch.float32 or _onednn_is_better_for_fp32()
