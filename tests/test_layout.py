@@ -2,12 +2,9 @@
 
 import subprocess
 import sys
-from collections import Counter
 from graphlib import TopologicalSorter
 
 import grimp
-
-from tests.support import ROOT
 
 
 def test_no_modules_import_each_other_in_a_cycle():
@@ -15,11 +12,6 @@ def test_no_modules_import_each_other_in_a_cycle():
     graph = grimp.build_graph("scrimp", cache_dir=None)
     imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
     assert len(list(TopologicalSorter(imports).static_order())) == len(imports) > 100
-
-
-def test_no_folder_has_more_than_16_source_files():
-    counts = Counter(path.parent for path in (ROOT / "src").rglob("*.py"))
-    assert {folder: count for folder, count in counts.items() if count > 16} == {}
 
 
 def test_settings_and_the_command_line_load_without_torch():

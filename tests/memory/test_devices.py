@@ -1,12 +1,14 @@
 import os
 import sys
 import threading
+from types import SimpleNamespace
 
 import pynvml
 import pytest
 import torch
 
 import scrimp
+from scrimp.distributed._joining import require_own_cards
 from scrimp.memory import _allocator, _host
 from scrimp.memory._devices import Device, get_device
 from scrimp.memory._foreach import foreach_
@@ -49,6 +51,14 @@ def test_a_bare_cuda_is_the_ranks_gpu(monkeypatch):
     assert get_device("cuda").torch == torch.device("cuda", 3)
 
 
+def test_a_rank_that_sees_one_card_takes_it_but_two_ranks_cannot_share_one(card, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert get_device("cuda").torch == torch.device("cuda", 0)
+    require_own_cards([get_device("cuda").identity(), "GPU-1"])
+    with pytest.raises(scrimp.InputError, match="2 ranks have only 1 GPU"):
+        require_own_cards([get_device("cuda").identity()] * 2)
+
+
 @pytest.mark.parametrize("name", ["gpu", "meta", "cuda:63"])
 def test_unknown_devices_are_refused(name):
     with pytest.raises(scrimp.InputError, match=name):
@@ -82,6 +92,34 @@ def test_a_cards_context_comes_from_nvml_or_else_from_its_free_memory(card, monk
     elif nvml == "missing":
         monkeypatch.setattr(pynvml, "nvmlInit", missing)
     assert get_device("cuda").held_bytes() == card.CONTEXT_BYTES + others * (nvml != "ours")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("listed", "has_group", "counted_mib"), [(0, False, 1024), (0, True, 1500), (1, False, 1500)]
+)
+def test_a_large_context_counts_whole_with_nccl_or_when_alone_on_the_card(
+    card, monkeypatch, listed, has_group, counted_mib
+):
+    card.CONTEXT_BYTES = 1500 * MIB
+    under_another_id = [SimpleNamespace(pid=-1, usedGpuMemory=None)] * listed
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda _: under_another_id)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: has_group)
+    assert get_device("cuda").held_bytes() == counted_mib * MIB
+
+
+@pytest.mark.cuda
+def test_the_allocators_limit_follows_a_context_that_grows_during_a_run(card, tmp_path):
+    def load_kernels(event):
+        if event["event"] == "update":
+            limits.append(card.fraction * card.capacity + card.CONTEXT_BYTES)
+            card.CONTEXT_BYTES += 20 * MIB * (event["step"] == 1)
+
+    limits = []
+    config = toy_config(tmp_path, device="cuda", memory="1GiB", steps=4, valid=())
+    scrimp.train(config, on_event=load_kernels)
+    assert limits == pytest.approx([1024 * MIB] * 4)
+    assert card.fraction == 1
 
 
 @pytest.mark.parametrize("name", ["add_", "copy_", "mul_"])

@@ -90,3 +90,17 @@ def test_cgroup_v1_as_a_container_sees_it(tmp_path):
     }
     write_tree(tmp_path, files)
     assert list(cgroup_headrooms(tmp_path)) == [600]
+
+
+@pytest.mark.parametrize(("most", "high"), [("1000", "max"), ("2000", "1000"), ("max", "1000")])
+def test_a_container_has_its_lower_limit_less_what_it_cannot_reclaim(tmp_path, most, high):
+    cache = "active_file 400\ninactive_file 300\nfile_mapped 50\n"  # mostly an offload file's
+    files = {
+        "proc/self/cgroup": "0::/\n",
+        "sys/fs/cgroup/memory.max": f"{most}\n",
+        "sys/fs/cgroup/memory.high": f"{high}\n",
+        "sys/fs/cgroup/memory.current": "900\n",
+        "sys/fs/cgroup/memory.stat": f"anon 200\n{cache}",
+    }
+    write_tree(tmp_path, files)
+    assert list(cgroup_headrooms(tmp_path)) == [750]

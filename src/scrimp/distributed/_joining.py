@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from scrimp.distributed._group import ALONE, LOST_A_RANK, Ranks, reporting_lost_ranks
 from scrimp.distributed._launch import launch
+from scrimp.errors import InputError
 from scrimp.memory._devices import Device
 
 _log = logging.getLogger("scrimp")
@@ -40,7 +41,19 @@ def joined(device: Device) -> Iterator[Ranks]:
                 _form_group(device)
                 stack.callback(dist.destroy_process_group)
             stack.enter_context(_heartbeat(device))
-        yield Ranks.current()
+        ranks = Ranks.current()
+        if not device.is_host:
+            require_own_cards(ranks.gather(device.identity()))
+        yield ranks
+
+
+def require_own_cards(cards: list[str]) -> None:
+    """Refuse ranks that share a GPU. NCCL would fail on them, at the first gradient."""
+    if len(set(cards)) < len(cards):
+        raise InputError(
+            f"{len(cards)} ranks have only {len(set(cards))} GPUs between them. Start one rank for "
+            "each GPU, or use --device cpu."
+        )
 
 
 @cache

@@ -57,10 +57,17 @@ class Device:
         """Return a context in which the allocator itself keeps to `budget`, if it is able to."""
         return nullcontext()
 
+    def follow_growth(self) -> None:
+        """Notice what libraries have taken outside the allocator. Call it after each update."""
+
     def has_fast_bf16(self) -> bool:
         features = torch.cpu.get_capabilities()
         native = features.get("avx512_bf16") or features.get("amx_bf16")
         return bool(native) and bool(torch.backends.mkldnn.is_available())  # type: ignore[no-untyped-call]
+
+    def identity(self) -> str | None:
+        """Return what tells a GPU from all others, whatever number a process gives it."""
+        return None
 
     def bind(self) -> None:
         """Make this the calling thread's current device. A new thread must call this first."""
@@ -103,11 +110,15 @@ class Cuda(Device):
     Every `torch.cuda` call names the GPU, because a call that does not opens a context on GPU 0.
     """
 
-    _LARGEST_CONTEXT = GIB
+    _LARGEST_CONTEXT = GIB  # of one process without NCCL, whose kernels load on first use
+    _LONGEST_INTERVAL = 64  # updates between two measurements of the context
 
     def __init__(self, where: torch.device) -> None:
         super().__init__(where)
         self._context_bytes: int | None = None
+        self._budgets: list[int] = []  # of the `limited_to` blocks that are open
+        self._callers_fraction = 1.0  # the allocator's limit outside them
+        self._updates = 0
 
     def resident_bytes(self) -> int:
         return self._context() + torch.cuda.memory_reserved(self.torch)
@@ -121,22 +132,32 @@ class Cuda(Device):
     def release_cached(self) -> None:
         with torch.cuda.device(self.torch):
             torch.cuda.empty_cache()
-        self._context_bytes = None  # kernels load on first use, so the context may have grown
+        self._measure_again()
+
+    def follow_growth(self) -> None:
+        # Asking the driver is slow. Most kernels load in the first updates, so ask less and less.
+        self._updates += 1
+        if self._updates.bit_count() == 1 or self._updates % self._LONGEST_INTERVAL == 0:
+            self._measure_again()
 
     @contextmanager
     def limited_to(self, budget: int) -> Iterator[None]:
         """At the limit, torch frees its cached blocks, and only then raises `OutOfMemoryError`."""
-        before = torch.cuda.get_per_process_memory_fraction(self.torch)
-        total = torch.cuda.get_device_properties(self.torch).total_memory
-        share = max(0.0, (budget - self._context()) / total)
-        torch.cuda.set_per_process_memory_fraction(min(before, share), self.torch)
+        if not self._budgets:
+            self._callers_fraction = torch.cuda.get_per_process_memory_fraction(self.torch)
+        self._budgets.append(budget)
         try:
+            self._limit_allocator()
             yield
         finally:
-            torch.cuda.set_per_process_memory_fraction(before, self.torch)
+            self._budgets.remove(budget)
+            self._limit_allocator()
 
     def has_fast_bf16(self) -> bool:
         return torch.cuda.get_device_capability(self.torch)[0] >= 8
+
+    def identity(self) -> str:
+        return f"GPU-{torch.cuda.get_device_properties(self.torch).uuid}"
 
     def bind(self) -> None:
         torch.cuda.set_device(self.torch)
@@ -203,31 +224,54 @@ class Cuda(Device):
     def _side_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.torch)  # type: ignore[no-untyped-call]
 
+    def _measure_again(self) -> None:
+        """Kernels and NCCL's buffers load on first use, and leave less for the allocator."""
+        self._context_bytes = None
+        if self._budgets:
+            self._limit_allocator()
+
+    def _limit_allocator(self) -> None:
+        fraction = self._callers_fraction
+        if self._budgets:
+            total = torch.cuda.get_device_properties(self.torch).total_memory
+            room = max(0, min(self._budgets) - self._context())
+            fraction = min(fraction, room / total)
+        torch.cuda.set_per_process_memory_fraction(fraction, self.torch)
+
     def _context(self) -> int:
         """Return the bytes that the process holds on the GPU outside torch's allocator."""
         if self._context_bytes is None:
-            free, total = torch.cuda.mem_get_info(self.torch)
-            reserved = torch.cuda.memory_reserved(self.torch)
-            if (reported := self._reported_bytes()) is not None:
-                self._context_bytes = max(0, reported - reserved)
-            else:  # exact if no other process uses the GPU, and too high otherwise
-                self._context_bytes = min(total - free - reserved, self._LARGEST_CONTEXT)
+            self._context_bytes = self._measured_context()
         return self._context_bytes
 
-    def _reported_bytes(self) -> int | None:
-        """Return this process's usage according to NVML, or None. Most containers hide it."""
+    def _measured_context(self) -> int:
+        free, total = torch.cuda.mem_get_info(self.torch)  # this also opens the context
+        reserved = torch.cuda.memory_reserved(self.torch)
+        processes = self._processes()
+        if own := processes.get(os.getpid()):
+            return max(0, own - reserved)
+        outside = total - free - reserved
+        if len(processes) == 1:  # in a container, NVML gives this process the host's id
+            return outside
+        # The rest may be another program's, so count only as much as this one could hold.
+        most = self._LARGEST_CONTEXT
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            most += self.profile.process_group_bytes
+        return min(outside, most)
+
+    def _processes(self) -> dict[int, int | None]:
+        """Return the bytes of each process on the GPU by its id, as far as NVML shows them."""
         import pynvml
 
-        uuid = torch.cuda.get_device_properties(self.torch).uuid
         with suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
             try:
-                card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+                card = pynvml.nvmlDeviceGetHandleByUUID(self.identity())
                 processes = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
             finally:
                 pynvml.nvmlShutdown()
-            return next((p.usedGpuMemory for p in processes if p.pid == os.getpid()), None)
-        return None
+            return {process.pid: process.usedGpuMemory for process in processes}
+        return {}
 
 
 def get_device(name: DeviceName = "auto") -> Device:
@@ -248,11 +292,18 @@ def get_device(name: DeviceName = "auto") -> Device:
     cards = torch.cuda.device_count()
     index: int | None = where.index
     if index is None and cards:
-        rank = os.environ.get("LOCAL_RANK")
-        index = int(rank) if rank else torch.cuda.current_device()
+        index = _own_card(cards)
     if index is None or index >= cards:
         raise InputError(f"There is no {where}: PyTorch sees {cards} CUDA cards. Use --device cpu.")
     return _device(torch.device("cuda", index))
+
+
+def _own_card(cards: int) -> int:
+    rank = os.environ.get("LOCAL_RANK")
+    if not rank:
+        return torch.cuda.current_device()
+    # A launcher such as Slurm may show each rank only its own GPU, which is then number 0.
+    return 0 if cards == 1 else int(rank)
 
 
 @cache

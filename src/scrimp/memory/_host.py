@@ -3,14 +3,37 @@
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from scrimp.memory._sizes import KIB
 
-# For each cgroup version: the limit, the usage, and the reclaimable part of the usage.
-_CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
-_CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+
+class _CgroupFiles(NamedTuple):
+    """The names of a memory cgroup's files, and of the fields in its `memory.stat`."""
+
+    mount: str
+    limits: tuple[str, ...]
+    usage: str
+    caches: tuple[str, ...]  # the kernel takes these back before it throttles or kills
+    mapped: str  # the part of the caches that processes have resident
+
+
+_CGROUP_V2 = _CgroupFiles(
+    mount="sys/fs/cgroup",
+    limits=("memory.max", "memory.high"),  # above the second, a process is slowed to a crawl
+    usage="memory.current",
+    caches=("inactive_file", "active_file", "slab_reclaimable"),
+    mapped="file_mapped",
+)
+_CGROUP_V1 = _CgroupFiles(
+    mount="sys/fs/cgroup/memory",
+    limits=("memory.limit_in_bytes",),
+    usage="memory.usage_in_bytes",
+    caches=("total_inactive_file", "total_active_file"),
+    mapped="total_mapped_file",
+)
 
 
 def resident_bytes() -> int:
@@ -47,18 +70,30 @@ def cgroup_headrooms(root: Path) -> Iterator[int]:
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers:
-            mount, (limit_file, usage_file, cache) = root / "sys/fs/cgroup", _CGROUP_V2
+            files = _CGROUP_V2
         elif "memory" in controllers.split(","):
-            mount, (limit_file, usage_file, cache) = root / "sys/fs/cgroup/memory", _CGROUP_V1
+            files = _CGROUP_V1
         else:
             continue
         # Any ancestor may hold the limit, and a container may see only the topmost one.
         leaf = Path(group.lstrip("/"))
-        for folder in (mount / level for level in (leaf, *leaf.parents)):
-            limit, usage = _read(folder / limit_file).strip(), _read(folder / usage_file).strip()
-            if limit.isdigit() and usage.isdigit():
-                reclaimable = _field(folder / "memory.stat", cache) or 0
-                yield max(0, int(limit) - int(usage) + reclaimable)
+        for level in (leaf, *leaf.parents):
+            headroom = _headroom(root / files.mount / level, files)
+            if headroom is not None:
+                yield headroom
+
+
+def _headroom(folder: Path, files: _CgroupFiles) -> int | None:
+    """Return a cgroup's lowest limit less what it cannot reclaim, or None if it has no limit."""
+    words = (_read(folder / name).strip() for name in files.limits)
+    limits = [int(word) for word in words if word.isdigit()]
+    usage = _read(folder / files.usage).strip()
+    if not limits or not usage.isdigit():
+        return None
+    statistics = folder / "memory.stat"
+    cached = sum(_field(statistics, name) or 0 for name in files.caches)
+    reclaimable = max(0, cached - (_field(statistics, files.mapped) or 0))
+    return max(0, min(limits) - int(usage) + reclaimable)
 
 
 def _read(path: Path) -> str:

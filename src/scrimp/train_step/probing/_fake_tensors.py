@@ -11,15 +11,19 @@ import torch
 from torch import Tensor
 
 from scrimp.memory._allocator import untouched_zeros
-from scrimp.memory._sizes import KIB
+from scrimp.memory._sizes import KIB, MIB
 from scrimp.memory._tracking import storages
-from scrimp.utils._pytree import map_tensors
+from scrimp.utils._pytree import map_tensors, tensors_in
 
 Predicted = tuple[Any, int] | None
 
 _LARGEST_REAL = 256 * KIB  # smaller results are really computed, as control flow may depend on them
+_LARGEST_REAL_IDS = 8 * MIB
 _MOST_KNOWN = 1024  # cached operations; layers share entries, but each batch shape adds more
 _LSTM_SAVED = 16  # oneDNN saves up to this multiple of its output; the meta kernel omits that
+# The same for cuDNN's reserve, in hidden sizes for each position, layer and direction. It holds
+# the gates and the states. The keys are cuDNN's modes: two plain RNNs, the LSTM and the GRU.
+_CUDNN_SAVED = {0: 3, 1: 3, 2: 8, 3: 8}
 
 
 class Shapes:
@@ -80,11 +84,24 @@ class FakeTensors:
         if self._holds(written) and torch.Tag.inplace_view not in func.tags:
             results = written[: len(func._schema.returns)]
             return tuple(results) if len(results) > 1 else next(iter(results), None)
-        if predicted is not None:
-            result, nbytes = predicted
-            if nbytes > _LARGEST_REAL or (nbytes and self._holds([args, [*kwargs.values()]])):
-                return map_tensors(result, self.like)
+        if predicted is not None and self._must_fake(*predicted, [args, [*kwargs.values()]]):
+            return map_tensors(predicted[0], self.like)
         return func(*args, **kwargs)
+
+    def _must_fake(self, result: Any, nbytes: int, operands: Any) -> bool:
+        if nbytes and self._holds(operands):
+            return True
+        if nbytes <= _LARGEST_REAL:
+            return False
+        # Ids, positions and masks choose a model's path, such as whether it builds a square
+        # attention mask. So they stay real, as long as they are about the size of the batch's.
+        results = tensors_in(result)
+        if any(tensor.is_floating_point() or tensor.is_complex() for tensor in results):
+            return True
+        given = tensors_in(operands)
+        is_a_range = not given and results[0].dim() == 1
+        elements = sum(tensor.numel() for tensor in given if not tensor.is_floating_point())
+        return nbytes > _LARGEST_REAL_IDS or not (is_a_range or results[0].numel() <= elements)
 
     def _new_zeros(self, nbytes: int) -> Tensor:
         return torch.zeros(nbytes, dtype=torch.uint8, device=self._device)
@@ -121,9 +138,30 @@ def _predicted(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
         kwargs = kwargs | {"device": torch.device("meta")}
     elif not list(storages(args)):
         raise NotImplementedError(func)
-    result = func(*args, **kwargs)
-    if func.__name__.startswith("mkldnn_rnn_layer."):
-        result = (*result[:3], result[3].new_empty(_LSTM_SAVED * result[0].nbytes))
+    result = _on_meta(func, args, kwargs)
     inputs = list(storages([args, [*kwargs.values()]]))
     fresh = [storage for storage in storages(result) if not any(storage is s for s in inputs)]
     return result, sum(storage.nbytes() for storage in fresh)
+
+
+def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a meta kernel, and add what those of the fused RNN libraries leave out."""
+    name = func.__name__.partition(".")[0]
+    if name == "_cudnn_rnn_backward":  # it has none
+        x, weights, _, _, hidden, cell = args[:6]
+        gradients = map_tensors([x, hidden, cell, weights], torch.empty_like)
+        return tuple(gradients)
+    result = func(*args, **kwargs)
+    if name == "mkldnn_rnn_layer":
+        return *result[:3], result[3].new_empty(_LSTM_SAVED * result[0].nbytes)
+    if name == "_cudnn_rnn":
+        output, hidden, cell, reserve, weights = result
+        mode, hidden_size = args[6:8]
+        is_training = args[12]
+        if is_training:
+            positions = output.shape[:-1].numel()
+            cells = len(hidden)  # one for each layer and direction
+            values = _CUDNN_SAVED[mode] * positions * cells * hidden_size
+            reserve = reserve.new_empty(values * output.element_size())
+        return output, hidden, cell, reserve, weights
+    return result

@@ -8,6 +8,7 @@ from typing import get_args
 
 from scrimp.errors import InputError
 from scrimp.memory._devices import get_device, working_on
+from scrimp.memory._overrun import keeping_to
 from scrimp.memory._sizes import Size
 from scrimp.ops._quantising import Precision
 from scrimp.search._settings import SearchSettings
@@ -247,7 +248,7 @@ class Translator:
         """Translate one window of lines. `first` is the number of its first line."""
         with self._busy, working_on(self._device, self._threads):
             self._backend.make_room(search, self._held)
-            with self._device.limited_to(self.budget_bytes):
+            with keeping_to(self._device, self.budget_bytes):
                 if options.raw:
                     return self._lines.search(lines, direction, search, first), []
                 return FaithfulTranslator(self._lines, direction, search, options)(lines, first)

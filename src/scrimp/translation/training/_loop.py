@@ -192,6 +192,7 @@ class Loop:
     def _record(self, kind: str, **figures: object) -> None:
         """Add memory figures to an event, append it to the log and pass it to `on_event`."""
         device = self._backend.device
+        device.follow_growth()
         peak, held = map(int, self._ranks.max(device.peak_bytes(), device.resident_bytes()))
         event = {"event": kind, "step": self._progress.step, **figures, "peak_bytes": peak}
         event |= {"held_bytes": held, "budget_bytes": self._budget}

@@ -11,6 +11,7 @@ from scrimp.distributed._joining import joined
 from scrimp.distributed._launch import launch
 from scrimp.errors import InputError
 from scrimp.memory._devices import Device, get_device, working_on
+from scrimp.memory._overrun import keeping_to
 from scrimp.memory._workspace import workspace
 from scrimp.ops.compiled._library import usable_kernels
 from scrimp.translation.backends._registry import BACKENDS
@@ -107,7 +108,7 @@ def run_session(
             "budget_bytes": memory.budget_bytes,
             "predicted_peak_bytes": memory.predicted_peak_bytes,
         }
-        with deferred_interrupts() as stop, device.limited_to(memory.budget_bytes):
+        with deferred_interrupts() as stop, keeping_to(device, memory.budget_bytes):
             on_event(start)
             try:
                 limit = loop.run(stop)
