@@ -13,7 +13,7 @@ from torch import Tensor
 
 from scrimp.memory import _devices, _workspace
 from tests.card._dispatch import CardMode
-from tests.card._state import CARD, HOST, PINNED, Card, Stream, place_of
+from tests.card._state import CARD, HOST, PINNED, Card, Label, Stream, place_of
 
 _CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
 _FACTORIES = ["arange", "empty", "empty_strided", "eye", "full", "linspace", "ones", "rand"]
@@ -85,7 +85,14 @@ def _tensors(patch, card):
             part.label = storage.label
         return part
 
+    def without_memory(kind, *args, device, real=Tensor._make_wrapper_subclass, **options):
+        tensor = real(kind, *args, device=_CPU, **options)
+        place = getattr(card.local, "place", None) or CARD
+        tensor.untyped_storage().label = Label(place)
+        return tensor
+
     patch.setattr(torch.UntypedStorage, "__getitem__", sliced)
+    patch.setattr(Tensor, "_make_wrapper_subclass", without_memory, raising=False)
     for name, member in {
         "is_cuda": property(lambda t: place_of(t) == CARD),
         "is_cpu": property(lambda t: not t.is_cuda and base.is_cpu.__get__(t)),

@@ -167,7 +167,7 @@ def test_a_refusal_gives_the_reason_and_a_minimum_that_works_and_always_override
         return step.plan
 
     model, x = network(), torch.randn(16, 100_000, 6)
-    with pytest.raises(scrimp.BudgetTooSmall, match="not split, because the loss of") as refusal:
+    with pytest.raises(scrimp.BudgetTooSmall, match=r"not split, .* its rows meet in") as refusal:
         update(1)
     assert update(refusal.value.minimum_bytes).micro_batches == (16,)
     assert minimum_of(update, split="always") < refusal.value.minimum_bytes
@@ -263,6 +263,7 @@ def test_micro_batches_that_share_a_draw_do_not_share_their_dropout(monkeypatch,
     model, seen = nn.Sequential(nn.Linear(3, 3), layer), []
     step = scrimp.TrainStep(model, torch.optim.SGD(model.parameters()), "90%", loss)
     step(torch.randn(120, 2, 3))
+    assert not step.plan.unsplit_because
     assert [len(set(column)) for column in zip(*seen, strict=True)] == [1, 4]
 
 

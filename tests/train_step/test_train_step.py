@@ -136,12 +136,18 @@ def test_any_plan_equals_the_plain_update(device, monkeypatch, micro_batches, le
     assert plan.recomputed == tuple(f"blocks.{n}" for n in range({0: 0, 2: 2, -1: 4}[level]))
 
 
-@pytest.mark.parametrize("level", [0, 1, -1])
+@pytest.mark.parametrize("level", [1, -1])
 def test_dropout_under_recomputation_and_a_frozen_embedding(monkeypatch, level):
-    force(monkeypatch, 1, level)
-    model = Tagger(dropout=0.5)
-    model.table.requires_grad_(False)
-    assert_trains_as_plain(model, tagging_loss, [tagged(), tagged()])
+    start, batch, found = Tagger(dropout=0.5), tagged(), []
+    start.table.requires_grad_(False)
+    for each in (0, level):
+        force(monkeypatch, 1, each)
+        model = copy.deepcopy(start)
+        torch.manual_seed(1)
+        scrimp.TrainStep(model, sgd(model.parameters()), "90%", tagging_loss)(batch)
+        found.append((model.state_dict(), torch.get_rng_state()))
+    assert_close(*found)
+    assert not torch.equal(model.blocks[0].up.weight, start.blocks[0].up.weight)
 
 
 OPTIMIZERS = ["AdamW", "Adafactor", "Adagrad", "ASGD", "NAdam", "RMSprop", "Rprop", "Adadelta"]
@@ -390,7 +396,7 @@ def test_without_torchs_dispatch_mode_it_still_trains(monkeypatch):
 def test_a_choice_fits_whenever_any_does(lines, rows, room, splittable):
     def measure(count, level):
         nbytes = max(fixed + each * count / (1 + level) for fixed, each in lines)
-        return Cost(nbytes * (2 if count == rows else 1), 1, count, 3, unsplit=2)
+        return Cost(nbytes, 1, count, 3)
 
     choice = choose(measure, [0, 0.5, 1], rows, room, splittable=splittable)
     leanest = measure(1 if splittable else rows, 2).nbytes

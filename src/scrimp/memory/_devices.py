@@ -111,7 +111,8 @@ class Cuda(Device):
     """
 
     _LARGEST_CONTEXT = GIB  # of one process without NCCL, whose kernels load on first use
-    _LONGEST_INTERVAL = 64  # updates between two measurements of the context
+    _FIRST_CHECKS = 1, 4, 16  # the updates after which the context is measured again
+    _CHECK_INTERVAL = 64  # and then so many apart
 
     def __init__(self, where: torch.device) -> None:
         super().__init__(where)
@@ -137,7 +138,7 @@ class Cuda(Device):
     def follow_growth(self) -> None:
         # Asking the driver is slow. Most kernels load in the first updates, so ask less and less.
         self._updates += 1
-        if self._updates.bit_count() == 1 or self._updates % self._LONGEST_INTERVAL == 0:
+        if self._updates in self._FIRST_CHECKS or self._updates % self._CHECK_INTERVAL == 0:
             self._measure_again()
 
     @contextmanager

@@ -13,10 +13,15 @@ _log = logging.getLogger("scrimp")
 @contextmanager
 def keeping_to(device: Device, budget: int) -> Iterator[None]:
     """Limit a GPU's allocator to `budget`. On a CPU, warn if the block's peak passes it."""
-    if not device.is_host:
-        with device.limited_to(budget):
-            yield
+    with device.limited_to(budget), reporting_overruns(device, budget):
+        yield
         device.follow_growth()
+
+
+@contextmanager
+def reporting_overruns(device: Device, budget: int) -> Iterator[None]:
+    if not device.is_host:  # asking a GPU is slow, and its allocator cannot pass the limit
+        yield
         return
     # A process that is over the budget already is refused, and its error says why.
     was_inside = device.resident_bytes() <= budget

@@ -32,9 +32,15 @@ class DeviceProfile:
     rnn_library: RnnLibrary  # oneDNN's figures are measured, and cuDNN's are estimates
     pass_flops: tuple[float, float]  # a pass's overhead in FLOPs: (per operation, per weight)
     reserve_bytes: int  # for allocations that `TrainStep` cannot see
-    first_use_bytes: int  # code, threads and buffers of kernels that have not run yet
+    first_use_bytes: int  # all the code, threads and buffers that a run has yet to load
+    code_bytes: int  # of that, the kernels of one model's pass; measured at up to 16 MiB on a CPU
+    thread_bytes: int  # and the buffers that the matrix library keeps for each thread
     exchange_elements: int  # the most embedding values that a rank sends or receives in a round
     process_group_bytes: int  # what gloo or NCCL may add to the process
+
+    def kernel_bytes(self, threads: int) -> int:
+        """Return what the first real pass adds to a process that has made one on fake tensors."""
+        return self.code_bytes + threads * self.thread_bytes
 
 
 PROFILES = {
@@ -53,6 +59,8 @@ PROFILES = {
         pass_flops=(1e6, 150),
         reserve_bytes=24 * MIB,
         first_use_bytes=96 * MIB,
+        code_bytes=16 * MIB,
+        thread_bytes=4 * MIB,
         exchange_elements=2**19,
         process_group_bytes=16 * MIB,
     ),
@@ -71,6 +79,8 @@ PROFILES = {
         pass_flops=(5e8, 6000),
         reserve_bytes=128 * MIB,
         first_use_bytes=512 * MIB,
+        code_bytes=512 * MIB,
+        thread_bytes=0,
         exchange_elements=2**22,
         process_group_bytes=1024 * MIB,
     ),

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -17,6 +18,7 @@ from scrimp.ops._gemm import choose_tiling
 from scrimp.ops._geometry import UPCAST_ELEMENTS, Tiling, weight_block
 from scrimp.ops._loss import ChunkedLoss
 from scrimp.ops._weights import Weight
+from scrimp.utils._context import IS_TRACING
 
 _TILING = Tiling((256, 64))
 _Inputs = tuple[Tensor, Tensor, Tensor | None, Tensor]  # hidden, weight, bias and target
@@ -58,6 +60,12 @@ def linear_cross_entropy(
             `label_smoothing`, `reduction` or `memory` is invalid, or the device is unsupported.
         BudgetTooSmall: If `memory` cannot hold a chunk of one row.
     """
+    if IS_TRACING.get():
+        logits = F.linear(hidden.reshape(-1, hidden.shape[-1]), weight, bias)
+        losses = F.cross_entropy(
+            logits, target.flatten().long(), ignore_index=ignore_index, reduction=reduction
+        )
+        return losses.view(target.shape) if reduction == "none" else losses
     inputs = hidden, weight, bias, target
     _check(inputs, label_smoothing, ignore_index, reduction)
     budget = parse_size(memory, get_device(hidden.device).available_bytes)

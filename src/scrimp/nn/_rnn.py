@@ -2,7 +2,8 @@
 
 from typing import Any
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
@@ -12,9 +13,10 @@ from scrimp.memory._sizes import Size, check_size, parse_size, require_bytes
 from scrimp.nn._rnn_function import Recurrence, RnnJob
 from scrimp.nn._rnn_network import Timeline
 from scrimp.nn._rnn_plan import RnnShape, least_rnn_bytes, plan_rnn
-from scrimp.ops._dropout import KeyedDropout
+from scrimp.ops._dropout import KeyedDropout, SequenceRows, drawn_number
 from scrimp.ops._gemm import choose_tiling
 from scrimp.ops._geometry import Tiling
+from scrimp.utils._context import IS_TRACING, PASS_ROWS
 
 _TILING = Tiling((512, 256, 64, 16))
 
@@ -53,7 +55,7 @@ class _Budgeted(nn.RNNBase):
             BudgetTooSmall: If `memory` is too small for this input.
         """
         given = input.data if isinstance(input, PackedSequence) else input
-        if self.memory is None or not given.numel():
+        if self.memory is None or not given.numel() or IS_TRACING.get():
             return super().forward(input, hx)
         first = None if hx is None else list(hx) if self.mode == "LSTM" else [hx]
         if isinstance(input, PackedSequence):
@@ -120,14 +122,24 @@ class _Budgeted(nn.RNNBase):
         first = [(part if order is None else part[:, order]).to(like.dtype) for part in first]
 
         dropout = None
+        rows = None
         if shape.dropout:  # one draw from torch's generator seeds every mask of this call
-            key = int(torch.randint(2**62, (), device="cpu"))
-            dropout = KeyedDropout(self.dropout, shape.directions * size, (key,), like.device)
+            key = (drawn_number(),)
+            dropout = KeyedDropout(self.dropout, shape.directions * size, key, like.device)
+            rows = SequenceRows(sizes, order, _row_numbers(shape.batch))
         roles = ["input", "hidden", *["input_bias", "hidden_bias"] * self.bias]
         roles += ["projection"] * bool(self.proj_size)
-        job = RnnJob(shape, plan, tiling, Timeline(sizes), dropout, roles)
+        job = RnnJob(shape, plan, tiling, Timeline(sizes, rows), dropout, roles)
         out, *last = Recurrence.apply(job, x, *first, *parameters)  # type: ignore[no-untyped-call]
         return out, last
+
+
+def _row_numbers(sequences: int) -> NDArray[np.int64]:
+    """Return the numbers that key dropout. In `TrainStep` they are those of the whole batch."""
+    in_pass = PASS_ROWS.get()
+    if in_pass is None or sequences % len(in_pass):
+        return np.arange(sequences)
+    return np.asarray(in_pass)
 
 
 class LSTM(_Budgeted, nn.LSTM):

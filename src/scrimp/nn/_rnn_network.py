@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-import numpy as np
 from torch import Tensor
 
 from scrimp.ops._compute import Compute
-from scrimp.ops._dropout import KeyedDropout
+from scrimp.ops._dropout import KeyedDropout, SequenceRows
 from scrimp.ops.recurrent._cells import CellWeights, State
 from scrimp.ops.recurrent._sweep import Sweep, step_rows
 
@@ -24,6 +23,7 @@ class Timeline:
     """Slices sequences by time, whether they are (time, batch, width) or packed (rows, width)."""
 
     sizes: Sequence[int]  # the batch size at each time step
+    keyed_rows: SequenceRows | None = None  # for dropout
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -103,7 +103,6 @@ class Network:
         """Apply dropout in place. A row's mask is the same however time is split into segments."""
         if self.dropout is None or not layer:
             return x
-        rows = self.timeline.rows(span)
-        numbers = np.arange(rows.start, rows.stop)
-        keys = self.dropout.token_keys(numbers, np.zeros_like(numbers))
+        assert self.timeline.keyed_rows is not None
+        keys = self.dropout.token_keys(*self.timeline.keyed_rows.places(span))
         return self.dropout.drop_(x, keys, layer, compute.arena)

@@ -1,5 +1,6 @@
 """Dropout whose masks are a function of a key, and so are never stored."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -55,12 +56,21 @@ class KeyedDropout:
 
     def mask(self, token_keys: Tensor, site: int, out: Tensor) -> Tensor:
         """Fill `out` with each token's mask: 0 where dropped and 1 / (1 − rate) where kept."""
-        if token_keys.dim() == 2:
-            offsets = token_keys[site]
-        else:  # multiply-shift hashing: the top bits of the key times the site's own odd number
-            offsets = (token_keys * _multiplier(site)) >> (64 - _OFFSET_BITS)
-            offsets &= DROPOUT_POOL - 1
+        offsets = self.offsets(token_keys, site)
         return torch.index_select(self._pool.unfold(0, out.shape[1], 1), 0, offsets, out=out)
+
+    def offsets(self, token_keys: Tensor, site: int) -> Tensor:
+        """Return where each token's mask starts in the pool."""
+        if token_keys.dim() == 2:
+            return token_keys[site]
+        # Multiply-shift hashing: the top bits of the key times the site's own odd number.
+        offsets = (token_keys * _multiplier(site)) >> (64 - _OFFSET_BITS)
+        offsets &= DROPOUT_POOL - 1
+        return offsets
+
+    def windows(self, offsets: Tensor, width: int) -> Tensor:
+        """Return the masks that start at `offsets`, in a new tensor."""
+        return self._pool.unfold(0, width, 1).index_select(0, offsets)
 
     def masks(self, token_keys: Tensor, site: int) -> Masks:
         """Describe the masks for a compiled kernel, which applies them without making them."""
@@ -70,6 +80,33 @@ class KeyedDropout:
         """Apply the masks in place. The same call on a gradient is the backward pass."""
         with arena.frame():
             return x.mul_(arena.cast(self.mask(token_keys, site, arena.take(*x.shape)), x.dtype))
+
+
+def drawn_number() -> int:
+    """Draw from torch's CPU generator. A probe would take `item` for a data-dependent size."""
+    return int(torch.randint(2**62, (1,), device="cpu").tolist()[0])
+
+
+class SequenceRows:
+    """The row of each of a recurrent layer's sequences, which are divided evenly among `rows`.
+
+    `sizes` is the batch size at each time step. `order` lists the sequences, if packing has sorted
+    them.
+    """
+
+    def __init__(self, sizes: Sequence[int], order: Tensor | None, rows: NDArray[np.int64]) -> None:
+        sequences = np.arange(sizes[0]) if order is None else np.array(order.tolist())
+        self._sizes = sizes
+        self._each = sizes[0] // len(rows)
+        self._rows = rows[sequences // self._each]
+        self._places = sequences % self._each
+
+    def places(self, span: slice) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return the row of each item in a span of time steps, and its place in that row."""
+        sizes = self._sizes[span]
+        times = np.repeat(np.arange(*span.indices(len(self._sizes))), sizes)
+        items = np.concatenate([np.arange(size) for size in sizes])
+        return self._rows[items], times * self._each + self._places[items]
 
 
 @lru_cache(maxsize=4096)

@@ -3,10 +3,16 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from scrimp.errors import InputError
+from scrimp.memory._devices import get_device
+from scrimp.recompute._effects import Effects
+from scrimp.recompute._writes import written_by
+
+_RNNS = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
 
 
 class Captures(TorchFunctionMode):
@@ -25,10 +31,13 @@ class Captures(TorchFunctionMode):
         self._places: dict[int, int] = {}
         # Ids of the step's own tensors. A captured tensor predates them, so its id cannot clash.
         self._own: set[int] = set()
+        self.effects = Effects()
+        self._outside: dict[object, Tensor] = {}  # the step's other tensors, by their storages
 
     def begin_step(self, inputs: Iterable[Tensor]) -> None:
         """Start a new step, whose `inputs` do not count as captured."""
         self._own = set(map(id, inputs))
+        self._outside = {}
         self.operations = 0
 
     def __torch_function__(
@@ -39,7 +48,13 @@ class Captures(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         named = {name: self.inside(value) for name, value in (kwargs or {}).items()}
-        result = func(*map(self.inside, args), **named)
+        args = self.inside(args)
+        for target in written_by(func, args, named):
+            if (outside := self._outside.get(target.untyped_storage())) is not None:
+                self.effects.before_writing(outside)
+        if func in _RNNS and args[0].is_cuda:
+            _reseed_cudnn(args)
+        result = func(*args, **named)
         for value in result if isinstance(result, tuple | list) else (result,):
             if isinstance(value, Tensor):
                 self._own.add(id(value))
@@ -50,7 +65,11 @@ class Captures(TorchFunctionMode):
         """Return `value` with each captured tensor replaced by its stand-in."""
         if type(value) in (tuple, list):
             return type(value)(map(self.inside, value))
-        if not isinstance(value, Tensor) or id(value) in self._own or not value.requires_grad:
+        if not isinstance(value, Tensor) or id(value) in self._own:
+            return value
+        if not value.requires_grad:
+            if value.layout == torch.strided:
+                self._outside.setdefault(value.untyped_storage(), value)
             return value
         if id(value) not in self._places:
             self._places[id(value)] = len(self.originals)
@@ -80,3 +99,14 @@ class Captures(TorchFunctionMode):
                     "from another one it closes over. Compute that tensor inside the step."
                 )
             pending += [parent for parent, _ in node.next_functions]
+
+
+def _reseed_cudnn(args: tuple[Any, ...]) -> None:
+    """Make an RNN's dropout follow from torch's generator, whose state a recomputation restores.
+
+    cuDNN keeps a state of its own, which torch seeds anew only after its generator has been set.
+    """
+    rate = next(value for value in args if isinstance(value, float))
+    if rate:
+        device = get_device(args[0].device)
+        device.set_random_state(device.random_state())

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from scrimp.errors import InputError
 from scrimp.memory._devices import Device
+from scrimp.recompute._effects import Values
 from scrimp.recompute._rows import Rows
 from scrimp.recompute._schedule import Leg, Schedule
 from scrimp.recompute._step import Grads, Graph, Step
@@ -17,10 +18,11 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 @dataclass
 class _State:
-    """A checkpoint: the carry and the random generators' states at the start of a step."""
+    """A checkpoint: all that a step starts from."""
 
     carry: list[Tensor]
     random: list[Tensor]
+    effects: Values
 
 
 class Loop:
@@ -29,7 +31,8 @@ class Loop:
     def __init__(self, step: Step, rows: Rows, device: Device, inputs: list[list[Tensor]]) -> None:
         self.step, self.rows, self.device = step, rows, device
         self.carry, self.xs, self.context = inputs
-        self._states = {0: _State(self.carry, device.random_state())}
+        self.effects = step.captures.effects
+        self._states = {0: _State(self.carry, device.random_state(), self.effects.values())}
         self._graphs: list[Graph] = []  # the first leg's graphs, held from forward to backward
         self._checksum = self._zero()
 
@@ -68,7 +71,9 @@ class Loop:
         """Return the gradients of the carry, the xs, the context and the captured tensors."""
         rows, captures = self.rows, self.step.captures
         totals = _Totals(self, carry_grads)
-        checksum, random = self._zero(), self.device.random_state()
+        checksum = self._zero()
+        random = self.device.random_state()
+        effects = self.effects.values()
         try:
             for leg in schedule.legs():
                 graphs, self._graphs = self._graphs or self._run_leg(leg, lambda *_: None), []
@@ -83,6 +88,7 @@ class Loop:
                     self._states.pop(leg.saved.start, None)
         finally:
             self.device.set_random_state(random)
+            self.effects.restore(effects)
         if not torch.equal(checksum, self._checksum):  # the only host-device synchronisation
             raise _not_repeatable()
         return [*totals.carry, *totals.xs, *totals.context, *totals.captured]
@@ -92,11 +98,12 @@ class Loop:
         state, stores, graphs = self._states[leg.start], set(leg.stores), []
         carry, random = state.carry, state.random
         self.device.set_random_state(random)
+        self.effects.restore(state.effects)
         for time in range(leg.start, leg.saved.stop):
             if time in stores:
                 now = self.device.random_state()
                 random = random if all(map(torch.equal, random, now)) else now
-                self._states[time] = _State(carry, random)
+                self._states[time] = _State(carry, random, self.effects.values())
             graph = self.run_step(time, carry)
             visit(time, graph)
             carry = [tensor.detach() for tensor in graph.carry]
@@ -164,6 +171,6 @@ def _add_checksum(checksum: Tensor, graph: Graph) -> None:
 def _not_repeatable() -> InputError:
     return InputError(
         "The step function gave another result when it was recomputed, so its gradient would be "
-        "wrong. It must depend only on its arguments, on tensors that do not change, and on "
-        "torch's global random generator: move counters and other state into the carry."
+        "wrong. It must depend only on its arguments, on tensors, and on torch's global random "
+        "generator: move counters and other state into the carry."
     )

@@ -16,6 +16,7 @@ from scrimp.recompute._nesting import flatten, unflatten
 from scrimp.recompute._rows import Rows
 from scrimp.recompute._schedule import Schedule, fewest_states
 from scrimp.recompute._step import Step
+from scrimp.utils._context import IS_TRACING
 
 _Carry = TypeVar("_Carry")
 _NODE_BYTES = 768  # the size of one autograd node, which outweighs very small tensors
@@ -34,6 +35,7 @@ def scan(
     The values and gradients equal those of a plain loop, including the gradients of tensors that
     `fn` closes over. One step is measured first, and the steps are then recomputed as little as
     `memory` allows. So `fn` is called more than once for a step, and must repeat its result.
+    Tensors and buffers that it changes, such as BatchNorm's statistics, change once for each step.
 
     `carry`, `xs`, `context` and y may each be a tensor, or nested tuples, lists and dicts of them.
 
@@ -75,16 +77,19 @@ def scan(
     rows = Rows(lengths, batch, len(sequences[0]), device.torch)
     if not len(sequences[0]):
         return carry, None
-    step = Step(fn, nestings, device.torch)
+    is_differentiable = torch.is_grad_enabled() and not IS_TRACING.get()
+    step = Step(fn, nestings, device.torch, is_differentiable=is_differentiable)
     carries, contexts = ([rows.sort(tensor) for tensor in part] for part in (carries, contexts))
     loop = Loop(step, rows, device, [carries, sequences, contexts])
 
     if not rows.steps:  # every length is 0, so run one step only to learn the shape of y
+        before = loop.effects.values()
         with torch.no_grad():
             ys = step.run(carries, [x[0] for x in sequences], contexts).y
+        loop.effects.restore(before)
         zeros = (y.new_zeros(len(sequences[0]), *y.shape) for y in ys)
         return carry, unflatten(zeros, step.y_nesting)
-    if not torch.is_grad_enabled():
+    if not is_differentiable:
         final, ys = loop.forward(None)
     else:
         cost = _measure(loop)
@@ -122,7 +127,8 @@ class _Cost(NamedTuple):
 def _measure(loop: Loop) -> _Cost:
     """Measure the first step, which has the most rows, forward and backward.
 
-    The random state is restored afterwards, and no gradient is accumulated.
+    The random state is restored afterwards, and no gradient is accumulated. What else the step
+    changes is restored when the loop starts.
     """
     device, tracker = loop.device, TensorTracker()
     random = device.random_state()
@@ -145,11 +151,16 @@ def _measure(loop: Loop) -> _Cost:
     random_bytes = _bytes(random)
     # The carry that enters the saved steps, and three random states: initial, latest, to restore.
     fixed = transient + state + 3 * random_bytes + 64
+    effects = loop.effects.nbytes()
+    fixed += 2 * effects  # their initial values, and those to restore
     if loop.rows.ragged:  # the final carry and its gradient, while their rows are merged
         fixed += 2 * state
     if loop.rows.reordered:  # sorted copies and their gradients
         fixed += 2 * (2 * state + _bytes(loop.context)) + 24 * loop.xs[0].shape[1]
-    return _Cost(state + draws * random_bytes, max(saved, state) + _NODE_BYTES * operations, fixed)
+    stored = state + effects
+    if draws:
+        stored += random_bytes
+    return _Cost(stored, max(saved, state) + _NODE_BYTES * operations, fixed)
 
 
 def _bytes(tensors: Sequence[Tensor]) -> int:

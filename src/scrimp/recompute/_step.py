@@ -28,11 +28,16 @@ class Step:
     """Calls the user's step function on flat lists of tensors, and checks what it returns."""
 
     def __init__(
-        self, fn: Callable[..., Any], nestings: Sequence[Nesting | None], device: torch.device
+        self,
+        fn: Callable[..., Any],
+        nestings: Sequence[Nesting | None],
+        device: torch.device,
+        *,
+        is_differentiable: bool,
     ) -> None:
         self._fn = fn
         self._carry_nesting, self._x_nesting, self._context_nesting = nestings
-        self._differentiable = torch.is_grad_enabled()
+        self._differentiable = is_differentiable
         self._device_type = device.type
         self._autocast = torch.is_autocast_enabled(device.type)
         self._autocast_dtype = torch.get_autocast_dtype(device.type)
@@ -60,7 +65,7 @@ class Step:
             self._device_type, self._autocast_dtype, self._autocast, cache_enabled=False
         )
         with torch.enable_grad(), autocast:
-            with self.captures:
+            with self.captures.effects.watching_buffers(), self.captures:
                 graph = self._call(carry, x, context)
             return Graph(graph.inputs, *self.captures.inside([graph.carry, graph.y]))
 

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from scrimp.errors import ScrimpError
 from scrimp.memory._foreach import foreach_
 from scrimp.memory._sizes import budget_too_small
+from scrimp.ops._dropout import drawn_number
 from scrimp.sparse._clipping import total_norm
 from scrimp.train_step._budget import Budget
 from scrimp.train_step._passes import Loss, Result, divisor
@@ -42,8 +43,9 @@ class GradientAccumulator:
     ) -> Tensor:
         """Return the summed loss and its count, in one tensor on the device.
 
-        A `key` decides dropout and torch's other draws. The weights' gradient hooks run once, on
-        the finished gradient, unless the caller runs them itself and passes `hooks=False`.
+        A `key` decides dropout and torch's other draws. Without one, torch's generator does. The
+        weights' gradient hooks run once, on the finished gradient, unless the caller runs them
+        itself and passes `hooks=False`.
         """
         replicas, weights = self._replicas, self.weights()
         replicas.broadcast_buffers()
@@ -93,12 +95,15 @@ class GradientAccumulator:
     def _keyed(self, key: tuple[int, ...] | None) -> Iterator[None]:
         """Seed torch from `key` inside the block, and leave the caller's random state alone."""
         passes = self.runner.passes
-        passes.dropout_key = key = key and (*key, self._replicas.rank)
+        state = passes.device.random_state()
         if key is None:
+            # The number is put back, so that a model without dropout draws what it always would.
+            passes.dropout_key = drawn_number(), self._replicas.rank
+            passes.device.set_random_state(state)
             yield
             return
-        state = passes.device.random_state()
-        passes.device.seed(int(keyed_bits(*key)[0]) >> 1)
+        passes.dropout_key = *key, self._replicas.rank
+        passes.device.seed(int(keyed_bits(*passes.dropout_key)[0]) >> 1)
         try:
             yield
         finally:
@@ -127,9 +132,9 @@ def on_all_ranks(runner: BatchRunner, batches: Sequence[Any], replicas: Replicas
 def summed(results: list[Result], runner: BatchRunner) -> Tensor:
     """Return the sum of the losses and the sum of the counts, in one tensor on the device."""
     sums = torch.zeros(2, dtype=torch.float64, device=runner.passes.device.torch)
-    for loss, terms, _ in results:
-        sums[0].add_(loss)
-        sums[1].add_(terms)
+    for result in results:
+        sums[0].add_(result.loss)
+        sums[1].add_(result.terms)
     return sums
 
 

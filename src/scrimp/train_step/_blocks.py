@@ -13,13 +13,11 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from scrimp.memory._sizes import MIB
-from scrimp.train_step.restoring._snapshot import buffers_of, replaced
+from scrimp.train_step.restoring._buffers import Buffers
+from scrimp.train_step.restoring._snapshot import replaced
 from scrimp.utils._pytree import map_tensors
 
 Caller = Callable[..., Any]  # takes what `checkpointed` takes
-
-_LARGEST_BUFFER = MIB  # the largest that a block copies; larger ones are lookup tables and masks
 
 
 @dataclass(frozen=True)
@@ -168,7 +166,8 @@ def checkpointed(
     """
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    before, is_first = buffers_of(modules, _LARGEST_BUFFER), True
+    before = Buffers(modules)
+    is_first = True
     # The first call may change a dict or a list that it is given.
     again = map_tensors([args, kwargs], lambda tensor: tensor)
 
@@ -177,7 +176,7 @@ def checkpointed(
         if is_first:
             is_first = False
             return forward(*args, **kwargs)
-        after = buffers_of(modules, _LARGEST_BUFFER)
+        after = Buffers(modules)
         before.restore()
         try:
             return forward(*again[0], **again[1])

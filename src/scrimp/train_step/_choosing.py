@@ -17,7 +17,6 @@ class Cost:
     burst: float = 1  # the share of `nbytes` that may be allocated between two memory checks
     flops: int = 0
     fixed_flops: float = 0  # the overhead of a pass of any size, expressed in FLOPs
-    unsplit: float = 1  # a row of an unsplit batch needs at most this many times the memory
     saved_bytes: int = 0  # of the blocks' inputs, in a streamed pass; `nbytes` leaves them out
 
 
@@ -110,14 +109,12 @@ def _fewest_micro_batches(measure: Measure, level: int, known: int, rows: int, r
             return Choice(1, level, cost.nbytes, cost.burst)
         per_row = max(1, cost.nbytes) / known
         micro_batches = -(-rows // max(known, int(room / per_row)))
-        if micro_batches == 1 and per_row * rows * cost.unsplit <= room:
-            return Choice(1, level, per_row * rows * cost.unsplit, cost.burst)
-        micro_batches = max(2, micro_batches)
+        if micro_batches == 1:
+            return Choice(1, level, per_row * rows, cost.burst)
         size = -(-rows // micro_batches)
         # Part of the cost is fixed, so even where the rule allows no more, more may fit.
         trial = size if size > _WORTH_A_PROBE * known else -(-rows // (micro_batches - 1))
         trial = max(trial, min(rows, math.ceil(_WORTH_A_PROBE * known)))
-        trial = rows if per_row * rows <= room else trial
         if cost.nbytes + slope * (trial - known) > room or measure(trial, level).nbytes > room:
             return Choice(micro_batches, level, per_row * size, cost.burst)
         known, slope = trial, (measure(trial, level).nbytes - cost.nbytes) / (trial - known)

@@ -21,6 +21,7 @@ from scrimp.train_step.offloading._stream import Stream
 from scrimp.train_step.offloading._streamed_loss import streamed_loss
 from scrimp.train_step.restoring._hooks import watches_output
 from scrimp.train_step.restoring._snapshot import replaced
+from scrimp.utils._context import IS_TRACING
 
 MeanLoss = Callable[[Any, int | Tensor], Tensor]
 _CHECKED_TOKENS = 8
@@ -136,6 +137,8 @@ class HuggingFaceLoss:
         return self.mean_loss(batch, count).float() * count, divisor
 
     def _head_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        if IS_TRACING.get():  # one term for each position
+            return hidden.sum()
         weight, bias, added = self._head.weight, self._head.bias, self._added_bias()
         if not self.stream or id(weight) not in self.stream.data:
             return HeadLoss(self._head, added, self._smoothing)(hidden, targets)
@@ -186,6 +189,14 @@ def without_cache(model: nn.Module) -> AbstractContextManager[object]:
 def every_layer(model: nn.Module) -> AbstractContextManager[object]:
     """Turn off LayerDrop, so that a measured cost covers every layer."""
     return _set_to(model, "layerdrop", 0.0)
+
+
+def experts_one_by_one(model: nn.Module) -> AbstractContextManager[object]:
+    """Use transformers' plain loop over a mixture's experts.
+
+    Its faster forms give the same result, but sort all the rows' tokens together on the way.
+    """
+    return _set_to(model, "_experts_implementation_internal", "eager")
 
 
 def _set_to(model: nn.Module, name: str, value: object) -> ExitStack:

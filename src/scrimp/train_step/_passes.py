@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -20,7 +20,6 @@ from scrimp.train_step._choosing import Choice, Cost
 from scrimp.train_step._hugging_face import HuggingFaceLoss, every_layer
 from scrimp.train_step._rows import RowBatch, copy_of
 from scrimp.train_step.interception._calls import BATCH_NORM, Calls, CannotSplit, Traits
-from scrimp.train_step.interception._dropout import UNSPLIT_COST
 from scrimp.train_step.interception._keyed_dropout import RowDropout
 from scrimp.train_step.interception._noise import Noise
 from scrimp.train_step.offloading._gradients import Sketches
@@ -42,11 +41,13 @@ _SMALL = 16 * MIB  # allowed even over budget, so that the reported minimum is a
 
 
 class Result(NamedTuple):
-    """What a pass gives. A loss function returns the first two, and a plug-in's all three."""
+    """What a pass gives. A loss function returns the first two, and a plug-in's may give more."""
 
     loss: Tensor  # summed
     terms: Tensor | float  # in that sum; on a GPU the count may stay there
     output: Any = None
+    sums: Mapping[str, Tensor | float] = {}  # others that must add up over the micro-batches
+    path: int = 0  # see `Calls`
 
 
 class Pass(NamedTuple):
@@ -57,7 +58,6 @@ class Pass(NamedTuple):
     level: int  # of activation checkpointing
     averages: bool = False  # whether it takes the gradient of the mean loss, and not of the sum
     is_trial: bool = False  # whether its gradients must not reach the batch's own tensors
-    without_dropout: bool = False
     stream: int | None = None  # see `Noise`
     chunks: int = 0  # see `Choice`
     is_measured: bool = False
@@ -92,9 +92,9 @@ class Passes:
         self.sketches: Sketches | None = None  # of the streamed gradients, while `trying`
         self._rowless: set[object] = set()
         self._saved_bytes = 0  # of the blocks' inputs in the last streamed pass
-        self._shapes = Shapes()
+        self.shapes = Shapes()
         self.traits = Traits()
-        self.dropout_key: tuple[int, ...] | None = None
+        self.dropout_key: tuple[int, ...] = (0,)
         self.first_row, self.row_step = 0, 1  # where this rank's rows are in a shared batch
         self.last_fault = ""  # the error of the last pass that could not be measured
         self.has_run = False  # whether a pass ran without fake tensors, and so loaded its kernels
@@ -105,8 +105,21 @@ class Passes:
         if self.offloader:
             self.offloader.require_whole()
             self.offloader.begin()
+        self.snapshot = self._snapshot()
+
+    def _snapshot(self) -> Snapshot:
         loss = self._loss.mean_loss if isinstance(self._loss, HuggingFaceLoss) else self._loss
-        self.snapshot = Snapshot(self.module, [loss, *global_hooks()], self.device)
+        return Snapshot(self.module, [loss, *global_hooks()], self.device)
+
+    @contextmanager
+    def undoing(self) -> Iterator[Snapshot]:
+        """Undo all that the block changes but the gradients, even in the middle of an update."""
+        snapshot = self._snapshot()
+        try:
+            yield snapshot
+        finally:
+            snapshot.restore()
+            torch.clear_autocast_cache()
 
     def undo(self) -> None:
         """Restore the state that `begin` saved, and release cached memory."""
@@ -143,7 +156,7 @@ class Passes:
         room = max(_SMALL, int((self.ceiling - self.device.held_bytes()) / GAPS))
         self.sketches = Sketches(self.offloader.store) if self.offloader else None
         try:
-            with Probe(room, self.ceiling, self.device, self._shapes, strict=True).watch():
+            with Probe(room, self.ceiling, self.device, self.shapes, strict=True).watch():
                 yield
         finally:
             self.sketches = None
@@ -166,7 +179,7 @@ class Passes:
                 check = partial(make_room, self.device, choice.burst * choice.nbytes, self.ceiling)
                 check()
                 return self.execute(how, check)
-            probe = Probe(room, self.ceiling, self.device, self._shapes, strict=True)
+            probe = Probe(room, self.ceiling, self.device, self.shapes, strict=True)
             with probe.watch():
                 return self.execute(how, probe.mark)
 
@@ -193,7 +206,7 @@ class Passes:
         fake_bytes = max((w.nbytes for w in self.module.parameters() if not streams), default=0)
         while True:
             strict = room > 0 and not self.device.is_host
-            probe = Probe(room, self.ceiling, self.device, self._shapes, strict=strict)
+            probe = Probe(room, self.ceiling, self.device, self.shapes, strict=strict)
             probe.fakes = FakeTensors(self.device.torch, fake_bytes)
             try:
                 return work(probe)
@@ -228,12 +241,8 @@ class Passes:
     def execute(self, how: Pass, check: Check = lambda: None) -> Result:
         """Run a pass, calling `check` every few MiB, and add its gradients to the weights'."""
         rows: Any = range(self.first_row, 2**62, self.row_step)[how.span]
-        keyed = self.dropout_key and RowDropout(self.dropout_key, rows)
-        noise = (
-            Noise(self.device, keyed=keyed)
-            if keyed
-            else Noise(self.device, how.without_dropout, how.stream)
-        )
+        keyed = RowDropout(self.dropout_key, rows, self.traits.dropout_layouts)
+        noise = Noise(self.device, keyed, how.stream)
         is_split = len(how.rows) < how.batch.count or how.chunks > 1
         calls = Calls(self.traits, MemoryChecks(check), noise, is_split=is_split)
         with (
@@ -243,7 +252,8 @@ class Passes:
             self._streamed(how, noise) if how.chunks else checkpointing(self.levels[how.level]),
         ):
             rows = self.on_device(how.batch.rows(how.span), detach=how.is_trial)
-            loss, terms, output = _checked(self._loss(self._model, rows))
+            result = _checked(self._loss(self._model, rows))._replace(path=calls.path)
+            loss, terms = result.loss, result.terms
             # A mean over nothing is NaN, and so is that mean times its count.
             is_void = isinstance(terms, float) and not terms and not loss.isfinite().all()
             if self.trains and loss.requires_grad and not is_void:
@@ -254,7 +264,13 @@ class Passes:
         loss = loss.detach().reshape(()).double()
         if isinstance(terms, Tensor):
             loss = loss.masked_fill(loss.isnan() & (terms == 0), 0)
-        return Result(torch.zeros_like(loss) if is_void else loss, terms, output)
+        return result._replace(loss=torch.zeros_like(loss) if is_void else loss)
+
+    def forward(self, rows: Any, noise: Noise) -> Result:
+        """Call the loss function as a pass does, but with no plan and no backward pass."""
+        calls = Calls(self.traits, MemoryChecks(lambda: None), noise, is_split=False)
+        with torch.set_grad_enabled(self.trains), noise.applied_to(self.module), calls:
+            return _checked(self._loss(self._model, rows))
 
     @contextmanager
     def _streamed(self, how: Pass, noise: Noise) -> Iterator[None]:
@@ -308,15 +324,14 @@ class Passes:
         is_split = len(how.rows) < how.batch.count
         if probe.takes_statistics and is_split and not self.traits.has_instance_norm:
             raise CannotSplit(BATCH_NORM)
-        self.traits.depends_on_values |= probe.depends_on_values
+        self.traits.depends_on_values |= probe.depends_on_values or how.batch.has_python_numbers
         self.has_run |= not probe.is_fake
         self.output_bytes = max(self.output_bytes, output_bytes // len(how.rows))
         per_operation, per_weight = self.device.profile.pass_flops
         fixed = per_operation * probe.operations + per_weight * sum(w.numel() for w in weights)
         burst = min(1, probe.burst_bytes / max(1, probe.cost_bytes)) if probe.sees_everything else 1
-        unsplit = UNSPLIT_COST if self.traits.has_dropout else 1
         saved = self._saved_bytes if how.chunks else 0
-        return Cost(probe.cost_bytes, burst, probe.flops, fixed, unsplit, saved)
+        return Cost(probe.cost_bytes, burst, probe.flops, fixed, saved)
 
 
 @contextmanager
@@ -346,14 +361,15 @@ def described(error: Exception) -> str:
 def _checked(result: Any) -> Result:
     """Validate what a loss function returned."""
     if isinstance(result, Result) or (isinstance(result, tuple | list) and len(result) == 2):
-        loss, count, output = Result(*result)
+        given = Result(*result)
+        loss, count = given.loss, given.terms
         if isinstance(loss, Tensor) and loss.numel() == 1:
             if isinstance(count, Tensor) and count.is_cuda and count.numel() == 1:
-                return Result(loss, count.detach().reshape(()).double(), output)
+                return given._replace(terms=count.detach().reshape(()).double())
             # Avoid `item`, which a probe treats as a sign of data-dependent sizes.
             number = count.tolist() if hasattr(count, "tolist") else count
             if isinstance(number, int | float) and number >= 0:
-                return Result(loss, float(number), output)
+                return given._replace(terms=float(number))
     raise InputError(
         "loss= must return the loss summed over the micro-batch, and how many terms that sum has, "
         'as in: F.cross_entropy(model(x), y, reduction="sum"), len(y)'

@@ -19,7 +19,9 @@ from scrimp.planner._estimates import stable_estimate
 from scrimp.train_step._choosing import Choice, Cost, choose
 from scrimp.train_step._passes import GAPS, Passes
 from scrimp.train_step._rows import RowBatch, RowShape
+from scrimp.train_step.interception._calls import Unproven
 from scrimp.train_step.probing._optimizer_cost import held_bytes, optimizer_cost, trained_by
+from scrimp.train_step.restoring._buffers import changing_buffers
 
 _STEP = 16 * MIB  # the size of the process is rounded up to a multiple of this
 _CLOSE_ENOUGH = 0.75  # a shape at least this share of a measured shape's size reuses its costs
@@ -155,6 +157,8 @@ class StepPlanner:
     def _plan_of(self, fit: Fit, batch: RowBatch, reason: str | None, chunked: bool) -> StepPlan:
         """Return the plan, or raise `BudgetTooSmall` if it is over the budget."""
         parts, choice, _ = fit
+        if choice.nbytes == math.inf and not reason and batch.count > 1:
+            raise Unproven(f"a pass over 1 of its rows fails ({self._passes.last_fault})")
         if choice.nbytes == math.inf:
             raise ScrimpError(
                 f"No pass over this batch fits in {format_size(self._budget)}, and a pass on "
@@ -214,7 +218,7 @@ class StepPlanner:
             "weights": weights,
             "gradients": self._gradient_bytes(),
             "optimizer": max(state, self._state_bytes),
-            "reserve": self._budget - self._passes.ceiling,
+            "reserve": self._budget - self._passes.ceiling + self._buffer_copy_bytes(),
         } | (
             {"outputs": outputs} if (outputs := self.kept_rows * self._passes.output_bytes) else {}
         )
@@ -230,7 +234,13 @@ class StepPlanner:
         return held_bytes(self._optimizer) if self._optimizer else 0
 
     def _first_use_bytes(self) -> int:
-        return 0 if self._passes.has_run else self._device.profile.first_use_bytes
+        if self._passes.has_run:
+            return 0
+        return self._device.profile.kernel_bytes(torch.get_num_threads())
+
+    def _buffer_copy_bytes(self) -> int:
+        """Each micro-batch starts from a copy of the buffers that change."""
+        return sum(buffer.nbytes for _, buffer in changing_buffers(self._module))
 
     def _gradient_bytes(self) -> int:
         return sum(weight.nbytes for weight in self._passes.trained_weights())
@@ -276,8 +286,10 @@ class StepPlanner:
 
     def _refusal(self, parts: dict[str, int], unsplittable: str | None) -> BudgetTooSmall:
         """Return the error that states the minimum budget."""
-        # Another process, or this one after more work, may round the other way.
-        minimum = round_up(sum(parts.values()) + 2 * _STEP, MIB)
+        # Another process, or this one after more work, may round the other way. The allowance for
+        # kernels that have not run is generous, and makes up half of that margin.
+        margin = 2 * _STEP if self._passes.has_run else _STEP
+        minimum = round_up(sum(parts.values()) + margin, MIB)
         notes = [f"The batch is not split, because {unsplittable}."] if unsplittable else []
         notes += build_advice(on_host=self._device.is_host)
         subject = "This update" if self._passes.trains else "Evaluating this batch"

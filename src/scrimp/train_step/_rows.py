@@ -1,5 +1,6 @@
 """Splitting a user's batch by rows."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,6 +34,9 @@ class RowBatch:
                 "or a tuple or dict of tensors, with the batch dimension first."
             )
         self.leaves = leaves
+        # Python can read these without any call that a mode would see.
+        self.has_python_data = not all(isinstance(x, Tensor | PackedSequence) for x in leaves)
+        self.has_python_numbers = any(map(_holds_integers, leaves))
         heights = sorted({shape[0] for shape in shapes} - {1}) or [1]
         self.count = heights[-1]
         self.unsplittable: str | None = None  # why the batch cannot be split, if it cannot
@@ -61,17 +65,21 @@ class RowBatch:
         return RowBatch(map_leaves(self.batch, change, _is_leaf))
 
 
-def copy_of(batch: Any, copy_tensor: Callable[[Tensor], Tensor]) -> Any:
+def copy_of(
+    batch: Any,
+    copy_tensor: Callable[[Tensor], Tensor],
+    copy_plain: Callable[[Any], Any] = copy.copy,
+) -> Any:
     """Return a copy that a model may change. A tensor that appears twice is copied once."""
     copies: dict[int, Any] = {}
 
-    def copy(leaf: Any) -> Any:
+    def copied(leaf: Any) -> Any:
         if id(leaf) not in copies:
             is_plain = isinstance(leaf, list | np.ndarray)
-            copies[id(leaf)] = leaf.copy() if is_plain else map_tensors(leaf, copy_tensor)
+            copies[id(leaf)] = copy_plain(leaf) if is_plain else map_tensors(leaf, copy_tensor)
         return copies[id(leaf)]
 
-    return map_leaves(batch, copy, _is_leaf)
+    return map_leaves(batch, copied, _is_leaf)
 
 
 def joined(parts: list[Any]) -> Any:
@@ -88,6 +96,13 @@ def joined(parts: list[Any]) -> Any:
 
     results = map(join, zip(*columns, strict=True))
     return map_leaves(parts[-1], lambda _: next(results), torch.is_tensor)
+
+
+def _holds_integers(leaf: Any) -> bool:
+    """Lengths come so, and so do texts, whose lengths are the sizes of their tokens."""
+    if isinstance(leaf, np.ndarray):
+        return not np.issubdtype(leaf.dtype, np.floating)
+    return isinstance(leaf, list | tuple) and not isinstance(leaf[0], float | Tensor)
 
 
 def _is_leaf(node: Any) -> bool:

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from scrimp.errors import BudgetTooSmall, InputError, ScrimpError
 from scrimp.memory._allocator import keeping_freed_memory
 from scrimp.memory._devices import is_out_of_memory
+from scrimp.memory._overrun import reporting_overruns
 from scrimp.memory._sizes import format_size
 from scrimp.memory._workspace import workspace
 from scrimp.memory.storage._store import Store
@@ -25,14 +26,16 @@ from scrimp.train_step._hugging_face import HuggingFaceLoss, without_cache
 from scrimp.train_step._passes import Loss, Pass, Passes, Result
 from scrimp.train_step._planning import StepPlan, StepPlanner
 from scrimp.train_step._rows import RowBatch
-from scrimp.train_step.interception._calls import CannotSplit
+from scrimp.train_step.interception._calls import CannotSplit, Unproven
 from scrimp.train_step.offloading._gradients import OffloadedGradient
 from scrimp.train_step.offloading._offloader import Offloader
 from scrimp.train_step.offloading._planner import OffloadPlanner
 from scrimp.train_step.offloading._streamed_blocks import CannotChunk
 from scrimp.train_step.probing._probe import OutOfRoom
-from scrimp.train_step.proving._proof import NoRoomToCheck, SplitProof, Unproven
-from scrimp.train_step.restoring._snapshot import buffers_of, replaced
+from scrimp.train_step.proving._proof import NoRoomToCheck, SplitProof
+from scrimp.train_step.proving._structure import NewPath, StructureProof
+from scrimp.train_step.restoring._buffers import Buffers, UncopiedBuffer, guarding_buffers
+from scrimp.train_step.restoring._snapshot import replaced
 
 Split = bool | Literal["always"]
 
@@ -44,6 +47,24 @@ class _Planned(NamedTuple):
     plan: StepPlan
     choice: Choice
     room: int
+
+
+class _Proofs(NamedTuple):
+    """A split has to pass both tests. So do blocks that take their rows in chunks."""
+
+    numbers: SplitProof
+    structure: StructureProof
+    chunk_numbers: SplitProof
+    chunk_structure: StructureProof
+
+    @staticmethod
+    def of(passes: Passes) -> "_Proofs":
+        return _Proofs(
+            SplitProof(passes),
+            StructureProof(passes),
+            SplitProof(passes, of_chunks=True),
+            StructureProof(passes, of_chunks=True),
+        )
 
 
 class BatchRunner:
@@ -75,7 +96,7 @@ class BatchRunner:
             else StepPlanner(passes, optimizer)
         )
         self._suggests_offload = suggests_offload and can_stream and not offloader
-        self._proof, self._chunk_proof = SplitProof(passes), SplitProof(passes, of_chunks=True)
+        self._proofs = _Proofs.of(passes)
         self._traffic = 0, 0  # the offload file's counts when the last passes began
         self._loss, self._optimizer, self._split = loss, optimizer, split
         self._found_reason: str | None = None  # why a batch could not be split
@@ -91,13 +112,13 @@ class BatchRunner:
         rows = [batch for batch in map(RowBatch, batches) if batch.count]
         self.drop_gradients()
         with (
+            reporting_overruns(passes.device, passes.budget),
             without_cache(passes.module),
             keeping_freed_memory(torch.get_num_threads()),
             self.uncompiled(),
         ):
-            passes.begin()
             try:
-                return self._run(rows)
+                return self._run_guarded(rows)
             except ScrimpError:
                 self.planner.forget_costs()
                 passes.undo()
@@ -139,12 +160,23 @@ class BatchRunner:
         with torch.compiler.set_stance("force_eager") if is_compiled else nullcontext():
             yield
 
+    def _run_guarded(self, batches: list[RowBatch]) -> list[Result]:
+        while True:
+            self.passes.begin()
+            try:
+                with guarding_buffers(self.passes.module):
+                    return self._run(batches)
+            except UncopiedBuffer:
+                self.planner.forget_costs()
+                self.drop_gradients()
+                self.passes.undo()
+
     def _run(self, batches: list[RowBatch]) -> list[Result]:
         """Plan all the batches, and then run them. If a plan proves wrong, start again."""
         passes, planner = self.passes, self.planner
         if planner.follow_changes(self._is_chunked(batches)):
-            self._found_reason, self._proof = None, SplitProof(passes)
-            self._chunk_proof = SplitProof(passes, of_chunks=True)
+            self._found_reason = None
+            self._proofs = _Proofs.of(passes)
             planner.may_chunk = bool(self._split)
         reason, lasts = self._found_reason, True
         planner.caution, planner.checks_two_rows = 1, False
@@ -161,6 +193,8 @@ class BatchRunner:
                 results = [result for each in planned for result in self._results(each, alone)]
                 self._found_reason = reason if lasts else None
                 return results
+            except NewPath:
+                pass
             except CannotChunk:
                 planner.may_chunk = False
             except CannotSplit as refusal:
@@ -177,7 +211,7 @@ class BatchRunner:
 
     def _planned(self, batch: RowBatch, reason: str | None) -> _Planned:
         """Plan a batch. Raise `CannotSplit` if the plan splits it and that proves inexact."""
-        loss, planner = self._loss, self.planner
+        loss, planner, proofs = self._loss, self.planner, self._proofs
         reason = (batch.unsplittable if self._split else "split is False") or reason
         measured = (
             RowBatch(loss.costliest(batch.batch)) if isinstance(loss, HuggingFaceLoss) else batch
@@ -190,18 +224,21 @@ class BatchRunner:
             is_final = not needs_proof or planner.checks_two_rows
             if not is_final:
                 # The minimum has to be that of the plan which a larger budget would get.
-                self._proof.check_loss_only(batch)
-            if is_final or not self._proof.cannot_shorten:
+                proofs.structure.check(batch)
+                proofs.numbers.check_loss_only(batch)
+            if is_final or not proofs.numbers.cannot_shorten:
                 raise self._with_advice(refusal, measured, reason, chunked) from None
         else:
+            proofs.structure.find_dropout_layouts(batch)
             try:
                 if choice.chunks > 1:
-                    self._chunk_proof.check(batch, choice)
+                    proofs.chunk_numbers.check(batch, choice)
             except (CannotSplit, NoRoomToCheck):
                 raise CannotChunk from None
             with suppress(NoRoomToCheck):
-                if needs_proof and len(plan.micro_batches) > 1:
-                    self._proof.check(batch, choice)
+                is_split = len(plan.micro_batches) > 1
+                if needs_proof and is_split and proofs.numbers.check(batch, choice):
+                    proofs.structure.expire()  # its rows differ in a new way, or it is time
                 return _Planned(batch, plan, choice, room)
             if planner.checks_two_rows:
                 raise Unproven("there is no room to check that two rows can be split")
@@ -226,8 +263,8 @@ class BatchRunner:
         return BudgetTooSmall(f"{refusal}\n{advice}", refusal.minimum_bytes)
 
     def _results(self, planned: _Planned, alone: bool) -> Iterator[Result]:
-        batch, self.plan, choice, room = planned
-        passes, sizes = self.passes, self.plan.micro_batches
+        _, self.plan, choice, room = planned
+        passes = self.passes
         guard = int(room * self.planner.caution) if passes.traits.depends_on_values else None
 
         def unborn() -> int:
@@ -235,19 +272,52 @@ class BatchRunner:
             held = sum(w.nbytes for w in passes.trained_weights() if w.grad is not None)
             return max(0, planned.plan.parts.get("gradients", 0) - held)
 
-        # Every micro-batch starts as the whole batch would have. So buffers that a pass changes,
-        # as in spectral norm, change once, and so does a generator that is drawn from once.
+        traced = self._traced(planned)
+        for how in self._micro_batches(planned, alone):
+            result = passes.run(how, choice, guard and guard + unborn())
+            for proof, was_traced in traced.items():
+                proof.follow(result.path, was_traced=was_traced)
+            yield result
+
+    def _traced(self, planned: _Planned) -> dict[StructureProof, bool]:
+        """Check the structure of a batch that is about to run. Return which proofs traced it.
+
+        This cannot be done sooner, as the update's earlier batches may change the branch it takes.
+        """
+        batch, choice, proofs = planned.batch, planned.choice, self._proofs
+        traced = {}
+        if choice.micro_batches > 1 and self._split != "always":
+            traced[proofs.structure] = proofs.structure.check(batch)
+        if choice.chunks > 1 and self._split != "always":
+            blocks = self.passes.levels[choice.level]
+            try:
+                traced[proofs.chunk_structure] = proofs.chunk_structure.check(batch, blocks)
+            except CannotSplit:
+                raise CannotChunk from None
+        return traced
+
+    def _micro_batches(self, planned: _Planned, alone: bool) -> Iterator[Pass]:
+        """Yield each pass, with the model as the whole batch would have found it.
+
+        So buffers that a pass changes, as in spectral norm, change once, and so does a generator
+        that is drawn from once.
+        """
+        batch, plan, choice, _ = planned
+        passes = self.passes
+        whole = Pass(batch, slice(0, batch.count), choice.level, alone, chunks=choice.chunks)
+        if len(plan.micro_batches) == 1:
+            yield whole
+            return
+        is_proven = self._split != "always"
         generators = passes.snapshot.generators
-        rewinds = len(sizes) > 1 and (self._proof.draws_once_a_batch or passes.dropout_key)
-        buffers = buffers_of([passes.module] if len(sizes) > 1 else [])
-        state = generators.state() if rewinds else None
-        for index, bounds in enumerate(pairwise(accumulate(sizes, initial=0))):
+        buffers = Buffers([passes.module])
+        state = generators.state()
+        for index, bounds in enumerate(pairwise(accumulate(plan.micro_batches, initial=0))):
             if index:
                 buffers.restore()
-            if index and state:
-                generators.restore(state)
-            how = Pass(batch, slice(*bounds), choice.level, alone, stream=index if state else None)
-            yield passes.run(how._replace(chunks=choice.chunks), choice, guard and guard + unborn())
+                # Only torch's draws for each row can be told from those for the batch.
+                generators.restore(state, only_torchs=not is_proven)
+            yield whole._replace(span=slice(*bounds), stream=None if is_proven else index)
 
     def _is_chunked(self, batches: list[RowBatch]) -> bool:
         if not isinstance(loss := self._loss, HuggingFaceLoss):

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from scrimp.errors import InputError
+from scrimp.memory._overrun import keeping_to
 from scrimp.memory._sizes import Size
 from scrimp.optim._skipping import report_skipped
 from scrimp.train_step._accumulator import GradientAccumulator, on_all_ranks, summed
@@ -117,7 +118,7 @@ class TrainStep:
         else:
             closure()
             if self._is_usable(results[0][1]):
-                limited = self._budget.device.limited_to(self._budget.nbytes)
+                limited = keeping_to(self._budget.device, self._budget.nbytes)
                 with self._without_autocast(), limited, self._accumulate.stepping():
                     self._optimizer.step()
         self.plan = self._accumulate.runner.plan_with_traffic()

@@ -1,4 +1,4 @@
-"""Intercepting a model's torch calls, and replacing some with forms that need less memory."""
+"""Intercepting a model's torch calls, and replacing some with keyed or leaner forms."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from scrimp.train_step.interception._dropout import leaner
+from scrimp.train_step.interception._callers import is_from_a_library
 from scrimp.train_step.interception._in_place import InPlace
-from scrimp.train_step.interception._noise import Noise, applies_dropout, transparent
+from scrimp.train_step.interception._layouts import Layouts
+from scrimp.train_step.interception._noise import Noise, dropout_rate, transparent
 from scrimp.train_step.probing._pressure import MemoryChecks
 
 BATCH_NORM = "BatchNorm takes its statistics over all of it"
+# These give a tensor's values to Python without an operation that a probe would see.
+READS = "tolist", "numpy", "__array__"
 
 
 class CannotSplit(BaseException):
@@ -23,48 +26,64 @@ class CannotSplit(BaseException):
     """
 
 
+class Unproven(CannotSplit):
+    """A signal that this batch must stay whole, although a later one may be split."""
+
+
 @dataclass
 class Traits:
     """The properties of a model that its passes have revealed."""
 
     has_dropout: bool = False
+    dropout_layouts: Layouts | None = None  # None until a trace has found them
     has_instance_norm: bool = False
     depends_on_values: bool = False
     has_half_precision: bool = False
 
 
 class Calls(TorchFunctionMode):
-    """A torch function mode that substitutes leaner operations and triggers memory checks."""
+    """A torch function mode that substitutes operations and triggers memory checks.
+
+    Attributes:
+        path: A hash of the calls so far. It differs if the model takes another branch.
+    """
 
     def __init__(
         self, traits: Traits, checks: MemoryChecks, noise: Noise, *, is_split: bool
     ) -> None:
         super().__init__()
-        self._traits, self._checks, self._noise, self._is_split = traits, checks, noise, is_split
+        self._traits = traits
+        self._checks = checks
+        self._noise = noise
+        self._is_split = is_split
         self._in_place = InPlace()
+        self.path = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        self.path = hash((self.path, name))
         if func is F.batch_norm and kwargs["training"] and self._is_split:
             raise CannotSplit(BATCH_NORM)
         self._traits.has_instance_norm |= func is F.instance_norm
-        if not applies_dropout(func, args, kwargs):
-            result = self._run(func, args, kwargs)
-        elif self._noise.keyed and func is F.multi_head_attention_forward and transparent(func):
-            with self:
-                result = transparent(func)(*args, **kwargs)  # type: ignore[misc]
-        else:
-            result = self._noise.call(self._run, func, args, kwargs)
+        if name in READS and not is_from_a_library():
+            self._traits.depends_on_values = True
+        result = self._result(func, args, kwargs)
         if isinstance(result, Tensor) and result.dtype in (torch.bfloat16, torch.float16):
             self._traits.has_half_precision = True
         self._checks.note(result, args[0] if args else None)
         return result
 
-    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _result(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        hides_dropout = func is F.multi_head_attention_forward and dropout_rate(func, args, kwargs)
+        if hides_dropout and (inner := transparent(func)):
+            with self:
+                return inner(*args, **kwargs)
+        result = self._noise.call(func, args, kwargs)
+        if result is not None:
+            self._traits.has_dropout = True
+            return result
         result = self._in_place.call(func, args, kwargs)
-        if result is None and self._is_split:
-            result = leaner(func, args, kwargs)
-            self._traits.has_dropout |= result is not None
         if result is not None:
             return result
         adds = self._in_place.adds

@@ -1,78 +1,134 @@
 """Dropout whose masks depend on the update and the row, and not on how the batch is split."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
-from scrimp.ops._dropout import KeyedDropout
-from scrimp.train_step.interception._dropout import attention_with
+from scrimp.memory._devices import upload
+from scrimp.ops._dropout import KeyedDropout, SequenceRows, drawn_number
+from scrimp.train_step.interception._attention import attention_with
+from scrimp.train_step.interception._layouts import ROWS_FIRST, Layout, Layouts, site_of
+from scrimp.train_step.interception._masks import Mask, dropped, dropped_product
+from scrimp.train_step.interception._recurrent import RnnCall, by_layers
+from scrimp.utils._keys import keyed_uniform
+
+_CHANNEL_DIMS = {F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}  # of an input that has a batch
+_SHARED_ROW = -1  # the number under which a tensor that all rows share is keyed
 
 
 class RowDropout:
     """The keyed dropout of one pass over `rows`, which are numbered within the whole batch.
 
     Each call draws its site from torch's generator, which every pass starts from the same state
-    and activation checkpointing restores. Keeps: a key for each vector, and no mask.
+    and activation checkpointing restores. Keeps: an offset for each vector, and no mask.
     """
 
-    def __init__(self, key: tuple[int, ...], rows: range) -> None:
-        self._key, self._rows = key, np.array(rows)
+    def __init__(
+        self, key: tuple[int, ...], rows: Sequence[int], layouts: Layouts | None = None
+    ) -> None:
+        self._key = key
+        self._layouts = layouts or {}
         self._pools: dict[tuple[float, int], KeyedDropout] = {}
-        self._vector_keys: dict[int, Tensor] = {}
+        self._vector_keys: dict[tuple[int, int], Tensor] = {}
+        self.rows = np.array(rows)
 
-    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any], rate: float) -> Any:
         """Run a dropout or attention call. Return None if it has no rows to key the masks by."""
         x = args[0] if args else kwargs.get("query")
-        if not isinstance(x, Tensor) or x.is_nested or x.layout != torch.strided:
-            return None
-        if not x.dim() or not x.numel() or len(x) % len(self._rows):
+        if not isinstance(x, Tensor) or x.is_nested or x.layout != torch.strided or not x.numel():
             return None
         if func is F.scaled_dot_product_attention:
-            return attention_with(lambda w, v, rate: self._drop(w, rate) @ v, *args, **kwargs)
-        if func is not F.dropout:
+            return attention_with(self._dropped_product, *args, **kwargs)
+        if func in (F.dropout, torch.dropout, torch.dropout_):
+            result = self._dropped(x, rate)
+        elif _CHANNEL_DIMS.get(func) == x.dim():
+            result = self._without_channels(x, rate)
+        else:
             return None
-        dropped = self._drop(x, kwargs["p"])
-        return x.copy_(dropped) if kwargs["inplace"] else dropped
+        return x.copy_(result) if kwargs.get("inplace") or func is torch.dropout_ else result
+
+    def recurrent(self, func: Any, call: RnnCall, order: Tensor | None) -> tuple[Tensor, ...]:
+        """Run a stacked RNN. `order` gives the rows of a packed sequence, if it has sorted them."""
+        if call.batch_sizes is None:
+            return by_layers(func, call, partial(self._dropped, rate=call.rate))
+        sizes = call.batch_sizes.tolist()
+        if sizes[0] % len(self.rows):
+            return by_layers(func, call, partial(F.dropout, p=call.rate))
+        places = SequenceRows(sizes, order, self.rows).places(slice(None))
+
+        def drop(x: Tensor) -> Tensor:
+            pool = self._pool(call.rate, x.shape[1], x.device)
+            return dropped(x, Mask(pool, pool.offsets(pool.token_keys(*places), drawn_number())))
+
+        return by_layers(func, call, drop)
+
+    def uniform(self, like: Tensor) -> Tensor | None:
+        """Return keyed numbers in [0, 1) of this shape, or None if it does not start with rows."""
+        if ROWS_FIRST.runs(like, len(self.rows)) is None:
+            return None
+        numbers = keyed_uniform(*self._key, drawn_number(), *self._places(1, like.numel()))
+        return upload([numbers.astype(np.float32)], like.device)[0].view(like.shape)
 
     @contextmanager
     def narrowed(self, span: slice) -> Iterator[None]:
         """Inside the context, calls cover only this span of the pass's rows."""
-        before = self._rows, self._vector_keys
-        self._rows, self._vector_keys = self._rows[span], {}
+        before = self.rows, self._vector_keys
+        self.rows = self.rows[span]
+        self._vector_keys = {}
         try:
             yield
         finally:
-            self._rows, self._vector_keys = before
+            self.rows, self._vector_keys = before
 
-    def _drop(self, x: Tensor, rate: float) -> Tensor:
-        width = x.shape[-1] if x.dim() > 1 else 1
-        if (pool := self._pools.get((rate, width))) is None:
-            pool = self._pools[rate, width] = KeyedDropout(rate, width, self._key, x.device)
-        each = x.numel() // (len(self._rows) * width)  # vectors in a row
-        if each not in self._vector_keys:
-            places = np.tile(np.arange(each), len(self._rows))
-            self._vector_keys[each] = pool.token_keys(self._rows.repeat(each), places)
-        return _Dropout.apply(x, pool, self._vector_keys[each], drawn_number())  # type: ignore[no-any-return, no-untyped-call]
+    def layout_of(self, x: Tensor) -> Layout:
+        # Finding the site takes time, and most models have their rows first everywhere.
+        return self._layouts.get(site_of(x), ROWS_FIRST) if self._layouts else ROWS_FIRST
 
+    def _dropped(self, x: Tensor, rate: float) -> Tensor:
+        mask = self._mask(x, rate, self.layout_of(x))
+        return F.dropout(x, rate) if mask is None else dropped(x, mask)
 
-def drawn_number() -> int:
-    """Draw from torch's CPU generator. A probe would take `item` for a data-dependent size."""
-    return int(torch.randint(2**62, (1,), device="cpu").tolist()[0])
+    def _dropped_product(self, weights: Tensor, values: Tensor, rate: float) -> Tensor:
+        mask = self._mask(weights, rate, self.layout_of(weights))
+        if mask is None:
+            return F.dropout(weights, rate) @ values
+        return dropped_product(weights, values, mask)
 
+    def _without_channels(self, x: Tensor, rate: float) -> Tensor:
+        channels = x.new_empty(x.shape[:2])
+        mask = self._mask(channels, rate, self.layout_of(x))
+        gains = F.dropout(channels.fill_(1), rate) if mask is None else mask.like(channels)
+        return x * gains.view(*gains.shape, *[1] * (x.dim() - 2))
 
-class _Dropout(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, pool: KeyedDropout, keys: Tensor, site: int) -> Tensor:
-        ctx.masking = pool, keys, site
-        mask = x.new_empty(len(keys), x.numel() // len(keys), dtype=torch.float32)
-        # Detached, because the model could not modify a view in place.
-        return pool.mask(keys, site, mask).view(x.shape).to(x.dtype).mul_(x).detach()
+    def _mask(self, x: Tensor, rate: float, layout: Layout) -> Mask | None:
+        runs = layout.runs(x, len(self.rows))
+        if runs is None:
+            return None
+        has_vectors = x.dim() > 0 and layout.dim != x.dim() - 1
+        width = x.shape[-1] if has_vectors else 1
+        pool = self._pool(rate, width, x.device)
+        shape = runs, x.numel() // width
+        if shape not in self._vector_keys:
+            self._vector_keys[shape] = pool.token_keys(*self._places(*shape))
+        return Mask(pool, pool.offsets(self._vector_keys[shape], drawn_number()))
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Dropout.apply(grad, *ctx.masking), None, None, None  # type: ignore[no-untyped-call]
+    def _places(self, runs: int, count: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return the row of each of `count` things, and its place among that row's."""
+        if not runs:
+            return np.full(count, _SHARED_ROW), np.arange(count)
+        shape = runs, len(self.rows), count // (runs * len(self.rows))
+        rows = np.broadcast_to(self.rows[:, None], shape)
+        places = np.broadcast_to(np.arange(runs * shape[2]).reshape(runs, 1, -1), shape)
+        return rows.ravel(), places.ravel()
+
+    def _pool(self, rate: float, width: int, device: torch.device) -> KeyedDropout:
+        if (rate, width) not in self._pools:
+            self._pools[rate, width] = KeyedDropout(rate, width, self._key, device)
+        return self._pools[rate, width]

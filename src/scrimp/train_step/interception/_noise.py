@@ -1,19 +1,22 @@
-"""Telling a model's dropout from its other random draws, and deciding how a pass draws it."""
+"""Telling a model's dropout from its other random draws, and keying it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from scrimp.memory._devices import Device
-from scrimp.train_step.interception._keyed_dropout import RowDropout, drawn_number
+from scrimp.ops._dropout import drawn_number
+from scrimp.train_step.interception._keyed_dropout import RowDropout
+from scrimp.train_step.interception._recurrent import RNNS, RnnCall
 from scrimp.train_step.restoring._snapshot import replaced
+from scrimp.utils._context import PASS_ROWS, setting
 
 _LAYERS = F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout
 # Where each function that applies dropout takes its rate: the position, and the keyword.
@@ -22,71 +25,96 @@ _RATES: dict[Any, tuple[int, str]] = {
     F.scaled_dot_product_attention: (4, "dropout_p"),
     F.multi_head_attention_forward: (10, "dropout_p"),
 }
+_DRAWS = {"rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "randperm"}
+_DRAWS |= {"bernoulli", "bernoulli_", "normal", "normal_", "uniform_", "multinomial"}
 
 
-@dataclass(frozen=True)
 class Noise:
-    """How one pass draws its dropout masks. With no field set, they come from the usual generators.
+    """The random numbers of one pass. Dropout comes from `keyed`, and all else from torch.
 
-    Attributes:
-        off: Draw none.
-        stream: Draw them apart from the model's other draws, differently for each `stream`. Every
-            micro-batch can then start from the same random state, and share what is drawn once a
-            batch, without sharing its masks.
-        keyed: Derive them from the update and the row.
+    Every micro-batch starts from the same random state, so that all share what is drawn once a
+    batch. A split that nobody has checked may also draw for each row. With a `stream`, such numbers
+    are drawn apart, differently for each stream, so that micro-batches do not repeat them.
     """
 
-    device: Device
-    off: bool = False
-    stream: int | None = None
-    keyed: RowDropout | None = None
+    def __init__(self, device: Device, keyed: RowDropout, stream: int | None = None) -> None:
+        self._device = device
+        self._stream = stream
+        self._order: Tensor | None = None  # of the rows of the packed sequence in an RNN
+        self._is_in_stochastic_depth = False
+        self.keyed = keyed
 
-    def call(self, run: Callable[..., Any], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Make a call that `applies_dropout`, through `run(func, args, kwargs)`."""
-        if self.off:
-            position, keyword = _RATES[func]
-            if position < len(args):
-                return func(*args[:position], 0.0, *args[position + 1 :], **kwargs)
-            return func(*args, **kwargs | {keyword: 0.0})
-        if self.keyed and (result := self.keyed.call(func, args, kwargs)) is not None:
-            return result
-        return self._apart(run, func, args, kwargs)
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Make a call that draws random numbers. Return None for one that can run as it is."""
+        if func in RNNS:
+            call = RnnCall.of(args)
+            return self.keyed.recurrent(func, call, self._order) if call.has_dropout else None
+        if rate := dropout_rate(func, args, kwargs):
+            result = self.keyed.call(func, args, kwargs, rate)
+            return self._apart(func, args, kwargs) if result is None else result
+        if self._is_in_stochastic_depth:
+            return self._kept_paths(func, args, kwargs)
+        if self._stream is not None and getattr(func, "__name__", "") in _DRAWS:
+            result = func(*args, **kwargs)
+            return self._apart(func, args, kwargs) if result.numel() > 1 else result
+        return None
 
     @contextmanager
     def applied_to(self, model: nn.Module) -> Iterator[None]:
-        """Cover the modules that draw their masks without calling a dropout function."""
+        """Cover the modules whose calls alone do not show which masks belong to which row."""
         with ExitStack() as stack:
-            for module in model.modules() if self.off or self.stream is not None else ():
-                is_recurrent = isinstance(module, nn.RNNBase) and module.dropout > 0
-                if not (is_recurrent or _is_stochastic_depth(module)):
-                    continue
-                if self.off:
-                    change = ("dropout", 0.0) if is_recurrent else ("training", False)
-                    stack.enter_context(replaced(module, *change))
+            for module in model.modules():
+                if isinstance(module, nn.RNNBase) and module.dropout > 0:
+                    wrapper = self._recurrent
+                elif _is_stochastic_depth(module):
+                    wrapper = self._stochastic_depth
                 else:
-                    forward = partial(self._apart, module.forward)
-                    stack.enter_context(replaced(module, "forward", forward))
+                    continue
+                stack.enter_context(replaced(module, "forward", partial(wrapper, module.forward)))
             yield
 
-    def _apart(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.stream is None:
-            return function(*args, **kwargs)
-        seed = drawn_number() + self.stream
-        state = self.device.random_state()
-        self.device.seed(seed)
+    def _recurrent(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else kwargs.get("input")
+        order = x.sorted_indices if isinstance(x, PackedSequence) else None
+        with replaced(self, "_order", order), setting(PASS_ROWS, self.keyed.rows):
+            return forward(*args, **kwargs)
+
+    def _stochastic_depth(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with replaced(self, "_is_in_stochastic_depth", True):
+            return forward(*args, **kwargs)
+
+    def _kept_paths(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        """Key the two draws with which timm, torchvision and transformers choose rows to skip."""
+        if func is torch.rand and "generator" not in kwargs:
+            out = torch.empty(*args, **kwargs)
+            numbers = self.keyed.uniform(out)
+            return None if numbers is None else out.copy_(numbers)
+        if func is Tensor.bernoulli_ and len(args) == 2 and not kwargs:
+            numbers = self.keyed.uniform(args[0])
+            return None if numbers is None else args[0].copy_(numbers < args[1])
+        return None
+
+    def _apart(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._stream is None:
+            return None
+        seed = drawn_number() + self._stream
+        state = self._device.random_state()
+        self._device.seed(seed)
         try:
-            return function(*args, **kwargs)
+            return func(*args, **kwargs)
         finally:
-            self.device.set_random_state(state)
+            self._device.set_random_state(state)
 
 
-def applies_dropout(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    if (place := _RATES.get(func)) is None:
-        return False
-    rate = args[place[0]] if place[0] < len(args) else kwargs.get(place[1], 0)
+def dropout_rate(func: Any, args: Any, kwargs: dict[str, Any]) -> float:
+    """Return the rate at which a call drops elements, which is 0 for most."""
+    if func not in _RATES:
+        return 0
+    position, keyword = _RATES[func]
+    rate: float = args[position] if position < len(args) else kwargs.get(keyword, 0)
     is_builtin = func is torch.dropout or func is torch.dropout_
     training = (*args, kwargs.get("train"))[2] if is_builtin else kwargs.get("training", True)
-    return bool(rate and training)
+    return rate if training else 0
 
 
 @cache
@@ -104,6 +132,7 @@ def transparent(func: FunctionType) -> FunctionType | None:
 
 def _is_stochastic_depth(module: nn.Module) -> bool:
     """Libraries each have their own, such as `DropPath`, so only the name tells."""
-    name = type(module).__name__.lower()
-    is_leaf = not any(module.children()) and not type(module).__module__.startswith("torch.nn")
-    return is_leaf and ("drop" in name or "stochasticdepth" in name) and "layerdrop" not in name
+    kind = type(module)
+    name = kind.__name__.lower()
+    is_named_so = ("drop" in name or "stochasticdepth" in name) and "layerdrop" not in name
+    return is_named_so and not kind.__module__.startswith("torch.nn") and not any(module.children())

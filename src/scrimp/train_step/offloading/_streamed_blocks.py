@@ -17,7 +17,7 @@ from scrimp.memory._sizes import KIB
 from scrimp.train_step._blocks import checkpointed
 from scrimp.train_step.interception._keyed_dropout import RowDropout
 from scrimp.train_step.offloading._stream import Stream
-from scrimp.train_step.restoring._snapshot import buffers_of
+from scrimp.train_step.restoring._buffers import Buffers
 from scrimp.utils._pytree import map_tensors, tensors_in
 
 _SMALLEST_INPUT = 64 * KIB  # that is worth a write
@@ -34,7 +34,7 @@ class StreamedBlocks:
     """
 
     def __init__(
-        self, stream: Stream, rows: int, chunks: int, keyed: RowDropout | None, rowless: set[object]
+        self, stream: Stream, rows: int, chunks: int, keyed: RowDropout, rowless: set[object]
     ) -> None:
         self._stream, self._rows, self._keyed, self._rowless = stream, rows, keyed, rowless
         self._sizes = even_split(rows, min(rows, chunks))
@@ -55,12 +55,13 @@ class StreamedBlocks:
             return call(given, None)
 
         chunks = {key: tensor.split_with_sizes(self._sizes) for key, tensor in with_rows.items()}
-        device, buffers, outputs = self._stream.store.device, buffers_of(modules), []
+        device = self._stream.store.device
+        buffers = Buffers(modules)
+        outputs = []
         state = device.random_state()
         for index, bounds in enumerate(pairwise(accumulate(self._sizes, initial=0))):
             if index:  # each chunk starts as the whole would have
                 buffers.restore()
-            if index and self._keyed:
                 device.set_random_state(state)
             own = {key: parts[index] for key, parts in chunks.items()}
             outputs.append(call(map_tensors(given, partial(_swapped, own)), slice(*bounds)))
@@ -121,7 +122,7 @@ class StreamedBlocks:
                 pending = stream.start_reading(saved[span] if span else saved)
                 named[first] = pending().requires_grad_(wants_grad)
             args = [named.pop(name) for name in names if isinstance(name, int)]
-            with keyed.narrowed(span) if keyed and span else nullcontext():
+            with keyed.narrowed(span) if span else nullcontext():
                 return forward(*args, **named)
 
         return checkpointed(modules, run, *given.values())

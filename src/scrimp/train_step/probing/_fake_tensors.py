@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from scrimp.memory._allocator import untouched_zeros
+from scrimp.memory._operators import in_place_result, is_mutable, takes, written_in
 from scrimp.memory._sizes import KIB, MIB
 from scrimp.memory._tracking import storages
 from scrimp.utils._pytree import map_tensors, tensors_in
@@ -34,7 +35,7 @@ class Shapes:
 
     def of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Predicted:
         """Return an operation's meta result and the bytes that it allocates, or None if unknown."""
-        if func._schema.is_mutable:
+        if is_mutable(func):
             return None
         key = func, repr(map_tensors([args, kwargs], _described))
         if key not in self._known:
@@ -78,12 +79,9 @@ class FakeTensors:
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any], predicted: Predicted) -> Any:
         """Run an operation, skipping writes to fake tensors and faking its result if possible."""
-        arguments = func._schema.arguments
-        given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
-        written = [given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write]
+        written = written_in(func, args, kwargs)
         if self._holds(written) and torch.Tag.inplace_view not in func.tags:
-            results = written[: len(func._schema.returns)]
-            return tuple(results) if len(results) > 1 else next(iter(results), None)
+            return in_place_result(func, written)
         if predicted is not None and self._must_fake(*predicted, [args, [*kwargs.values()]]):
             return map_tensors(predicted[0], self.like)
         return func(*args, **kwargs)
@@ -134,7 +132,7 @@ def _predicted(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
     args, kwargs = map_tensors([args, kwargs], on_meta)
-    if any(argument.name == "device" for argument in func._schema.arguments):
+    if takes(func, "device"):
         kwargs = kwargs | {"device": torch.device("meta")}
     elif not list(storages(args)):
         raise NotImplementedError(func)

@@ -1,6 +1,5 @@
 """Comparing the loss and the gradient of a few rows together with those of their parts."""
 
-import logging
 import math
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,8 +18,6 @@ from scrimp.train_step.interception._calls import CannotSplit
 from scrimp.train_step.proving._contrasts import Contrasts
 from scrimp.train_step.restoring._generators import same_state
 
-_log = logging.getLogger("scrimp")
-
 # The relative errors that rounding explains in fp32. Coarser arithmetic multiplies them.
 _LOSS_ERROR, _GRADIENT_ERROR, _ONE_WEIGHTS_ERROR = 2e-5, 1e-4, 3e-3
 _EXACT_LOSS = 1e-6
@@ -32,10 +29,6 @@ _OVERRIDE = 'pass split="always" to split it all the same'
 
 class NoRoomToCheck(Exception):
     """Not even two rows fit, and they cannot be shortened."""
-
-
-class Unproven(CannotSplit):
-    """A signal that this batch must stay whole, although a later one may be split."""
 
 
 class _Attempt(NamedTuple):
@@ -55,31 +48,32 @@ class SplitProof:
     def __init__(self, passes: Passes, *, of_chunks: bool = False) -> None:
         self._passes, self._contrasts, self._of_chunks = passes, Contrasts(), of_chunks
         self._batches_since: int | None = None  # the last check that passed
-        self.draws_once_a_batch = False  # as LayerDrop does
         self.cannot_shorten = False
 
-    def check(self, batch: RowBatch, choice: Choice) -> None:
-        """Make sure that `batch` can be split, given the `choice` of its plan."""
+    def check(self, batch: RowBatch, choice: Choice) -> bool:
+        """Make sure that `batch` can be split, given its plan. Return whether a check was due."""
         self._contrasts.examine(batch)
         if self._batches_since is not None:
             self._batches_since += 1
+        was_due = self._is_due()
         for _ in range(_MOST_ROUNDS):
-            is_first = self._batches_since is None
-            if not (is_first or self._contrasts or (self._batches_since or 0) >= _REPEAT_EVERY):
-                return
+            if not self._is_due():
+                break
             try:
                 rows = self._first_that_runs(batch, choice, gradients=self._passes.trains)
-            except (NoRoomToCheck, Unproven) as obstacle:
-                if is_first:
+            except NoRoomToCheck:
+                if self._batches_since is None:
                     raise
-                if isinstance(obstacle, Unproven):
-                    return
-                _log.warning("There is no room to check again that the loss can be split.")
-                rows = list(range(batch.count))
+                rows = list(range(batch.count))  # the batch's structure is still checked
             if rows is None:
-                return
+                break
             self._contrasts.mark(rows)
             self._batches_since = 0
+        return was_due
+
+    def _is_due(self) -> bool:
+        since = self._batches_since
+        return since is None or bool(self._contrasts) or since >= _REPEAT_EVERY
 
     def check_loss_only(self, batch: RowBatch) -> None:
         """Check without gradients, for which a budget that is about to be refused has no room."""
@@ -166,7 +160,7 @@ class SplitProof:
         with passes.trying(), torch.autocast(self._kind, dtype, attempt.autocast):
             for span, chunks in spans:
                 how = Pass(sample, span, attempt.level, not sums, chunks=chunks)
-                how = how._replace(is_trial=True, without_dropout=True)
+                how = how._replace(is_trial=True)
                 with blaming_the_split(how), passes.forward_only(not gradients):
                     result = passes.execute(how)
                 sums.append([_number(result.loss), _number(result.terms)])
@@ -182,12 +176,11 @@ class SplitProof:
         (loss, terms), *parts = sums
         if not all(same_state(states[0], state) for state in states[1:]):
             raise CannotSplit(f"the model draws random numbers for each row; {_OVERRIDE}")
-        self.draws_once_a_batch |= not same_state(states[0], snapshot.random_state)
         whole = math.hypot(*wholes)
         if not terms or not math.isfinite(loss + whole):
             return None
         if weights and not whole and not any(residues) and loss == 0:
-            raise Unproven("the rows that were checked have no loss, and so prove nothing")
+            return None
         scale = sum(abs(part) for part, _ in parts) + 0.01 * terms
         loss_error = abs(loss - sum(part for part, _ in parts)) / scale
         loss_error += abs(sum(count for _, count in parts) / terms - 1)

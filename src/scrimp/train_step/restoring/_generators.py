@@ -25,8 +25,10 @@ class Generators:
     def state(self) -> list[Any]:
         return [self._device.random_state(), *map(_state_of, self._generators)]
 
-    def restore(self, state: list[Any]) -> None:
+    def restore(self, state: list[Any], *, only_torchs: bool = False) -> None:
         self._device.set_random_state(state[0])
+        if only_torchs:
+            return
         for generator, saved in zip(self._generators, state[1:], strict=True):
             if isinstance(generator, np.random.Generator):
                 generator.bit_generator.state = saved

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from scrimp.memory._devices import Device
-from scrimp.memory._foreach import foreach_
 from scrimp.memory._sizes import MIB
+from scrimp.train_step.restoring._buffers import Buffers, Values
 from scrimp.train_step.restoring._generators import Generators
 from scrimp.train_step.restoring._reachable import (
     CONTAINERS,
@@ -20,30 +20,8 @@ from scrimp.train_step.restoring._reachable import (
     reachable,
 )
 
-_LARGEST_BUFFER = 64 * MIB
 _MOST_ITEMS = 10_000  # in a container that is copied
 _LARGEST_TENSOR = MIB // 16  # outside the buffers, a larger tensor is data and not a tally
-
-
-class Values:
-    """Copies of the values of those tensors that have up to `largest` bytes."""
-
-    def __init__(self, tensors: Iterable[Tensor], largest: int) -> None:
-        self._tensors = [t for t in tensors if _is_writable(t) and t.nbytes <= largest]
-        self._values = [torch.empty_like(tensor) for tensor in self._tensors]
-        foreach_("copy_", self._values, [tensor.detach() for tensor in self._tensors])
-
-    def restore(self) -> None:
-        # `data` avoids autograd's check of saved tensors.
-        pairs = zip(self._tensors, self._values, strict=True)
-        same = [(tensor.data, value) for tensor, value in pairs if tensor.shape == value.shape]
-        foreach_("copy_", [tensor for tensor, _ in same], [value for _, value in same])
-
-
-def buffers_of(modules: Iterable[nn.Module], largest: int = _LARGEST_BUFFER) -> Values:
-    """Copy the modules' buffers, such as BatchNorm's running statistics, but not their masks."""
-    buffers = (buffer for module in modules for buffer in module.buffers())
-    return Values((buffer for buffer in buffers if buffer.dtype != torch.bool), largest)
 
 
 class Snapshot:
@@ -57,10 +35,10 @@ class Snapshot:
         found = list(reachable([*model.modules(), *others]))
         self.generators = Generators(found, device)
         self.random_state = self.generators.state()
-        self.buffers = buffers_of([model])
+        self.buffers = Buffers([model])
         buffers = set(map(id, model.buffers()))
         tensors = (v for v in found if type(v) is Tensor and id(v) not in buffers)
-        self._tensors = Values((t for t in tensors if not t.requires_grad), _LARGEST_TENSOR)
+        self._tensors = Values(filter(_is_a_tally, tensors))
         self._containers = [(v, _items(v)) for v in found if isinstance(v, CONTAINERS)]
         self._cells = [(v, cell_contents(v)) for v in found if isinstance(v, CellType)]
         self._globals = [
@@ -80,9 +58,18 @@ class Snapshot:
                 cell.cell_contents = contents[0]
         for namespace, values in self._globals:
             namespace.update(values)
-        self.buffers.restore()
         self._tensors.restore()
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Restore only what each micro-batch starts from: the buffers and the random state."""
+        self.buffers.restore()
         self.generators.restore(self.random_state)
+
+
+def _is_a_tally(tensor: Tensor) -> bool:
+    is_plain = tensor.layout == torch.strided and not tensor.requires_grad
+    return is_plain and tensor.nbytes <= _LARGEST_TENSOR
 
 
 def _items(container: Any) -> list[Any] | int:
@@ -106,11 +93,6 @@ def _refill(container: Any, items: list[Any] | int) -> None:
             container[key] = value
     else:
         (container.update if isinstance(container, set) else container.extend)(items)
-
-
-def _is_writable(tensor: Tensor) -> bool:
-    is_frozen = tensor.is_inference() and not torch.is_inference_mode_enabled()
-    return tensor.layout == torch.strided and 0 not in tensor.stride() and not is_frozen
 
 
 @contextmanager

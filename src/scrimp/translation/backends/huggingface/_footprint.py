@@ -61,7 +61,6 @@ def measured(
     def cost(length: int, *, trains: bool) -> float:
         loss = PairLoss(model, config.label_smoothing)
         passes = Passes(model, model, loss, device, 2**62, offloader, trains=trains)
-        passes.dropout_key = (0,) if trains else None
         rows = RowBatch(loss.costliest(longest_rows(length - 1 + extra, length + 1, network.pad)))
         level = max(range(len(passes.levels)), key=lambda index: len(passes.levels[index]))
         passes.begin()

@@ -90,6 +90,7 @@ class PretrainedTrainer:
         for runner in self._runner, self._evaluate:
             runner.planner.least_runtime, runner.passes.has_run = allowance.runtime_bytes, True
             runner.passes.first_row, runner.passes.row_step = ranks.rank, ranks.size
+            runner.passes.traits.dropout_layouts = {}  # these models have their rows first
         with self._in_precision():
             self._runner.planner.follow_changes(chunked_loss=True)
         self._make_room_for_search()

@@ -1,0 +1,157 @@
+"""The row that each part of a storage depends on.
+
+Labels belong to storages and not to tensors. So views need no rules, and a write to one tensor
+shows in all that share its memory.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from scrimp.train_step.tracing._dependence import (
+    MOST_LABELS,
+    NO_ROW,
+    Along,
+    Crossed,
+    Labels,
+    from_grid,
+    merged,
+)
+
+_TANGLED = Crossed("in one tensor, in an order that scrimp cannot follow")
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """Each label covers `block` bytes, and they start again until the storage ends."""
+
+    block: int
+    labels: Labels
+
+    @property
+    def period(self) -> int:
+        return self.block * len(self.labels)
+
+
+class _Axis(NamedTuple):
+    stride: int  # in bytes
+    size: int
+    dim: int
+
+    @property
+    def reach(self) -> int:
+        return (self.size - 1) * self.stride
+
+
+def covers_its_storage(tensor: Tensor) -> bool:
+    extent = tensor.element_size()
+    for axis in _axes(tensor):
+        if axis.stride != extent:
+            return False
+        extent *= axis.size
+    return extent == tensor.untyped_storage().nbytes()
+
+
+def pattern_of(tensor: Tensor, along: Along) -> Pattern:
+    """Return the pattern of a storage that `tensor` covers."""
+    if along.dim is None or tensor.shape[along.dim] == 1:
+        return Pattern(tensor.untyped_storage().nbytes(), along.labels)
+    run = along.repeat * tensor.stride(along.dim) * tensor.element_size()
+    # Equal neighbours are merged, so that a view may cut the dimension wherever the rows allow.
+    changes = np.flatnonzero(np.diff(along.labels)) + 1
+    width = int(np.gcd.reduce(changes, initial=len(along.labels)))
+    return Pattern(run * width, along.labels[::width])
+
+
+def read(pattern: Pattern, tensor: Tensor) -> Along | Crossed | None:
+    """Return the dependence of a tensor whose storage has this pattern."""
+    if len(pattern.labels) == 1:
+        return from_grid(pattern.labels)
+    start = _start(tensor) % pattern.period
+    axes = [axis for axis in _axes(tensor) if axis.stride % pattern.period]
+    # The finest axes usually stay inside one block, and then need no labels of their own.
+    for fine in reversed(range(len(axes) + 1)):
+        reach = sum(axis.reach for axis in axes[:fine])
+        if reach < pattern.block:
+            found = _read_along(pattern, start, reach, axes[fine:])
+            if found is not _TANGLED:
+                return found
+    return _TANGLED
+
+
+def written(old: Pattern | None, tensor: Tensor, along: Along) -> Pattern | Crossed:
+    """Return a storage's pattern after a write to `tensor`, which is only a part of it."""
+    axes = _axes(tensor)
+    run = _run_of(axes, along, tensor.element_size())
+    outer = [axis for axis in axes if axis.stride > run.stride]
+    reach = sum(axis.reach for axis in axes if axis.stride < run.stride)
+    start = _start(tensor) - _start(tensor) % run.stride
+    if _start(tensor) + reach >= start + run.stride:
+        return _TANGLED
+
+    total = tensor.untyped_storage().nbytes()
+    step = run.stride * run.size // len(along.labels)
+    block = math.gcd(total, start, step, old.block if old else 0, *(a.stride for a in outer))
+    if total // block > MOST_LABELS:
+        return _TANGLED
+    labels = np.full(total // block, NO_ROW)
+    if old:
+        labels = np.resize(old.labels.repeat(old.block // block), len(labels))
+    new = along.labels.repeat(step // block)
+    places = start // block + np.arange(len(new))
+    for axis in outer:
+        places = np.add.outer(np.arange(axis.size) * (axis.stride // block), places)
+    both = merged(labels[places], new)
+    if both is None:
+        return Crossed()
+    labels[places] = both
+    return Pattern(block, labels)
+
+
+def _read_along(
+    pattern: Pattern, start: int, reach: int, axes: list[_Axis]
+) -> Along | Crossed | None:
+    """Label the indices of `axes`. Each stands for `reach` more bytes, which must be one row's."""
+    repeats = [1] * len(axes)
+    if axes and pattern.block % axes[0].stride == 0:  # a flattened tensor has long runs
+        finest = axes[0]
+        repeats[0] = math.gcd(pattern.block // finest.stride, start // finest.stride, finest.size)
+        reach += (repeats[0] - 1) * finest.stride
+    if math.prod(a.size // repeat for a, repeat in zip(axes, repeats, strict=True)) > MOST_LABELS:
+        return _TANGLED
+    places = np.array(start)
+    for axis, repeat in zip(axes, repeats, strict=True):
+        places = np.add.outer(places, np.arange(0, axis.size, repeat) * axis.stride)
+    if (places % pattern.block + reach >= pattern.block).any():
+        return _TANGLED
+    found = from_grid(np.asarray(pattern.labels[places // pattern.block % len(pattern.labels)]))
+    if isinstance(found, Along) and found.dim is not None:
+        return Along(axes[found.dim].dim, found.labels, repeats[found.dim])
+    return _TANGLED if isinstance(found, Crossed) else found
+
+
+def _run_of(axes: list[_Axis], along: Along, itemsize: int) -> _Axis:
+    """Return the axis that has the labels. For one label, that is the end of the dense axes."""
+    for axis in axes:
+        if axis.dim == along.dim:
+            return axis
+    run = _Axis(itemsize, 1, -1)
+    for axis in axes:
+        if axis.stride == run.stride * run.size:
+            run = axis
+    return run
+
+
+def _axes(tensor: Tensor) -> list[_Axis]:
+    """Return the dimensions along which the tensor moves through its storage, finest first."""
+    itemsize = tensor.element_size()
+    sizes = enumerate(zip(tensor.stride(), tensor.shape, strict=True))
+    moving = ((dim, stride, size) for dim, (stride, size) in sizes if stride and size > 1)
+    return sorted(_Axis(stride * itemsize, size, dim) for dim, stride, size in moving)
+
+
+def _start(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()

@@ -1,0 +1,167 @@
+"""The rule for operators that combine their operands element by element."""
+
+import math
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from scrimp.train_step.tracing._dependence import (
+    NO_ROW,
+    Along,
+    Crossed,
+    Dependence,
+    Summed,
+    added,
+    as_sum,
+    joined,
+    of_row,
+)
+from scrimp.train_step.tracing._operation import Operation
+
+# These leave a sum a sum. The last three are how a loss guards against a count of 0.
+_KEEPING = {"clone", "_to_copy", "copy", "fill", "where", "masked_fill", "nan_to_num"}
+_SIGNS = {"add": (1, 1), "sub": (1, -1), "rsub": (-1, 1)}
+_OVERWRITING = {"copy", "fill", "zero"}
+_UNKNOWN_COUNT = 1009.0  # for each row. Any number will do, as a count has to cancel out
+
+
+def pointwise(op: Operation) -> Dependence:
+    operands = op.operands[1:] if op.name in _OVERWRITING else op.operands
+    dependent = [tensor for tensor in operands if op.dependence(tensor) is not None]
+    if not dependent:
+        return None
+    for rule in (_scaled, _combined, _kept):
+        linear: Dependence = rule(op, dependent)
+        if linear is not NotImplemented:
+            return linear
+
+    # transformers' labels are hidden by whether the batch has any, which is one bit for all rows.
+    flags = [t for t in dependent if _is_statistic(op, t) and t.element_size() == 1]
+    if flags and len(flags) < len(dependent) and not op.is_the_users:
+        dependent = [tensor for tensor in dependent if all(tensor is not flag for flag in flags)]
+    found = joined(aligned(op, tensor, op.result.dim()) for tensor in dependent)
+    if isinstance(found, Along) and op.result.is_floating_point() and op.is_the_users:
+        _note_constants(op, found)
+    return found
+
+
+def aligned(op: Operation, operand: Any, ndim: int) -> Dependence:
+    """Return an operand's dependence once it is broadcast to `ndim` dimensions."""
+    found = op.dependence(operand)
+    if isinstance(found, Along) and found.dim is not None:
+        return found.moved(found.dim + ndim - operand.dim())
+    if isinstance(found, Summed) and len(found.rows) == 1:  # as in a loop over the rows
+        op.findings.note(found.gains, found.rows)
+        return of_row(*found.rows)
+    return found
+
+
+def _scaled(op: Operation, dependent: list[Tensor]) -> Any:
+    """A sum stays one if it is multiplied or divided by a number, even one such as a count."""
+    if op.name not in ("mul", "div") or op.given.get("rounding_mode"):
+        return NotImplemented
+    subject, factor = op["self"], op["other"]
+    if op.name == "mul" and _rank(op, factor) > _rank(op, subject):
+        subject, factor = factor, subject
+    found = op.dependence(subject)
+    if op.dependence(factor) is not None and not _is_statistic(op, factor):
+        return NotImplemented
+    if found is None and isinstance(subject, Tensor) and not op.has_values(subject):
+        return None  # a penalty on the weights, times the count
+    if not isinstance(found, Summed):
+        return NotImplemented
+    if op.dependence(factor) is not None:
+        op.note_use_of_values()
+    number = _number(op, factor)
+    if op.name == "div":
+        number = 1 / number if number else math.nan
+    return found.times(number)
+
+
+def _combined(op: Operation, dependent: list[Tensor]) -> Any:
+    """Adding sums gives a sum, and so does adding the terms of single rows."""
+    if op.name not in _SIGNS:
+        return NotImplemented
+    first, second = _SIGNS[op.name]
+    alpha = op["alpha"]
+    gains = (first * alpha, second) if op.name == "rsub" else (first, second * alpha)
+    terms = []
+    for name, gain in zip(("self", "other"), gains, strict=True):
+        found = op.dependence(op[name])
+        if isinstance(found, Summed) or (isinstance(found, Along) and found.dim is None):
+            terms.append(as_sum(found, op[name].numel()).times(gain))
+        elif found is not None:
+            return NotImplemented
+    total = added(terms)
+    has_a_sum = any(isinstance(op.dependence(tensor), Summed) for tensor in dependent)
+    is_one_rows = len(total.rows) == 1 and (op.result.numel() > 1 or not has_a_sum)
+    return NotImplemented if is_one_rows else total
+
+
+def _kept(op: Operation, dependent: list[Tensor]) -> Any:
+    if op.name not in _KEEPING and op.name != "neg":
+        return NotImplemented
+    condition = op.given.get("condition", op.given.get("mask"))
+    if op.dependence(condition) is not None and not _is_statistic(op, condition):
+        return NotImplemented
+    found = [op.dependence(tensor) for tensor in dependent if tensor is not condition]
+    if len(found) != 1 or not isinstance(found[0], Summed):
+        return NotImplemented
+    if op.dependence(condition) is not None:
+        op.note_use_of_values()
+    return found[0].times(-1 if op.name == "neg" else 1)
+
+
+def _is_statistic(op: Operation, operand: Any) -> bool:
+    """Return whether this is one number that follows from several rows' data, as a count does."""
+    is_of_many = isinstance(op.dependence(operand), Summed | Crossed)
+    return is_of_many and operand.numel() == 1 and not op.facts.of(operand).is_from_weights
+
+
+def _rank(op: Operation, operand: Any) -> tuple[bool, ...]:
+    """Order the operands of a product, so that the one that is most like a factor comes first."""
+    if not isinstance(operand, Tensor):
+        return ()
+    found = op.dependence(operand)
+    is_learned = op.facts.of(operand).is_from_weights
+    is_dependent = found is not None
+    return is_dependent and not _is_statistic(op, operand), is_learned, isinstance(found, Summed)
+
+
+def _number(op: Operation, factor: Any) -> float:
+    if not isinstance(factor, Tensor):
+        return float(abs(factor) if isinstance(factor, complex) else factor)
+    if op.has_values(factor):
+        return float(op.values(factor).real.mean())
+    found = op.dependence(factor)
+    if found is None:
+        return 1.0
+    return _UNKNOWN_COUNT * len(op.facts.rows)
+
+
+def _note_constants(op: Operation, along: Along) -> None:
+    """Note what is applied to the rows and depends on none of them, as far as torch can tell."""
+    numbers = [value for value in op.given.values() if type(value) in (int, float)]
+    for tensor in op.operands:
+        if op.dependence(tensor) is not None or not op.has_values(tensor) or tensor.is_complex():
+            continue
+        dim = -1 if along.dim is None else along.dim - op.result.dim() + tensor.dim()
+        if tensor.numel() == 1:
+            numbers.append(_number(op, tensor))
+        elif dim >= 0 and tensor.shape[dim] > 1 and tensor.stride(dim):
+            note_each_rows_range(op, tensor, along.moved(dim))
+    if op.name == "add" and op["alpha"] == 1:  # only the first term of a total is added to 0
+        numbers = [number for number in numbers if number not in (0, 1)]
+    if numbers:
+        op.findings.note(numbers, along.rows)
+
+
+def note_each_rows_range(op: Operation, tensor: Tensor, along: Along) -> None:
+    """Note the least and the most of each row's part of a tensor that has values."""
+    parts = tensor.movedim(along.dim, 0).reshape(len(along.labels), -1)  # type: ignore[arg-type]
+    least = op.values(parts.amin(1))
+    most = op.values(parts.amax(1))
+    for row in along.rows - {NO_ROW}:
+        own = np.flatnonzero(along.labels == row)
+        op.findings.note([float(least[own].min()), float(most[own].max())], [row])

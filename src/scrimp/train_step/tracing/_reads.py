@@ -1,0 +1,158 @@
+"""What a trace does when Python asks for a tensor's values, or calls torch in a special way."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
+
+from scrimp.train_step.interception._callers import is_a_library, is_from_a_library, users_place
+from scrimp.train_step.interception._calls import READS
+from scrimp.train_step.interception._recurrent import RNNS
+from scrimp.train_step.tracing import _rewrites
+from scrimp.train_step.tracing._dependence import Along, Crossed, Dependence, Summed
+from scrimp.train_step.tracing._facts import Facts, Findings
+from scrimp.train_step.tracing._ghosts import Ghost, ghost_like
+from scrimp.train_step.tracing._operation import Operation
+from scrimp.utils._pytree import tensors_in
+
+_STAND_INS: dict[Any, Callable[..., Any]] = {
+    **{function: _rewrites.recurrent for function in RNNS},  # noqa: C420
+    F.ctc_loss: _rewrites.ctc_loss,
+    F.embedding_bag: _rewrites.embedding_bag,
+}
+# A guard against these is taken not to fire. If it does, the update is skipped in any case.
+_FINITE = {"isnan": False, "isinf": False, "isfinite": True}
+_MOST_READ = 2**20  # elements
+
+
+class Reads(TorchFunctionMode):
+    """A torch function mode that makes values up where a ghost has none.
+
+    What several rows give is `guess`. Two traces with different guesses agree only if nothing that
+    reaches the loss depends on it.
+
+    Attributes:
+        has_python_data: Whether Python holds any of the rows' values.
+        guesses: How often the user's code was given `guess`.
+        places: Where that code called torch after the first time, which shows its branches.
+    """
+
+    def __init__(
+        self, facts: Facts, findings: Findings, device: torch.device, guess: float
+    ) -> None:
+        super().__init__()
+        self._facts = facts
+        self._findings = findings
+        self._device = device
+        self._guess = guess
+        self._gradients: dict[Any, Tensor] = {}  # for each of the user's autograd Functions
+        self.has_python_data = False
+        self.guesses = 0
+        self.places: set[Hashable] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        x = args[0] if args else None
+        if self.guesses:
+            self.places.add((users_place(), name))
+        if func in _STAND_INS:
+            result = _STAND_INS[func](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        for each in args:
+            if isinstance(each, Ghost) and isinstance(each.grad_fn, BackwardCFunction):
+                self._note_function(each)
+        if not isinstance(x, Tensor) or x.layout != torch.strided:
+            return func(*args, **kwargs)
+        if name in READS:
+            return self._values(func, args, kwargs)
+        if name in _FINITE and not self._facts.of(x).has_values:
+            return torch.full((), _FINITE[name], device=x.device).expand(x.shape)
+        if name == "register_hook":
+            self._try_hook(x, *args[1:], **kwargs)
+        if isinstance(x, nn.Parameter) and getattr(func, "__self__", None) is _DEVICE:
+            return self._device  # an offloaded weight is on the host
+        return func(*args, **kwargs)
+
+    def scalar(self, op: Operation) -> Any:
+        """Answer `item`, `bool` and their like."""
+        x = op["self"]
+        found = next(filter(None, map(op.dependence, op.operands)), None)
+        self._note_read(x, found)
+        if all(map(op.has_values, op.operands)):
+            return op.func(*op.operands)
+        value = self._made_up(x, found)
+        return bool(value) if op.name == "equal" else value
+
+    def follow_backward(self) -> None:
+        """Run the backward passes that the user wrote. They could mix the rows' gradients."""
+        for node, gradient in list(self._gradients.items()):
+            with torch.no_grad():
+                results = tensors_in(node.apply(gradient))
+            for found in map(self._facts.dependence, results):
+                if isinstance(found, Crossed):
+                    self._findings.doubt = f"its rows meet in {node.name()}"
+
+    def _values(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        x = args[0]
+        found = self._facts.dependence(x)
+        self._note_read(x, found)
+        if self._facts.of(x).has_values:
+            return func(*args, **kwargs)
+        if x.numel() > _MOST_READ:
+            raise MemoryError(f"{x.numel():,} values are read into Python")
+        value = self._made_up(x, found)
+        values = np.full(x.shape, value, np.float32 if x.dtype == torch.float32 else None)
+        return values.tolist() if func.__name__ == "tolist" else values
+
+    def _note_read(self, x: Tensor, found: Dependence) -> None:
+        is_a_size = not x.is_floating_point() and x.dtype != torch.bool
+        self._findings.has_read_sizes |= is_a_size and isinstance(found, Along | Crossed)
+        if found is not None and not is_from_a_library():
+            self._findings.varies = self.has_python_data = True
+
+    def _made_up(self, x: Tensor, found: Dependence) -> float:
+        is_a_guess = _is_of_many(found) and not is_from_a_library()
+        if is_a_guess:
+            self.guesses += 1
+        if x.dtype == torch.bool:
+            return self._guess > 1 if is_a_guess else self._facts.of(x).is_likely_true
+        if not _is_of_many(found):
+            return 1.0 if x.is_floating_point() else 1
+        return self._guess if x.is_floating_point() else len(self._facts.rows)
+
+    def _note_function(self, result: Ghost) -> None:
+        node: Any = result.grad_fn
+        if node in self._gradients or is_a_library(node._forward_cls.__module__):
+            return
+        takes_one_gradient = len(node._input_metadata) == 1
+        if takes_one_gradient and isinstance(self._facts.dependence(result), Along):
+            self._gradients[node] = self._gradient_of(result)
+
+    def _try_hook(self, x: Tensor, hook: Callable[[Tensor], Tensor | None]) -> None:
+        """A split gives a hook the gradient of a sum, where the whole batch gives the mean's."""
+        if self._facts.dependence(x) is not None and not is_from_a_library():
+            gradient = self._gradient_of(x)
+            with self:
+                changed = hook(gradient)
+            if changed is not None and changed is not gradient:
+                self._findings.doubt = "a hook changes the gradient of its activations"
+
+    def _gradient_of(self, x: Tensor) -> Tensor:
+        gradient = ghost_like(x, x.device)
+        self._facts.write(gradient, self._facts.dependence(x))
+        self._facts.of(gradient).is_from_weights = True
+        return gradient
+
+
+_DEVICE = torch._C.TensorBase.device
+
+
+def _is_of_many(found: Dependence) -> bool:
+    return isinstance(found, Crossed) or (isinstance(found, Along | Summed) and len(found.rows) > 1)

@@ -1,0 +1,126 @@
+"""Fused operators, written as simpler ones through which the rows flow in the same way.
+
+Their results are ghosts, so only the flow and the shapes have to be right, and not the values.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from scrimp.memory._operators import is_mutable
+from scrimp.train_step.interception._recurrent import RnnCall
+from scrimp.train_step.tracing._operation import Operation
+
+_NONE, _MEAN = 0, 1  # ATen's codes for a loss's `reduction`
+_MASKS = torch.bool, torch.uint8
+_ELEMENTWISE_LOSSES = ["mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss"]
+_ELEMENTWISE_LOSSES += ["binary_cross_entropy", "binary_cross_entropy_with_logits"]
+
+
+def _elementwise_loss(op: Operation) -> Any:
+    if op["reduction"] == _NONE:
+        return NotImplemented
+    each = op.call_with(reduction=_NONE)
+    return each.mean() if op["reduction"] == _MEAN else each.sum()
+
+
+def _class_loss(op: Operation) -> Any:
+    scores, target, weights = op["self"], op["target"], op["weight"]
+    if op.has_values(scores):
+        return NotImplemented
+    shares = target != op["ignore_index"]
+    if weights is not None:
+        # A class that is rare, and weighs more, shows only in the batches that have it.
+        op.findings.varies |= op["reduction"] == _MEAN
+        shares = shares * weights[target * shares]
+    each = scores.sum(min(1, scores.dim() - 1)) * shares
+    total = shares.sum()
+    if op["reduction"] != _NONE:
+        each = each.sum() / total if op["reduction"] == _MEAN else each.sum()
+    return each.to(scores.dtype), total.to(scores.dtype)
+
+
+def _with_masks_as_indices(op: Operation) -> Any:
+    indices = op["indices"]
+    masks = [index for index in indices if index is not None and index.dtype in _MASKS]
+    if not masks:
+        return NotImplemented
+    fills = "values" in op.given and op["values"].numel() == 1 and not op["accumulate"]
+    if fills and len(indices) == 1:
+        x = op["self"]
+        mask = masks[0].view(*masks[0].shape, *[1] * (x.dim() - masks[0].dim()))
+        fill = x.masked_fill_ if is_mutable(op.func) else x.masked_fill
+        return fill(mask.bool(), op["values"].reshape(()))
+    numbers: list[Tensor | None] = []
+    for index in indices:
+        is_mask = index is not None and index.dtype in _MASKS
+        numbers += index.nonzero().unbind(1) if is_mask else [index]
+    return op.call_with(indices=numbers)
+
+
+def _masked_select(op: Operation) -> Any:
+    x, mask = torch.broadcast_tensors(op["self"], op["mask"])  # type: ignore[no-untyped-call]
+    return torch.ops.aten.index(x, [mask])
+
+
+def _pack(op: Operation) -> Any:
+    x = op["input"].transpose(0, 1) if op["batch_first"] else op["input"]
+    if not op.has_values(op["lengths"]):
+        return NotImplemented
+    lengths = op.values(op["lengths"])
+    is_running = lengths > np.arange(lengths.max())[:, None]
+    places = [_constant(each) for each in is_running.nonzero()]
+    return torch.ops.aten.index(x, places), _constant(is_running.sum(1))
+
+
+def _constant(values: Any) -> Tensor:
+    """`torch.from_numpy` would pass for the batch's own data."""
+    tensor = torch.empty(len(values), dtype=torch.long, device="cpu")
+    tensor.numpy()[:] = values
+    return tensor
+
+
+REWRITES: dict[str, Callable[[Operation], Any]] = {
+    **dict.fromkeys(_ELEMENTWISE_LOSSES, _elementwise_loss),
+    **dict.fromkeys(["nll_loss_forward", "nll_loss2d_forward"], _class_loss),
+    **dict.fromkeys(["index", "index_put"], _with_masks_as_indices),
+    "masked_select": _masked_select,
+    "_pack_padded_sequence": _pack,
+}
+
+
+def recurrent(*args: Any) -> tuple[Tensor, ...]:
+    """Stand in for torch's RNNs, which each device runs with other operators."""
+    call = RnnCall.of(args)
+    learned = call.weights[0].sum().to(call.x.dtype)
+    x = call.x.sum(-1, keepdim=True) + learned
+    first = sum(state.sum((0, 2)) for state in call.states)[:, None]  # type: ignore[index]
+    if call.batch_sizes is not None:  # its first time step has every sequence
+        last = x[: len(first)] + first
+    else:
+        time = int(call.is_batch_first)
+        x = x.cumsum(time) + first.unsqueeze(time)
+        last = x.select(time, -1)
+    width = call.states[0].shape[2] * (1 + call.is_bidirectional)
+    finals = (last.expand(state.shape).contiguous() for state in call.states)
+    return x.expand(*x.shape[:-1], width).contiguous(), *finals
+
+
+def ctc_loss(log_probs: Tensor, *args: Any, reduction: str = "mean", **options: Any) -> Tensor:
+    """Its targets may be concatenated, and belong to their rows by their lengths alone."""
+    each = log_probs.sum((0, -1))
+    return {"none": each, "sum": each.sum(), "mean": each.mean()}[reduction]
+
+
+def embedding_bag(
+    ids: Tensor, weight: Tensor, offsets: Tensor | None = None, **options: Any
+) -> Any:
+    if ids.dim() != 2:
+        return NotImplemented
+    vectors = F.embedding(ids, weight)
+    gains = options.get("per_sample_weights")
+    return (vectors if gains is None else vectors * gains[..., None]).sum(1)

@@ -1,0 +1,211 @@
+"""One forward pass on ghosts, and the structure that it shows."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from scrimp.train_step._blocks import Block, checkpointing
+from scrimp.train_step._hugging_face import every_layer, experts_one_by_one
+from scrimp.train_step._passes import Passes
+from scrimp.train_step._rows import RowBatch, copy_of
+from scrimp.train_step.interception._layouts import Layouts
+from scrimp.train_step.interception._noise import Noise
+from scrimp.train_step.restoring._buffers import changing_buffers
+from scrimp.train_step.tracing._dependence import Along, Crossed, Summed, as_sum
+from scrimp.train_step.tracing._dropout_sites import DropoutSites
+from scrimp.train_step.tracing._facts import Facts, Findings, rounded
+from scrimp.train_step.tracing._ghosts import Ghost, ghost_like
+from scrimp.train_step.tracing._reads import Reads
+from scrimp.train_step.tracing._tracer import LARGEST_REAL, Tracer
+from scrimp.utils._context import IS_TRACING, setting
+from scrimp.utils._pytree import tensors_in
+
+CONSTANT = "a constant"
+
+
+class Entry(NamedTuple):
+    """A constant that a row meets, or else the factor that the row has in the sum of that name."""
+
+    name: str
+    value: Hashable  # None for a factor that divides by 0
+    terms: int | None = None  # that have this factor, unless values decide how many
+
+
+Signature = frozenset[Entry]
+
+
+@dataclass
+class Structure:
+    """How the rows reach the loss, and all else that a pass leaves behind.
+
+    Attributes:
+        obstacle: Why no split can be exact, if the pass alone shows that.
+        block_obstacle: The same, for taking each of the given blocks in chunks of rows.
+        signatures: For each row, the factors and constants with which it enters the results. A
+            split is exact only if each row has the same in every micro-batch.
+        shared: What must be the same in every micro-batch: the buffers, and the random draws.
+        is_empty: Whether the loss counts no term.
+        varies: See `Findings`.
+        layouts: Where each call of dropout had its rows.
+    """
+
+    obstacle: str | None
+    block_obstacle: str | None
+    signatures: dict[int, Signature]
+    shared: dict[str, Hashable]
+    is_empty: bool
+    varies: bool
+    layouts: Layouts
+
+
+class Trace:
+    """A pass over the batch's `rows`, which are all of them or a few. `guess` is for `Reads`."""
+
+    def __init__(
+        self, passes: Passes, facts: Facts, batch: RowBatch, rows: Sequence[int], guess: float
+    ) -> None:
+        self._passes = passes
+        self._facts = facts
+        self._batch = batch if len(rows) == batch.count else RowBatch(batch.rows(rows))
+        self._rows = rows
+        self._findings = Findings()
+        self._reads = Reads(facts, self._findings, passes.device.torch, guess)
+        self._block_obstacle: str | None = None
+
+    def run(self, blocks: Sequence[Block] = ()) -> Structure:
+        """Trace the pass, and leave it to the caller to undo what that changes."""
+        passes, findings = self._passes, self._findings
+        self._facts.begin_pass(self._rows)
+        rows = self._labelled_rows()
+        known = passes.traits.dropout_layouts
+        sites = DropoutSites(passes.dropout_key, self._rows, known, self._facts)
+        with self._on_ghosts(), checkpointing(blocks, self._through_block):
+            result = passes.forward(rows, Noise(passes.device, sites))
+            self._reads.follow_backward()
+        sums = {"its loss": result.loss, **result.sums}
+        doubt = findings.doubt or sites.obstacle
+        return Structure(
+            obstacle=self._crossing(sums) or self._following_buffer([passes.module]) or doubt,
+            block_obstacle=self._block_obstacle or doubt,
+            signatures=self._signatures(sums),
+            shared=self._shared(sums),
+            is_empty=self._number(result.terms) == 0,
+            varies=findings.varies or self._reads.has_python_data,
+            layouts=sites.found,
+        )
+
+    @contextmanager
+    def _on_ghosts(self) -> Iterator[None]:
+        passes = self._passes
+        tracer = Tracer(
+            self._facts, self._findings, self._reads, passes.shapes, passes.device.torch
+        )
+        torch.clear_autocast_cache()  # it may hold an earlier trace's ghosts
+        with (
+            setting(IS_TRACING, True),
+            every_layer(passes.module),
+            experts_one_by_one(passes.module),
+            saved_tensors_hooks(self._saved, lambda tensor: tensor),
+            self._reads,
+            tracer.watch(),
+        ):
+            yield
+
+    def _saved(self, tensor: Tensor) -> Tensor:
+        """Return what autograd keeps for backward. Real tensors would add up over the layers."""
+        if isinstance(tensor, Ghost) or tensor.layout != torch.strided:
+            return tensor.detach()
+        ghost = ghost_like(tensor, tensor.device)
+        self._facts.write(ghost, self._facts.dependence(tensor))
+        return ghost
+
+    def _labelled_rows(self) -> Any:
+        """Return a copy of the batch on the device, in which each tensor is labelled by row."""
+        device = self._passes.device.torch
+
+        def labelled(tensor: Tensor) -> Tensor:
+            if tensor.numel() > LARGEST_REAL:
+                copy: Tensor = ghost_like(tensor, device)
+            else:
+                copy = tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+            if copy.dim() and len(copy) == len(self._rows):
+                self._facts.write(copy, Along(0, np.array(self._rows)))
+            return copy.requires_grad_(tensor.requires_grad)
+
+        def small(leaf: Any) -> Any:
+            if not isinstance(leaf, np.ndarray) or leaf.size <= LARGEST_REAL:
+                return leaf.copy()
+            first = leaf[0].copy()  # it stands for all the rows
+            return np.lib.stride_tricks.as_strided(first, leaf.shape, (0, *first.strides))
+
+        self._reads.has_python_data = self._batch.has_python_data
+        return copy_of(self._batch.batch, labelled, small)
+
+    def _through_block(
+        self, modules: list[nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        guesses = self._reads.guesses
+        result = forward(*args, **kwargs)
+        if self._reads.guesses > guesses:
+            self._block_obstacle = "a block reads a value that several rows give"
+        for found in map(self._facts.dependence, tensors_in(result)):
+            if found is not None and not (isinstance(found, Along) and found.dim == 0):
+                self._block_obstacle = "a block does not keep its rows apart"
+        self._block_obstacle = self._block_obstacle or self._following_buffer(modules)
+        return result
+
+    def _crossing(self, sums: dict[str, Any]) -> str | None:
+        for name, value in sums.items():
+            if isinstance(value, Tensor):
+                found = self._facts.dependence(value)
+                if isinstance(found, Crossed):
+                    return f"on the way to {name}, its rows meet {found.where}".strip()
+        return None
+
+    def _following_buffer(self, modules: list[nn.Module]) -> str | None:
+        for module in modules:
+            for name, buffer in module.named_buffers():
+                if buffer.layout == torch.strided and self._facts.dependence(buffer):
+                    return f"the buffer {name} follows the batch's values"
+        return None
+
+    def _signatures(self, sums: dict[str, Any]) -> dict[int, Signature]:
+        has_read_sizes = self._findings.has_read_sizes or self._batch.has_python_data
+        entries: dict[int, set[Entry]] = {row: set() for row in self._rows}
+        for constant, rows in self._findings.constants.items():
+            for row in rows:
+                entries[row].add(Entry(CONSTANT, constant))
+        for name, value in sums.items():
+            found = self._facts.dependence(value) if isinstance(value, Tensor) else None
+            if isinstance(found, Along | Summed):
+                for gain, terms in as_sum(found, value.numel()).gains.items():
+                    for row, count in terms.items():
+                        counted = None if has_read_sizes else count
+                        entries[row].add(Entry(name, rounded(gain), counted))
+        return {row: frozenset(own) for row, own in entries.items()}
+
+    def _shared(self, sums: dict[str, Any]) -> dict[str, Hashable]:
+        shared: dict[str, Hashable] = {
+            "the model draws random numbers for each row": tuple(self._findings.draws),
+            "its code branches on a value that several rows give": frozenset(self._reads.places),
+        }
+        for name, buffer in changing_buffers(self._passes.module):
+            shared[f"the buffer {name} follows the batch"] = self._number(buffer)
+        for name, value in list(sums.items())[1:]:
+            if not isinstance(value, Tensor) or self._facts.dependence(value) is None:
+                total = self._number(value)
+                each = total and rounded(total / len(self._rows))
+                shared[f"{name} is not a mean over the rows"] = each
+        return shared
+
+    def _number(self, value: Tensor | float) -> float | None:
+        """Return the sum of a tensor's values, or None if it has none."""
+        if not isinstance(value, Tensor):
+            return value
+        return rounded(abs(value.sum().item())) if self._facts.of(value).has_values else None

@@ -1,0 +1,196 @@
+"""Running each operator of a pass on ghosts, and following the rows through it."""
+
+import re
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scrimp.memory._operators import in_place_result, is_composite, written_in
+from scrimp.memory._tracking import intercepting
+from scrimp.train_step.probing._fake_tensors import Shapes
+from scrimp.train_step.tracing._dependence import Along, Crossed, Dependence
+from scrimp.train_step.tracing._facts import Facts, Findings
+from scrimp.train_step.tracing._ghosts import Ghost, ghost_like, twin_of
+from scrimp.train_step.tracing._operation import Operation
+from scrimp.train_step.tracing._pointwise import note_each_rows_range
+from scrimp.train_step.tracing._reads import Reads
+from scrimp.train_step.tracing._rewrites import REWRITES
+from scrimp.train_step.tracing._rules import is_blank, rule_for
+from scrimp.utils._pytree import map_tensors, tensors_in
+
+# What follows from the batch alone is really computed, because it decides branches, indices and
+# counts. These limits are in elements. The second is for a result no larger than its operands.
+SMALL = 2**16
+LARGEST_REAL = 2**19
+_LARGEST_COMPARED = 2**12  # elements of one row, in a tensor that was made outside torch
+_HIDDEN_VIEWS = "_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"
+_SIZED_BY_VALUES = "nonzero", "repeat_interleave", "_pack_padded_sequence"
+_FUSED_DROPOUT = re.compile("attention|rnn")  # tagged as random even when their rate is 0
+
+
+class Untraceable(Exception):
+    """An operator's result has no known shape."""
+
+
+class Tracer:
+    """The dispatch mode of one pass over `facts.rows`."""
+
+    def __init__(
+        self,
+        facts: Facts,
+        findings: Findings,
+        reads: Reads,
+        shapes: Shapes,
+        device: torch.device,
+    ) -> None:
+        self._facts = facts
+        self._findings = findings
+        self._reads = reads
+        self._shapes = shapes
+        self._device = device
+
+    def watch(self) -> AbstractContextManager[object]:
+        return intercepting(self._run)
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = func.overloadpacket.__name__
+        if name == "lift_fresh":
+            self._note_from_python(Operation(func, args, kwargs, self._facts, self._findings))
+            return args[0]
+        if is_composite(func):  # in inference mode, these come whole
+            with self.watch():
+                return func.decompose(*args, **kwargs)
+        if func.is_view or name in _HIDDEN_VIEWS or torch.Tag.inplace_view in func.tags:
+            return self._view(func, args, kwargs)
+        op = Operation(func, args, kwargs, self._facts, self._findings)
+        if name in ("_local_scalar_dense", "equal"):
+            return self._reads.scalar(op)
+        self._findings.has_read_sizes |= op.name in _SIZED_BY_VALUES
+        if op.name in REWRITES:
+            with self.watch():
+                result = REWRITES[op.name](op)
+            if result is not NotImplemented:
+                return result
+        result = self._result(op, args, kwargs)
+        self._follow(op, tensors_in([result, written_in(func, args, kwargs)]))
+        return result
+
+    def _view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        x = args[0]
+        self._facts.of(x)  # a view of a weight would not show what it is
+        if not isinstance(x, Ghost):
+            return func(*args, **kwargs)
+        result = func(*map_tensors(args, twin_of), **kwargs)
+        if torch.Tag.inplace_view in func.tags:
+            x.follow_twin()
+            return x
+        return map_tensors(result, lambda twin: Ghost(twin, x.device))
+
+    def _result(self, op: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Compute the result if that is possible and cheap, or else return ghosts."""
+        func = op.func
+        has_values = all(map(op.has_values, op.operands))
+        if written := written_in(func, args, kwargs):
+            targets = tensors_in(written)
+            if has_values and all(t.numel() <= LARGEST_REAL and op.has_values(t) for t in targets):
+                return func(*args, **kwargs)
+            for target in targets:
+                self._facts.of(target).has_values = False
+            return in_place_result(func, written)
+
+        if op.name == "nonzero" and not (has_values and op["self"].numel() <= LARGEST_REAL):
+            return self._some_indices(op)
+        predicted = self._shapes.of(func, args, kwargs)
+        if predicted is None:
+            return self._by_running(op, args, kwargs)
+        largest = max((each.numel() for each in tensors_in(predicted[0])), default=0)
+        given = sum(each.numel() for each in op.operands)
+        if largest <= SMALL or largest <= min(given, LARGEST_REAL):
+            if has_values:
+                return func(*args, **kwargs)
+            if is_blank(op):
+                return func(*map_tensors(args, self._blank_like), **kwargs)
+        return map_tensors(predicted[0], lambda each: ghost_like(each, self._device_of(op)))
+
+    def _by_running(self, op: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Find the shapes of an operator that has no meta kernel, such as `unique`, on zeros."""
+        if any(each.numel() > LARGEST_REAL for each in op.operands):
+            raise Untraceable(f"{op.func} is too large to try out")
+
+        def real(tensor: Tensor) -> Tensor:
+            return tensor if op.has_values(tensor) else self._blank_like(tensor).clone()
+
+        args, kwargs = map_tensors([args, kwargs], real)
+        return op.func(*args, **kwargs)
+
+    def _some_indices(self, op: Operation) -> Tensor:
+        """Stand in for `nonzero` with one element of each row."""
+        mask = op["self"]
+        along = op.dependence(mask)
+        if not isinstance(along, Along) or along.dim is None:
+            count = min(1, mask.numel())
+            return torch.zeros(count, mask.dim(), dtype=torch.long, device=mask.device)
+        _, firsts = np.unique(along.labels, return_index=True)
+        indices = np.zeros((len(firsts), mask.dim()), np.int64)
+        indices[:, along.dim] = np.sort(firsts) * along.repeat
+        return torch.from_numpy(indices).to(mask.device)
+
+    def _blank_like(self, tensor: Tensor) -> Tensor:
+        return torch.zeros((), dtype=tensor.dtype, device=self._place(tensor)).expand(tensor.shape)
+
+    def _device_of(self, op: Operation) -> torch.device:
+        cards = (place for place in map(self._place, op.operands) if place.type != "cpu")
+        return op.given.get("device") or next(cards, torch.device("cpu"))
+
+    def _place(self, tensor: Tensor) -> torch.device:
+        """An offloaded weight is on the host, but computes on the device."""
+        is_weight = self._facts.of(tensor).is_from_weights and not isinstance(tensor, Ghost)
+        return self._device if is_weight else tensor.device
+
+    def _follow(self, op: Operation, results: list[Tensor]) -> None:
+        if not results:
+            return
+        op.result = results[0]
+        is_random = torch.Tag.nondeterministic_seeded in op.func.tags
+        if is_random and op.result.numel() > 1 and not _FUSED_DROPOUT.search(op.name):
+            self._findings.draws.append(tuple(op.result.shape))
+        found = rule_for(op.func)(op) if op.dependent else None
+        is_from_weights = not is_blank(op) and any(
+            self._facts.of(each).is_from_weights for each in op.operands
+        )
+        for result in {id(each): each for each in results}.values():
+            self._facts.write(result, _fitted(found, result, op.name))
+            fact = self._facts.of(result)
+            fact.is_from_weights |= is_from_weights
+            fact.is_likely_true = op.name in ("all", "_is_all_true")
+
+    def _note_from_python(self, op: Operation) -> None:
+        """A tensor made of Python's data may hold the rows', which no operator has shown."""
+        (tensor,) = op.operands
+        if not self._reads.has_python_data or tensor.numel() < 2 or tensor.is_complex():
+            return
+        rows = self._facts.rows
+        is_small = tensor[0].numel() <= _LARGEST_COMPARED and tensor.numel() <= LARGEST_REAL
+        is_compared = is_small and (tensor.is_floating_point() or tensor.dim() == 1)
+        contents = hash(op.values(tensor).tobytes()) if is_small else 0
+        if len(tensor) == len(rows) and contents not in self._facts.tables:
+            along = Along(0, np.array(rows))
+            self._facts.write(tensor, along)
+            if is_compared:  # token ids are not, as their padding depends on the other rows
+                note_each_rows_range(op, tensor, along)
+        elif is_small and tensor.is_floating_point():
+            self._facts.tables.add(contents)
+            self._findings.constants[contents].update(rows)
+
+
+def _fitted(found: Dependence, result: Tensor, name: str) -> Dependence:
+    """Return the dependence of one result, and name the operator if the rows meet in it."""
+    if isinstance(found, Along) and found.dim is not None:
+        has_room = found.dim < result.dim() and result.shape[found.dim] == found.size
+        found = found if has_room else Crossed()
+    if isinstance(found, Crossed) and not found.where:
+        return Crossed(f"in the operator {name.strip('_')}")
+    return found
