@@ -8,10 +8,12 @@ import sys
 
 import pytest
 
+import scrimp
 from scrimp.cli import main
+from scrimp.cli._output import Output
 from scrimp.translation.inference import _hypotheses
 from scrimp.translation.inference._hypotheses import Hypothesis, Joined
-from tests.support import MIB, run_scrimp
+from tests.support import MIB, run_scrimp, toy_config
 
 
 @pytest.fixture
@@ -96,6 +98,33 @@ def test_no_runs_own_file_is_overwritten(trained, line, tmp_path, capsys, name):
     assert path.read_bytes() == before
     translate(trained, "run/config.json", code=2)
     translate("run", "run/test.fr")
+
+
+@pytest.mark.parametrize("second", ["out", "soft", "hard"])
+def test_a_second_translate_to_one_output_is_refused(trained, line, tmp_path, capsys, second):
+    (out := tmp_path / "out").write_text("earlier\n")
+    (tmp_path / "soft").symlink_to("out")
+    if second == "hard":
+        os.link(out, "hard")
+    with Output(out, [], trained).opened() as first:
+        first.write(b"first\n")
+        translate(trained, second, code=2)
+        assert "is writing" in " ".join(capsys.readouterr().err.split())
+        assert out.read_text() == "earlier\n"
+    assert out.read_text() == "first\n"
+    translate(trained, second)
+    assert out.read_text() == f"{line.upper()}\n"
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_training_clears_a_killed_writers_file_but_not_a_live_ones(tmp_path):
+    run = scrimp.train(toy_config(tmp_path, steps=1)).folder
+    (run / ".killed.fr.scrimp-partial").write_text("half")
+    with Output(run / "test.fr", [], run).opened() as file:
+        file.write(b"whole\n")
+        scrimp.train(toy_config(tmp_path, steps=2))
+    assert (run / "test.fr").read_text() == "whole\n"
+    assert not list(run.glob(".*"))
 
 
 def test_long_n_best_lists_are_the_same_from_a_file(monkeypatch):

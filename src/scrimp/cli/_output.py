@@ -12,9 +12,10 @@ from tempfile import TemporaryFile
 from typing import BinaryIO
 
 from scrimp.cli._console import say
-from scrimp.errors import InputError
+from scrimp.errors import InputError, ScrimpError
 from scrimp.translation.run._folder import is_a_models_file
-from scrimp.utils._files import replacing, writing_to
+from scrimp.utils._files import being_written, replacing, writing_to
+from scrimp.utils._locking import lock_file
 
 _MOST_LINKS = 40  # as in Linux
 
@@ -54,8 +55,10 @@ class Output:
             with path.open("wb") as file:
                 yield file
         else:
+            # A second command is refused, as waiting would only let it replace the first's work.
             has_links = path.exists() and path.stat().st_nlink > 1
-            with (_overwriting if has_links else replacing)(path.resolve()) as file:
+            target = path.resolve()
+            with _overwriting(target) if has_links else replacing(target, wait=False) as file:
                 yield file
                 if self._is_read:
                     say(f"{path} is also an input, so the original is kept as {_kept(path)}.")
@@ -64,15 +67,18 @@ class Output:
 @contextmanager
 def _overwriting(path: Path) -> Iterator[BinaryIO]:
     """Write into the same file at the end, so that its other names see the new contents too."""
-    with writing_to(path), TemporaryFile(dir=path.parent) as whole:
+    with writing_to(path), path.open("r+b") as file, TemporaryFile(dir=path.parent) as whole:
+        if not lock_file(file.fileno(), wait=False):  # the file's lock holds under all its names
+            raise being_written(path)
         yield whole
-        with path.open("r+b") as file:
-            if whole.tell() and hasattr(os, "posix_fallocate"):  # so that a full disk fails first
-                os.posix_fallocate(file.fileno(), 0, whole.tell())
-            whole.seek(0)
-            shutil.copyfileobj(whole, file)
-            file.truncate()
-            os.fsync(file.fileno())
+        if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            raise ScrimpError(f"Another program has replaced {path}. Run the same command again.")
+        if whole.tell() and hasattr(os, "posix_fallocate"):  # so that a full disk fails first
+            os.posix_fallocate(file.fileno(), 0, whole.tell())
+        whole.seek(0)
+        shutil.copyfileobj(whole, file)
+        file.truncate()
+        os.fsync(file.fileno())
 
 
 def _kept(path: Path) -> Path:

@@ -27,7 +27,13 @@ from scrimp.translation.config._recorded import changes, recorded_settings
 from scrimp.translation.config._resolve import ResolvedRun, resolve
 from scrimp.translation.config._text_files import TextFiles
 from scrimp.translation.run._pretrained import SMALL_FILES
-from scrimp.utils._files import PARTIAL_SUFFIX, file_crc32, write_whole, writing_to
+from scrimp.utils._files import (
+    PARTIAL_SUFFIX,
+    file_crc32,
+    remove_abandoned,
+    write_whole,
+    writing_to,
+)
 from scrimp.utils._locking import locked
 
 FOREIGN_FILE = "It is not from this run's settings and vocabulary. Restore the folder's own files."
@@ -234,7 +240,7 @@ class RunFolder:
             for folder in (self.path, self.checkpoints, self.corpus):
                 folder.mkdir(exist_ok=True)
                 for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
-                    partial.unlink()
+                    remove_abandoned(partial, wait=False)  # a live `translate` may write here
             with self.log.open("ab") as log:
                 log.truncate(min(progress.log_bytes, log.tell()))
 
