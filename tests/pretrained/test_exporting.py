@@ -150,5 +150,5 @@ def test_an_export_refuses_a_small_budget_and_other_files(built, tmp_path, capsy
     assert main([*command, str(tmp_path / "out"), "--memory", "50MiB"]) != 0
     assert "This export needs at least" in capsys.readouterr().err
     assert main([*command, str(built("marian"))]) != 0
-    assert "is not from scrimp export" in " ".join(capsys.readouterr().err.split())
+    assert "is the model that is being exported" in " ".join(capsys.readouterr().err.split())
     assert not (tmp_path / "out").exists()

@@ -16,6 +16,7 @@ from scrimp.errors import InputError
 from scrimp.memory._devices import get_device
 from scrimp.memory.storage._store import Store
 from scrimp.text._sources import Direction
+from scrimp.translation.backends._export_folder import ExportFolder
 from scrimp.translation.backends._exporting import (
     NEVER,
     ExportRequest,
@@ -31,6 +32,7 @@ from scrimp.translation.backends.huggingface._model import (
     whole_load_bytes,
 )
 from scrimp.translation.backends.huggingface._saved_model import SavedModel
+from scrimp.translation.backends.huggingface._weight_check import WeightFiles
 from scrimp.translation.backends.huggingface.tokenizing._extending import as_json
 from scrimp.translation.backends.huggingface.tokenizing._tokenizer import Files, PretrainedTokenizer
 from scrimp.translation.run._pretrained import MARK
@@ -43,8 +45,13 @@ _ACTIVATIONS |= dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "G
 
 
 def export_ctranslate2(
-    saved: SavedModel, direction: Direction, files: Files, request: ExportRequest
+    saved: SavedModel,
+    direction: Direction,
+    files: Files,
+    request: ExportRequest,
+    out: ExportFolder,
 ) -> str:
+    """Export the model, and return a hint on how to use it."""
     specs, tokenizer, scratch = ctranslate2_specs(), saved.tokenizer, scratch_folder(request.out)
     config, store = tokenizer.config, Store(get_device("cpu"), None)
     activation = getattr(config, "dense_act_fn", None) or config.activation_function
@@ -55,9 +62,11 @@ def export_ctranslate2(
     needed = (
         largest + _TOKEN_BYTES * len(tokenizer) + 4 * _SLICES * store.device.profile.slice_elements
     )
-    request.require_room(needed, saved.tokenizer_peak)
-    if whole := whole_load_bytes(saved.source, scratch):
-        request.require_room(needed + whole)
+    if saved.source.hub_name:  # so that a hopeless budget is refused before the download
+        request.require_room(needed, saved.tokenizer_peak)
+    weights = WeightFiles(saved.source)
+    request.require_room(needed + whole_load_bytes(saved.source, scratch), saved.tokenizer_peak)
+    weights.require_checksums()
 
     model = loaded(saved.source, scratch)
     network, filler = Network.of(model), _Filler(specs, store, int8=request.int8)
@@ -89,10 +98,11 @@ def export_ctranslate2(
         settings.add_attribute(MARK, list(direction))
         theirs.validate()
         theirs.optimize()  # stores tied weights once
-        with request.staging() as staging:
+        with out.replacing() as staging:
             theirs.save(str(staging))
             for name, contents in _tokenizer_files(files, tokenizer).items():
                 (staging / name).write_bytes(contents)
+            weights.require_unchanged()
     forced = f" Give each line the target_prefix {prompt[1:]}." if prompt[1:] else ""
     return f"AutoTokenizer loads its tokenizer.{forced}"
 

@@ -5,9 +5,17 @@ import shutil
 
 from scrimp.memory._allocator import tune_allocator
 from scrimp.text._sources import Direction
+from scrimp.translation.backends._export_folder import (
+    CTRANSLATE2_FILES,
+    WEIGHT_FILES,
+    ExportFolder,
+    claimed,
+)
 from scrimp.translation.backends._exporting import ExportRequest
 from scrimp.translation.backends.huggingface._ctranslate2 import export_ctranslate2
+from scrimp.translation.backends.huggingface._model import skeleton
 from scrimp.translation.backends.huggingface._saved_model import SavedModel
+from scrimp.translation.backends.huggingface._weight_check import WeightFiles
 from scrimp.translation.backends.huggingface.tokenizing._extending import as_json
 from scrimp.translation.backends.huggingface.tokenizing._languages import M2M100, bare
 from scrimp.translation.backends.huggingface.tokenizing._tokenizer import Files, PretrainedTokenizer
@@ -15,30 +23,42 @@ from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.run._folder import RunFolder
 from scrimp.translation.run._pretrained import MARK, PREFIX_KEY, SMALL_FILES
 
+# transformers would add an adapter that it finds beside the weights.
+_FILES = (*SMALL_FILES, *WEIGHT_FILES, *CTRANSLATE2_FILES, "adapter_config.json")
+
 
 def export(run: ResolvedRun, folder: RunFolder, request: ExportRequest) -> str:
     tune_allocator()
     model = SavedModel(run, folder)
     direction = model.direction(request.source, request.target, ("--from", "--to"))
     tokenizer = model.tokenizer
-    request.refuse_other_files([*SMALL_FILES, "model.safetensors", "model.bin"])
     files = _for_direction(tokenizer, direction)
+    with claimed(request.out, model.source.folder, _FILES) as out:
+        if request.format == "ctranslate2":
+            usage = export_ctranslate2(model, direction, files, request, out)
+        else:
+            usage = _copy(model, files, request, out)
     tags = (f"{tokenizer.subword(token)} " for token in tokenizer.source_tag(direction))
     start = "".join(tags) + tokenizer.prefix
-    hint = f' Put "{start}" before each source.' if start else ""
-    if request.format == "ctranslate2":
-        return export_ctranslate2(model, direction, files, request) + hint
+    return f'{usage} Put "{start}" before each source.' if start else usage
+
+
+def _copy(model: SavedModel, files: Files, request: ExportRequest, out: ExportFolder) -> str:
+    """Export the model for transformers, and return a hint on how to use it."""
+    # A run's weights need no comparing, as they record the config that they were made with.
+    expected = None if model.is_run else skeleton(model.tokenizer.config, model.source)
     request.require_room(0, model.tokenizer_peak)
-    if model.is_run:
-        folder.model_metadata()
-    weights = model.source.weight_files()
-    weights += model.source.folder.glob("*.index.json") if len(weights) > 1 else ()
-    with request.staging() as staging:
+    weights = WeightFiles(model.source)
+    weights.require_checksums()
+    if expected is not None:
+        weights.require_weights_of(expected)
+    with out.replacing() as staging:
         for name, contents in files.items():
             (staging / name).write_bytes(contents)
-        for path in weights:
+        for path in weights.paths:
             shutil.copyfile(path, staging / path.name)
-    return f"AutoModelForSeq2SeqLM and AutoTokenizer load it.{hint}"
+        weights.require_unchanged()
+    return "AutoModelForSeq2SeqLM and AutoTokenizer load it."
 
 
 def _for_direction(tokenizer: PretrainedTokenizer, direction: Direction) -> Files:

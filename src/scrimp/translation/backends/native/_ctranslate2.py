@@ -14,7 +14,9 @@ from scrimp.memory._allocator import tune_allocator
 from scrimp.models._architectures import build_model
 from scrimp.models._spec import LANGUAGE_TAG, Half
 from scrimp.models.transformer._model import Transformer
+from scrimp.text._sources import Direction
 from scrimp.text._vocabulary import Vocabulary
+from scrimp.translation.backends._export_folder import NATIVE_FILES, ExportFolder, claimed
 from scrimp.translation.backends._exporting import (
     NEVER,
     ExportRequest,
@@ -27,7 +29,6 @@ from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.run._folder import FOREIGN_FILE, RunFolder
 from scrimp.translation.run._pretrained import MARK
 
-_FILES = ["vocab.model", "shared_vocabulary.json", "model.bin", "config.json"]
 _TOKEN_BYTES = 500  # of the lists of subwords, and of their JSON
 
 
@@ -44,10 +45,22 @@ def export_ctranslate2(run: ResolvedRun, folder: RunFolder, request: ExportReque
             f"{folder.path} cannot be exported: its --arch is {config.arch}, and CTranslate2 runs "
             "only Transformers. Serve it with scrimp.Translator, or train with --arch transformer."
         )
-    request.refuse_other_files(_FILES)
+    with claimed(request.out, folder.path, NATIVE_FILES) as out:
+        _write(run, folder, direction, request, out)
+    return f"Split text into subwords with {request.out / 'vocab.model'}."
+
+
+def _write(
+    run: ResolvedRun,
+    folder: RunFolder,
+    direction: Direction,
+    request: ExportRequest,
+    out: ExportFolder,
+) -> None:
     specs = ctranslate2_specs()
     folder.model_metadata()  # checks the file
-    vocabulary = Vocabulary(subwords := Vocabulary.read_model(folder.vocab), config.tokens)
+    subwords = Vocabulary.read_model(folder.vocab)
+    vocabulary = Vocabulary(subwords, run.config.tokens)
     spec = run.spec(len(vocabulary)).toward(direction)
     # Besides the weights: their 8-bit copies, the tagged embedding and two temporaries.
     sizes = [4 * math.prod(shape) for shape in spec.shapes.values()]
@@ -63,10 +76,9 @@ def export_ctranslate2(run: ResolvedRun, folder: RunFolder, request: ExportReque
     theirs.config.add_attribute(MARK, list(direction))
     theirs.validate()
     theirs.optimize()  # stores tied weights once
-    with request.staging() as staging:
+    with out.replacing() as staging:
         theirs.save(str(staging))
         (staging / "vocab.model").write_bytes(subwords)
-    return f"Split text into subwords with {request.out / 'vocab.model'}."
 
 
 def _fill(theirs: Any, model: Transformer, vocabulary: Vocabulary, *, int8: bool) -> None:
