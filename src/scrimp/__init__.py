@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from scrimp.errors import BudgetTooSmall, InputError, ScrimpError
-from scrimp.utils import _threads
+from scrimp.utils import _forking, _threads
 
 if TYPE_CHECKING:
     from scrimp import integrations, nn, sparse
@@ -57,6 +57,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in ("train", "Translator"):
         _threads.spin_briefly()
+        _forking.before_loading_torch()
     if name in _HOMES:
         return getattr(import_module(f"scrimp.{_HOMES[name]}"), name)
     if name in __all__:

@@ -3,6 +3,7 @@
 import os
 import platform
 import shutil
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -259,3 +260,47 @@ def test_token_scores_match_the_fallback(build, threads, precision):
     # A tiny difference can round an activation the other way.
     typical, worst = {"fp32": (1e-5, 1e-4), "bf16": (0.02, 0.1), "int8": (0.005, 0.1)}[precision]
     assert np.median(errors) < typical and errors.max() < worst
+
+
+@each_build
+@pytest.mark.parametrize(
+    ("count", "limits"),
+    [(1, [250] * 40), (2, [250] * 40), (2, [250]), (2, [1, 250]), (2, [250, 1])],
+    ids=["one thread", "two workers", "shared products", "first idle", "second idle"],
+)
+def test_a_signal_ends_the_search_before_it_is_done(build, count, limits, monkeypatch):
+    """The handler raises only if it runs inside the compiled call, with a sentence unfinished."""
+    spec = replace(make_spec(vocab_size=3000, dim=128, heads=2), positions=256)
+    ours, footprint = compiled(make_model(spec), build)
+    sources = make_batch([(5, 1)] * len(limits), 3000).sources
+    least = footprint.search_bytes(Shape(1, 5, 250, 5, 250), Tiling(), 200)
+    scratch = torch.empty(2 * least + 128, dtype=torch.uint8)
+    results = []
+
+    def search(limits):
+        settings = SearchSettings(200)
+        return ours.search(sources, ("src", "tgt"), limits, settings, END, [END], scratch)
+
+    def run(*args, real=ours._run):
+        results.append(args[-2]["lengths"])
+        signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+        real(*args)
+
+    def interrupt(_number, frame):
+        if frame.f_code.co_name == "call_interruptibly":
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
+
+    expected = search([2] * len(limits))
+    before = signal.signal(signal.SIGALRM, interrupt)
+    torch.set_num_threads(count)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(ours, "_run", run)
+            search(limits)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+        torch.set_num_threads(1)
+    assert results[0].min() == 0
+    assert search([2] * len(limits)) == expected

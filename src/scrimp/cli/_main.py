@@ -1,5 +1,6 @@
 """The entry point, and the exit codes."""
 
+import gc
 import logging
 import os
 import signal
@@ -23,7 +24,10 @@ def run() -> None:
     code = _FAILED
     spin_briefly()
     skip_unloading(lambda: code)
-    sys.exit(code := main())
+    code = main()
+    if code == _INTERRUPTED:
+        gc.freeze()  # or Python would spend half a second collecting torch's objects as it exits
+    sys.exit(code)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

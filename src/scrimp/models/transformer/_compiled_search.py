@@ -21,6 +21,7 @@ from scrimp.models.transformer._model import sinusoids
 from scrimp.ops._geometry import Tiling, row_stride
 from scrimp.ops._matrix import Matrix
 from scrimp.ops._quantising import Precision
+from scrimp.ops.compiled._interrupts import call_interruptibly
 from scrimp.ops.compiled._library import address, library
 from scrimp.ops.compiled._packed import PackedMatrix
 from scrimp.planner._footprint import Shape
@@ -202,7 +203,7 @@ class CompiledTransformer:
             scratch_bytes=len(scratch) // workers // 64 * 64,
             **{name: array.ctypes.data for name, array in arrays.items()},
         )
-        if not room or self._library.beam_search(ctypes.byref(call)) != len(sources):
+        if not room or call_interruptibly(self._library.beam_search, call) != len(sources):
             raise RuntimeError("A sentence did not fit. This is a bug in scrimp; please report it.")
 
     def _joined(self, sentences: Sequence[ArrayLike]) -> NDArray[np.int32]:

@@ -23,7 +23,6 @@ _SIGNATURES = {
     "cross_entropy": "iiipipidpp",
     "attend": "ip",
     "linear": "ipippp",
-    "beam_search": "p",
     "panel_height": "",
 }
 _log = logging.getLogger("scrimp")

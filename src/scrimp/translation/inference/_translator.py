@@ -21,15 +21,20 @@ from scrimp.translation.inference._faithful import FaithfulTranslator, Options, 
 from scrimp.translation.inference._hypotheses import Hypothesis
 from scrimp.translation.inference._lines import LineTranslator
 from scrimp.translation.run._folder import RunFolder
+from scrimp.utils._forking import Turns, usable_threads
 
 Terms = FileName | Mapping[str, str]
 OnReviews = Callable[[Iterable[Review]], None]
+
+# Loading measures the whole process, and transformers patches torch while it loads.
+_loading = Turns()
 
 
 class Translator:
     """A trained model that translates within a memory budget. Create it with `Translator.load`.
 
-    It uses the run's best weights. Threads may share it; their searches take turns.
+    It uses the run's best weights. Threads may share it; their searches take turns. In a forked
+    process it computes on one thread.
 
     Args:
         folder: The run folder, as scrimp's internal object. `Translator.load` takes a path.
@@ -75,16 +80,17 @@ class Translator:
         if precision not in get_args(Precision):
             raise InputError(f"--precision must be fp32, bf16 or int8, but got {precision!r}.")
         self._held, self._last_call = held, threading.local()
-        run, implementation = open_model(folder, prefix)
-        self._device, self._threads = get_device(device), threads
-        if precision == "int8" and not self._device.is_host:
-            raise InputError("--precision int8 is for a CPU. Give --device cpu, or use bf16.")
-        self._busy = threading.Lock()  # two searches at once would need two workspaces
-        with working_on(self._device, threads):
-            build = implementation.inference
-            self._backend = build(
-                run, folder, self._device, memory, SearchSettings(beam), held, precision
-            )
+        self._busy = Turns()  # two searches at once would need two workspaces
+        with _loading.taken():
+            run, implementation = open_model(folder, prefix)
+            self._device = get_device(device)
+            self._threads = threads
+            if precision == "int8" and not self._device.is_host:
+                raise InputError("--precision int8 is for a CPU. Give --device cpu, or use bf16.")
+            with working_on(self._device, usable_threads(threads)):
+                self._backend = implementation.inference(
+                    run, folder, self._device, memory, SearchSettings(beam), held, precision
+                )
         self.directions = self._backend.directions
         self.source_language, self.target_language = self.directions[0]
         self.budget_bytes = self._backend.memory().budget_bytes
@@ -246,7 +252,7 @@ class Translator:
         first: int,
     ) -> tuple[list[Sequence[Hypothesis]], list[Review]]:
         """Translate one window of lines. `first` is the number of its first line."""
-        with self._busy, working_on(self._device, self._threads):
+        with self._busy.taken(), working_on(self._device, usable_threads(self._threads)):
             self._backend.make_room(search, self._held)
             with keeping_to(self._device, self.budget_bytes):
                 if options.raw:

@@ -27,6 +27,7 @@ from scrimp.translation.training._loop import Event, Loop, deferred_interrupts
 from scrimp.translation.training._opening import Found, Opening, broadcast_opening
 from scrimp.translation.training._result import TrainResult
 from scrimp.translation.training._validation import Validation
+from scrimp.utils._forking import usable_threads
 
 _log = logging.getLogger("scrimp")
 _NO_SCORE = (
@@ -150,5 +151,5 @@ def _working(config: TrainConfig) -> Iterator[tuple[Device, Ranks]]:
             "Pass --device cuda, and choose the cards with CUDA_VISIBLE_DEVICES."
         )
     device = get_device(config.device)
-    with working_on(device, config.threads), joined(device) as ranks:
+    with working_on(device, usable_threads(config.threads)), joined(device) as ranks:
         yield device, ranks

@@ -18,6 +18,7 @@ from scrimp.translation.run._folder import RunFolder
 from scrimp.translation.run._parent import parents_settings
 from scrimp.translation.training._opening import Found, Opening, open_run
 from scrimp.translation.training._result import TrainResult
+from scrimp.utils._forking import before_loading_torch
 
 _log = logging.getLogger("scrimp")
 
@@ -60,6 +61,7 @@ def train(
 
         found = _on_rank_zero(claim_and_open)
 
+        before_loading_torch()
         with without_collecting():  # import torch only after learning the vocabulary
             from scrimp.translation.training._session import run_session
 

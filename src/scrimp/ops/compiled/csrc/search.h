@@ -58,24 +58,27 @@ constexpr Size entry_bytes(const Transformer& model) {
 // counts.
 class Worker {
  public:
-  Worker(const SearchCall& call, std::atomic<Size>& next, char* scratch)
+  Worker(const SearchCall& call, std::atomic<Size>& next, char* scratch, Interrupts& interrupts)
       : call(call),
         next(next),
+        interrupts(interrupts),
         width(call.beam + 1),
         size(entry_bytes(*call.model)),
-        forward(*call.model, call.capacity, reinterpret_cast<float*>(scratch), call.threads) {
+        forward(*call.model, call.capacity, reinterpret_cast<float*>(scratch), call.threads,
+                interrupts) {
     untouched = scratch + 4 * Forward::floats(*call.model, call.capacity);
     best = reinterpret_cast<Candidate*>(scratch + call.scratch_bytes) - call.rows * width;
     unreserved = (reinterpret_cast<char*>(best) - untouched) / size;
   }
 
   void run() {
-    for (admit(); !sentences.empty(); admit()) step();
+    for (admit(); !sentences.empty() && !interrupts.have_come(); admit()) step();
   }
 
  private:
   const SearchCall& call;
   std::atomic<Size>& next;
+  Interrupts& interrupts;
   const Size width, size;  // one candidate more than the beam, since one may be the end
   Forward forward;
   char* untouched;
@@ -144,6 +147,7 @@ class Worker {
       sentence.step++;
     }
     forward.decode(rows.data(), rows.size(), [this](auto... logits) { take(logits...); });
+    if (interrupts.have_come()) return;  // the logits may be incomplete
     Size row = 0;
     sentences.remove_if([&](Sentence& sentence) {
       Size first_row = row;
@@ -257,11 +261,19 @@ class Worker {
 }  // namespace search
 
 // Return how many sentences were searched, which is all if each fits in a worker's cache.
-EXPORT Size beam_search(const SearchCall* call) {
+// After an interrupt the results are incomplete, and Python has an exception to raise.
+EXPORT Size beam_search(const SearchCall* call, const Interpreter* python) {
+  Interrupts interrupts(*python);
   std::atomic<Size> next = 0;
+  std::atomic<int> working = 0;
   share(call->workers, call->workers, [&](Size start, Size stop, Size) {
-    if (start < stop)
-      search::Worker(*call, next, call->scratch + start * call->scratch_bytes).run();
+    if (start < stop) {
+      working++;
+      search::Worker(*call, next, call->scratch + start * call->scratch_bytes, interrupts).run();
+      working--;
+    }
+    interrupts.watch_while(working);
   });
+  interrupts.finish();
   return next;
 }

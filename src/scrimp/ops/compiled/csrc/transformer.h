@@ -4,6 +4,7 @@
 // the token before it. A hypothesis is just its last entry, so choosing a beam copies nothing.
 #pragma once
 
+#include "interrupts.h"
 #include "matmul.h"
 #include "rowwise.h"
 
@@ -91,6 +92,7 @@ void attend_to_entries(const float* query, Entry* last, Size layer, Size heads, 
 }
 
 // Runs the towers on up to `capacity` rows at once, with `threads` threads.
+// After an interrupt it stops within a layer, since a wide beam's step can take seconds.
 class Forward {
  public:
   static constexpr Size LOGITS = 512;  // columns at a time, so that they stay in the cache
@@ -100,8 +102,10 @@ class Forward {
                        stride_for(widest_input(model) / 2 + 1));
   }
 
-  Forward(const Transformer& model, Size capacity, float* buffer, Size threads)
+  Forward(const Transformer& model, Size capacity, float* buffer, Size threads,
+          Interrupts& interrupts)
       : model(model),
+        interrupts(interrupts),
         dim(model.dim),
         threads(threads),
         narrow(stride_for(dim)),
@@ -116,6 +120,7 @@ class Forward {
     const Tower& tower = model.encoder;
     embed(tower, rows, count);
     for (const Block* block = tower.blocks; block < tower.blocks + 2 * tower.layers; block += 2) {
+      if (interrupts.have_come()) return;
       project(block[0], count);
       keep(rows, count, 0, dim);  // the first layer's place is free until the end
       attend(block[0], rows, count, 0, &Row::source);
@@ -134,6 +139,7 @@ class Forward {
     const Tower& tower = model.decoder;
     embed(tower, rows, count);
     for (Size layer = 0; layer < tower.layers; layer++) {
+      if (interrupts.have_come()) return;
       const Block* block = tower.blocks + 3 * layer;
       project(block[0], count);
       keep(rows, count, layer, dim);
@@ -146,6 +152,7 @@ class Forward {
     const Matrix& head = *model.projection;
     Operand hidden = operand_for(head, {normed, narrow}, count, converted, threads);
     for (Size start = 0, stride = stride_for(LOGITS); start < head.height; start += LOGITS) {
+      if (interrupts.have_come()) return;
       Size stop = std::min(start + LOGITS, head.height);
       multiply(head, start, stop, hidden, count, projected, stride, Ending::WRITE, threads);
       each(count, [&](Size r) { take(r, start, projected + r * stride, stop - start); });
@@ -154,6 +161,7 @@ class Forward {
 
  private:
   const Transformer& model;
+  Interrupts& interrupts;
   const Size dim, threads, narrow, wide;
   float *const x, *const normed, *const projected, *const converted;
 
