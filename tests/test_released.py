@@ -24,6 +24,10 @@ from tests.support import ROOT, losses
         ("v3", "child", "valid.en", "fr"),
         ("v4", "marian", "train.en", "fr"),
         ("v4", "native", "train.en", "fr"),
+        ("v4-overlap", "holdout", "train.en", "fr"),
+        ("v4-overlap", "valid", "train.en", "fr"),
+        ("v5", "holdout", "train.en", "fr"),
+        ("v5", "valid", "train.en", "fr"),
     ],
 )
 def test_it_opens_translates_and_resumes(tmp_path, monkeypatch, version, name, text, target):

@@ -1,4 +1,7 @@
-"""`--holdout`: which pairs are set aside, and that training never sees them."""
+"""`--holdout`: which pairs are set aside."""
+
+from tempfile import TemporaryFile
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -6,22 +9,24 @@ from hypothesis import strategies as st
 
 import scrimp
 from scrimp import InputError
+from scrimp.text import _line_set
 from scrimp.text._holdout import Holdout
+from scrimp.text._line_set import LineSet
 from scrimp.translation.config._resolve import resolve
 from tests.support import events, toy_config
 
-PAIRS = [(f"line {n}", f"ligne {n}") for n in range(40)]
+PAIRS = [(f"line {n}", f"{word} {n}") for n in range(40) for word in ("ligne", "rang")]
 
 
 @given(st.permutations(PAIRS + PAIRS[:20] + [("", "blank")]), st.integers(1, 39))
 def test_the_choice_depends_on_the_text_alone(shuffled, count):
     chosen = list(Holdout(shuffled, count))
-    assert chosen == list(Holdout(PAIRS, count)) and len(set(chosen)) == count
-    assert [(b, a) for a, b in chosen] == list(Holdout([(b, a) for a, b in PAIRS], count))
+    assert chosen == list(Holdout(PAIRS, count))
+    assert len({source for source, _ in chosen}) == len(chosen) == count
 
 
 def test_something_must_be_left_to_train_on():
-    with pytest.raises(InputError, match="only 40 different pairs"):
+    with pytest.raises(InputError, match="only 40 different sources"):
         list(Holdout(PAIRS * 2, 40))
 
 
@@ -32,3 +37,12 @@ def test_a_run_validates_on_the_pairs_that_it_does_not_train_on(tmp_path):
         assert len(set(held_out)) == 10 and not set(held_out) & set(objectives.text(direction))
     scrimp.train(config)
     assert events(config.out, "validation")[0]["directions"].keys() == {"en-fr", "fr-en"}
+
+
+@given(st.lists(st.text("ab", max_size=5)), st.lists(st.text("ab", max_size=5)))
+def test_the_set_on_disk_answers_as_one_in_memory(added, asked):
+    with TemporaryFile(buffering=0) as file, patch.object(_line_set, "_HINTS", 4):  # as when full
+        lines = LineSet(file, len(added))
+        for line in added:
+            lines.add(line)
+        assert all((line in lines) == (line in added) for line in added + asked)

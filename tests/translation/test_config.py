@@ -58,7 +58,7 @@ def test_sharing_flags_decide_the_embeddings(untied, embeddings):
 def test_written_settings_read_back(name, rate):
     config = TrainConfig(out=f"/x{name}", lr=rate, memory=5, train=["/a.en", "de:/b"])
     saved = tomllib.loads(as_toml(config))
-    assert (saved.pop("format_version"), saved.pop("text_rules")) == (4, 2)
+    assert (saved.pop("format_version"), saved.pop("text_rules")) == (5, 3)
     assert TrainConfig(**saved | {"valid": (), "mono": ()}) == config
 
 

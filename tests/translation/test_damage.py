@@ -167,7 +167,7 @@ PAIRS = [
         (
             PAIRS[:30],
             [(f" {a}", b) for a, b in PAIRS[27:]],
-            "3 of 13 en-fr validation pairs are also",
+            "3 en-fr training pairs have a sentence that validation translates",
         ),
         ([*PAIRS[:30], ("ok", "ok"), ("Paris", "Paris")], PAIRS[30:], "2 of the 32 en-fr training"),
         (PAIRS[:30], [pair[::-1] for pair in PAIRS[30:]], "swapped: in 10 of 10"),

@@ -14,7 +14,7 @@ from scrimp.cli import _demo, _tables
 from scrimp.cli._console import say
 from scrimp.cli._flags import Columns, ConfigFile, FileList, with_training_flags
 from scrimp.cli._output import Output
-from scrimp.cli._progress import TrainingDisplay
+from scrimp.cli._progress import TrainingDisplay, validation_name
 from scrimp.distributed._launch import launch
 from scrimp.errors import InputError
 from scrimp.memory._sizes import format_size
@@ -108,7 +108,7 @@ def train(*, config: ConfigFile = None, **flags: Any) -> None:
         before, after = (
             f"BLEU {s['bleu']:.2f}, loss {s['loss']:.3f}" for s in (result.start, result.best)
         )
-        say(f"Validation before training: {before}. After: {after}.")
+        say(f"{validation_name(result.best)} before training: {before}. After: {after}.")
         if not result.best["step"]:
             which = "the starting ones, as no update validated better. Try another --lr"
     say(f"The weights in {result.folder} are {which}.")

@@ -56,7 +56,7 @@ class TrainingDisplay:
             each = [f"{name} {scores['bleu']:.2f}" for name, scores in event["directions"].items()]
             detail = f" ({', '.join(each)})" if len(each) > 1 else ""
             scores = f"loss {event['loss']:.3f}  BLEU {event['bleu']:.2f}"
-            say(f"Validation at update {event['step']}: {scores}{detail}{mark}")
+            say(f"{validation_name(event)} at update {event['step']}: {scores}{detail}{mark}")
 
     def finish(self, result: TrainResult) -> None:
         elapsed = timedelta(seconds=round(time.monotonic() - self._began))
@@ -71,9 +71,10 @@ class TrainingDisplay:
         for name, text in event["texts"].items():
             unit = "pairs" if text["source_tokens"] else "lines"
             blank = "with a blank side" if text["source_tokens"] else "blank"
+            held_out = f", {text['held_out']:,} for validation" if text["held_out"] else ""
             say(
                 f"{name}: {text['pairs']:,} {unit}. Left out: {text['blank']:,} {blank}, "
-                f"{text['too_long']:,} longer than --max-len {event['max_len']}."
+                f"{text['too_long']:,} longer than --max-len {event['max_len']}{held_out}."
             )
         for path, line, sides in event["examples"]:
             say(f"  {path}, line {line}: " + "\n    → ".join(sides), style="dim")
@@ -122,6 +123,10 @@ class TrainingDisplay:
         if self._config.minutes is not None:
             left = min(left, 60 * self._config.minutes - start["seconds"] - elapsed)
         return max(0, left)
+
+
+def validation_name(scores: dict[str, Any]) -> str:
+    return "Validation on seen text" if scores.get("on_seen_text") else "Validation"
 
 
 def counting_lines(blocks: Iterable[list[_Line]]) -> Iterator[list[_Line]]:

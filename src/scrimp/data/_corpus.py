@@ -62,6 +62,8 @@ class Counts:
     pairs: int = 0
     blank: int = 0  # pairs left out for a blank side
     too_long: int = 0  # pairs left out for a side above the limit
+    held_out: int = 0  # pairs left out for validation's sake
+    overlapping: int = 0  # pairs kept although validation translates one of their sides
     source_tokens: int = 0
     target_tokens: int = 0
 
@@ -99,9 +101,14 @@ class Corpus:
         examples: Iterable[Sequence[str]],
         tokenizers: Sequence[Tokenizer],
         max_len: int,
+        counts: Counts | None = None,
     ) -> "Corpus":
-        """Encode `examples`, which have one side for each tokenizer: a pair, or a target alone."""
-        corpus = Corpus(stem, counts := Counts())
+        """Encode `examples`, which have one side for each tokenizer: a pair, or a target alone.
+
+        A caller that filters `examples` passes the `counts` in which it notes what it found.
+        """
+        counts = counts or Counts()
+        corpus = Corpus(stem, counts)
         with replacing(corpus._ids) as ids, replacing(corpus._index) as index:
             for sides in _encoded(examples, tokenizers, max_len + 1):
                 tokens: list[int] = []

@@ -57,6 +57,7 @@ class Curves:
         self.speed = Curve()
         self.updates = self.tokens = self.seconds = 0.0
         self.best: dict[str, Any] | None = None
+        self.on_seen_text = False  # whether the model trained on what validation translates
         for line, event in _events(log):
             try:
                 self._add(event)
@@ -75,6 +76,7 @@ class Curves:
                 self.loss["training"].add(step, event["loss"])
                 self.speed.add(step, event["target_tokens"] / max(event["seconds"], 1e-9))
         elif event["event"] == "validation":
+            self.on_seen_text |= bool(event.get("on_seen_text"))
             self.loss["validation"].add(step, event["loss"])
             for name, scores in event.get("directions", {"BLEU": event}).items():
                 self.bleu[name].add(step, scores["bleu"])

@@ -34,11 +34,13 @@ def page(
         for key, curve in curves.memory.items()
     }
     loss, bleu = ({n: c.points for n, c in each.items()} for each in (curves.loss, curves.bleu))
+    label = _label(curves)
+    loss[f"validation{label}"] = loss.pop("validation")
     sections = [
         line_chart("Memory in MiB", memory, curves.updates),
         _parts(parts),
         line_chart("Loss for each token", loss, curves.updates),
-        line_chart("Validation BLEU", bleu, curves.updates),
+        line_chart(f"Validation BLEU{label}", bleu, curves.updates),
         line_chart("Target tokens a second", {"speed": curves.speed.points}, curves.updates),
         _samples(samples),
     ]
@@ -48,6 +50,10 @@ def page(
     return head + tag("body", *heading, tag("main", *sections)) + "</html>\n"
 
 
+def _label(curves: Curves) -> str:
+    return " on seen text" if curves.on_seen_text else ""
+
+
 def _figures(curves: Curves, memory: Mapping[str, Sequence[tuple[float, float]]]) -> Markup:
     """Render the headline figures: updates, peak memory, best BLEU, speed and time."""
     figures = {"Updates": f"{curves.updates:,.0f}"}
@@ -55,7 +61,7 @@ def _figures(curves: Curves, memory: Mapping[str, Sequence[tuple[float, float]]]
         budget = f" of {memory['budget'][-1][1]:,.0f}" if memory["budget"] else ""
         figures["Peak memory"] = f"{peaks[-1][1]:,.0f}{budget} MiB"
     if best := curves.best:
-        figures[f"Best BLEU, at update {best['step']:,.0f}"] = f"{best['bleu']:.2f}"
+        figures[f"Best BLEU{_label(curves)}, at update {best['step']:,.0f}"] = f"{best['bleu']:.2f}"
     if curves.seconds:
         figures["Target tokens a second"] = f"{curves.tokens / curves.seconds:,.0f}"
         figures["Time in updates"] = str(timedelta(seconds=round(curves.seconds)))

@@ -13,53 +13,65 @@ _PAIR_BYTES = 300  # besides its two strings
 
 
 class Holdout:
-    """The `count` different pairs of `text` that have the smallest hashes.
+    """One pair for each of the `count` different sources of `text` that have the smallest hashes.
 
-    The choice does not depend on the order of the lines, on the seed or on which side is the
-    source. A pair that occurs again is left out of training every time.
+    The choice does not depend on the order of the lines or on the seed. Without `by_source`, as
+    under text rules 1 and 2, it is the `count` different pairs that have the smallest hashes.
     """
 
-    def __init__(self, text: Iterable[Pair], count: int) -> None:
-        self._text, self._count = text, count
+    def __init__(self, text: Iterable[Pair], count: int, *, by_source: bool = True) -> None:
+        self._text = text
+        self._count = count
+        self._by_source = by_source
 
     def __iter__(self) -> Iterator[Pair]:
-        return iter(self._chosen.values())
+        return iter(self._chosen)
 
-    def __contains__(self, pair: Pair) -> bool:
-        return _hash(pair) in self._chosen
+    def __contains__(self, pair: tuple[str, ...]) -> bool:
+        """Return whether this is a chosen pair, either way round."""
+        return pair in self._chosen or pair[::-1] in self._chosen
 
     def held_bytes(self) -> int:
         return sum(_PAIR_BYTES + sum(map(sys.getsizeof, pair)) for pair in self)
 
     @cached_property
-    def _chosen(self) -> dict[int, Pair]:
+    def _chosen(self) -> dict[Pair, None]:
         pairs: dict[int, Pair] = {}
         negated: list[int] = []  # a heap, with the largest hash first
         is_short = True
         for pair in filter(all, self._text):
-            if (key := _hash(pair)) not in pairs:
+            key = _key(pair, by_source=self._by_source)
+            if key not in pairs:
                 pairs[key] = pair
                 heapq.heappush(negated, -key)
                 if len(pairs) > self._count:
                     is_short = False
                     del pairs[-heapq.heappop(negated)]
+            elif self._by_source:  # a hash, unlike the first or the least, favours no translation
+                pairs[key] = min(pairs[key], pair, key=_hash)
         if is_short:
             raise InputError(
                 f"--holdout {self._count} leaves nothing to train on, as there are only "
-                f"{len(pairs)} different pairs. Give a smaller number."
+                f"{len(pairs)} different {'sources' if self._by_source else 'pairs'}. "
+                "Give a smaller number."
             )
-        return dict(sorted(pairs.items()))
+        return dict.fromkeys(pairs[key] for key in sorted(pairs))
 
 
-def different_pairs(text: Iterable[Pair], most: int) -> int:
-    """Count the different pairs that have no blank side, and stop at `most`."""
+def count_different(text: Iterable[Pair], most: int, *, by_source: bool) -> int:
+    """Count the different sources or pairs of those that have no blank side, up to `most`."""
     seen = set()
     for pair in filter(all, text):
-        seen.add(_hash(pair))
+        seen.add(_key(pair, by_source=by_source))
         if len(seen) == most:
             break
     return len(seen)
 
 
-def _hash(pair: Pair) -> int:
-    return int.from_bytes(hashlib.blake2b("\n".join(sorted(pair)).encode(), digest_size=8).digest())
+def _key(pair: Pair, *, by_source: bool) -> int:
+    return _hash(pair[:1] if by_source else pair)
+
+
+def _hash(sides: tuple[str, ...]) -> int:
+    text = "\n".join(sorted(sides))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())

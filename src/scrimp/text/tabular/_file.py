@@ -22,8 +22,9 @@ _STRUCTURED: dict[str, Callable[[Path, str], Sheet]] = {".tmx": read_tmx}
 _STRUCTURED |= dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json_lines)
 _STRUCTURED |= {".po": read_po, ".pot": read_po, ".xlf": read_xliff, ".xliff": read_xliff}
 _DELIMITED = (".tsv", ".tab", ".csv", ".xlsx")
-# docs/run-folder.md lists what rules 1 read otherwise. They take these files for plain text.
-RULES, LATER_SUFFIXES = 2, (".po", ".pot", ".xlf", ".xliff", ".xlsx")
+RULES = 3  # docs/run-folder.md lists how earlier rules differ
+# Rules 1 take these files for plain text.
+LATER_SUFFIXES = (".po", ".pot", ".xlf", ".xliff", ".xlsx")
 _PAIR_IN_NAME = re.compile(r"(?:^|[._])([a-z]{2})-([a-z]{2})\.")  # as in news.de-en.tsv
 
 _Result = TypeVar("_Result")

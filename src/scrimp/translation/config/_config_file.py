@@ -23,7 +23,7 @@ from scrimp.translation.config._config import (
 )
 from scrimp.translation.config._text_files import TextFiles
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 NATIVE = "native"  # the backend of a run whose file names none
 HUGGING_FACE = "huggingface"
 
@@ -120,7 +120,8 @@ def to_toml(config: TrainConfig, files: TextFiles, backend: str = NATIVE) -> str
 
 def rules_in(path: Path) -> int:
     """Return the version of the rules by which a run reads its text."""
-    return 2 if _parse(path)[1].get("text_rules") == 2 else 1
+    rules = _parse(path)[1].get("text_rules")
+    return rules if isinstance(rules, int) and 1 <= rules <= RULES else 1
 
 
 def backend_in(path: Path) -> str:

@@ -157,21 +157,28 @@ class Objectives:
                     f"({flag(_KINDS[len(each.route)][1])} {each.weight})."
                 )
 
-    def text(self, route: Route) -> Iterable[tuple[str, ...]]:
-        """Return the training examples of a language or a direction, to be read once."""
+    def whole_text(self, route: Route) -> Iterable[tuple[str, ...]]:
+        """Return all the examples that were given for a language or a direction."""
         if len(route) == 1:
             return self._lines[route[0]]
         source, target = route
-        text = self._pairs.get((source, target)) or self._pairs[target, source].swapped()
-        if not (holdouts := self.holdouts.values()):
-            return text
-        return (pair for pair in text if not any(pair in each for each in holdouts))
+        return self._pairs.get((source, target)) or self._pairs[target, source].swapped()
+
+    def text(self, route: Route) -> Iterable[tuple[str, ...]]:
+        """Return the same but for the pairs of `--holdout`, to be read once."""
+        return (example for example in self.whole_text(route) if not self.holds_out(example))
+
+    def holds_out(self, example: tuple[str, ...]) -> bool:
+        return any(example in holdout for holdout in self.holdouts.values())
 
     @cached_property
     def holdouts(self) -> dict[Direction, Holdout]:
         """The pairs that `--holdout` takes from each direction that has files."""
-        count = self._config.holdout if self._config.train else None
-        return {way: Holdout(text, count) for way, text in self._pairs.items()} if count else {}
+        count = self._config.holdout
+        if not count or not self._config.train:
+            return {}
+        by_source = self._files.separates_by_source
+        return {way: Holdout(text, count, by_source=by_source) for way, text in self._pairs.items()}
 
     def validation(self) -> dict[Direction, Iterable[Pair]]:
         """Return the validation text by direction, reversed too if the model goes both ways."""

@@ -27,3 +27,8 @@ class TextFiles:
             "valid": self.valid.files,
             "mono": [TextFile.named(name, rules) for name in config.mono],
         }
+
+    @property
+    def separates_by_source(self) -> bool:
+        """Whether validation's sources stay out of training. An older run keeps the text it had."""
+        return self.reading.rules >= 3

@@ -11,7 +11,6 @@ from scrimp.text._holdout import Pair
 from scrimp.text._sources import Direction
 
 _log = logging.getLogger("scrimp")
-_MOST_COMPARED = 20_000  # validation pairs, whose hashes are held
 _SAMPLE_CHARS, _MOST_JUDGED = 50_000, 1000
 _SWAPPED_SHARE = 0.6  # chance gives a quarter if both sides are in one language
 _WORD = re.compile(
@@ -23,14 +22,13 @@ def audited(
     examples: Iterable[tuple[str, ...]], direction: Direction, validation: Iterable[Pair]
 ) -> Iterator[tuple[str, ...]]:
     """Yield a direction's training pairs, and then warn of what is doubtful in them."""
-    unseen = Counter(map(hash, islice(filter(all, validation), _MOST_COMPARED)))
-    compared, words = unseen.total(), (Counter[str](), Counter[str]())
-    total = identical = leaked = sampled = 0
+    has_validation = any(map(all, validation))
+    words = Counter[str](), Counter[str]()
+    total = identical = sampled = 0
     for pair in examples:
         total += 1
         identical += pair[0] == pair[1] != ""
-        leaked += unseen.pop(hash(pair), 0)
-        if compared and sampled < _SAMPLE_CHARS:
+        if has_validation and sampled < _SAMPLE_CHARS:
             sampled += sum(map(len, pair)) + 1
             for counts, side in zip(words, pair, strict=True):
                 counts.update(_words(side))
@@ -41,11 +39,6 @@ def audited(
         _log.warning(
             f"{identical:,} of the {total:,} {name} training pairs have identical sides, which "
             "teaches the model to copy. Remove those that were left untranslated."
-        )
-    if leaked:
-        _log.warning(
-            f"{leaked:,} of {compared:,} {name} validation pairs are also in the training text, so "
-            "the score will be too high. Remove them from one, or use --holdout for --valid."
         )
     judged = [_is_swapped(pair, words) for pair in islice(filter(all, validation), _MOST_JUDGED)]
     if sum(judged) > max(1, _SWAPPED_SHARE * len(judged)):

@@ -3,13 +3,14 @@
 import json
 import logging
 import zlib
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scrimp.data._corpus import Corpus
+from scrimp.data._corpus import Corpus, Counts
 from scrimp.errors import InputError
 from scrimp.text._tokenizer import Tokenizer, sides_of
 from scrimp.text.documents._sentences import count_sentences
@@ -18,6 +19,7 @@ from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.preprocess._auditing import audited
 from scrimp.translation.preprocess._inputs import Inputs
 from scrimp.translation.preprocess._lexicon import match_subwords, subword_counts
+from scrimp.translation.preprocess._overlap import MostlyOverlapping, Overlap, warn_of_overlap
 
 # Maps two languages, as "en fr", to [subwords of the first, their guessed translations].
 Lexicons = dict[str, list[list[int]]]
@@ -35,33 +37,66 @@ class Texts:
     def __init__(
         self, run: ResolvedRun, inputs: Inputs, tokenizer: Tokenizer, folder: Path
     ) -> None:
-        self._objectives, self._tokenizer = run.objectives, tokenizer
-        marks, routes = inputs.fingerprints, self._objectives.texts
-        config, files = run.config, run.files.by_setting
-        languages = [file.language for file in (*files["train"], *files["mono"])]
-        origin = [marks["train"], marks["mono"], languages, marks["vocab"], config.tokens]
-        if config.holdout:
-            origin.append(str(config.holdout))
-        if not inputs.vocabulary:  # the backend has brought a tokenizer of its own
-            origin += [config.prefix, *(str(zlib.crc32(f)) for f in tokenizer.files().values())]
+        self._run = run
+        self._objectives = run.objectives
+        self._tokenizer = tokenizer
         self.corpora: dict[Route, Corpus] = {}
-        validation = self._objectives.validation() if config.valid else {}
-        for route in routes:
-            stem = folder / ("train" if len(routes) == 1 else "+".join(route))
-            text, mark = self._objectives.text(route), json.dumps([*origin, config.max_len, route])
-            if len(route) == 2 and route[::-1] not in self.corpora:
+        config = run.config
+        routes = self._objectives.texts
+        origin = self._origin(inputs)
+        with ExitStack() as stack:
+            overlap = Overlap(self._objectives, folder, stack)
+            for route in routes:
+                stem = folder / ("train" if len(routes) == 1 else "+".join(route))
+                mark = json.dumps([*origin, config.max_len, route])
+                corpus = Corpus.load(stem, mark) or self._built(route, stem, mark, overlap)
+                counts = corpus.counts
+                if not counts.pairs:
+                    raise InputError(
+                        f"No {'-'.join(route)} training text is left: {counts.blank} lines have a "
+                        f"blank side, {counts.held_out} are left out for validation, and "
+                        f"{counts.too_long} have more tokens than --max-len {config.max_len}. "
+                        "Check the files, or raise --max-len."
+                    )
+                if not self._has_reverse_of(route):
+                    warn_of_overlap(route, counts, has_valid=bool(config.valid))
+                self.corpora[route] = corpus
+
+    def _origin(self, inputs: Inputs) -> list[object]:
+        """Return all that the corpora follow from, so that one from other inputs is not reused."""
+        config = self._run.config
+        files = self._run.files
+        marks = inputs.fingerprints
+        origin: list[object] = [marks[name] for name in ("train", "mono", "valid", "vocab")]
+        origin += [[file.language for file in listed] for listed in files.by_setting.values()]
+        origin += [config.tokens, config.holdout or 0, files.separates_by_source]
+        origin.append(list(self._objectives.validation()))
+        if not inputs.vocabulary:  # the backend has brought a tokenizer of its own
+            origin += [config.prefix, *map(zlib.crc32, self._tokenizer.files().values())]
+        return origin
+
+    def _built(self, route: Route, stem: Path, mark: str, overlap: Overlap) -> Corpus:
+        config = self._run.config
+        sides = sides_of(self._tokenizer, route)
+
+        def build(*, leave_out: bool) -> Corpus:
+            counts = Counts()
+            text = overlap.training_text(route, counts, leave_out=leave_out)
+            if len(route) == 2 and not self._has_reverse_of(route):
                 direction = route[0], route[1]
+                validation = self._objectives.validation() if config.valid else {}
                 text = audited(text, direction, validation.get(direction, ()))
-            corpus = Corpus.load(stem, mark) or Corpus.build(
-                stem, mark, text, sides_of(tokenizer, route), config.max_len
-            )
-            if not corpus.counts.pairs:
-                raise InputError(
-                    f"No {'-'.join(route)} training text is left: {corpus.counts.blank} "
-                    f"lines have a blank side, and {corpus.counts.too_long} have more tokens than "
-                    f"--max-len {config.max_len}. Check the files, or raise --max-len."
-                )
-            self.corpora[route] = corpus
+            return Corpus.build(stem, mark, text, sides, config.max_len, counts)
+
+        # Starting again is rare, while counting first would make every run read its text once more.
+        try:
+            return build(leave_out=self._run.files.separates_by_source)
+        except MostlyOverlapping:
+            return build(leave_out=False)
+
+    def _has_reverse_of(self, route: Route) -> bool:
+        """Return whether this text has been read the other way round, and so warned of."""
+        return route[::-1] in self.corpora
 
     def report_unknown_tokens(self, way_out: str) -> None:
         """Say how much of the text a vocabulary that was made for other text cannot spell."""

@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from scrimp.errors import InputError
-from scrimp.text._holdout import different_pairs
+from scrimp.text._holdout import count_different
+from scrimp.text._parallel import ParallelText
 from scrimp.translation.config._config import TrainConfig, flag, given, settings_in
 from scrimp.translation.config._text_files import TextFiles
 from scrimp.translation.run._pretrained import Pretrained, require_package
@@ -30,7 +31,8 @@ def fine_tuning_settings(
     if config.lora:
         require_package("peft", "--lora")
     texts = files.train.by_direction().values() if files and config.train else ()
-    counts = [different_pairs(text, 2 * _MOST_WARMUP * _SENTENCES) for text in texts] or [0]
+    most = 2 * _MOST_WARMUP * _SENTENCES
+    counts = [count_different(text, most, by_source=False) for text in texts] or [0]
     per_epoch = max(1, math.ceil(max(counts) / (config.batch_sentences or _SENTENCES)))
     defaults: dict[str, Any] = {
         "lr": _RATES[model.is_t5, bool(config.lora)],
@@ -45,13 +47,20 @@ def fine_tuning_settings(
     if (config.steps, config.minutes, config.patience) == (None,) * 3:
         defaults["epochs"] = _EPOCHS
     if not config.valid:
-        defaults["holdout"] = min(_MOST_HELD_OUT, max(min(counts) // 10, int(min(counts) > 1)))
+        by_source = bool(files and files.separates_by_source)
+        defaults["holdout"] = min((_holdout(text, by_source) for text in texts), default=0)
     return {name: value for name, value in defaults.items() if name not in chosen}
 
 
 def special_tokens(prefix: str | None) -> int:
     """Return the most tokens that a sentence gains: a language, an end token and the prefix."""
     return 2 + (len(prefix.encode()) + 1 if prefix else 0)
+
+
+def _holdout(text: ParallelText, by_source: bool) -> int:
+    """Return a tenth of the text, but at least one if that leaves any to train on."""
+    count = count_different(text, 10 * _MOST_HELD_OUT, by_source=by_source)
+    return max(1, count // 10) if count > 1 else 0
 
 
 def _max_len(config: TrainConfig, model: Pretrained) -> int:

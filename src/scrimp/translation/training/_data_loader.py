@@ -69,6 +69,11 @@ class DataLoader:
         pairs = (counts for counts in self.counts.values() if counts.source_tokens)
         return max((counts.target_tokens / counts.source_tokens for counts in pairs), default=1.0)
 
+    @property
+    def overlaps_validation(self) -> bool:
+        """Whether the model trains on sentences that validation translates."""
+        return any(counts.overlapping for counts in self.counts.values())
+
     @contextmanager
     def reading(self, first_step: int, backend: Backend) -> Iterator[Iterator[dict[str, Task]]]:
         """Yield an iterator over each update's tasks by objective name, from `first_step` on.

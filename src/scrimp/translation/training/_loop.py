@@ -50,6 +50,8 @@ class Loop:
         self._clock_start = time.monotonic() - progress.seconds
         self._unsaved = False
         if progress.step:
+            for scores in progress.start, progress.best:  # before format 5 they have no label
+                self._label(scores)
             if progress.best and progress.best["step"] != progress.step:
                 self._restore_model(progress.best["step"])
             load(folder.last_checkpoint or folder.path, backend.state(), self._ranks, FOREIGN_FILE)
@@ -127,6 +129,7 @@ class Loop:
         progress, started = self._progress, time.perf_counter()
         if (scores := self._validation.run(stop)) is None:
             return
+        self._label(scores)
         best = progress.best
         gain = best is None or (scores["bleu"], -scores["loss"]) > (best["bleu"], -best["loss"])
         if gain:
@@ -138,6 +141,11 @@ class Loop:
             progress.validations_without_gain += 1
         progress.validated_step, self._unsaved = progress.step, True
         self._record("validation", **scores, best=gain, seconds=time.perf_counter() - started)
+
+    def _label(self, scores: dict[str, Any] | None) -> None:
+        """Mark scores that are too high, so that whatever shows them can say so."""
+        if scores and self._loader.overlaps_validation:
+            scores["on_seen_text"] = True
 
     def _save(self) -> None:
         if self._unsaved and not self._progress.step:  # the same command can start again
