@@ -1,6 +1,5 @@
 """Checking that a pretrained model's weight files are whole, without loading the model."""
 
-import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -61,15 +60,15 @@ class WeightFiles:
         # A file that was saved from the model without its head has no prefix on its names.
         prefix = f"{skeleton.base_model_prefix}."
         stored = {name.removeprefix(prefix): shape for name, shape in self._shapes.items()}
-        optional = skeleton._keys_to_ignore_on_load_missing or ()
         tied: dict[torch.Tensor, list[str]] = defaultdict(list)
         for name, weight in skeleton.named_parameters(remove_duplicate=False):
             tied[weight].append(name)
         for weight, names in tied.items():
             bare = [name.removeprefix(prefix) for name in names]
             shapes = [stored[name] for name in bare if name in stored]
-            is_optional = all(any(re.search(each, name) for each in optional) for name in names)
-            if not shapes and not is_optional:
+            # Marian's positions are sinusoids, which transformers computes and does not save.
+            is_computed = ".embed_positions." in names[0] and skeleton.config.model_type == "marian"
+            if not shapes and not is_computed:
                 raise InputError(f"{self._model} lacks the weight {names[0]}. Restore its files.")
             for shape in shapes:
                 if shape != tuple(weight.shape):
