@@ -1,13 +1,22 @@
-"""Tensors that another library has mapped from a checkpoint, as transformers does on loading."""
+"""Tensors that another library has mapped from a checkpoint, as transformers does on loading.
 
-import sys
+scrimp reads their values from the file, and not through the mapping. If the file were overwritten,
+the mapping would give the new bytes without a sign, and if it were cut short, it would kill the
+process.
+"""
+
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
-import psutil
-from torch import Tensor
+import torch
+from torch import Tensor, UntypedStorage
 
+from scrimp.memory.storage._mappings import Mapping, mapping_of, unwritten_areas
 from scrimp.memory.storage._scratch_file import extent_of, release_pages
+
+# A file is compared with its first state for as long as any tensor lies in it, whoever reads it.
+_watched: WeakKeyDictionary[UntypedStorage, Mapping] = WeakKeyDictionary()
 
 
 class MappedCheckpoints:
@@ -18,16 +27,18 @@ class MappedCheckpoints:
 
     def __init__(self) -> None:
         # Holding a storage keeps its mapping, so no other memory can take those addresses.
-        self._mappings: dict[range, object] = {}
+        self._mappings: dict[Mapping, UntypedStorage] = {}
 
     def add(self, tensors: Iterable[Tensor]) -> None:
         """Find the mappings that any of `tensors` lie in, and release their pages."""
-        new = [t for t in tensors if t.is_cpu and not extent_of(t) and t not in self]
-        for area in psutil.Process().memory_maps(False) if new and sys.platform == "linux" else ():
-            if area.path.startswith("/") and not area.anonymous and not area.swap:
-                addresses = range(*(int(end, 16) for end in area.addr.split("-")))
-                if inside := [tensor for tensor in new if _lies_in(tensor, addresses)]:
-                    self._mappings[addresses] = inside[0].untyped_storage()
+        candidates = [tensor for tensor in tensors if tensor.is_cpu and not extent_of(tensor)]
+        new = [tensor for tensor in candidates if tensor not in self]
+        for area in unwritten_areas() if new else ():
+            inside = [tensor for tensor in new if _lies_in(tensor, area.addresses)]
+            if inside:
+                self._mappings[mapping_of(area)] = inside[0].untyped_storage()
+        for tensor in candidates:
+            self._watch(tensor)
         self.release()
 
     @contextmanager
@@ -41,16 +52,51 @@ class MappedCheckpoints:
             self.clear()
 
     def __contains__(self, tensor: Tensor) -> bool:
-        return any(_lies_in(tensor, addresses) for addresses in self._mappings)
+        return self._mapping_of(tensor) is not None
+
+    def copy(self, target: Tensor, tensor: Tensor) -> None:
+        """Copy any tensor to a contiguous one of its type on the host, and leave no page resident.
+
+        Raise `ScrimpError` if it lies in a file that has changed.
+        """
+        mapping = self._mapping_of(tensor)
+        if mapping is None or mapping.file is None:
+            target.copy_(tensor)
+            self.release()
+            return
+        offset = mapping.offset + tensor.data_ptr() - mapping.addresses.start
+        if tensor.is_contiguous():
+            mapping.file.read(offset, _memory_of(target))
+            return
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        last = sum((size - 1) * stride for size, stride in steps)
+        span = torch.empty(last + 1, dtype=tensor.dtype, device="cpu")
+        mapping.file.read(offset, _memory_of(span))
+        target.copy_(span.as_strided(tensor.shape, tensor.stride()))
 
     def release(self) -> None:
-        for addresses in self._mappings:
-            release_pages(addresses.start, len(addresses))
+        for mapping in self._mappings:
+            release_pages(mapping.addresses.start, len(mapping.addresses))
 
     def clear(self) -> None:
         self._mappings.clear()
+
+    def _watch(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if mapping := self._mapping_of(tensor):
+            _watched[storage] = mapping
+        elif storage in _watched and (file := _watched[storage].file):
+            # Other code has written to this mapping, so it will be read directly.
+            file.require_unchanged()
+
+    def _mapping_of(self, tensor: Tensor) -> Mapping | None:
+        return next((each for each in self._mappings if _lies_in(tensor, each.addresses)), None)
 
 
 def _lies_in(tensor: Tensor, addresses: range) -> bool:
     start = tensor.data_ptr()
     return tensor.is_cpu and start in addresses and start + tensor.nbytes <= addresses.stop
+
+
+def _memory_of(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data

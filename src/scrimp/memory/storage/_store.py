@@ -113,8 +113,7 @@ class Store:
         if extent := extent_of(tensor):
             extent.file.read(extent.offset, bytes_of(copy).data)
         else:
-            copy.copy_(tensor)
-            self.checkpoints.release()
+            self.checkpoints.copy(copy, tensor)
         return copy
 
     def _uploading(self, pinned: Tensor) -> Pending:

@@ -11,15 +11,18 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
-from scrimp.errors import InputError
+from scrimp.errors import InputError, ScrimpError
 from scrimp.memory._allocator import trim_heap, tune_allocator
 from scrimp.memory._devices import Device, get_device
+from scrimp.memory.storage._mappings import Mapping, whole_file_mappings
 from scrimp.memory.storage._scratch_file import ScratchFile, release_scratch_pages
 from scrimp.memory.storage._store import Store
 from scrimp.train_step._budget import Folder
 from scrimp.train_step.offloading._offloader import is_worth_offloading, offloadable
+from scrimp.utils._pytree import map_tensors
 
 _ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"  # a torch function mode covers only its own thread
+_JOINING = torch.stack, torch.cat  # by which transformers makes one weight of several
 
 
 def from_pretrained(cls: Any, name: Folder, *, offload: Folder | None = None, **kwargs: Any) -> Any:
@@ -47,13 +50,26 @@ def from_pretrained(cls: Any, name: Folder, *, offload: Folder | None = None, **
         raise InputError("scrimp does not unpickle a checkpoint. Leave out weights_only=False.")
     if offload is None:
         return cls.from_pretrained(name, **kwargs)
-    device, loader = _one_device(kwargs.pop("device_map", None)), _Loader(ScratchFile(offload))
+    device = _one_device(kwargs.pop("device_map", None))
+    loaded = load_in_slices(cls, name, ScratchFile(offload), **kwargs)
+    move_resident(loaded[0] if isinstance(loaded, tuple) else loaded, device.torch)
+    return loaded
+
+
+def load_in_slices(cls: Any, name: Folder, file: ScratchFile | None, **kwargs: Any) -> Any:
+    """Load on the host. Large weights that cannot stay mapped go to `file`, or else to memory."""
+    loader = _Loader(file)
     tune_allocator(torch.get_num_threads())  # or the heap would strand the slices
     hook = register_module_parameter_registration_hook(loader.keep)
-    with hook, _variable(_ONE_THREAD, "1"), loader:
-        loaded = cls.from_pretrained(name, **kwargs)
+    try:
+        with hook, _variable(_ONE_THREAD, "1"), loader:
+            loaded = cls.from_pretrained(name, **kwargs)
+    except Exception:
+        if loader.failure is None:
+            raise
+    if loader.failure:  # transformers hides an error in converting a weight behind one of its own
+        raise loader.failure
     release_scratch_pages()
-    move_resident(loaded[0] if isinstance(loaded, tuple) else loaded, device.torch)
     return loaded
 
 
@@ -68,14 +84,27 @@ def move_resident(model: nn.Module, where: torch.device) -> None:
 class _Loader(TorchFunctionMode):
     """A torch function mode that converts and compares large tensors a slice at a time."""
 
-    def __init__(self, file: ScratchFile) -> None:
+    def __init__(self, file: ScratchFile | None) -> None:
         super().__init__()
-        self._file, self._store = file, Store(get_device("cpu"), file)
+        self.failure: ScrimpError | None = None
+        self._file = file
+        self._store = Store(get_device("cpu"), file)
+        self._shards: list[Mapping] | None = None
         self._slots: list[tuple[nn.Module, str]] = []  # where the model's weights will go
         self._has_written = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, store = kwargs or {}, self._store
+        try:
+            return self._call(func, args, kwargs or {})
+        except ScrimpError as error:
+            self.failure = self.failure or error
+            raise
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        store = self._store
+        if func is torch.asarray and _is_for_bytes_of_storage(args, kwargs):
+            # safetensors makes each tensor like this, and torch would look at its first byte.
+            return torch.empty(0, dtype=torch.uint8, device="cpu").set_(args[0])
         if func is Tensor.to and len(args) == 1 and "dtype" in kwargs and args[0].is_cpu:
             tensor, dtype = args[0].detach(), kwargs["dtype"] or args[0].dtype
             if tensor.layout == torch.strided and not tensor.untyped_storage().resizable():
@@ -87,6 +116,9 @@ class _Loader(TorchFunctionMode):
                 torch.equal(store.on_host(first[part]), store.on_host(second[part]))
                 for part in parts or ()
             )
+        is_rearranging = func is Tensor.contiguous and not args[0].is_contiguous()
+        if func in _JOINING or is_rearranging:
+            args = map_tensors(args, self._read_if_mapped)
         return func(*args, **kwargs)
 
     def keep(self, module: nn.Module, name: str, weight: nn.Parameter) -> None:
@@ -96,24 +128,39 @@ class _Loader(TorchFunctionMode):
         elif weight.is_cpu and is_worth_offloading(weight):
             if not weight.untyped_storage().resizable():  # it may have come without `Tensor.to`
                 self._store.checkpoints.add([weight.data])
-            if not self._store.holds(weight.data):
+            if self._file and not self._store.holds(weight.data):
                 weight.data = self._written(weight.data, weight.dtype)
         self._store.checkpoints.release()
 
     def _loaded(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        if self._shards is None:
+            # All are open by now. One that is read last must not have changed meanwhile either.
+            self._shards = whole_file_mappings()
         self._store.checkpoints.add([tensor])
         if not is_worth_offloading(tensor):
             # Writing to a mapped page would keep the checkpoint's pages from being released.
-            return tensor.to(dtype, copy=True)
+            return self._store.on_host(tensor).to(dtype)
         return tensor if dtype == tensor.dtype else self._written(tensor, dtype)
 
+    def _read_if_mapped(self, tensor: Tensor) -> Tensor:
+        return self._store.on_host(tensor) if tensor in self._store.checkpoints else tensor
+
     def _written(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        if self._file is None:
+            return self._store.copy(torch.empty(tensor.shape, dtype=dtype, device="cpu"), tensor)
         if not self._has_written:
             weights = {getattr(module, name, None) for module, name in self._slots}
             self._file.require_space(sum(w.nbytes for w in weights if w is not None and w.is_meta))
             self._has_written = True
         trim_heap()
         return self._store.copy(self._file.empty(tensor.shape, dtype), tensor)
+
+
+def _is_for_bytes_of_storage(args: Any, kwargs: dict[str, Any]) -> bool:
+    if len(args) != 1 or not isinstance(args[0], torch.UntypedStorage):
+        return False
+    is_on_host = args[0].device.type == "cpu"
+    return is_on_host and {"device": "cpu"} | kwargs == {"device": "cpu", "dtype": torch.uint8}
 
 
 def _one_device(device_map: Any) -> Device:

@@ -20,9 +20,10 @@ from scrimp.memory._devices import is_out_of_memory
 from scrimp.memory.storage._scratch_file import ScratchFile
 from scrimp.train_step._passes import described
 from scrimp.train_step.offloading._offloader import is_worth_offloading
-from scrimp.train_step.saving._pretrained import from_pretrained
+from scrimp.train_step.saving._pretrained import load_in_slices
 from scrimp.translation.run._folder import RunFolder
 from scrimp.translation.run._pretrained import Pretrained
+from scrimp.utils._watched_file import WatchedFile
 
 ADAPTER = "default"  # PEFT's name for the only one
 
@@ -82,12 +83,11 @@ def loaded(model: Pretrained, scratch: Path | None) -> Any:
     """Load a model in fp32 on the host. Its large weights stay in their files if they can."""
     if (run := RunFolder(model.folder)).config.is_file():
         run.model_metadata()
-    model.weight_files()
-    with loading(model):
-        found, report = from_pretrained(
+    with _unchanged(model), loading(model):
+        found, report = load_in_slices(
             transformers.AutoModelForSeq2SeqLM,
             model.folder,
-            offload=scratch,
+            ScratchFile(scratch) if scratch else None,
             config=config_of(model.config, model),
             # The folder's own may name remote code.
             generation_config=transformers.GenerationConfig(),  # type: ignore[no-untyped-call]
@@ -135,6 +135,19 @@ def add_lora(model: Any, rank: int, seed: int) -> None:
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
         peft.inject_adapter_in_model(config, model, ADAPTER)
+
+
+@contextmanager
+def _unchanged(model: Pretrained) -> Iterator[None]:
+    """Raise `ScrimpError` if a file of weights changes in the block, whatever else that causes."""
+    paths = model.weight_files()
+    with loading(model):
+        files = [WatchedFile(path) for path in paths]
+    try:
+        yield
+    finally:
+        for file in files:
+            file.require_unchanged()
 
 
 def _zeros(like: Tensor) -> Tensor:
