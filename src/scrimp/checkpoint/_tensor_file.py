@@ -19,6 +19,7 @@ from safetensors import SafetensorError, safe_open
 
 from scrimp.errors import InputError
 from scrimp.utils._files import file_crc32, replacing
+from scrimp.utils._watched_file import WatchedFile
 
 Layout = Mapping[str, tuple[str, tuple[int, ...]]]  # each tensor's element type and shape
 
@@ -90,9 +91,13 @@ class TensorReader:
     """
 
     def __init__(self, path: Path, wanted: Layout, way_out: str, *, whole: bool) -> None:
-        with safe_open(path, "np") as file:
-            stored = {name: file.get_slice(name) for name in file.offset_keys()}
-            found = {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in stored.items()}
+        try:
+            self._file = WatchedFile(path)
+            with safe_open(path, "np") as file:
+                stored = {name: file.get_slice(name) for name in file.offset_keys()}
+                found = {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in stored.items()}
+        except SafetensorError as error:  # it has changed since it was verified
+            raise DamagedFile(path, error) from error
         foreign = [name for name, (dtype, _) in found.items() if dtype not in _ITEM_BYTES]
         for name in (*wanted, *(found if whole else foreign)):
             if found.get(name) != wanted.get(name):
@@ -102,22 +107,18 @@ class TensorReader:
                 )
         # The format has no gaps: the data are the file's last bytes, in the order of the offsets.
         spans = _spans(found)
-        base = path.stat().st_size - max(end for _, end in spans.values())
-        self._path = path
+        base = self._file.size - max(end for _, end in spans.values())
         self._unread = deque((base + spans[name][0], base + spans[name][1]) for name in wanted)
 
     def fill(self, buffer: NDArray[np.uint8]) -> None:
         """Fill `buffer` with the next bytes of the stream."""
-        with self._path.open("rb") as file:
-            while len(buffer):
-                start, end = self._unread.popleft()
-                count = min(len(buffer), end - start)
-                file.seek(start)
-                if file.readinto(buffer[:count].data) != count:
-                    raise DamagedFile(self._path, "it was truncated while in use")
-                if start + count < end:
-                    self._unread.appendleft((start + count, end))
-                buffer = buffer[count:]
+        while len(buffer):
+            start, end = self._unread.popleft()
+            count = min(len(buffer), end - start)
+            self._file.read(start, buffer[:count].data)
+            if start + count < end:
+                self._unread.appendleft((start + count, end))
+            buffer = buffer[count:]
 
 
 def _spans(layout: Layout) -> dict[str, tuple[int, int]]:
