@@ -19,6 +19,7 @@ from scrimp.memory.storage._scratch_file import ScratchFile, release_scratch_pag
 from scrimp.memory.storage._store import Store
 from scrimp.train_step._budget import Folder
 from scrimp.train_step.offloading._offloader import is_worth_offloading, offloadable
+from scrimp.utils._hub import plain_downloads
 from scrimp.utils._pytree import map_tensors
 
 _ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"  # a torch function mode covers only its own thread
@@ -48,10 +49,11 @@ def from_pretrained(cls: Any, name: Folder, *, offload: Folder | None = None, **
     """
     if not kwargs.get("weights_only", True):
         raise InputError("scrimp does not unpickle a checkpoint. Leave out weights_only=False.")
-    if offload is None:
-        return cls.from_pretrained(name, **kwargs)
-    device = _one_device(kwargs.pop("device_map", None))
-    loaded = load_in_slices(cls, name, ScratchFile(offload), **kwargs)
+    with plain_downloads():
+        if offload is None:
+            return cls.from_pretrained(name, **kwargs)
+        device = _one_device(kwargs.pop("device_map", None))
+        loaded = load_in_slices(cls, name, ScratchFile(offload), **kwargs)
     move_resident(loaded[0] if isinstance(loaded, tuple) else loaded, device.torch)
     return loaded
 

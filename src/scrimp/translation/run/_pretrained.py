@@ -1,5 +1,6 @@
 """Finding a pretrained model's files, in a folder or on the hub. This does not import torch."""
 
+import errno
 import json
 import os
 import re
@@ -8,23 +9,27 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from scrimp.errors import InputError
+from scrimp.errors import InputError, ScrimpError
 from scrimp.memory._sizes import MIB
+from scrimp.utils._faults import system_fault
+from scrimp.utils._hub import plain_downloads
 
 VOCABULARY_FILES = "tokenizer.json", "vocab.json", "spiece.model", "sentencepiece.bpe.model"
 PREFIX_KEY = "scrimp_prefix"  # in the config.json of an export
-# All that a model needs besides its weights. None of them holds code.
 MARK = "scrimp_direction"  # in the config.json of an export
+# All that a model needs besides its weights. None of them holds code.
 SMALL_FILES = (
     *("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "target_vocab.json", "merges.txt", "source.spm", "target.spm"),
     *VOCABULARY_FILES,
 )
-_WEIGHT_FILES = ("model.safetensors", "model-*.safetensors"), ("pytorch_model.bin", "pytorch_*.bin")
+_WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"  # in the order that transformers tries
 _TOKENS = {"marian": "unigram", "m2m_100": "bpe", "mbart": "unigram", "bart": "bpe"}
 _TOKENS |= {"t5": "unigram", "mt5": "unigram"}
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _LARGEST_FILE = 128 * MIB
+
+Files = dict[str, bytes]  # the small files, by name
 
 
 @dataclass(frozen=True)
@@ -87,29 +92,43 @@ class Pretrained:
     def dropout_key(self) -> str:
         return "dropout_rate" if self.is_t5 else "dropout"
 
-    def files(self) -> dict[str, bytes]:
+    def files(self) -> Files:
         paths = (self.folder / name for name in SMALL_FILES)
         return {path.name: _read(path) for path in paths if path.is_file()}
 
-    def run_files(self) -> dict[str, bytes]:
+    def run_files(self) -> Files:
         """Return the small files as a run keeps them, beside weights in fp32."""
         dropped = "torch_dtype", MARK, PREFIX_KEY
         config = {key: value for key, value in self.config.items() if key not in dropped}
-        text = json.dumps(config | {"dtype": "float32"}, ensure_ascii=False, indent=2)
-        return self.files() | {"config.json": text.encode()}
+        return self.files() | {"config.json": as_json(config | {"dtype": "float32"})}
 
     def weight_files(self) -> list[Path]:
         """Return the files of weights, and download them first if they are on the hub."""
-        for whole, shards in _WEIGHT_FILES:
-            index = f"{whole}.index.json"
-            for wanted in [whole], [index, shards]:
-                if self.hub_name and not (self.folder / whole).exists():
-                    _downloaded(self.hub_name, wanted, revision=self.folder.name)
-            if (self.folder / whole).is_file():
+        for whole in _WEIGHT_FILES:
+            if self._fetch([whole]):
                 return [self.folder / whole]
-            if (self.folder / index).is_file():
-                return sorted(self.folder.glob(shards))
+            if self._fetch([index := f"{whole}.index.json"]):
+                return self._shards(self.folder / index)
         raise InputError(f"{self} has no model.safetensors or pytorch_model.bin. Restore one.")
+
+    def _shards(self, index: Path) -> list[Path]:
+        """Return the files that transformers will read. The folder may have older ones too."""
+        places = read_json(index).get("weight_map")
+        names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+        if not names or any(Path(name).name != name for name in names):
+            raise InputError(f"{index} does not list files of its own folder. Restore it.")
+        shards = [self.folder / name for name in names]
+        if not self._fetch(names):
+            missing = next(shard for shard in shards if not shard.is_file())
+            raise InputError(f"{missing} is missing, and {index.name} lists it. Restore it.")
+        return shards
+
+    def _fetch(self, names: list[str]) -> bool:
+        """Download those of these files that are not here yet. Return whether all are here now."""
+        missing = [name for name in names if not (self.folder / name).is_file()]
+        if missing and self.hub_name:
+            _downloaded(self.hub_name, missing, revision=self.folder.name)
+        return all((self.folder / name).is_file() for name in missing)
 
     def _check(self) -> None:
         if (kind := self.config.get("model_type")) not in list(_TOKENS):
@@ -145,6 +164,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return found
 
 
+def as_json(value: Any, indent: int | None = 2) -> bytes:
+    return json.dumps(value, ensure_ascii=False, indent=indent).encode()
+
+
 def _read(path: Path) -> bytes:
     try:
         if path.stat().st_size > _LARGEST_FILE:
@@ -155,9 +178,7 @@ def _read(path: Path) -> bytes:
 
 
 def _downloaded(name: str, patterns: Any, revision: str | None = None) -> Path:
-    # The hub's faster client buffers gigabytes. This is read when the library is first imported.
-    os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
     from tqdm import tqdm
 
     class Silent(tqdm):  # type: ignore[misc]
@@ -166,12 +187,17 @@ def _downloaded(name: str, patterns: Any, revision: str | None = None) -> Path:
 
     bars = None if revision else Silent  # only weights take long
     try:
-        return Path(
-            snapshot_download(
+        with plain_downloads():
+            folder = snapshot_download(
                 name, revision=revision, allow_patterns=list(patterns), tqdm_class=bars
             )
-        )
+        return Path(folder)
     except Exception as error:  # it has errors of many kinds, and those of its HTTP client
+        if fault := system_fault(error, errno.EACCES, errno.EPERM):
+            raise ScrimpError(
+                f"Could not write {name} to {constants.HF_HUB_CACHE}: {fault.strerror}. Check the "
+                "free space and permissions there, or set HF_HOME to another folder."
+            ) from error
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
         if revision:
             raise InputError(f"Could not download {name} ({reason}). Try again.") from error
