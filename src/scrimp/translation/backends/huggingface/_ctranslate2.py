@@ -33,9 +33,8 @@ from scrimp.translation.backends.huggingface._model import (
 )
 from scrimp.translation.backends.huggingface._saved_model import SavedModel
 from scrimp.translation.backends.huggingface._weight_check import WeightFiles
-from scrimp.translation.backends.huggingface.tokenizing._extending import as_json
-from scrimp.translation.backends.huggingface.tokenizing._tokenizer import Files, PretrainedTokenizer
-from scrimp.translation.run._pretrained import MARK
+from scrimp.translation.backends.huggingface.tokenizing._tokenizer import PretrainedTokenizer
+from scrimp.translation.run._pretrained import MARK, Files, as_json
 
 Array = NDArray[Any]
 _TOKEN_BYTES = 300  # of the lists of subwords, and of their JSON

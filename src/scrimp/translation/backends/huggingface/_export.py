@@ -16,12 +16,11 @@ from scrimp.translation.backends.huggingface._ctranslate2 import export_ctransla
 from scrimp.translation.backends.huggingface._model import skeleton
 from scrimp.translation.backends.huggingface._saved_model import SavedModel
 from scrimp.translation.backends.huggingface._weight_check import WeightFiles
-from scrimp.translation.backends.huggingface.tokenizing._extending import as_json
 from scrimp.translation.backends.huggingface.tokenizing._languages import M2M100, bare
-from scrimp.translation.backends.huggingface.tokenizing._tokenizer import Files, PretrainedTokenizer
+from scrimp.translation.backends.huggingface.tokenizing._tokenizer import PretrainedTokenizer
 from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.run._folder import RunFolder
-from scrimp.translation.run._pretrained import MARK, PREFIX_KEY, SMALL_FILES
+from scrimp.translation.run._pretrained import MARK, PREFIX_KEY, SMALL_FILES, Files, as_json
 
 # transformers would add an adapter that it finds beside the weights.
 _FILES = (*SMALL_FILES, *WEIGHT_FILES, *CTRANSLATE2_FILES, "adapter_config.json")
