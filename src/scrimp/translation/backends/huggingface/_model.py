@@ -21,8 +21,10 @@ from scrimp.memory.storage._scratch_file import ScratchFile
 from scrimp.train_step._passes import described
 from scrimp.train_step.offloading._offloader import is_worth_offloading
 from scrimp.train_step.saving._pretrained import load_in_slices
+from scrimp.translation.backends.huggingface._ties import Contents, tie
 from scrimp.translation.run._folder import RunFolder
 from scrimp.translation.run._pretrained import Pretrained
+from scrimp.utils._faults import system_fault
 from scrimp.utils._watched_file import WatchedFile
 
 ADAPTER = "default"  # PEFT's name for the only one
@@ -41,6 +43,11 @@ def loading(name: object) -> Iterator[None]:
     except Exception as error:  # of many kinds, from several libraries
         if isinstance(error, ScrimpError) or is_out_of_memory(error):
             raise
+        if fault := system_fault(error):
+            raise ScrimpError(
+                f"The system failed while {name} was loading ({fault}). Check the disks and their "
+                "free space, then run the same command again."
+            ) from error
         raise InputError(f"Cannot load {name} ({described(error)}). Restore its files.") from error
     finally:
         logging.set_verbosity(level)
@@ -83,12 +90,17 @@ def loaded(model: Pretrained, scratch: Path | None) -> Any:
     """Load a model in fp32 on the host. Its large weights stay in their files if they can."""
     if (run := RunFolder(model.folder)).config.is_file():
         run.model_metadata()
-    with _unchanged(model), loading(model):
+    files = model.weight_files()
+    config = config_of(model.config, model)
+    # Otherwise transformers would fill a whole table with noise for each name that the files lack.
+    config.tie_word_embeddings = True
+    with _unchanged(model, files), loading(model):
+        contents = Contents.of(files)
         found, report = load_in_slices(
             transformers.AutoModelForSeq2SeqLM,
             model.folder,
             ScratchFile(scratch) if scratch else None,
-            config=config_of(model.config, model),
+            config=config,
             # The folder's own may name remote code.
             generation_config=transformers.GenerationConfig(),  # type: ignore[no-untyped-call]
             dtype=torch.float32,
@@ -99,6 +111,7 @@ def loaded(model: Pretrained, scratch: Path | None) -> Any:
         raise InputError(
             f"{model} lacks {len(missing)} of its weights, such as {missing[0]}. Restore its files."
         )
+    tie(found, model, contents)
     return found.eval()
 
 
@@ -138,9 +151,8 @@ def add_lora(model: Any, rank: int, seed: int) -> None:
 
 
 @contextmanager
-def _unchanged(model: Pretrained) -> Iterator[None]:
+def _unchanged(model: Pretrained, paths: list[Path]) -> Iterator[None]:
     """Raise `ScrimpError` if a file of weights changes in the block, whatever else that causes."""
-    paths = model.weight_files()
     with loading(model):
         files = [WatchedFile(path) for path in paths]
     try:

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from scrimp.distributed._group import Ranks
 from scrimp.distributed._launch import launch, rank_budget
-from scrimp.errors import InputError, ScrimpError
+from scrimp.errors import ScrimpError
 from scrimp.memory._devices import Device
 from scrimp.memory._host import peak_resident_bytes
 from scrimp.memory._sizes import KIB, MIB, budget_too_small, format_size, where_it_goes
@@ -38,7 +38,8 @@ from scrimp.translation.backends.huggingface._model import (
     whole_load_bytes,
 )
 from scrimp.translation.backends.huggingface._starting import Start
-from scrimp.translation.backends.huggingface._tensors import copy_weights, is_adapter, plain_name
+from scrimp.translation.backends.huggingface._tensors import copy_weights, is_adapter
+from scrimp.translation.backends.huggingface._ties import HEAD, is_head_tied
 from scrimp.translation.backends.huggingface._trainer import Allowance, PretrainedTrainer
 from scrimp.translation.backends.huggingface.tokenizing._tokenizer import (
     PretrainedTokenizer,
@@ -153,11 +154,6 @@ class PretrainedPlanner:
             model, Store(device, ScratchFile(self._scratch) if self._scratch else None)
         )
         with ranks.together():
-            if source and not ties_of(source).items() <= _plain_ties(model).items():
-                raise InputError(
-                    f"{start.name} ties its embeddings in a way that its config does not. "
-                    "Correct the config."
-                )
             self._allocate(offloader, plan.parts["weights"] - plan.footprint.small["weights"])
         if not resuming:
             copy_weights(model, offloader.store, source, ranks)
@@ -187,12 +183,8 @@ class PretrainedPlanner:
 
     def _planned(self, run: ResolvedRun) -> _Plan:
         config, start, device, inputs = run.config, self._start, self._device, self._inputs
-        # Only the weights can tell for sure whether T5's head is its own.
-        flags = (
-            start.config.get(key, True) for key in ("tie_word_embeddings", "scale_decoder_outputs")
-        )
-        is_tied = all(flags) and start.config["model_type"] != "mt5"
-        model = self._skeleton(run, [] if is_tied else ["lm_head.weight"])
+        # Where only the weights can tell, the plan leaves room for a head of its own.
+        model = self._skeleton(run, [] if is_head_tied(start.config) else [HEAD])
         limits = limits_of(model.config, config.max_len, config.prefix)
         footprint = measured(model, run, limits, device, self._precision)
         device.release_cached()
@@ -301,7 +293,3 @@ class PretrainedPlanner:
             with suppress(OSError, SafetensorError), safe_open(path, "np") as file:
                 return [name.removeprefix("weights/") for name in file.offset_keys()]
         return []
-
-
-def _plain_ties(model: Any) -> dict[str, str]:
-    return {plain_name(name): plain_name(first) for name, first in ties_of(model).items()}

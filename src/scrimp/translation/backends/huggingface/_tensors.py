@@ -82,9 +82,10 @@ def fill_with_zeros(tensor: Tensor, store: Store) -> Tensor:
 
 def copy_weights(model: nn.Module, store: Store, source: nn.Module | None, ranks: Ranks) -> None:
     """Copy rank 0's `source` into every rank's model. Rows that it lacks become zeros."""
-    theirs = (
-        {name: t.detach().reshape(-1) for name, t in all_tensors(source).items()} if source else {}
-    )
+    theirs: dict[str, Tensor] = {}
+    if source:  # under every name, as a config may keep apart what its files hold once
+        named = chain(source.named_parameters(remove_duplicate=False), source.named_buffers())
+        theirs = {name: tensor.detach().reshape(-1) for name, tensor in named}
     reader = Store(get_device("cpu"), None)
     with reader.checkpoints.including(theirs.values()):
         for name, tensor in all_tensors(model).items():
