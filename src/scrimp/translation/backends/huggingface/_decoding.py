@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from scrimp.memory._devices import Device, upload
@@ -22,6 +22,7 @@ from scrimp.ops._matrix import Matrix
 from scrimp.text._tokenizer import Ids
 from scrimp.train_step.offloading._stream import Stream
 from scrimp.train_step.probing._pressure import GrowthCheck
+from scrimp.translation.backends._exporting import NEVER
 from scrimp.translation.backends.huggingface._layers import Attention, FeedForward, Module, Network
 
 GROWTH = 8 * MIB  # of freed tensors that the allocator may keep
@@ -78,6 +79,8 @@ class Decoding:
     As in scrimp's own Transformer, the cache is never reordered: each hypothesis attends to its
     ancestors through a mask. Most translations end long before their limit, so the cache has only
     the room that is left, and takes over that of finished sentences when it is full.
+
+    The tokens that are `left_out` of the softmax leave their probability to the others.
     """
 
     def __init__(
@@ -89,6 +92,7 @@ class Decoding:
         room: int,
         device: Device,
         stream: Stream | None,
+        left_out: ArrayLike,
     ) -> None:
         self._network, self._decoder, self._stream = network, network.decoder, stream
         self._shape = shape = SearchShape(len(sources), max(map(len, sources)), beam)
@@ -97,6 +101,7 @@ class Decoding:
         self._empty = partial(torch.empty, dtype=torch.float32, device=where)
         self._source_caches = [self._cache(shape.source) for _ in self._decoder.layers]
         ids, mask = upload([padded(sources, network.pad), attention_mask(sources)], where)
+        (self._left_out,) = upload([np.asarray(left_out, np.int64)], where)
         self._source_bias = mask.float().log_()[:, None, None]
         for span in spans(len(sources), max(1, self._room // shape.encoding_bytes(network))):
             self._encode(ids[span], mask[span], span)
@@ -228,6 +233,8 @@ class Decoding:
             torch.mm(x, head.T, out=logits)
         if network.head_bias is not None:
             logits += network.head_bias
+        # It is finite, so that differences between the scores of such a token are numbers too.
+        logits.index_fill_(1, self._left_out, NEVER)
         return torch.log_softmax(logits, 1, out=logits)
 
 

@@ -5,6 +5,9 @@ from contextlib import suppress
 from scrimp.errors import InputError
 from scrimp.memory._host import peak_resident_bytes
 from scrimp.text._sources import UNNAMED, Direction
+from scrimp.translation.backends.huggingface._generation import Generation
+from scrimp.translation.backends.huggingface._model import loading
+from scrimp.translation.backends.huggingface.tokenizing._correcting import corrected
 from scrimp.translation.backends.huggingface.tokenizing._languages import (
     bare,
     is_language,
@@ -24,9 +27,17 @@ class SavedModel:
         self.source, self.is_run = Pretrained.find(folder.path), folder.config.is_file()
         prefix = self.source.prefix if run.config.prefix is None else run.config.prefix
         before = peak_resident_bytes()
-        self.tokenizer = PretrainedTokenizer(self.source.files(), str(self.source), prefix)
+        name = str(self.source)
+        trained = trained_directions(self.source)
+        files = self.source.files()
+        if not trained:  # or else the tokenizer has to stay the one of its training
+            files = corrected(files, name)
+        with loading(name):
+            files = Generation(files).files()
+        self.tokenizer = PretrainedTokenizer(files, name, prefix, trained)
+        self.tokenizer.keep_codes_for_export()
         self.tokenizer_peak = peak if (peak := peak_resident_bytes()) > before else 0
-        self.directions = run.objectives.directions if self.is_run else [self._stated_direction()]
+        self.directions = trained or [self._stated_direction()]
 
     def direction(
         self, source: str | None, target: str | None, names: tuple[str, str]
@@ -65,9 +76,6 @@ class SavedModel:
 
     def _stated_direction(self) -> Direction:
         """Return the direction in the model's files. A multilingual one's may be a mere default."""
-        match self.source.config.get(MARK):
-            case [str(source), str(target)]:
-                return source, target
         theirs = self.tokenizer.theirs
         if self.tokenizer.tags_sources and getattr(theirs, "tgt_lang", None):
             with suppress(InputError):
@@ -75,6 +83,17 @@ class SavedModel:
                     self.tokenizer.code(theirs.tgt_lang)
                 )
         return marian_direction(self.tokenizer)
+
+
+def trained_directions(model: Pretrained) -> list[Direction]:
+    """Return the directions of a run or an export. Any other model has none."""
+    folder = RunFolder(model.folder)
+    if folder.config.is_file():
+        return folder.read_run().objectives.directions
+    match model.config.get(MARK):
+        case [str(source), str(target)]:
+            return [(source, target)]
+    return []
 
 
 def marian_direction(tokenizer: PretrainedTokenizer) -> Direction:

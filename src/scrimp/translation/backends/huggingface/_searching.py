@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -35,6 +35,16 @@ _Found = TypeVar("_Found")
 _USUAL_SHARE = 0.4  # of its limit, within which nearly every translation ends
 _USUAL_TOKENS = 32
 _STREAMED_SLICES = 4  # that are held at once
+
+
+class _Job(NamedTuple):
+    """The sentences to search or to score."""
+
+    sources: list[Ids]
+    direction: Direction
+    limits: list[int]  # of steps
+    beam: int
+    banned: ArrayLike
 
 
 def least_room(
@@ -76,9 +86,8 @@ def search(
             decoder, arena, limits[span], settings, prompt, end, banned, may_be_empty=is_greedy
         )
 
-    return _in_batches(
-        offloader, room, tokenizer, sources, direction, limits, settings.beam, _USUAL_SHARE, work
-    )
+    job = _Job(sources, direction, limits, settings.beam, banned)
+    return _in_batches(offloader, room, tokenizer, job, _USUAL_SHARE, work)
 
 
 def score(
@@ -94,23 +103,22 @@ def score(
     def work(decoder: Decoding, arena: Arena, span: slice) -> list[NDArray[np.float32]]:
         return token_scores(decoder, arena, targets[span], tokenizer.prompt(direction))
 
-    return _in_batches(
-        offloader, room, tokenizer, sources, direction, list(map(len, targets)), 1, 1, work
-    )
+    lengths = list(map(len, targets))
+    job = _Job(sources, direction, lengths, beam=1, banned=tokenizer.banned_ids())
+    return _in_batches(offloader, room, tokenizer, job, 1, work)
 
 
 def _in_batches(
     offloader: Offloader,
     room: int,
     tokenizer: PretrainedTokenizer,
-    sources: list[Ids],
-    direction: Direction,
-    limits: list[int],
-    beam: int,
+    job: _Job,
     share: float,
     work: Callable[[Decoding, Arena, slice], list[_Found]],
 ) -> list[_Found]:
     """Do `work` on batches that fit if each sentence takes this `share` of its limit."""
+    sources, direction, limits, beam, banned = job
+    left_out: ArrayLike = banned if tokenizer.generation.renormalizes else []
     device, network = offloader.store.device, Network.of(offloader.module)
     prompt, tag = tokenizer.prompt(direction), np.array(tokenizer.source_tag(direction), np.int32)
     sources = [np.concatenate([tag, source]) for source in sources]
@@ -132,7 +140,7 @@ def _in_batches(
     def run(span: slice) -> list[_Found]:
         steps = len(prompt) - 1 + max(limits[span])
         with StreamedCalls(stream) if stream else nullcontext():
-            decoder = Decoding(network, sources[span], beam, steps, room, device, stream)
+            decoder = Decoding(network, sources[span], beam, steps, room, device, stream, left_out)
             return work(decoder, arena, span)
 
     while len(found) < len(sources):

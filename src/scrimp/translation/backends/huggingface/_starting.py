@@ -9,24 +9,30 @@ from scrimp.errors import InputError
 from scrimp.memory._allocator import trim_heap
 from scrimp.memory.storage._store import Store
 from scrimp.text._parallel import listed
-from scrimp.text._sources import UNNAMED
+from scrimp.text._sources import UNNAMED, Direction
+from scrimp.translation.backends.huggingface._generation import Generation
 from scrimp.translation.backends.huggingface._layers import Network
 from scrimp.translation.backends.huggingface._model import loading
-from scrimp.translation.backends.huggingface._saved_model import marian_direction
+from scrimp.translation.backends.huggingface._saved_model import (
+    marian_direction,
+    trained_directions,
+)
 from scrimp.translation.backends.huggingface._tensors import start_rows
+from scrimp.translation.backends.huggingface.tokenizing._correcting import corrected
 from scrimp.translation.backends.huggingface.tokenizing._extending import (
     Extension,
-    as_json,
     extended,
 )
 from scrimp.translation.backends.huggingface.tokenizing._languages import (
     is_language,
     is_same_language,
 )
-from scrimp.translation.backends.huggingface.tokenizing._tokenizer import (
-    Files,
-    PretrainedTokenizer,
+from scrimp.translation.backends.huggingface.tokenizing._loading import (
     has_vocabulary,
+    require_subwords,
+)
+from scrimp.translation.backends.huggingface.tokenizing._tokenizer import (
+    PretrainedTokenizer,
 )
 from scrimp.translation.config._resolve import ResolvedRun
 from scrimp.translation.run._pretrained import Pretrained
@@ -39,31 +45,36 @@ class Start:
     """The small files that a run starts from. `reads_text` says whether its text is at hand."""
 
     def __init__(self, run: ResolvedRun, ranks: Ranks, *, resuming: bool, reads_text: bool) -> None:
-        config, self._run, self._ranks = run.config, run, ranks
+        config = run.config
+        self._run = run
+        self.name = str(config.init)
         self.source: Pretrained | None = None
-        self.name, extension, tokenizer = str(config.init), Extension({}, {}, {}), None
+        extension = Extension({}, {}, {})
+        trained: list[Direction] = []
         with ranks.together():
             if ranks.is_rank_zero:
                 self.source = Pretrained.find((config.out if resuming else config.init) or "")
-                extension = Extension(self.source.run_files(), {}, {})
-                if not resuming:
-                    with loading(self.name):
-                        _ban_forced_token(extension.files)
-                if config.add_language and reads_text and not resuming:
-                    old = PretrainedTokenizer(extension.files, self.name)
-                    extension = extended(old, config.add_language, run.objectives)
-                    del old
-                    trim_heap()
+                trained = trained_directions(self.source)
+                if resuming:
+                    extension = Extension(self.source.run_files(), {}, {})
+                else:
+                    extension = self._from_parent(self.source, reads_text=reads_text)
+        trained = ranks.broadcast(trained)
         names, *added = ranks.broadcast([list(extension.files), *extension[1:]])
         files = {name: ranks.broadcast_bytes(extension.files.get(name, b"")) for name in names}
-        self._extension, self.config = Extension(files, *added), json.loads(files["config.json"])
+        self._extension = Extension(files, *added)
+        self.config = json.loads(files["config.json"])
+
+        self.tokenizer: PretrainedTokenizer | None = None
         with ranks.together():
             if reads_text or has_vocabulary(files):  # a plan needs only the config
-                tokenizer = PretrainedTokenizer(files, self.name, config.prefix)
-                self._extension.check(tokenizer)
-            if tokenizer and reads_text and ranks.is_rank_zero:
-                _check_languages(run, tokenizer)
-        self.tokenizer = tokenizer
+                self.tokenizer = PretrainedTokenizer(files, self.name, config.prefix, trained)
+                self._extension.check(self.tokenizer)
+            if self.tokenizer and reads_text:
+                if ranks.is_rank_zero:
+                    _check_languages(run, self.tokenizer)
+                if not resuming:
+                    self.tokenizer.keep_codes_for_run(run.objectives.directions)
 
     def start_new_rows(self, model: Any, store: Store) -> None:
         """Start a new code like the model's own codes, and a character like any token."""
@@ -91,20 +102,19 @@ class Start:
                 table, store, [new[token] for token in new if token in codes], like, seed + 1
             )
 
-
-def _ban_forced_token(files: Files) -> None:
-    """Let BART write `<s>` only where it is forced to.
-
-    Every target starts with it, and the real models hardly tell their first two positions apart.
-    After a few updates they would write nothing else.
-    """
-    name = "generation_config.json" if "generation_config.json" in files else "config.json"
-    if json.loads(files["config.json"]).get("model_type") != "bart":
-        return
-    settings = json.loads(files[name])
-    forced, banned = settings.get("forced_bos_token_id"), settings.get("bad_words_ids") or []
-    if forced is not None and [forced] not in banned:
-        files[name] = as_json(settings | {"bad_words_ids": [*banned, [forced]]})
+    def _from_parent(self, parent: Pretrained, *, reads_text: bool) -> Extension:
+        files = parent.run_files()
+        require_subwords(files, self.name)
+        with loading(self.name):
+            generation = Generation(corrected(files, self.name))
+            generation.prepare_for_training()
+            files = generation.files()
+        added = self._run.config.add_language
+        if not added or not reads_text:
+            return Extension(files, {}, {})
+        extension = extended(PretrainedTokenizer(files, self.name), added, self._run.objectives)
+        trim_heap()  # of that tokenizer, before the next is loaded
+        return extension
 
 
 def _check_languages(run: ResolvedRun, tokenizer: PretrainedTokenizer) -> None:

@@ -16,9 +16,9 @@ from scrimp.translation.backends.huggingface.tokenizing._languages import (
     is_same_language,
     matching,
 )
-from scrimp.translation.backends.huggingface.tokenizing._tokenizer import Files, PretrainedTokenizer
+from scrimp.translation.backends.huggingface.tokenizing._tokenizer import PretrainedTokenizer
 from scrimp.translation.config._objectives import Objectives
-from scrimp.translation.run._pretrained import require_package
+from scrimp.translation.run._pretrained import Files, as_json, require_package
 
 _log = logging.getLogger("scrimp")
 _FLAGS = "lstrip", "rstrip", "single_word", "normalized"
@@ -69,10 +69,6 @@ def extended(tokenizer: PretrainedTokenizer, names: str, objectives: Objectives)
     characters = len({*source, *target} - {*codes})
     _log.info(f"The vocabulary gains {', '.join([*codes, f'{characters:,} characters'])}.")
     return Extension(files, source, target)
-
-
-def as_json(value: Any, indent: int | None = 2) -> bytes:
-    return json.dumps(value, ensure_ascii=False, indent=indent).encode()
 
 
 def _new_code(tokenizer: PretrainedTokenizer, name: str, languages: set[str]) -> list[str]:

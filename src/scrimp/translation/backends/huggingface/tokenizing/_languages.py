@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -12,6 +12,9 @@ from scrimp.errors import InputError
 from scrimp.text.tabular._languages import CODES
 
 _MOST_SHOWN = 8
+# OPUS has these from OpenSubtitles, and no standard does.
+_OPUS_CODES = {"pob": "pt-BR", "zhs": "zh-Hans", "zht": "zh-Hant"}
+_SAME_SCRIPTS = {"Kore": "Hang"}  # Korean's usual script is Hangul with a few Han characters
 
 
 class CodeForm(NamedTuple):
@@ -38,19 +41,41 @@ def bare(code: str) -> str:
 
 def matching(name: str, codes: Collection[str]) -> list[str]:
     """Return the codes that `name` may stand for."""
-    if exact := [code for code in codes if _folded(code) == _folded(name)]:
-        return exact
-    if (wanted := _parsed(name)) is None:
+    if spelled := spelled_as(name, codes):
+        return spelled
+    wanted = _parsed(name)
+    if wanted is None:
         return []
-    known = {code: language for code in codes if (language := _parsed(code))}
-    found = {code: each for code, each in known.items() if _macro(each) == _macro(wanted)}
-    if wanted.script or (wanted.territory and len(found) > 1):
+    found = same_languages(wanted, {code: _parsed(code) for code in codes})
+
+    def prefer(part: str, value: str | None) -> None:
+        fitting = {code: each for code, each in found.items() if getattr(each, part) == value}
+        if fitting:
+            found.clear()
+            found.update(fitting)
+
+    if wanted.script or wanted.territory:  # a territory implies a script, as in zh-TW
+        has_several_scripts = len({_script(each) for each in found.values()}) > 1
+        found = {code: each for code, each in found.items() if _script(each) == _script(wanted)}
+        if wanted.territory:
+            prefer("territory", wanted.territory)
+        # A code that leaves its script open was trained on a mixture, as cmn is beside cmn_Hans.
         script = wanted.maximize().script
-        found = {code: each for code, each in found.items() if each.maximize().script == script}
-    preferences = [("territory", wanted.territory), ("territory", None)]
-    for part, value in [*preferences, ("language", wanted.language), ("script", wanted.script)]:
-        found = {c: each for c, each in found.items() if getattr(each, part) == value} or found
+        prefer("script", script)
+        if has_several_scripts:  # zh_CN names a script too
+            prefer("territory", Language.make(wanted.language, script=script).maximize().territory)
+    prefer("territory", None)
+    prefer("language", wanted.language)
+    prefer("script", wanted.script)
     return list(found)
+
+
+def spelled_as(name: str, codes: Collection[str]) -> list[str]:
+    """Return the codes that are `name`, in any case and with either kind of dash."""
+    found = [code for code in codes if folded(code) == folded(name)]
+    # Some OPUS-MT models have both pt_br and pt_BR.
+    same_case = [code for code in found if bare(code) == bare(name).replace("-", "_")]
+    return same_case or found
 
 
 def code_for(name: str, codes: Collection[str]) -> str:
@@ -59,10 +84,10 @@ def code_for(name: str, codes: Collection[str]) -> str:
         return found[0]
     if found:
         raise InputError(f"The language {name!r} may be {_listed(found)}. Name one of those.")
-    by_spelling = {_folded(code): code for code in codes}
+    by_spelling = {folded(code): code for code in codes}
     near = matching(re.split("[-_]", bare(name))[0], codes)
     near += (
-        by_spelling[each] for each in difflib.get_close_matches(_folded(name), by_spelling, 5, 0.4)
+        by_spelling[each] for each in difflib.get_close_matches(folded(name), by_spelling, 5, 0.4)
     )
     raise InputError(
         f"The model has no language {name!r}. The nearest are {_listed(near or list(codes))}. Name "
@@ -71,7 +96,14 @@ def code_for(name: str, codes: Collection[str]) -> str:
 
 
 def is_same_language(first: str, second: str) -> bool:
-    return bool(matching(first, [second]))
+    if matching(first, [second]):
+        return True
+    # A model without codes that is said to read zh reads zh-TW, as far as anything tells.
+    ours = _parsed(first)
+    theirs = _parsed(second)
+    if ours is None or theirs is None or ours.script or theirs.script or theirs.territory:
+        return False
+    return _macro(ours) == _macro(theirs)
 
 
 def is_language(name: str) -> bool:
@@ -80,17 +112,33 @@ def is_language(name: str) -> bool:
     return language is not None and _macro(language) in CODES
 
 
-def _folded(code: str) -> str:
+def folded(code: str) -> str:
     return bare(code).lower().replace("-", "_")
 
 
-def _parsed(name: str) -> Language | None:
-    tag = bare(name).removesuffix("_XX")  # mBART's mark for any territory
+def same_languages(wanted: Language, codes: Mapping[str, Language | None]) -> dict[str, Language]:
+    """Return the codes that have the language of `wanted`, in any script or territory."""
+    return {code: each for code, each in codes.items() if each and _macro(each) == _macro(wanted)}
+
+
+def standard(name: str) -> Language | None:
+    """Return the language that has this standard code, or this name."""
+    tag = name.removesuffix("_XX")  # mBART's mark for any territory
     with suppress(ValueError):
         language = Language.get(tag if len(tag) < 4 else CODES.get(tag.lower(), tag))
         if language.language and language.is_valid() and not language.extlangs:
             return language
     return None
+
+
+def _parsed(name: str) -> Language | None:
+    return standard(_OPUS_CODES.get(folded(name), bare(name)))
+
+
+def _script(language: Language) -> str:
+    """Return the script that is stated, or else the usual one."""
+    script = str(language.maximize().script)
+    return _SAME_SCRIPTS.get(script, script)
 
 
 def _macro(language: Language) -> str | None:

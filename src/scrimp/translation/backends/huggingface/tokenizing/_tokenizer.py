@@ -5,8 +5,6 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -18,7 +16,9 @@ from scrimp.planner._planner import Limits
 from scrimp.text._reading import clean
 from scrimp.text._sources import UNNAMED, Direction
 from scrimp.text._tokenizer import ENCODE_CHARS, WORD_STARTS, in_parts, stretches
+from scrimp.translation.backends.huggingface._generation import Generation
 from scrimp.translation.backends.huggingface._model import config_of, loading
+from scrimp.translation.backends.huggingface.tokenizing._correcting import BYTE_SUBWORDS
 from scrimp.translation.backends.huggingface.tokenizing._languages import (
     M2M100,
     MARIAN,
@@ -26,23 +26,28 @@ from scrimp.translation.backends.huggingface.tokenizing._languages import (
     NLLB,
     CodeForm,
     code_for,
+    spelled_as,
 )
+from scrimp.translation.backends.huggingface.tokenizing._loading import loaded_tokenizer
+from scrimp.translation.backends.huggingface.tokenizing._trained_codes import CODES_KEY, first_codes
 from scrimp.translation.run._fine_tuning import special_tokens
-from scrimp.translation.run._pretrained import VOCABULARY_FILES
-
-Files = dict[str, bytes]
+from scrimp.translation.run._pretrained import Files, as_json
 
 
 class PretrainedTokenizer:
-    """The `Tokenizer` of the model whose small files are `files`. Errors call that model `name`."""
+    """The `Tokenizer` of the model whose small files are `files`. Errors call that model `name`.
 
-    def __init__(self, files: Files, name: str, prefix: str | None = None) -> None:
+    `trained` has the directions in which scrimp has trained or exported the model.
+    """
+
+    def __init__(
+        self, files: Files, name: str, prefix: str | None = None, trained: Sequence[Direction] = ()
+    ) -> None:
         self._files, self.name, self.prefix = files, name, prefix or ""
-        self.theirs = theirs = _loaded(files, name)
+        self.theirs = theirs = loaded_tokenizer(files, name)
         self.config = config = config_of(json.loads(files["config.json"]), name)
         with loading(name):
-            self._generation = json.loads(files["config.json"])
-            self._generation |= json.loads(files.get("generation_config.json", "{}"))
+            self.generation = Generation(files)
         self.end, self.pad = theirs.eos_token_id, config.pad_token_id
         self.unknown = self.blank = theirs.unk_token_id
         if self.end is None or self.pad is None:
@@ -51,6 +56,8 @@ class PretrainedTokenizer:
         self.codes = self._codes()  # the id of each language's token
         if hasattr(theirs, "src_lang") and not self.codes:
             raise InputError(f"The tokenizer of {name} has lost its language codes. Restore it.")
+        self._trained_codes = self._codes_of_training(trained)
+        self._unlearned = {self.unknown, *self._byte_ids()}
         # Text that looks like a special token stays text, unless added words would be split too.
         added = theirs.added_tokens_decoder.values()
         self._splits = (
@@ -74,7 +81,23 @@ class PretrainedTokenizer:
                 f"{self.name} knows several languages, so it must be told which these are. Name "
                 "the files like en:FILE fr:FILE, or translate with --from and --to."
             )
+        same_names = spelled_as(language, self._trained_codes)
+        if same_names and not spelled_as(language, self.codes):
+            return self._trained_codes[same_names[0]]
         return code_for(language, self.codes)
+
+    def keep_codes_for_run(self, directions: Sequence[Direction]) -> None:
+        """List a new run's codes in its config.json, unless they follow without that."""
+        codes = {name: self.code(name) for name in self._tagged(directions)}
+        is_listed = CODES_KEY in json.loads(self._files["config.json"])
+        # An unchanged config.json can be restored from the model that the run started from.
+        if is_listed or codes != first_codes(codes, self.codes):
+            self._list_codes(codes)
+
+    def keep_codes_for_export(self) -> None:
+        """Make config.json give every language the code that it has now."""
+        if self.codes:
+            self._list_codes({})
 
     @property
     def tags_sources(self) -> bool:
@@ -107,7 +130,8 @@ class PretrainedTokenizer:
 
     def prompt(self, direction: Direction) -> list[int]:
         """Return the decoder's start token, and then any token that it is forced to write."""
-        start, forced = map(self._generation.get, ["decoder_start_token_id", "forced_bos_token_id"])
+        start = self.generation.start
+        forced = self.generation.forced
         if self.tags_sources:
             forced = self.codes[self.code(direction[1])]
             if self._starts_from_code():
@@ -138,13 +162,10 @@ class PretrainedTokenizer:
         return str(self.theirs.convert_ids_to_tokens(index) or "")
 
     def lacks(self, ids: Sequence[int]) -> bool:
-        return self.unknown in ids
+        return not self._unlearned.isdisjoint(ids)
 
     def banned_ids(self) -> list[int]:
-        words = self._generation.get("bad_words_ids") or []
-        banned = [word[0] for word in words if len(word) == 1]
-        banned += self._generation.get("suppress_tokens") or []
-        return [token for token in banned if token != self.end]
+        return [token for token in self.generation.banned if token != self.end]
 
     def word_starts(self) -> NDArray[np.bool_]:
         return np.array([self.subword(i).startswith(WORD_STARTS) for i in range(len(self))])
@@ -154,6 +175,33 @@ class PretrainedTokenizer:
         if target and getattr(self.theirs, "separate_vocabs", False):
             return dict(self.theirs.target_encoder)
         return {**self.theirs.get_vocab(), **self.codes}
+
+    def _tagged(self, directions: Sequence[Direction]) -> list[str]:
+        """Return the languages of these directions that the model is told by a code."""
+        names = [source for source, _ in directions if self.tags_sources]
+        return names + [target for _, target in directions if self.tags_targets]
+
+    def _codes_of_training(self, trained: Sequence[Direction]) -> dict[str, str]:
+        listed = json.loads(self._files["config.json"]).get(CODES_KEY)
+        if listed is None:
+            return first_codes(self._tagged(trained), self.codes)
+        if not isinstance(listed, dict) or not all(str(c) in self.codes for c in listed.values()):
+            raise InputError(
+                f"{CODES_KEY} in the config.json of {self.name} does not give codes that its "
+                "tokenizer has. Restore the model's own files."
+            )
+        return listed
+
+    def _list_codes(self, codes: dict[str, str]) -> None:
+        config = json.loads(self._files["config.json"]) | {CODES_KEY: self._trained_codes | codes}
+        self._files = self._files | {"config.json": as_json(config)}
+
+    def _byte_ids(self) -> list[int]:
+        """Return the ids that spell, in bytes, the characters that have no subword."""
+        if not self.theirs.is_fast:
+            return []
+        found = map(self.theirs.backend_tokenizer.token_to_id, BYTE_SUBWORDS)
+        return [index for index in found if index is not None]
 
     def _ids(self, line: str) -> Iterator[int]:
         texts = stretches(line and self._glued + line)
@@ -210,19 +258,3 @@ def limits_of(config: Any, max_len: int, prefix: str | None) -> Limits:
     usual = Limits.for_max_len(max_len)
     trained, searched = min(usual.trained, most + 1), min(usual.searched, most + 1)
     return Limits(trained, trained, searched, searched, min(usual.generated, positions - 1))
-
-
-def has_vocabulary(files: Files) -> bool:
-    return any(name in files for name in VOCABULARY_FILES)
-
-
-def _loaded(files: Files, name: str) -> Any:
-    if not has_vocabulary(files):  # transformers would make one up that has no words
-        raise InputError(
-            f"{name} has no tokenizer. Save it there with tokenizer.save_pretrained, or copy its "
-            "files from the model that this one was made from."
-        )
-    with TemporaryDirectory() as folder, loading(name):
-        for file, contents in files.items():
-            Path(folder, file).write_bytes(contents)
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
