@@ -137,6 +137,19 @@ def test_a_model_in_memory_needs_its_file_only_to_stream_again(weights, monkeypa
     assert_is_the_clear_error(lambda: translated(translator))
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_no_tensor_in_memory_is_left_in_the_file(built, tmp_path, name):
+    # With a real model's vocabulary, the head's bias is as large as a weight that is streamed.
+    folder = shutil.copytree(built("marian", vocab_size=70_000), tmp_path / "model")
+    if name == "pytorch_model.bin":
+        torch.save(hf.AutoModelForSeq2SeqLM.from_pretrained(folder).state_dict(), folder / name)
+        (folder / "model.safetensors").unlink()
+    translator = Translator.load(folder, device="cpu")
+    expected = translated(translator)
+    (folder / name).write_bytes(bytes((folder / name).stat().st_size))
+    assert translated(translator) == expected
+
+
 @pytest.mark.parametrize("command", ["translate", "score"])
 def test_a_command_exits_with_1_and_writes_nothing(weights, tmp_path, monkeypatch, capsys, command):
     stream(monkeypatch)

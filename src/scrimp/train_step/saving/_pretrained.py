@@ -54,7 +54,7 @@ def from_pretrained(cls: Any, name: Folder, *, offload: Folder | None = None, **
             return cls.from_pretrained(name, **kwargs)
         device = _one_device(kwargs.pop("device_map", None))
         loaded = load_in_slices(cls, name, ScratchFile(offload), **kwargs)
-    move_resident(loaded[0] if isinstance(loaded, tuple) else loaded, device.torch)
+    move_resident(_model_in(loaded), device.torch)
     return loaded
 
 
@@ -71,6 +71,7 @@ def load_in_slices(cls: Any, name: Folder, file: ScratchFile | None, **kwargs: A
             raise
     if loader.failure:  # transformers hides an error in converting a weight behind one of its own
         raise loader.failure
+    loader.unmap_resident(_model_in(loaded))
     release_scratch_pages()
     return loaded
 
@@ -134,6 +135,19 @@ class _Loader(TorchFunctionMode):
                 weight.data = self._written(weight.data, weight.dtype)
         self._store.checkpoints.release()
 
+    def unmap_resident(self, model: nn.Module) -> None:
+        """Copy the mapped tensors that are never offloaded, which a pass would read unchecked."""
+        large = set(offloadable(model))
+        copies: dict[object, Tensor] = {}  # so that tensors that share memory still do
+        for tensor in chain(model.parameters(), model.buffers()):
+            # The small ones were copied as they came.
+            is_mapped = is_worth_offloading(tensor) and tensor in self._store.checkpoints
+            if is_mapped and tensor not in large:
+                place = tensor.data_ptr(), tensor.shape
+                if place not in copies:
+                    copies[place] = self._store.on_host(tensor.detach())
+                tensor.data = copies[place]
+
     def _loaded(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if self._shards is None:
             # All are open by now. One that is read last must not have changed meanwhile either.
@@ -156,6 +170,10 @@ class _Loader(TorchFunctionMode):
             self._has_written = True
         trim_heap()
         return self._store.copy(self._file.empty(tensor.shape, dtype), tensor)
+
+
+def _model_in(loaded: Any) -> Any:
+    return loaded[0] if isinstance(loaded, tuple) else loaded  # as with `output_loading_info`
 
 
 def _is_for_bytes_of_storage(args: Any, kwargs: dict[str, Any]) -> bool:
