@@ -12,9 +12,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
+from scrimp.memory._sizes import MIB
 from scrimp.memory.storage._mappings import Mapping, mapping_of, unwritten_areas
-from scrimp.memory.storage._scratch_file import extent_of, release_pages
+from scrimp.memory.storage._scratch_file import extent_of, release_pages, take_pages
 
+_NEW_PAGES = 2 * MIB  # a smaller tensor reuses pages of the heap, as `tune_allocator` sets it
 # A file is compared with its first state for as long as any tensor lies in it, whoever reads it.
 _watched: WeakKeyDictionary[UntypedStorage, Mapping] = WeakKeyDictionary()
 
@@ -65,6 +67,8 @@ class MappedCheckpoints:
             self.release()
             return
         offset = mapping.offset + tensor.data_ptr() - mapping.addresses.start
+        if target.nbytes >= _NEW_PAGES:  # whose faults would take longer than the read
+            take_pages(target.data_ptr(), target.nbytes)
         if tensor.is_contiguous():
             mapping.file.read(offset, _memory_of(target))
             return

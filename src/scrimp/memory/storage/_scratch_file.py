@@ -28,6 +28,7 @@ from scrimp.memory._sizes import format_size, round_up
 from scrimp.utils._files import writing_to
 
 _PUNCH_HOLE = 3  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
+_POPULATE_WRITE = 23  # MADV_POPULATE_WRITE, which Linux before 5.14 rejects without harm
 
 
 class Extent(NamedTuple):
@@ -148,6 +149,12 @@ def release_pages(address: int, nbytes: int) -> None:
     """Make mapped pages of a file not resident. Any other memory would lose its contents."""
     start = address - address % mmap.PAGESIZE
     _libc().madvise(start, address + nbytes - start, mmap.MADV_DONTNEED)
+
+
+def take_pages(address: int, nbytes: int) -> None:
+    """Make new memory resident in one call, which is faster than a fault for each page."""
+    start = address - address % mmap.PAGESIZE
+    _libc().madvise(start, address + nbytes - start, _POPULATE_WRITE)
 
 
 def release_scratch_pages() -> None:
