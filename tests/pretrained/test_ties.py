@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import scrimp
 from scrimp import InputError, Translator
+from scrimp.cli import main
 from tests.pretrained.folders import LINES, edit
 from tests.pretrained.reference import EN_FR, assert_same_model, config_for
 
@@ -64,6 +65,16 @@ def test_a_run_from_a_stale_head_is_the_run_without_it(built, tmp_path):
     for config in configs:
         scrimp.train(config)
     assert_same_model(*(config.out for config in configs), relative=0)
+
+
+@pytest.mark.parametrize("form", ["safetensors", "old bin"])
+def test_an_export_has_no_stale_head(built, tmp_path, form):
+    clean = built("marian", dim=640, ffn=16, layers=1)  # whose table stays in its file
+    stale = rewritten(clean, tmp_path / "stale", add_a_head, form)
+    out = tmp_path / "out"
+    assert main(["export", str(stale), "--format", "huggingface", "--out", str(out)]) == 0
+    models = map(hf.AutoModelForSeq2SeqLM.from_pretrained, [out, clean])
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
 
 
 def test_a_copy_of_the_embedding_is_no_stale_head(built, tmp_path, caplog):

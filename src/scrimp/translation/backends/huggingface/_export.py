@@ -14,6 +14,7 @@ from scrimp.translation.backends._export_folder import (
 from scrimp.translation.backends._exporting import ExportRequest
 from scrimp.translation.backends.huggingface._ctranslate2 import export_ctranslate2
 from scrimp.translation.backends.huggingface._model import skeleton
+from scrimp.translation.backends.huggingface._retying import write_if_head_is_stale
 from scrimp.translation.backends.huggingface._saved_model import SavedModel
 from scrimp.translation.backends.huggingface._weight_check import WeightFiles
 from scrimp.translation.backends.huggingface.tokenizing._languages import M2M100, bare
@@ -54,8 +55,9 @@ def _copy(model: SavedModel, files: Files, request: ExportRequest, out: ExportFo
     with out.replacing() as staging:
         for name, contents in files.items():
             (staging / name).write_bytes(contents)
-        for path in weights.paths:
-            shutil.copyfile(path, staging / path.name)
+        if not write_if_head_is_stale(model.source, request, staging):
+            for path in weights.paths:
+                shutil.copyfile(path, staging / path.name)
         weights.require_unchanged()
     return "AutoModelForSeq2SeqLM and AutoTokenizer load it."
 

@@ -88,6 +88,11 @@ def whole_load_bytes(model: Pretrained, scratch: Path | None) -> int:
 
 def loaded(model: Pretrained, scratch: Path | None) -> Any:
     """Load a model in fp32 on the host. Its large weights stay in their files if they can."""
+    return load(model, scratch)[0]
+
+
+def load(model: Pretrained, scratch: Path | None) -> tuple[Any, bool]:
+    """Return what `loaded` does, and whether a stale head in the files was left out."""
     if (run := RunFolder(model.folder)).config.is_file():
         run.model_metadata()
     files = model.weight_files()
@@ -111,8 +116,8 @@ def loaded(model: Pretrained, scratch: Path | None) -> Any:
         raise InputError(
             f"{model} lacks {len(missing)} of its weights, such as {missing[0]}. Restore its files."
         )
-    tie(found, model, contents)
-    return found.eval()
+    had_stale_head = tie(found, model, contents)
+    return found.eval(), had_stale_head
 
 
 def skeleton(config: Any, name: object, distinct: Collection[str] = ()) -> Any:

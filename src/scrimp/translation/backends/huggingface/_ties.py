@@ -49,10 +49,10 @@ def is_head_tied(config: dict[str, Any]) -> bool:
     return bool(config.get("tie_word_embeddings", True)) and not is_later_t5
 
 
-def tie(model: Any, source: Pretrained, contents: Contents) -> None:
-    """Set the embeddings and the head of a model that transformers has loaded."""
+def tie(model: Any, source: Pretrained, contents: Contents) -> bool:
+    """Set the embeddings and the head of a loaded model. Return whether its head was stale."""
     if contents.is_from_scrimp:  # each weight is there once, so they are tied as in training
-        return
+        return False
     decoder = model.get_decoder().embed_tokens
     tables = {"decoder.embed_tokens.weight": decoder}
     if getattr(model.config, "share_encoder_decoder_embeddings", True):
@@ -77,6 +77,8 @@ def tie(model: Any, source: Pretrained, contents: Contents) -> None:
             f"The config.json of {source} ties its head to its embedding, so the different {HEAD} "
             'among its weights is not used. To use it, set "tie_word_embeddings": false there.'
         )
+        return True
+    return False
 
 
 def _lacking(source: Pretrained, name: str) -> InputError:
