@@ -16,6 +16,7 @@ from tests.support import ROOT, run_python
 from tests.train_step.test_hugging_face import build, uneven_batch
 from tests.train_step.test_inference import two_rows_at_a_time
 from tests.train_step.test_offload import offload_as, values_of
+from tests.train_step.test_stepping import Lion
 from tests.train_step.test_train_step import force
 
 
@@ -186,3 +187,47 @@ def test_an_offloaded_run_equals_the_stock_one_and_they_resume_each_other(
     assert ours.plan.written_bytes > 3 * ours.plan.offloaded["weights"] or device.type == "cuda"
     resumed = trained(Trainer, "a", "stock", **budget)[1], trained(hf.Trainer, "b", "ours")[1]
     assert_close([found, *resumed], [expected] * 3, rtol=2e-4, atol=1e-6)
+
+
+def test_dropout_follows_the_trainers_seed_in_any_budget(tmp_path, monkeypatch, data):
+    def trained(micro_batches, seed):
+        force(monkeypatch, micro_batches)
+        settings = arguments(tmp_path, max_steps=2, warmup_steps=0, seed=seed, data_seed=0)
+        trainer = Trainer(copy.deepcopy(model), settings, train_dataset=rows, memory="90%")
+        trainer.train()
+        assert len(trainer.plan.micro_batches) == micro_batches
+        return logged(trainer)
+
+    model = build("gpt2", dropout=0.3)
+    rows = for_model(data, model)[:1] * 8
+    assert_close(trained(4, seed=1), whole := trained(1, seed=1), rtol=1e-4, atol=0)
+    assert trained(1, seed=2)[0] != pytest.approx(whole[0], rel=1e-4)
+
+
+def test_bf16_weights_have_masters_that_a_checkpoint_keeps(tmp_path, data):
+    def masters(resume=None):
+        settings = arguments(
+            tmp_path, max_steps=4, learning_rate=1e-5, save_strategy="steps", save_steps=2
+        )
+        rows = for_model(data, model)
+        trainer = Trainer(copy.deepcopy(model), settings, train_dataset=rows, memory="90%")
+        trainer.train(resume)
+        gain = trainer.model.model.norm.weight
+        assert gain.dtype == gain.grad_dtype == torch.bfloat16
+        return trainer.optimizer.state[gain]["master_weight"]
+
+    model = build("llama").bfloat16()
+    unbroken = masters()
+    assert (unbroken != 1).all() and unbroken.dtype == torch.float32
+    assert torch.equal(masters(str(tmp_path / "checkpoint-2")), unbroken)
+
+
+def test_a_step_that_failed_half_way_is_not_saved(tmp_path, data):
+    model = build("llama")
+    optimizers = Lion(model.parameters(), after_each=lambda: 1 / 0), None
+    rows = for_model(data, model)
+    trainer = Trainer(model, arguments(tmp_path), train_dataset=rows, optimizers=optimizers)
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    with pytest.raises(scrimp.ScrimpError, match="stopped half way"):
+        trainer.save_model()

@@ -58,6 +58,24 @@ def test_the_fast_matmul_paths(device, dtype, error):
     assert torch.backends.mkldnn.matmul.fp32_precision == "none"
 
 
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.2, "reduction": "none"}])
+def test_the_budget_does_not_pick_the_precision_of_a_bf16_weights_gradient(device, options):
+    """Alike rows add up, so a bf16 sum would stop growing after a few hundred chunks."""
+
+    def gradient(memory):
+        loss = linear_cross_entropy(hidden, weight, target, bias, **options, memory=memory)
+        return torch.autograd.grad(loss.sum(), weight)[0].double()
+
+    rows = 400 if device.type == "cuda" else 1500
+    hidden, weight, target, bias = inputs((rows,), 40, 16, torch.bfloat16, device)
+    hidden, target = hidden.detach()[:1].expand(rows, 16).contiguous(), target.clamp(max=1)
+    exact = [tensor.detach().double().requires_grad_() for tensor in (hidden, weight, bias)]
+    (want,) = torch.autograd.grad(plain(*exact[:2], target, exact[2], **options).sum(), exact[1])
+    tight, roomy = gradient(minimum_of(gradient)), gradient("64MiB")
+    assert (tight - roomy).norm() < 2**-8 * roomy.norm()
+    assert (tight - want).norm() < 0.03 * want.norm()
+
+
 def test_a_frozen_weight_a_strided_input_and_autocast():
     hidden, weight, target, _ = inputs((4, 6), dtype=torch.float32)
     weight.requires_grad_(False)

@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import inspect
 import json
 import os
 import random
@@ -91,8 +92,11 @@ def test_bf16_weights_are_saved_as_bf16_and_go_on_from_their_masters(
     second.load(tmp_path)
     assert [first(batch) for _ in range(3)] == [second(batch) for _ in range(3)]
     assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "bfloat16"
-    with pytest.raises(scrimp.InputError, match="master weights, which need offload="):
-        step_of(models[2]).load(tmp_path)
+    third = step_of(models[2])
+    for step in first, third:
+        step.load(tmp_path)
+    expected = [first(batch) for _ in range(3)]
+    assert [third(batch) for _ in range(3)] == pytest.approx(expected, rel=2e-3)
 
 
 def test_lora_saves_its_adapter_for_peft(monkeypatch, tmp_path, scratch):
@@ -131,7 +135,7 @@ def test_a_full_disk_leaves_the_last_save_as_it_was(monkeypatch, tmp_path, scrat
 
 def test_an_update_that_stops_half_way_is_never_saved(monkeypatch, tmp_path, scratch):
     def write(file, offset, source, real=ScratchFile.write):
-        if step._budget.offloader.is_torn:
+        if any(frame.function == "_before" for frame in inspect.stack(0)):  # in the step
             raise KeyboardInterrupt
         real(file, offset, source)
 
@@ -189,6 +193,31 @@ def test_a_save_that_does_not_fit_is_refused_before_anything_changes(tmp_path, f
     with pytest.raises(scrimp.InputError, match=message):
         step_of(model, make=make).load(folder)
     assert_close(values_of(model), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["transformers", "lora", "torch", "config alone"])
+def test_a_save_with_the_same_shapes_and_another_head_count_is_refused(tmp_path, kind):
+    def step(heads, dropout=0.0):
+        if kind == "torch":
+            return step_of(nn.MultiheadAttention(16, heads, dropout), loss=tagging_loss)
+        shape = (
+            {"n_head": 2, "layer_norm_epsilon": 1.0 * heads}
+            if "config" in kind
+            else {"n_head": heads}
+        )
+        config = hf.GPT2Config(**SMALL, **shape, n_embd=16, n_layer=1, resid_pdrop=dropout)
+        model = hf.GPT2LMHeadModel(config)
+        if kind == "lora":
+            peft = pytest.importorskip("peft")
+            model = peft.get_peft_model(model, peft.LoraConfig(r=2, fan_in_fan_out=True))
+        return step_of(model)
+
+    step(2).save(tmp_path)
+    with pytest.raises(
+        scrimp.InputError, match=r"another model: its \S+ is [\d.]+, and this one's"
+    ):
+        step(4).load(tmp_path)
+    step(2, dropout=0.3).load(tmp_path)
 
 
 def save_on_ranks(folder):

@@ -1,7 +1,11 @@
-"""The places where `transformers.Trainer` would bring an offloaded model into memory."""
+"""The places where `transformers.Trainer` would take memory of its own: for an offloaded model, and
+to save or load any.
+"""
 
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +15,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
+from scrimp.memory._devices import get_device
+from scrimp.memory.storage._store import Store
 from scrimp.train_step._accumulator import GradientAccumulator
 from scrimp.train_step._budget import Folder
 from scrimp.train_step._runner import BatchRunner
 from scrimp.train_step.restoring._snapshot import replaced
-from scrimp.train_step.saving._folder import changing_weights, make_room_to_save
+from scrimp.train_step.saving._folder import make_room_to_save
+from scrimp.train_step.saving._mapped_copies import copying_in_slices
 from scrimp.train_step.saving._optimizer_state import (
     check_optimizer_state,
     load_optimizer_state,
@@ -24,16 +31,19 @@ from scrimp.train_step.saving._optimizer_state import (
 from scrimp.train_step.saving._pretrained import move_resident
 from scrimp.train_step.saving._state_file import read_state, write_state
 from scrimp.train_step.saving._weights import WeightsFile
+from scrimp.train_step.stepping._around import around_step
+from scrimp.train_step.stepping._integrity import Integrity
 
 
 class OffloadingTrainer(transformers.Trainer):
-    """The stock trainer if `offload` is None. Its checkpoints are the stock ones in either case.
+    """The stock trainer, whose checkpoints are written and read inside the budget.
 
     All the overrides of the trainer's private methods are here.
     """
 
     def __init__(self, *args: Any, offload: Folder | None, **kwargs: Any) -> None:
         self._offload, self._patches = offload, ExitStack()
+        self._integrity = Integrity()
         super().__init__(*args, **kwargs)
         if self._streams():
             self.accelerator.device_placement = False
@@ -47,7 +57,7 @@ class OffloadingTrainer(transformers.Trainer):
         return found  # type: ignore[no-any-return]
 
     def _follow(self, accumulate: GradientAccumulator) -> None:
-        """Make clipping and the optimizer's step cover the offloaded gradients too."""
+        """Make clipping and the optimizer's step cover offloaded and half-precision weights."""
 
         def clip(_: object, largest: float) -> Tensor:
             norm = accumulate.norm()
@@ -58,7 +68,8 @@ class OffloadingTrainer(transformers.Trainer):
         self._patches.close()
         if self._offload is not None:
             self._patches.enter_context(replaced(self.accelerator, "clip_grad_norm_", clip))
-            self._patches.enter_context(accumulate.stepping())
+        self._patches.enter_context(around_step(self._own_optimizer(), self._integrity.changing))
+        self._patches.enter_context(accumulate.stepping())
 
     def _streams(self) -> bool:
         return self._offload is not None and self.args.world_size == 1
@@ -70,13 +81,26 @@ class OffloadingTrainer(transformers.Trainer):
             super()._move_model_to_device(model, device)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        self._integrity.require_whole()
         if self._offload is None or not self.args.should_save:
-            return super()._save(output_dir, state_dict)
+            with self._saving_without_copies():
+                return super()._save(output_dir, state_dict)
         folder, runner = Path(output_dir or self.args.output_dir or ""), self._runner()
         make_room_to_save(folder, runner)
         with replaced(self.model, "save_pretrained", lambda *_, **__: None):
             super()._save(output_dir, {})  # the tokenizer and the arguments
         return WeightsFile(runner.passes.module, folder, runner.store).write({})
+
+    def _saving_without_copies(self) -> AbstractContextManager[object]:
+        """To give a mixture's experts their original names, transformers copies them all."""
+        model: Any = self.model
+        passes = self._runner().passes
+        weights = sum(weight.nbytes for weight in model.parameters())
+        has_room = passes.device.held_bytes() + weights <= passes.ceiling
+        if has_room or not isinstance(model, transformers.PreTrainedModel):
+            return nullcontext()
+        save = partial(model.save_pretrained, save_original_format=False)
+        return replaced(model, "save_pretrained", save)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if self._offload is None or not self.args.should_save:
@@ -90,30 +114,39 @@ class OffloadingTrainer(transformers.Trainer):
         self, resume_from_checkpoint: str, model: nn.Module | None = None
     ) -> None:
         if self._offload is None:
-            return super()._load_from_checkpoint(resume_from_checkpoint, model)
+            with self._loading_weights():
+                return super()._load_from_checkpoint(resume_from_checkpoint, model)
         return self._load_weights(Path(resume_from_checkpoint))
 
     def _load_best_model(self) -> None:
         if self._offload is None:
-            return super()._load_best_model()
+            with self._loading_weights():
+                return super()._load_best_model()
         return self._load_weights(Path(self.state.best_model_checkpoint or ""))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         path = Path(checkpoint or "", OPTIMIZER_NAME)
-        if self._offload is None or checkpoint is None or not path.is_file():
+        if checkpoint is None or not path.is_file():
             return super()._load_optimizer_and_scheduler(checkpoint)
         optimizer, runner, saved = self._own_optimizer(), self._runner(), read_state(path)
         check_optimizer_state(saved, optimizer, runner, path)
-        with changing_weights(runner):
+        with self._integrity.changing():
             make_room_to_load(runner, optimizer, saved)
             load_optimizer_state(saved, optimizer, runner)
         scheduler: Any = self.lr_scheduler
         scheduler.load_state_dict(torch.load(path.with_name(SCHEDULER_NAME), weights_only=True))
         return None
 
+    @contextmanager
+    def _loading_weights(self) -> Iterator[None]:
+        """The stock trainer maps a checkpoint, and all of it would then be resident."""
+        with copying_in_slices(Store(get_device("cpu"), None)):
+            yield
+        self._integrity = Integrity()
+
     def _load_weights(self, folder: Path) -> None:
         runner = self._runner()
         WeightsFile(runner.passes.module, folder, runner.store).verify()
-        with changing_weights(runner):
+        with self._integrity.changing():
             make_room_to_load(runner)
             WeightsFile(runner.passes.module, folder, runner.store).read()

@@ -44,7 +44,7 @@ class Trainer(OffloadingTrainer):
         *args: The arguments of `transformers.Trainer`.
         memory: The budget for the whole process. None takes 80% of what is available.
         split: As for `TrainStep`.
-        offload: As for `TrainStep`. Checkpoints are then written and read inside the budget too.
+        offload: As for `TrainStep`.
         **kwargs: Its keyword arguments.
 
     Attributes:
@@ -91,6 +91,7 @@ class Trainer(OffloadingTrainer):
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> Tensor:
         """Hold a batch until the update's last, and then set the gradients of them all."""
+        self._integrity.require_whole()
         self._waiting.append(inputs)
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
@@ -105,9 +106,10 @@ class Trainer(OffloadingTrainer):
                 optimizer,
                 GradientAccumulator(model, optimizer, budget, loss, self._split),
             )
-        self._follow(accumulate := self._accumulator[2])
+        accumulate = self._accumulator[2]
         with self._counting_locally(), self.compute_loss_context_manager():
             loss_sum, count = accumulate(batches)
+        self._follow(accumulate)
         self.plan = accumulate.runner.plan
 
         def note_traffic(*_: object) -> None:
@@ -119,8 +121,12 @@ class Trainer(OffloadingTrainer):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """Train as `transformers.Trainer` does."""
         self._waiting.clear()  # an earlier call may have stopped in the middle of an update
-        with self._patches:
-            return super().train(*args, **kwargs)
+        try:
+            with self._patches:
+                return super().train(*args, **kwargs)
+        finally:
+            if self._accumulator:
+                self._accumulator[2].finish()
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """Evaluate, applying `preprocess_logits_for_metrics` to each micro-batch."""
@@ -291,7 +297,7 @@ class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
         *args: The arguments of `transformers.Seq2SeqTrainer`.
         memory: The budget for the whole process. None takes 80% of what is available.
         split: As for `TrainStep`.
-        offload: As for `TrainStep`. Checkpoints are then written and read inside the budget too.
+        offload: As for `TrainStep`.
         **kwargs: Its keyword arguments.
 
     Raises:

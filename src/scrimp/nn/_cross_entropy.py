@@ -1,6 +1,6 @@
 """`linear_cross_entropy`: the chunked loss as an autograd Function, sized to a memory budget."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -15,12 +15,14 @@ from scrimp.memory._sizes import ALIGNMENT, Size, parse_size, require_bytes
 from scrimp.memory._workspace import workspace
 from scrimp.ops._compute import Compute
 from scrimp.ops._gemm import choose_tiling
-from scrimp.ops._geometry import UPCAST_ELEMENTS, Tiling, weight_block
+from scrimp.ops._geometry import UPCAST_ELEMENTS, Tiling, spans, weight_block
 from scrimp.ops._loss import ChunkedLoss
 from scrimp.ops._weights import Weight
 from scrimp.utils._context import IS_TRACING
 
 _TILING = Tiling((256, 64))
+# For each element of a block of classes: its sum, and the product that is added in both types.
+_CLASS_BYTES = 10
 _Inputs = tuple[Tensor, Tensor, Tensor | None, Tensor]  # hidden, weight, bias and target
 _Grads = list[Tensor | None]  # of hidden, weight and bias
 
@@ -38,7 +40,8 @@ def linear_cross_entropy(
     """Compute `F.cross_entropy(F.linear(hidden, weight, bias), target)` without the full logits.
 
     The logits are computed a chunk of rows at a time. Matrix multiplications run in the dtype of
-    `weight`, and the softmax in fp32 or better.
+    `weight`. The softmax, and the sum of the weight's gradient over the chunks, are in fp32 or
+    better at any `memory`.
 
     Args:
         hidden: The input of the linear layer, of shape (..., width).
@@ -83,11 +86,22 @@ def loss_and_gradients(
 
     `grads` holds a buffer, or None, for each of `hidden`, `weight` and `bias`. The gradient of
     `hidden` is overwritten. The other two are added to, which avoids a second weight-sized tensor.
+    They are in fp32 or better, and `budget` must leave room for `staging_bytes`.
     """
     if inputs[0].is_cpu:  # the host would have to wait for a GPU, whose kernels check the targets
         _check(inputs, smoothing, -100, "sum")
     scales = None if scale is None else scale.expand(inputs[3].numel())
-    return _Job.fitting(budget, inputs, smoothing, -100).run_into(inputs, scales, grads).sum()
+    job = _Job.fitting(budget, inputs, smoothing, -100, has_accumulator=True)
+    return job.run_into(inputs, scales, grads).sum()
+
+
+def staging_bytes(weight: Tensor) -> int:
+    """Return the scratch through which a half-precision weight's gradient is added in fp32."""
+    if weight.element_size() >= 4:
+        return 0
+    classes, width = weight.shape
+    block = weight_block(classes) * width * weight.element_size()
+    return block + 4 * min(UPCAST_ELEMENTS, classes * width)
 
 
 def _check(inputs: _Inputs, smoothing: float, ignore_index: int, reduction: str) -> None:
@@ -122,10 +136,19 @@ class _Job:
     tiling: Tiling
     chunk_rows: int
     scratch_bytes: int
-    sum_in_fp32: bool  # whether a low-precision weight's gradient has an fp32 accumulator
+    # Whether a half-precision weight's gradient is summed a block of classes at a time, in a second
+    # pass over the logits. That is for a budget with no room for all of it in fp32.
+    by_classes: bool
 
     @staticmethod
-    def fitting(budget: int, inputs: _Inputs, smoothing: float, ignore_index: int) -> "_Job":
+    def fitting(
+        budget: int,
+        inputs: _Inputs,
+        smoothing: float,
+        ignore_index: int,
+        *,
+        has_accumulator: bool = False,
+    ) -> "_Job":
         """Choose the tiling and chunk size that fit in `budget`, or raise `BudgetTooSmall`."""
         hidden, weight, _, target = inputs
         (classes, width), rows = weight.shape, target.numel()
@@ -136,23 +159,28 @@ class _Job:
         scratch = 8 * ALIGNMENT
         # Outside the scratch: a few numbers for each row and class, and any copy of an input.
         outside = rows * (8 + 3 * exact) + 3 * classes * exact
+        if size < exact:  # for `by_classes`: one class twice over, and three numbers for each row
+            scratch += 2 * _CLASS_BYTES * width + 8 * ALIGNMENT
+            outside += 3 * exact * rows
         outside += sum(t.nbytes for t in (hidden, weight) if not t.is_contiguous())
         tiling, kernel_bytes = choose_tiling(_TILING, weight, budget - scratch - outside - per_row)
         outside += kernel_bytes
         minimum = scratch + outside + per_row
         require_bytes(budget, minimum, f"A loss over {classes} classes")
-        staging = weight_block(classes) * width * size + 4 * min(UPCAST_ELEMENTS, classes * width)
-        sum_in_fp32 = size < exact and 2 * (4 * weight.numel() + staging) <= budget - minimum
-        if sum_in_fp32:
+        staging = staging_bytes(weight)
+        accumulator = 4 * weight.numel() if size < exact and not has_accumulator else 0
+        # They may take half of the spare room, as the chunks need the rest to be fast.
+        by_classes = accumulator > 0 and 2 * (accumulator + staging) > budget - minimum
+        if not by_classes:
             scratch += staging
-            outside += 4 * weight.numel()
+            outside += accumulator
         # On a CPU, larger chunks gain nothing, because they do not fit in the cache.
         most = 2 * _TILING.tiles[0] if weight.is_cpu else rows
         chunk = max(1, min((budget - scratch - outside) // per_row, most, rows))
         if _TILING.tiles[-1] < chunk < rows:
             chunk -= chunk % _TILING.tiles[-1]
         scratch += chunk * scratch_per_row
-        return _Job(smoothing, ignore_index, tiling, chunk, scratch, sum_in_fp32)
+        return _Job(smoothing, ignore_index, tiling, chunk, scratch, by_classes)
 
     def run(
         self, inputs: tuple[Any, ...], scale: Tensor | None, wanted: tuple[bool, ...]
@@ -160,7 +188,7 @@ class _Job:
         """Return each row's loss and, if each row's `scale` is given, the `wanted` gradients."""
         hidden, weight = inputs[:2]
         exact = torch.promote_types(weight.dtype, torch.float32)
-        dtypes = hidden.dtype, exact if self.sum_in_fp32 else weight.dtype, exact
+        dtypes = hidden.dtype, weight.dtype if self.by_classes else exact, exact
         grads = [
             like.new_zeros(like.shape, dtype=dtype) if scale is not None and want else None
             for like, dtype, want in zip(inputs, dtypes, wanted, strict=False)
@@ -175,20 +203,41 @@ class _Job:
             operand = value.contiguous().to(weight.dtype)
             return Weight(value, operand, value.new_empty(0) if grad is None else grad)
 
-        linear = parameter(weight, grads[1]), None if bias is None else parameter(bias, grads[2])
-        loss = ChunkedLoss(*linear, self.smoothing, self.ignore_index, self.chunk_rows)
-        width = weight.shape[1]
+        later_grad = grads[1] if self.by_classes else None
+        loss = ChunkedLoss(
+            parameter(weight, None if self.by_classes else grads[1]),
+            None if bias is None else parameter(bias, grads[2]),
+            self.smoothing,
+            self.ignore_index,
+            self.chunk_rows,
+        )
+        rows = hidden.reshape(-1, weight.shape[1])
+        target = target.reshape(-1).long()
+        rows_grad = None if grads[0] is None else grads[0].view(rows.shape)
+        log_totals = None if later_grad is None else rows.new_empty(len(rows), dtype=torch.float32)
         with (
             workspace(weight.device).borrow(self.scratch_bytes) as scratch,
             torch.autocast(weight.device.type, enabled=False),
         ):
-            return loss(
-                hidden.reshape(-1, width),
-                target.reshape(-1).long(),
-                Compute(Arena(scratch), weight.dtype, self.tiling),
-                scale,
-                None if grads[0] is None else grads[0].view(-1, width),
-            )
+            compute = Compute(Arena(scratch), weight.dtype, self.tiling)
+            losses = loss(rows, target, compute, scale, rows_grad, log_totals)
+            if later_grad is not None:
+                assert scale is not None and log_totals is not None
+                block, chunk_rows = self._tile(*weight.shape)
+                loss = replace(loss, chunk_rows=chunk_rows)
+                grad_of = loss.weight_grad(rows, target, scale, log_totals, compute)
+                for classes in spans(len(weight), block):
+                    with compute.arena.frame():
+                        later_grad[classes] = grad_of(classes)
+        return losses
+
+    def _tile(self, classes: int, width: int) -> tuple[int, int]:
+        """Return the classes and the rows in a tile of `by_classes`. Each has half the scratch."""
+        half = (self.scratch_bytes - 8 * ALIGNMENT) // 2
+        most = min(half // (_CLASS_BYTES * width), (half - 2 * width) // 6)
+        block = max(1, min(classes, most))
+        row_bytes = 6 * block + 2 * width  # its logits in both types, and its input
+        return block, max(1, min(half // row_bytes, self.chunk_rows))
 
 
 class _LinearCrossEntropy(torch.autograd.Function):

@@ -4,6 +4,7 @@ Shapes: N rows, C rows in a chunk, D width, V classes. The logits (C, V) dominat
 never built.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -36,12 +37,13 @@ class ChunkedLoss:
         compute: Compute,
         scale: Tensor | None = None,
         hidden_grad: Tensor | None = None,
+        log_totals: Tensor | None = None,
     ) -> Tensor:
         """Return each row's loss.
 
         With `scale` (N), also compute the gradients of `(scale * loss).sum()`. Those of the weight
         and the bias are added to their `grad`. The gradient of `hidden` is written to
-        `hidden_grad`, which may be `hidden` itself.
+        `hidden_grad`, which may be `hidden` itself. `log_totals` (N) gets each row's log-sum-exp.
         """
         arena = compute.arena
         exact = torch.promote_types(compute.dtype, torch.float32)
@@ -51,11 +53,12 @@ class ChunkedLoss:
                 x = arena.cast(hidden[rows], compute.dtype)
                 product = compute.linear(x, self.weight)
                 scales = None if scale is None else scale[rows]
-                if compute.kernels and self.bias is None:
+                if compute.kernels and self.bias is None and log_totals is None:
                     settings = self.ignore_index, self.smoothing, scales
                     compute.kernels.cross_entropy_(product, target[rows], *settings, losses[rows])
                 else:
-                    self._cross_entropy_(product, target[rows], scales, losses[rows], arena)
+                    totals = None if log_totals is None else log_totals[rows]
+                    self._cross_entropy_(product, target[rows], scales, losses[rows], totals, arena)
                 if scale is None:
                     continue
                 compute.add_weight_grad(product, x, self.weight)
@@ -63,8 +66,45 @@ class ChunkedLoss:
                     hidden_grad[rows] = compute.input_grad(product, self.weight)
         return losses
 
+    def weight_grad(
+        self, hidden: Tensor, target: Tensor, scale: Tensor, log_totals: Tensor, compute: Compute
+    ) -> Callable[[slice], Tensor]:
+        """Return a function that gives some classes' rows of the weight's gradient, in fp32.
+
+        It computes their logits again, so the whole gradient never has to exist in fp32. Its result
+        lasts until the arena's frame ends.
+        """
+        arena, values = compute.arena, self.weight.operand
+        scale = scale.where(target != self.ignore_index, 0).float()
+
+        def of_classes(classes: slice) -> Tensor:
+            part = values[classes]
+            block = Weight(part, part, arena.take(*part.shape).zero_())
+            for rows in spans(len(hidden), self.chunk_rows):
+                with arena.frame():
+                    x = arena.cast(hidden[rows], compute.dtype)
+                    product = compute.linear(x, block)
+                    if self.bias is not None:
+                        product += self.bias.operand[classes]
+                    grad = arena.cast(product, torch.float32).sub_(log_totals[rows, None]).exp_()
+                    grad -= self.smoothing / len(values)
+                    places = target[rows, None] - classes.start
+                    inside = places.clamp(0, len(part) - 1)
+                    grad.scatter_add_(1, inside, (inside == places) * (self.smoothing - 1.0))
+                    product.copy_(grad.mul_(scale[rows, None]))
+                    compute.add_weight_grad(product, x, block)
+            return block.grad
+
+        return of_classes
+
     def _cross_entropy_(
-        self, product: Tensor, target: Tensor, scale: Tensor | None, losses: Tensor, arena: Arena
+        self,
+        product: Tensor,
+        target: Tensor,
+        scale: Tensor | None,
+        losses: Tensor,
+        log_totals: Tensor | None,
+        arena: Arena,
     ) -> None:
         """Write each row's loss and, with `scale`, turn `product` into its gradient."""
         counted = target != self.ignore_index
@@ -72,7 +112,11 @@ class ChunkedLoss:
         if self.bias is not None:
             product += self.bias.operand
         logits = arena.cast(product, losses.dtype)
+        if log_totals is not None:
+            torch.amax(logits, 1, out=log_totals)
         losses.copy_(self._log_softmax_and_loss(logits, classes).where(counted, 0))
+        if log_totals is not None:  # each log-probability is its logit less the log-sum-exp
+            log_totals -= logits.amax(1)
         if scale is not None:
             self._to_gradient(logits.exp_(), classes, scale.where(counted, 0).to(losses.dtype))
             if self.bias is not None and self.bias.grad.numel():

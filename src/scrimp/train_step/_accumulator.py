@@ -15,11 +15,13 @@ from scrimp.ops._dropout import drawn_number
 from scrimp.sparse._clipping import total_norm
 from scrimp.train_step._budget import Budget
 from scrimp.train_step._passes import Loss, Result, divisor
+from scrimp.train_step._precision import is_half, narrow_gradients, widen_gradients
 from scrimp.train_step._replicas import Replicas
 from scrimp.train_step._runner import BatchRunner, Split
 from scrimp.train_step.offloading._sliced_step import SlicedStep
 from scrimp.train_step.probing._optimizer_cost import trained_by
 from scrimp.train_step.restoring._hooks import run_hooks, suspended_hooks
+from scrimp.train_step.stepping._masters import keep_precision_on_load, with_masters
 from scrimp.utils._keys import keyed_bits
 
 
@@ -35,6 +37,8 @@ class GradientAccumulator:
         if budget.offloader:
             budget.offloader.optimizer = optimizer
             self._sliced = SlicedStep(budget.offloader, optimizer)
+        if any(map(is_half, trained_by(optimizer))):
+            keep_precision_on_load(optimizer)
         self.runner = BatchRunner(model, module, loss, optimizer, budget, split, trains=True)
         self.outputs: list[Result] = []  # of this rank's micro-batches
 
@@ -48,6 +52,8 @@ class GradientAccumulator:
         itself and passes `hooks=False`.
         """
         replicas, weights = self._replicas, self.weights()
+        self.runner.drop_gradients()
+        widen_gradients(weights)
         replicas.broadcast_buffers()
         with replicas.apart():
             with suspended_hooks(weights) as hooked, self._keyed(key):
@@ -80,8 +86,12 @@ class GradientAccumulator:
             gradient.scale = gradient.scale * factor
 
     def stepping(self) -> ExitStack:
-        """Return a context in which `optimizer.step()` also covers what is offloaded."""
-        return self._sliced.attached() if self._sliced else ExitStack()
+        """Return a context in which `optimizer.step()` covers offloaded and master weights."""
+        return self._sliced.attached() if self._sliced else with_masters(self._optimizer)
+
+    def finish(self) -> None:
+        """Leave the gradients as plain PyTorch would, once the optimizer has used them."""
+        narrow_gradients(self.weights())
 
     def _resident(self) -> list[Tensor]:
         return [weight.grad for weight in self.weights() if weight.grad is not None]

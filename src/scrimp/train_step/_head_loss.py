@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from scrimp.memory._profiles import PROFILES
 from scrimp.memory._sizes import MIB
-from scrimp.nn._cross_entropy import loss_and_gradients
+from scrimp.nn._cross_entropy import loss_and_gradients, staging_bytes
 from scrimp.train_step.interception._in_place import gradient_of
 
 IGNORE_INDEX = -100
@@ -96,4 +96,5 @@ def _budget(rows: Tensor, weight: Tensor) -> int:
     chunk = max(PROFILES[rows.device.type].loss_bytes // row, _CPU_CHUNK_ROWS[-1])
     if rows.is_cpu:
         chunk = next(size for size in _CPU_CHUNK_ROWS if size <= chunk)
-    return (chunk + 8) * row + 64 * len(rows) + 2 * MIB * torch.get_num_threads()
+    others = 64 * len(rows) + 2 * MIB * torch.get_num_threads() + staging_bytes(weight)
+    return (chunk + 8) * row + others

@@ -18,6 +18,7 @@ from scrimp.memory._workspace import workspace
 from scrimp.train_step._blocks import checkpointing, checkpointing_levels
 from scrimp.train_step._choosing import Choice, Cost
 from scrimp.train_step._hugging_face import HuggingFaceLoss, every_layer
+from scrimp.train_step._precision import exact_bytes, exact_dtype
 from scrimp.train_step._rows import RowBatch, copy_of
 from scrimp.train_step.interception._calls import BATCH_NORM, Calls, CannotSplit, Traits
 from scrimp.train_step.interception._keyed_dropout import RowDropout
@@ -103,7 +104,6 @@ class Passes:
     def begin(self) -> None:
         """Save the state that `undo` restores."""
         if self.offloader:
-            self.offloader.require_whole()
             self.offloader.begin()
         self.snapshot = self._snapshot()
 
@@ -203,7 +203,9 @@ class Passes:
         A GPU's fake tensors take some memory, so work there is either all real or all fake. If it
         does not fit and need not be `exact`, the result is None.
         """
-        fake_bytes = max((w.nbytes for w in self.module.parameters() if not streams), default=0)
+        weights = () if streams else self.module.parameters()
+        sizes = (exact_bytes(each) if each.requires_grad else each.nbytes for each in weights)
+        fake_bytes = max(sizes, default=0)
         while True:
             strict = room > 0 and not self.device.is_host
             probe = Probe(room, self.ceiling, self.device, self.shapes, strict=strict)
@@ -306,7 +308,8 @@ class Passes:
         try:
             # Every micro-batch but the first finds gradients in place.
             for weight in (weight for weight in weights if weight not in streamed):
-                weight.grad = (probe.fakes.twin if probe.is_fake else torch.zeros_like)(weight)
+                make = probe.fakes.twin if probe.is_fake else torch.zeros_like
+                weight.grad = make(weight, dtype=exact_dtype(weight))
             with blaming_the_split(how):
                 try:
                     with every_layer(self.module), probe.watch():

@@ -18,6 +18,7 @@ from scrimp.memory._workspace import workspace
 from scrimp.planner._estimates import stable_estimate
 from scrimp.train_step._choosing import Choice, Cost, choose
 from scrimp.train_step._passes import GAPS, Passes
+from scrimp.train_step._precision import exact_bytes
 from scrimp.train_step._rows import RowBatch, RowShape
 from scrimp.train_step.interception._calls import Unproven
 from scrimp.train_step.probing._optimizer_cost import held_bytes, optimizer_cost, trained_by
@@ -243,7 +244,7 @@ class StepPlanner:
         return sum(buffer.nbytes for _, buffer in changing_buffers(self._module))
 
     def _gradient_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self._passes.trained_weights())
+        return sum(map(exact_bytes, self._passes.trained_weights()))
 
     def _choose(self, batch: RowBatch, room: int, *, splittable: bool) -> Choice:
         """Choose how to run the batch in `room` bytes, measuring costs that are not cached."""

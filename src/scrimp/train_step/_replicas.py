@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from scrimp.distributed._group import reduced, reporting_lost_ranks
 from scrimp.errors import InputError
+from scrimp.train_step._precision import exact_dtype
 from scrimp.train_step.interception._in_place import gradient_of
 
 
@@ -80,7 +81,7 @@ class Replicas:
         with reporting_lost_ranks():
             for weight, kind in zip(weights, self.reduce(own, "MAX"), strict=True):
                 if kind == 2 and weight.grad is None:
-                    no_rows = weight.detach()[:0].to_sparse(1)
+                    no_rows = weight.detach()[:0].to(exact_dtype(weight)).to_sparse(1)
                     weight.grad = no_rows.sparse_resize_(weight.shape, 1, weight.dim() - 1)
                 if kind:
                     pending.append(dist.all_reduce(gradient_of(weight), group=group, async_op=True))

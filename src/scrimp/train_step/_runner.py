@@ -25,6 +25,7 @@ from scrimp.train_step._choosing import Choice
 from scrimp.train_step._hugging_face import HuggingFaceLoss, without_cache
 from scrimp.train_step._passes import Loss, Pass, Passes, Result
 from scrimp.train_step._planning import StepPlan, StepPlanner
+from scrimp.train_step._precision import exact_bytes
 from scrimp.train_step._rows import RowBatch
 from scrimp.train_step.interception._calls import CannotSplit, Unproven
 from scrimp.train_step.offloading._gradients import OffloadedGradient
@@ -269,7 +270,7 @@ class BatchRunner:
 
         def unborn() -> int:
             """Return the bytes of the gradients that a pass will make. The room excludes them."""
-            held = sum(w.nbytes for w in passes.trained_weights() if w.grad is not None)
+            held = sum(exact_bytes(w) for w in passes.trained_weights() if w.grad is not None)
             return max(0, planned.plan.parts.get("gradients", 0) - held)
 
         traced = self._traced(planned)

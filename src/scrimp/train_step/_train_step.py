@@ -2,6 +2,7 @@
 
 import logging
 import math
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from scrimp.errors import InputError
-from scrimp.memory._overrun import keeping_to
+from scrimp.memory._overrun import keeping_to, reporting_overruns
 from scrimp.memory._sizes import Size
 from scrimp.optim._skipping import report_skipped
 from scrimp.train_step._accumulator import GradientAccumulator, on_all_ranks, summed
@@ -23,7 +24,8 @@ from scrimp.train_step._replicas import Replicas
 from scrimp.train_step._runner import BatchRunner, Split
 from scrimp.train_step.probing._optimizer_cost import needs_closure
 from scrimp.train_step.restoring._snapshot import in_eval_mode
-from scrimp.train_step.saving._folder import load, save
+from scrimp.train_step.saving._folder import load, save, verified
+from scrimp.train_step.stepping._integrity import Integrity
 
 _log = logging.getLogger("scrimp")
 _NO_TERMS = "The loss of this batch counts no term, as when every label is -100"
@@ -34,7 +36,7 @@ class TrainStep:
 
     It uses gradient accumulation and activation checkpointing as far as the budget demands. To
     learn what they cost, it also runs the model on parts of each new shape of batch, and then
-    undoes the effects.
+    undoes the effects. bf16 and fp16 weights train through fp32 gradients and master weights.
 
     Args:
         model: A module with all its parameters on one device, or its `DistributedDataParallel`.
@@ -43,13 +45,12 @@ class TrainStep:
         loss: A function of `(model, micro_batch)` that returns the summed loss and the number of
             terms in that sum. None means a Hugging Face model, with `labels` in each batch.
         clip_norm: The largest global norm of the gradient. None or 0 turns clipping off.
-        split: True splits a batch into micro-batches only if a check on a few rows shows that this
-            gives the same gradient. False never splits, and "always" does not check.
+        split: True splits a batch into micro-batches only if that gives the same update. False
+            never splits, and "always" does not check.
         seed: If given, dropout masks and torch's other draws depend only on it, the update and the
-            row, so any budget trains the same model. Otherwise they come from torch's generator.
+            row. Otherwise they follow from torch's generator. No mask depends on the budget.
         offload: A folder on a disk, for the optimizer state, gradients, weights and activations
-            that do not fit. A GPU uses host memory first. With it, bf16 and fp16 weights train
-            through fp32 master weights at any budget.
+            that do not fit. A GPU uses host memory first.
 
     Attributes:
         plan: How the last update was run, or None before the first.
@@ -88,12 +89,16 @@ class TrainStep:
         self._evaluate = BatchRunner(
             model, replicas.module, losses[1], optimizer, budget, split, trains=False
         )
+        self._integrity = Integrity()
         self._seed, self.updates = seed, 0
         self._optimizer, self._clip_norm = optimizer, clip_norm or math.inf
         self.plan, self.skipped, self._skipped_in_a_row = None, 0, 0
 
     def __call__(self, batch: Any) -> float:
         """Update the model on one batch.
+
+        If Ctrl-C comes during the optimizer's step, the update is finished first. After any other
+        failure there, all methods but `load` refuse to go on.
 
         Args:
             batch: A tensor, or tuples, lists, dicts or dataclasses of them, with rows first.
@@ -107,24 +112,25 @@ class TrainStep:
             ScrimpError: Five gradients in a row were not finite, another rank failed, or the
                 offload folder has too little space.
         """
-        results = []
-
-        def closure() -> Any:
-            results.append(self._clipped_gradient(batch))
-            return results[-1][0]
-
-        if needs_closure(self._optimizer):
-            self._optimizer.step(closure)
-        else:
-            closure()
-            if self._is_usable(results[0][1]):
-                limited = keeping_to(self._budget.device, self._budget.nbytes)
-                with self._without_autocast(), limited, self._accumulate.stepping():
-                    self._optimizer.step()
-        self.plan = self._accumulate.runner.plan_with_traffic()
-        torch.clear_autocast_cache()  # if the caller's autocast spans updates, it has old weights
-        self.updates += 1
-        return results[0][0]
+        self._integrity.require_whole()
+        try:
+            if needs_closure(self._optimizer):
+                return self._update_by_closure(batch)
+            loss, norm = self._clipped_gradient(batch)
+            if not self._is_usable(norm):
+                self._count_update()
+                return loss
+            with (
+                self._without_autocast(),
+                keeping_to(self._budget.device, self._budget.nbytes),
+                self._accumulate.stepping(),
+                self._integrity.changing(),
+            ):
+                self._optimizer.step()
+                self._count_update()
+            return loss
+        finally:
+            self._accumulate.finish()
 
     def evaluate(self, batch: Any) -> float:
         """Compute the loss of a batch in eval mode, inside the budget and with no update.
@@ -139,6 +145,7 @@ class TrainStep:
             BudgetTooSmall: No way to run this batch fits.
             InputError: The batch has no rows, or `loss` does not return a sum and a count.
         """
+        self._integrity.require_whole()
         self._accumulate.runner.drop_gradients()
         with in_eval_mode(self._replicas.module), self._replicas.apart():
             results = on_all_ranks(self._evaluate, [batch], self._replicas)
@@ -160,8 +167,9 @@ class TrainStep:
             BudgetTooSmall: One row does not fit, or the whole batch does not and cannot be split.
             InputError: The model has no `generate`.
         """
+        self._integrity.require_whole()
         self._accumulate.runner.drop_gradients()
-        with in_eval_mode(self._replicas.module), self._evaluate.uncompiled():
+        with in_eval_mode(self._replicas.module), self._evaluate.uncompiled(), self._watching():
             return generate(self._evaluate, inputs)
 
     def save(self, folder: Folder) -> None:
@@ -176,9 +184,11 @@ class TrainStep:
         Raises:
             ScrimpError: The folder could not be written, or the last update stopped half way.
         """
+        self._integrity.require_whole()
         counters = self.updates, self.skipped, self._skipped_in_a_row, self._seed
         where = Path(folder).expanduser()
-        save(where, self._accumulate.runner, self._optimizer, self._replicas, counters)
+        with self._watching():
+            save(where, self._accumulate.runner, self._optimizer, self._replicas, counters)
 
     def load(self, folder: Folder) -> None:
         """Restore the weights, the optimizer, the counters and the global random generators.
@@ -193,9 +203,35 @@ class TrainStep:
             BudgetTooSmall: The optimizer's state does not fit, and there is no `offload`.
         """
         where = Path(folder).expanduser()
-        counters = load(where, self._accumulate.runner, self._optimizer, self._replicas.rank)
-        self.updates, self.skipped, self._skipped_in_a_row, seed = counters
-        self._seed = seed if self._seed is None else self._seed
+        runner = self._accumulate.runner
+        state = verified(where, runner, self._optimizer)
+        with self._watching(), self._integrity.changing():
+            load(where, state, runner, self._optimizer, self._replicas.rank)
+            self.updates, self.skipped, self._skipped_in_a_row, seed = state["counters"]
+            self._seed = seed if self._seed is None else self._seed
+
+    def _watching(self) -> AbstractContextManager[None]:
+        return reporting_overruns(self._budget.device, self._budget.nbytes)
+
+    def _update_by_closure(self, batch: Any) -> float:
+        """Step an optimizer, such as LBFGS, that computes the gradient as often as it likes."""
+        losses = []
+
+        def closure() -> Any:
+            losses.append(self._clipped_gradient(batch)[0])
+            if len(losses) == 1:  # until now, a failure has left the weights as they were
+                changing.enter_context(self._integrity.changing())
+            return losses[-1]
+
+        with self._accumulate.stepping(), ExitStack() as changing:
+            self._optimizer.step(closure)
+            self._count_update()
+        return losses[0]
+
+    def _count_update(self) -> None:
+        self.plan = self._accumulate.runner.plan_with_traffic()
+        torch.clear_autocast_cache()  # if the caller's autocast spans updates, it has old weights
+        self.updates += 1
 
     def _clipped_gradient(self, batch: Any) -> tuple[float, float | None]:
         """Set the gradients. Return the mean loss and their norm, or None if no term counted."""

@@ -67,6 +67,7 @@ class ScratchFile:
         self._end = self.read_bytes = self.written_bytes = 0
         self._unused: dict[int, list[int]] = defaultdict(list)  # offsets, by the size there
         self._reader = ThreadPoolExecutor(1, "scrimp-read-ahead")
+        self._owner = os.getpid()
 
     def require_space(self, nbytes: int) -> None:
         """Raise `ScrimpError` unless the disk has room for `nbytes` more."""
@@ -112,7 +113,8 @@ class ScratchFile:
 
     def read_ahead(self, offset: int, nbytes: int) -> None:
         """Have another thread bring these bytes into the page cache."""
-        self._reader.submit(self._skim, offset, nbytes)
+        if os.getpid() == self._owner:  # a forked process has the queue, but not its thread
+            self._reader.submit(self._skim, offset, nbytes)
 
     def _skim(self, offset: int, nbytes: int) -> None:
         # `posix_fadvise` would read only the start of a long range. This copies nothing either.

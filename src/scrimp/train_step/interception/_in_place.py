@@ -10,7 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from scrimp.memory._profiles import PROFILES
+from scrimp.ops._geometry import spans
 from scrimp.sparse._rows import add_rows_
+from scrimp.train_step._precision import exact_dtype, is_half
 from scrimp.train_step.restoring._hooks import has_hooks
 
 _SMALLEST = 2**16  # the fewest elements in a weight that justify the overhead of Python
@@ -19,7 +22,7 @@ _SMALLEST = 2**16  # the fewest elements in a weight that justify the overhead o
 def gradient_of(weight: Tensor) -> Tensor:
     """Return `weight.grad`, first setting it to zeros if it is None."""
     if weight.grad is None:
-        weight.grad = torch.zeros_like(weight)
+        weight.grad = torch.zeros_like(weight, dtype=exact_dtype(weight))
     return weight.grad
 
 
@@ -68,6 +71,13 @@ def _is_plain_matmul(x: Any, weight: Any) -> bool:
     return plain and _is_large(weight) and not torch.is_autocast_enabled(x.device.type)
 
 
+def _add_in_fp32(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add a half-precision product in slices, so that it never exists whole in a second type."""
+    height = max(1, PROFILES[total.device.type].slice_elements // total.shape[1])
+    for rows in spans(len(total), height):
+        total[rows] += (left[rows] @ right).float()
+
+
 class _Lookup(torch.autograd.Function):
     """`F.embedding`, with the weight's gradient accumulated in place."""
 
@@ -84,7 +94,7 @@ class _Lookup(torch.autograd.Function):
             rows = rows * (ids != ctx.padding % len(ctx.weight))[:, None]
         if not ctx.how.adds:
             return None, torch.zeros_like(ctx.weight).index_add(0, ids, rows), None, None
-        add_rows_(gradient_of(ctx.weight), ids, rows)
+        add_rows_(gradient_of(ctx.weight), ids, rows.to(exact_dtype(ctx.weight)))
         return None, None, None, None
 
 
@@ -108,6 +118,8 @@ class _Linear(torch.autograd.Function):
         weight_grad = None
         if not ctx.how.adds:
             weight_grad = left @ right
+        elif is_half(weight):
+            _add_in_fp32(gradient_of(weight), left, right)
         elif weight.grad is None:
             weight.grad = left @ right
         else:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from scrimp.errors import ScrimpError
 from scrimp.memory.storage._scratch_file import extent_of, release_scratch_pages
 from scrimp.memory.storage._store import Store
+from scrimp.train_step._precision import exact_dtype
 from scrimp.train_step.offloading._gradients import OffloadedGradient
 from scrimp.train_step.offloading._placement import KINDS, Item, Kind, Placement
 
@@ -46,7 +46,6 @@ class Offloader:
         self.gradients: dict[Tensor, OffloadedGradient] = {}
         self.hooked: set[Tensor] = set()  # these stay in memory, as a hook needs a whole gradient
         self.is_for_training = False  # whether a placement has had to leave room for gradients
-        self.is_torn = False  # whether a change of the weights stopped half way
         self._host_room = store.host_room()
         self._weights = offloadable(module)
 
@@ -61,13 +60,6 @@ class Offloader:
         release_scratch_pages()
         weights = (weight.detach() for weight in self._weights)
         self.store.checkpoints.add(w for w in weights if not w.untyped_storage().resizable())
-
-    def require_whole(self) -> None:
-        if self.is_torn:
-            raise ScrimpError(
-                "An update or a load stopped half way, so only some weights have changed. Load "
-                "the last save."
-            )
 
     def states(self, weight: Tensor) -> Iterator[tuple[str, Tensor]]:
         """Yield the optimizer's tensors that have an element for each of the weight's."""
@@ -104,7 +96,7 @@ class Offloader:
                 weight: gradient
                 for weight, gradient in self.gradients.items()
                 if weight in away["gradients"] and gradient.values.shape == weight.shape
-                if gradient.values.dtype == weight.dtype
+                if gradient.values.dtype == exact_dtype(weight)
             },
         )
         for outwards in (True, False):
@@ -116,7 +108,7 @@ class Offloader:
                         self.optimizer.state[weight][name] = self._moved(value, outwards)
         for weight in (weight for weight in self._weights if weight in away["gradients"]):
             if weight not in self.gradients:
-                values = self.empty(weight.shape, weight.dtype)
+                values = self.empty(weight.shape, exact_dtype(weight))
                 self.gradients[weight] = OffloadedGradient(self.store, values)
         self.store.checkpoints.clear()
 

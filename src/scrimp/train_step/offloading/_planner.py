@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from scrimp.train_step._choosing import Choice, Cost, choose_streamed
 from scrimp.train_step._passes import GAPS, Passes
 from scrimp.train_step._planning import Fit, StepPlan, StepPlanner
+from scrimp.train_step._precision import exact_bytes
 from scrimp.train_step._rows import RowBatch
 from scrimp.train_step.offloading._offloader import Offloader
 from scrimp.train_step.offloading._placement import KINDS, Item, Kind, Placement, placed
@@ -176,9 +177,10 @@ class OffloadPlanner(StepPlanner):
         items = []
         for weight in self._offloader.weights():
             held = sum(state.nbytes for _, state in self._offloader.states(weight))
+            has_gradient = self._passes.trains and weight.requires_grad
             sizes = {
                 "weights": weight.nbytes,
-                "gradients": weight.nbytes * (self._passes.trains and weight.requires_grad),
+                "gradients": exact_bytes(weight) if has_gradient else 0,
                 "optimizer": max(held, self._states.get(weight, 0)),
             }
             items += [Item(kind, weight, sizes[kind]) for kind in kinds if sizes[kind]]

@@ -14,12 +14,12 @@ from torch.optim import Optimizer
 
 from scrimp.errors import InputError
 from scrimp.memory._sizes import MIB
+from scrimp.train_step._precision import MASTER, exact_bytes, is_half
 from scrimp.train_step.offloading._offloader import Offloader
 from scrimp.train_step.probing._optimizer_cost import bare_copy, trained_by
 from scrimp.train_step.probing._pressure import GrowthCheck
-from scrimp.train_step.restoring._hooks import has_step_hooks
+from scrimp.train_step.restoring._hooks import has_step_hooks, run_first
 
-MASTER = "master_weight"  # its name in the optimizer's state
 # Each by the package and the class that define its `step`. AdamW's is Adam's.
 _ELEMENTWISE = "Adam AdamW SGD RMSprop Adagrad Adamax NAdam RAdam Adadelta Rprop ASGD".split()  # noqa: SIM905
 _BY_TENSOR = ("torch", "Adafactor"), ("torch", "Muon"), ("transformers", "Adafactor")
@@ -47,7 +47,7 @@ class SlicedStep:
         self._hidden: dict[Tensor, Tensor | None] = {}
 
     def has_masters(self) -> bool:
-        return any(map(_needs_master, trained_by(self._optimizer)))
+        return any(map(is_half, trained_by(self._optimizer)))
 
     def state_bytes(self) -> dict[Tensor, int]:
         """Return the bytes of state that each trained weight will have."""
@@ -56,45 +56,46 @@ class SlicedStep:
             weights = [weight for weight in group["params"] if weight.requires_grad]
             count = self._states_in(group, weights[0]) if weights else 0
             for w in weights:
-                found[w] = (count + _needs_master(w)) * w.numel() * _exact(w).itemsize
+                found[w] = (count + is_half(w)) * exact_bytes(w)
         return found
 
     def step_bytes(self) -> int:
         """Return the most temporary memory that a step takes."""
         large, most, rest = set(self._offloader.weights()), 0, 0
         for weight, state in self.state_bytes().items():
-            nbytes = state + _TEMPORARIES * weight.numel() * _exact(weight).itemsize
+            nbytes = state + _TEMPORARIES * exact_bytes(weight)
             if weight in large and self._is_elementwise:
                 nbytes = nbytes * self._store.slices(weight)[0].stop // weight.numel()
             most = max(most, nbytes)
-            rest += 0 if weight in large else 3 * weight.nbytes
+            rest += 0 if weight in large else 3 * exact_bytes(weight)
         # A GPU holds the next slice too, and steps all the small weights together.
         return most if self._store.device.is_host else max(2 * most, rest)
 
     def attached(self) -> ExitStack:
         """Make `optimizer.step()` do the whole update, until the result is closed."""
+        optimizer = self._optimizer
+        if self._offloader.gradients and has_step_hooks(optimizer):
+            raise InputError(
+                "A pre-hook of the optimizer's step would not see the offloaded gradients. Remove "
+                "it, or give a budget that holds them."
+            )
         hooks = ExitStack()
-        hooks.enter_context(self._optimizer.register_step_pre_hook(self._before))
-        hooks.enter_context(self._optimizer.register_step_post_hook(self._after))
+        hooks.enter_context(optimizer.register_step_pre_hook(self._before))
+        run_first(optimizer, hooks.enter_context(optimizer.register_step_post_hook(self._after)))
         return hooks
 
     def _before(self, *_: object) -> None:
         """Step the weights that the optimizer cannot, and hide their gradients from it."""
         offloader = self._offloader
-        if offloader.gradients and has_step_hooks(self._optimizer, besides=self._before):
-            raise InputError(
-                "A pre-hook of the optimizer's step would not see the offloaded gradients. Remove "
-                "it, or give a budget that holds them."
-            )
         large = set(offloader.weights() if offloader.placement.steps_in_slices else ())
         jobs = [
             (group, weight)
             for group in self._optimizer.param_groups
             for weight in group["params"]
-            if weight in large or _needs_master(weight)
+            if weight in large or is_half(weight)
             if weight.grad is not None or offloader.gradients.get(weight)
         ]
-        offloader.is_torn, twin = bool(jobs), bare_copy(self._optimizer)
+        twin = bare_copy(self._optimizer)
         away = offloader.placement.weights_of("optimizer")
         ahead = _HOST_READS_AHEAD if self._store.device.is_host else 1
         started: deque[Callable[[], None]] = deque()
@@ -118,7 +119,6 @@ class SlicedStep:
         while self._hidden:
             weight, grad = self._hidden.popitem()
             weight.grad = grad
-        self._offloader.is_torn = False
 
     def _slices(
         self, twin: Optimizer, group: dict[str, Any], weight: Tensor, large: bool, away: bool
@@ -171,11 +171,11 @@ def _stepped(
 ) -> dict[Any, Any]:
     """Step one tensor. Return its new state, with its new values under None."""
     master = state.pop(MASTER, None)
-    if has_master := _needs_master(values):
+    if has_master := is_half(values):
         # The user may have changed a weight since its master was written.
         exact = values.float()
         values = exact if master is None else master.where(master.to(values.dtype) == values, exact)
-        state = {k: v.float() if _needs_master(v) else v for k, v in state.items()}
+        state = {k: v.float() if is_half(v) else v for k, v in state.items()}
     values = values.detach().requires_grad_()
     values.grad = grad.to(values.dtype) if grad.is_sparse else grad.to(values).view(values.shape)
     twin.param_groups, twin.state = [group | {"params": [values]}], defaultdict(dict)
@@ -184,11 +184,3 @@ def _stepped(
     state, values = twin.state.pop(values), values.detach()
     twin.param_groups = []
     return {**state, None: values, **({MASTER: values} if has_master else {})}
-
-
-def _needs_master(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16)
-
-
-def _exact(weight: Tensor) -> torch.dtype:
-    return torch.promote_types(weight.dtype, torch.float32)

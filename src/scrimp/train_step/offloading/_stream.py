@@ -9,6 +9,7 @@ from scrimp.memory._sizes import MIB
 from scrimp.memory.storage._scratch_file import extent_of, release_pages
 from scrimp.memory.storage._store import Pending
 from scrimp.train_step._blocks import Block
+from scrimp.train_step._precision import exact_dtype
 from scrimp.train_step.offloading._gradients import Sketches
 from scrimp.train_step.offloading._offloader import Offloader
 
@@ -105,7 +106,7 @@ class Stream:
 
     def add_product(self, matrix: Tensor, left: Tensor, right: Tensor) -> None:
         """Add `left @ right` to the gradient."""
-        if left.dtype == matrix.dtype and (total := self._total(matrix)) is not None:
+        if left.dtype == exact_dtype(matrix) and (total := self._total(matrix)) is not None:
             total.addmm_(left, right)
             return
         for rows in self.row_ranges(matrix):
@@ -114,14 +115,14 @@ class Stream:
     def add_rows(self, matrix: Tensor, rows: slice, values: Tensor) -> None:
         """Add to one of `row_ranges` of the gradient. `values` is the caller's no longer."""
         if (total := self._total(matrix)) is not None:
-            total[rows] += values
+            total[rows] += values.to(total.dtype)
         else:
             part = slice(rows.start * matrix.shape[1], rows.stop * matrix.shape[1])
-            self._write(matrix, part, values.to(matrix.dtype).reshape(-1))
+            self._write(matrix, part, values.to(exact_dtype(matrix)).reshape(-1))
 
     def add_whole(self, weight: Tensor, values: Tensor) -> None:
         if (total := self._total(weight)) is not None:
-            total += values
+            total += values.to(total.dtype)
         else:
             self._write_whole(weight, values)
 
@@ -173,12 +174,13 @@ class Stream:
         return self._sums[weight]
 
     def _zeros_for(self, weight: Tensor) -> Tensor:
-        return torch.zeros(weight.shape, dtype=weight.dtype, device=self.store.device.torch)
+        return torch.zeros(weight.shape, dtype=exact_dtype(weight), device=self.store.device.torch)
 
     def _write_whole(self, weight: Tensor, values: Tensor) -> None:
         flat = values.reshape(-1)
         for part in self.store.slices(weight):
-            self._write(weight, part, flat[part].to(self.store.device.torch, copy=True))
+            copy = flat[part].to(self.store.device.torch, exact_dtype(weight), copy=True)
+            self._write(weight, part, copy)
 
     def _write(self, weight: Tensor, part: slice, values: Tensor) -> None:
         if self.measures:  # room for the earlier sum, and for an exact copy to take the norm of

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from scrimp.errors import InputError
 from scrimp.memory._tracking import storages
 from scrimp.sparse._rows import add_rows_
+from scrimp.train_step._precision import exact_dtype
 from scrimp.train_step.offloading._stream import Stream
 
 # Methods that need no values. Of the properties, only a few do.
@@ -177,7 +178,7 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        grad = grad.reshape(-1, grad.shape[-1])
+        grad = grad.reshape(-1, grad.shape[-1]).to(exact_dtype(ctx.table))
         padding = -1 if ctx.padding is None else ctx.padding % len(ctx.table)
         for rows, places, inside in ctx.groups:
             values = grad.new_zeros(rows.stop - rows.start, grad.shape[1])

@@ -73,9 +73,9 @@ class FakeTensors:
             storage = self._at_least(nbytes).untyped_storage()[:nbytes]
         return tensor.set_(storage, template.storage_offset(), template.shape, template.stride())
 
-    def twin(self, real: Tensor) -> Tensor:
-        """Return the fake equivalent of `torch.empty_like(real)`."""
-        return self.like(torch.empty_like(real, device="meta"))
+    def twin(self, real: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
+        """Return the fake equivalent of `torch.empty_like(real, dtype=dtype)`."""
+        return self.like(torch.empty_like(real, dtype=dtype, device="meta"))
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any], predicted: Predicted) -> Any:
         """Run an operation, skipping writes to fake tensors and faking its result if possible."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from scrimp.memory._devices import Device
+from scrimp.train_step._precision import MASTER, exact_bytes, exact_dtype, is_half
 from scrimp.train_step.probing._fake_tensors import FakeTensors, Outgrown, Shapes
 from scrimp.train_step.probing._probe import Probe
 from scrimp.utils._pytree import batch_bytes, map_tensors
@@ -38,7 +39,13 @@ def needs_closure(optimizer: Optimizer) -> bool:
 
 def optimizer_cost(optimizer: Optimizer, device: Device) -> OptimizerCost:
     """Predict the optimizer's memory without changing the optimizer or its weights."""
-    sizes = [weight.nbytes for weight in trained_by(optimizer)]
+    state_bytes, step_bytes = _cost_in_fp32(optimizer, device)
+    masters = sum(exact_bytes(weight) for weight in trained_by(optimizer) if is_half(weight))
+    return OptimizerCost(state_bytes + masters, step_bytes)
+
+
+def _cost_in_fp32(optimizer: Optimizer, device: Device) -> OptimizerCost:
+    sizes = [exact_bytes(weight) for weight in trained_by(optimizer)]
     if isinstance(optimizer, LBFGS):
         history = optimizer.param_groups[0]["history_size"]
         return OptimizerCost((2 * history + 2) * sum(sizes), 8 * sum(sizes))
@@ -71,8 +78,8 @@ def _twin(optimizer: Optimizer, probe: Probe) -> Optimizer:
 
     def fake(tensor: Tensor) -> Tensor:
         if not tensor.dim():  # a step counter, which stays on its own device
-            return tensor.detach().clone()
-        return probe.fakes.twin(tensor)
+            return tensor.detach().to(exact_dtype(tensor), copy=True)
+        return probe.fakes.twin(tensor, dtype=exact_dtype(tensor))
 
     twin = bare_copy(optimizer)
     if any(isinstance(value, Optimizer) for value in vars(twin).values()):
@@ -82,6 +89,7 @@ def _twin(optimizer: Optimizer, probe: Probe) -> Optimizer:
         for weight in (weight for weight in group["params"] if weight.requires_grad):
             twins.append(fake(weight).requires_grad_())
             twins[-1].grad = fake(weight)
-            twin.state[twins[-1]] = map_tensors(dict(optimizer.state.get(weight, {})), fake)
+            state = {k: v for k, v in optimizer.state.get(weight, {}).items() if k != MASTER}
+            twin.state[twins[-1]] = map_tensors(state, fake)
         twin.param_groups.append(group | {"params": twins})
     return twin

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 _OF_WEIGHTS = "_backward_hooks", "_post_accumulate_grad_hooks"
 # Those that a module misses if its forward pass ends early.
@@ -25,10 +26,16 @@ def watches_output(module: nn.Module) -> bool:
     return any(own) or any(global_hooks())
 
 
-def has_step_hooks(optimizer: object, *, besides: object) -> bool:
-    """Return whether any other hook is known to run before the optimizer's step."""
-    hooks = getattr(optimizer, "_optimizer_step_pre_hooks", {})
-    return any(hook != besides for hook in hooks.values())
+def has_step_hooks(optimizer: object) -> bool:
+    """Return whether a hook of the user's is known to run before the optimizer's step."""
+    hooks = getattr(optimizer, "_optimizer_step_pre_hooks", {}).values()
+    return any(not getattr(hook, "__module__", "").startswith("scrimp.") for hook in hooks)
+
+
+def run_first(optimizer: object, handle: RemovableHandle) -> None:
+    """Move a hook that runs after the optimizer's step ahead of the others, if that is possible."""
+    if hooks := getattr(optimizer, "_optimizer_step_post_hooks", None):
+        hooks.move_to_end(handle.id, last=False)
 
 
 def global_hooks() -> list[object]:

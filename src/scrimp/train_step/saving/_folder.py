@@ -6,8 +6,6 @@ file commits the whole save.
 
 import logging
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from scrimp.checkpoint._tensor_file import DamagedFile
 from scrimp.errors import InputError, ScrimpError
 from scrimp.train_step._replicas import Replicas
 from scrimp.train_step._runner import BatchRunner
+from scrimp.train_step.saving._description import description, require_same_description
 from scrimp.train_step.saving._optimizer_state import (
     check_optimizer_state,
     load_optimizer_state,
@@ -47,43 +46,34 @@ def save(
         raise failure or ScrimpError("Saving failed on rank 0. Its own output has the cause.")
 
 
-def load(folder: Path, runner: BatchRunner, optimizer: Optimizer, rank: int) -> Any:
-    """Verify the whole save, then load it, and return its counters."""
-    module, store = runner.passes.module, runner.store
-    path = _verified_state(folder, WeightsFile(module, folder, store).verify())
-    state = read_state(path)
-    for key, own in _description(runner, optimizer).items():
-        if state[key] != own:
-            raise InputError(
-                f"{folder} was saved with another {key.replace('_', ' ')}: "
-                f"{_first_difference(state[key], own)}. Build the optimizer as it was then."
-            )
+def verified(folder: Path, runner: BatchRunner, optimizer: Optimizer) -> dict[str, Any]:
+    """Return a save's state, once it is certain that all of the save can be loaded."""
+    module = runner.passes.module
+    weights = WeightsFile(module, folder, runner.store)
+    path = _verified_state(folder, weights.verify())
+    state: dict[str, Any] = read_state(path)
+    require_same_description(state, description(module, optimizer), folder)
+    weights.verify_settings()
     check_optimizer_state(state["optimizer"], optimizer, runner, path)
-    with changing_weights(runner):
-        make_room_to_load(runner, optimizer, state["optimizer"])
-        (weights := WeightsFile(module, folder, store)).read()
-        weights.read_left_out(state["model"])
-        load_optimizer_state(state["optimizer"], optimizer, runner)
+    return state
+
+
+def load(
+    folder: Path, state: dict[str, Any], runner: BatchRunner, optimizer: Optimizer, rank: int
+) -> None:
+    make_room_to_load(runner, optimizer, state["optimizer"])
+    weights = WeightsFile(runner.passes.module, folder, runner.store)
+    weights.read()
+    weights.read_left_out(state["model"])
+    load_optimizer_state(state["optimizer"], optimizer, runner)
     if rank < len(state["random"]):
         set_random_state(runner.passes.device, state["random"][rank])
-    return state["counters"]
-
-
-@contextmanager
-def changing_weights(runner: BatchRunner) -> Iterator[None]:
-    """If the block fails, an offloaded model refuses all work but another load."""
-    if offloader := runner.passes.offloader:
-        offloader.is_torn = True
-    yield
-    if offloader:
-        offloader.is_torn = False
 
 
 def make_room_to_save(folder: Path, runner: BatchRunner) -> None:
     runner.drop_gradients()
     runner.passes.device.release_cached()
     if offloader := runner.passes.offloader:
-        offloader.require_whole()
         offloader.begin()
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -94,7 +84,7 @@ def _write(folder: Path, runner: BatchRunner, optimizer: Optimizer, state: dict[
     make_room_to_save(path.parent, runner)
     weights = WeightsFile(runner.passes.module, folder, runner.store)
     state |= {"optimizer": optimizer.state_dict(), "model": weights.left_out()}
-    write_state(path, state | _description(runner, optimizer), runner.store)
+    write_state(path, state | description(runner.passes.module, optimizer), runner.store)
     try:
         weights.write({"format": FORMAT, "state": path.name, "state_crc32": file_crc32(path)})
     except ScrimpError:
@@ -120,16 +110,3 @@ def _verified_state(folder: Path, metadata: dict[str, Any]) -> Path:
     if file_crc32(path) != metadata["state_crc32"]:
         raise DamagedFile(path, "its checksum does not match")
     return path
-
-
-def _description(runner: BatchRunner, optimizer: Optimizer) -> dict[str, list[str]]:
-    """Return what must not differ on loading. torch matches states to weights by order alone."""
-    weights = runner.passes.module.named_parameters()
-    names = {weight: name.replace("_orig_mod.", "") for name, weight in weights}
-    order = [names.get(w, "") for group in optimizer.param_groups for w in group["params"]]
-    return {"kind_of_optimizer": [type(optimizer).__name__], "list_of_weights": order}
-
-
-def _first_difference(saved: list[str], own: list[str]) -> str:
-    pairs = zip([*saved, "no more"], [*own, "no more"], strict=False)
-    return next(f"{old} where this one has {new}" for old, new in pairs if old != new)

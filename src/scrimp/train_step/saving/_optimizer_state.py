@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -12,9 +13,10 @@ from scrimp.memory._sizes import MIB, budget_too_small, round_up
 from scrimp.train_step._runner import BatchRunner
 from scrimp.train_step.offloading._offloader import Offloader
 from scrimp.train_step.offloading._planner import OffloadPlanner
-from scrimp.train_step.offloading._sliced_step import MASTER
 from scrimp.train_step.probing._optimizer_cost import held_bytes
-from scrimp.utils._pytree import batch_bytes, map_tensors, tensors_in
+from scrimp.train_step.saving._mapped_copies import unmapped
+from scrimp.train_step.stepping._masters import keep_precision_on_load
+from scrimp.utils._pytree import batch_bytes, tensors_in
 
 _WORKING_SHARE = 0.2  # of the budget, left free for the next update to measure its batch in
 
@@ -34,8 +36,6 @@ def check_optimizer_state(
         )
     if (passes := runner.passes).offloader:
         return
-    if any(MASTER in state for _, _, state in _by_weight(saved, optimizer)):
-        raise InputError(f"{path} holds fp32 master weights, which need offload=. Pass it again.")
     needed = passes.device.held_bytes() + batch_bytes(saved["state"]) - held_bytes(optimizer)
     if needed > passes.ceiling:
         minimum = round_up(needed + passes.budget - passes.ceiling + 32 * MIB, MIB)
@@ -62,19 +62,14 @@ def make_room_to_load(
 def load_optimizer_state(saved: dict[str, Any], optimizer: Optimizer, runner: BatchRunner) -> None:
     """Load a state dict whose tensors are mapped from a file, after `make_room_to_load`."""
     store, offloader = runner.store, runner.passes.offloader
-
-    def copied(tensor: Tensor) -> Tensor:
-        copy = tensor.clone()
-        store.checkpoints.release()
-        return copy
-
+    keep_precision_on_load(optimizer)
+    if offloader is None:
+        optimizer.load_state_dict(unmapped(saved, store))
+        return
+    # torch would convert each tensor whole, to its weight's device and type.
+    optimizer.load_state_dict(unmapped(saved | {"state": {}}, store))
+    away = offloader.placement.weights_of("optimizer")
     with store.checkpoints.including(tensors_in(saved)):
-        if offloader is None:
-            optimizer.load_state_dict(map_tensors(saved, copied))
-            return
-        # torch would convert each tensor whole, to its weight's device and type.
-        optimizer.load_state_dict(map_tensors(saved | {"state": {}}, copied))
-        away = offloader.placement.weights_of("optimizer")
         for weight, group, state in _by_weight(saved, optimizer):
             optimizer.state[weight] = {
                 name: _placed(name, value, weight, group, offloader, weight in away)
@@ -90,9 +85,8 @@ def _placed(
     if away and value.shape == weight.shape:
         return offloader.store.copy(offloader.empty(value.shape, value.dtype), value)
     stays = name in ("step", "mu_product") and not (group.get("fused") or group.get("capturable"))
-    copy = value.to("cpu" if stays else offloader.store.device.torch, copy=True)
-    offloader.store.checkpoints.release()
-    return copy
+    copy = torch.empty_like(value, device="cpu" if stays else offloader.store.device.torch)
+    return copy.copy_(offloader.store.on_host(value))
 
 
 def _by_weight(

@@ -15,6 +15,7 @@ from scrimp.checkpoint._tensor_file import read_metadata, write_tensors
 from scrimp.errors import InputError
 from scrimp.memory.storage._store import Store, bytes_of
 from scrimp.train_step._hugging_face import is_hugging_face
+from scrimp.train_step.saving._description import require_same_config
 from scrimp.utils._files import write_whole
 
 _TYPES = {
@@ -96,6 +97,12 @@ class WeightsFile:
                     f"{found.get(name, 'nothing')}, not {wanted.get(name, 'nothing')}. {_WAY_OUT}"
                 )
         return metadata
+
+    def verify_settings(self) -> None:
+        """Raise `InputError` if the folder's config is of another model with the same shapes."""
+        for name, text in self._settings().items():
+            if name != "generation_config.json":
+                require_same_config(self.path.with_name(name), text)
 
     def read(self) -> None:
         """Copy a verified file into the model's tensors, where they were when this was made."""

@@ -98,7 +98,7 @@ class Pretrained:
 
     def run_files(self) -> Files:
         """Return the small files as a run keeps them, beside weights in fp32."""
-        dropped = "torch_dtype", MARK, PREFIX_KEY
+        dropped = "torch_dtype", "scrimp_files", MARK, PREFIX_KEY
         config = {key: value for key, value in self.config.items() if key not in dropped}
         return self.files() | {"config.json": as_json(config | {"dtype": "float32"})}
 

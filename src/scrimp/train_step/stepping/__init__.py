@@ -1,0 +1,1 @@
+"""What happens around the step of the user's optimizer."""
