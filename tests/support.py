@@ -153,7 +153,8 @@ def started_ranks(count, *args, each=lambda rank: ()):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
-    common |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "PYTHONPATH": ROOT}
+    common |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    common["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     with ExitStack() as stack:
         children = []
         for rank in range(count):

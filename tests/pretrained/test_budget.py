@@ -13,7 +13,6 @@ from tests.pretrained.folders import LINES, write_text
 from tests.pretrained.reference import assert_same_model, state_of
 from tests.support import MIB, losses, run_scrimp
 
-pytestmark = pytest.mark.slow
 # 46 million parameters, which take 700 MiB to train in memory.
 LARGE = {"dim": 512, "ffn": 2048, "layers": 2, "heads": 8, "vocab_size": 60_000}
 
@@ -40,6 +39,15 @@ def training(parent, folder, out, *flags):
     )
 
 
+def test_fine_tuning_keeps_to_its_minimum(built, tmp_path, scratch):
+    write_text(tmp_path, 6)
+    parent = built("marian", **LARGE | {"vocab_size": 20_000})
+    command = training(parent, tmp_path, scratch, "--max-len", 16, "--holdout", 0, "--steps", 1)
+    least = minimum(*command)
+    assert 0.7 * least <= run_scrimp(*command, "--memory", f"{least}B").peak_bytes <= least
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
@@ -69,6 +77,7 @@ def test_every_command_keeps_to_the_minimum_that_it_states(built, tmp_path, scra
         assert run_scrimp(*command, "--memory", f"{least}B", stdin=text).peak_bytes <= least
 
 
+@pytest.mark.slow
 def test_two_budgets_train_one_model_and_a_killed_run_reaches_the_same_bits(
     built, tmp_path, scratch
 ):

@@ -203,6 +203,7 @@ TOGETHER = {
         F.cross_entropy(y[:, 0].repeat(1, 10), b["topics"], CLASS_WEIGHTS) * len(y)
     ),
     "rare flag": lambda y, b: (each(y) * (2 if (b["topics"] == 29).sum() > 1 else 1)).sum(),
+    "rare branch": lambda y, b: each(y.tanh() if b["topics"].tolist().count(29) > 1 else y).sum(),
     "rare counts": lambda y, b: (each(y) / b["topics"].bincount()[b["topics"]]).sum(),
     "longest": lambda y, b: (each(y) / b["lengths"].max()).sum(),
     "dice": lambda y, b: len(y) * y.sigmoid().sum() / (1 + each(y).sum()),

@@ -213,9 +213,7 @@ def test_a_save_with_the_same_shapes_and_another_head_count_is_refused(tmp_path,
         return step_of(model)
 
     step(2).save(tmp_path)
-    with pytest.raises(
-        scrimp.InputError, match=r"another model: its \S+ is [\d.]+, and this one's"
-    ):
+    with pytest.raises(scrimp.InputError, match=r"another model: its \S+ is [\d.]+, and"):
         step(4).load(tmp_path)
     step(2, dropout=0.3).load(tmp_path)
 

@@ -109,7 +109,6 @@ class StepPlanner:
         self._measured_since = True  # whether a pass was measured since the runtime was
         self.least_runtime = 0  # a caller's own estimate, which keeps plans the same between runs
         self.kept_rows = 0  # how many rows' outputs the caller needs room for
-        self.checks_two_rows = False  # whether the check of a split needs room for two whole rows
         self.may_chunk = True  # whether streamed blocks may take their rows in chunks
         self.caution = 1.0  # a safety factor, raised when an allocation fails despite the plan
 
@@ -122,6 +121,20 @@ class StepPlanner:
         """
         fit = self._fit_in_memory(batch, reason)
         return self._plan_of(fit, batch, reason, chunked_loss), fit.choice, fit.room
+
+    def costliest(self, batch: RowBatch) -> RowBatch:
+        """Return a batch of copies of its costliest row, for a model that reads sizes from it."""
+        passes = self._passes
+        level = len(passes.levels) - 1
+
+        def cost(row: int) -> float:
+            twice = RowBatch(batch.rows([row, row]))  # so that one row counts as a part
+            chunks = int(passes.must_stream())
+            nbytes = passes.measure(twice, 1, level, 0, exact=True, chunks=chunks).nbytes
+            return nbytes if nbytes < math.inf else 0
+
+        self.forget_costs()
+        return RowBatch(batch.rows([max(batch.extreme_rows(), key=cost)] * batch.count))
 
     def start(self) -> None:
         """Begin to plan the batches of one update."""
@@ -149,10 +162,6 @@ class StepPlanner:
             if parts == before:
                 break
         working = max(min(choice.nbytes, 2**62) * GAPS * self.caution, step_bytes)
-        if self.checks_two_rows and not reason and choice.micro_batches == batch.count > 1:
-            # The check comes before the optimizer has made its state.
-            unborn = max(0, parts["optimizer"] - self._held_state_bytes())
-            working = max(working, 2 * min(choice.nbytes, 2**62) * GAPS - unborn)
         return Fit(parts | {"working": math.ceil(working)}, choice, room)
 
     def _plan_of(self, fit: Fit, batch: RowBatch, reason: str | None, chunked: bool) -> StepPlan:

@@ -1,7 +1,7 @@
 """Splitting a user's batch by rows."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,15 @@ class RowBatch:
 
         return map_leaves(self.batch, select, _is_leaf)
 
+    def extreme_rows(self) -> list[int]:
+        """Return the rows with the largest and the smallest lengths, ids and amounts of padding."""
+        found = {0}
+        for leaf in self.leaves:
+            if getattr(leaf, "ndim", 1) and len(leaf) == self.count:
+                for sizes in _sizes_in(leaf):
+                    found |= {int(sizes.argmin()), int(sizes.argmax())}
+        return sorted(found)
+
     def map(self, change: Callable[[Any], Any]) -> "RowBatch":
         """Return the batch with each tensor, array and list of plain values changed."""
         return RowBatch(map_leaves(self.batch, change, _is_leaf))
@@ -96,6 +105,17 @@ def joined(parts: list[Any]) -> Any:
 
     results = map(join, zip(*columns, strict=True))
     return map_leaves(parts[-1], lambda _: next(results), torch.is_tensor)
+
+
+def _sizes_in(leaf: Any) -> Iterator[Any]:
+    """Yield numbers, one for each row, from which a model might take a size."""
+    if isinstance(leaf[0], str | bytes):
+        yield np.array(list(map(len, leaf)))
+        return
+    rows = (leaf.detach() if isinstance(leaf, Tensor) else np.asarray(leaf)).reshape(len(leaf), -1)
+    if isinstance(rows, Tensor) or rows.dtype.kind in "biuf":
+        yield np.array([float(row.sum()) for row in rows])
+        yield np.array([int((row != 0).sum()) for row in rows])
 
 
 def _holds_integers(leaf: Any) -> bool:

@@ -33,7 +33,7 @@ from scrimp.train_step.offloading._offloader import Offloader
 from scrimp.train_step.offloading._planner import OffloadPlanner
 from scrimp.train_step.offloading._streamed_blocks import CannotChunk
 from scrimp.train_step.probing._probe import OutOfRoom
-from scrimp.train_step.proving._proof import NoRoomToCheck, SplitProof
+from scrimp.train_step.proving._proof import SplitProof
 from scrimp.train_step.proving._structure import NewPath, StructureProof
 from scrimp.train_step.restoring._buffers import Buffers, UncopiedBuffer, guarding_buffers
 from scrimp.train_step.restoring._snapshot import replaced
@@ -102,6 +102,7 @@ class BatchRunner:
         self._loss, self._optimizer, self._split = loss, optimizer, split
         self._found_reason: str | None = None  # why a batch could not be split
         self._has_warned = False
+        self._has_sought_costliest = False  # in this update
         self.plan: StepPlan | None = None
 
     def __call__(self, batches: Sequence[Any]) -> list[Result]:
@@ -180,7 +181,8 @@ class BatchRunner:
             self._proofs = _Proofs.of(passes)
             planner.may_chunk = bool(self._split)
         reason, lasts = self._found_reason, True
-        planner.caution, planner.checks_two_rows = 1, False
+        planner.caution = 1
+        self._has_sought_costliest = False
         while True:
             self.plan, planned = None, []
             planner.start()
@@ -200,6 +202,7 @@ class BatchRunner:
                 planner.may_chunk = False
             except CannotSplit as refusal:
                 reason, lasts = str(refusal), not isinstance(refusal, Unproven)
+                planner.caution = 1  # it was for rows that were not measured, and now all are
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error) or not planned:
                     raise
@@ -212,7 +215,7 @@ class BatchRunner:
 
     def _planned(self, batch: RowBatch, reason: str | None) -> _Planned:
         """Plan a batch. Raise `CannotSplit` if the plan splits it and that proves inexact."""
-        loss, planner, proofs = self._loss, self.planner, self._proofs
+        loss, proofs = self._loss, self._proofs
         reason = (batch.unsplittable if self._split else "split is False") or reason
         measured = (
             RowBatch(loss.costliest(batch.batch)) if isinstance(loss, HuggingFaceLoss) else batch
@@ -220,31 +223,38 @@ class BatchRunner:
         chunked = isinstance(loss, HuggingFaceLoss) and loss.chunked
         needs_proof = not reason and self._split != "always" and batch.count > 1
         try:
-            plan, choice, room = planner.plan(measured, reason, chunked_loss=chunked)
+            plan, choice, room = self._plan(measured, reason, chunked)
         except BudgetTooSmall as refusal:
-            is_final = not needs_proof or planner.checks_two_rows
-            if not is_final:
+            if needs_proof:
                 # The minimum has to be that of the plan which a larger budget would get.
                 proofs.structure.check(batch)
                 proofs.numbers.check_loss_only(batch)
-            if is_final or not proofs.numbers.cannot_shorten:
-                raise self._with_advice(refusal, measured, reason, chunked) from None
-        else:
-            proofs.structure.find_dropout_layouts(batch)
-            try:
-                if choice.chunks > 1:
-                    proofs.chunk_numbers.check(batch, choice)
-            except (CannotSplit, NoRoomToCheck):
-                raise CannotChunk from None
-            with suppress(NoRoomToCheck):
-                is_split = len(plan.micro_batches) > 1
-                if needs_proof and is_split and proofs.numbers.check(batch, choice):
-                    proofs.structure.expire()  # its rows differ in a new way, or it is time
-                return _Planned(batch, plan, choice, room)
-            if planner.checks_two_rows:
-                raise Unproven("there is no room to check that two rows can be split")
-        planner.checks_two_rows = True
-        return self._planned(batch, reason)
+            raise self._with_advice(refusal, measured, reason, chunked) from None
+        proofs.structure.find_dropout_layouts(batch)
+        try:
+            if choice.chunks > 1:
+                proofs.chunk_numbers.check(batch, choice)
+        except CannotSplit:
+            raise CannotChunk from None
+        if needs_proof and choice.micro_batches > 1 and proofs.numbers.check(batch, choice):
+            proofs.structure.expire()  # its rows differ in a new way, or it is time
+        return _Planned(batch, plan, choice, room)
+
+    def _plan(
+        self, batch: RowBatch, reason: str | None, chunked: bool
+    ) -> tuple[StepPlan, Choice, int]:
+        """Costs are those of a batch's first rows. A refusal has to hold for its costliest."""
+        planner = self.planner
+        try:
+            return planner.plan(batch, reason, chunked_loss=chunked)
+        except BudgetTooSmall:
+            has_unequal_rows = self.passes.traits.depends_on_values and batch.count > 1
+            if reason or not has_unequal_rows:
+                raise
+        if not self._has_sought_costliest:  # caution only stood in for the rows not measured
+            self._has_sought_costliest = True
+            planner.caution = 1
+        return planner.plan(planner.costliest(batch), reason, chunked_loss=chunked)
 
     def _with_advice(
         self, refusal: BudgetTooSmall, batch: RowBatch, reason: str | None, chunked: bool
@@ -256,7 +266,6 @@ class BatchRunner:
         if self._suggests_offload and offloader.weights() and sys.platform == "linux":
             with replaced(passes, "offloader", offloader), suppress(InputError, CannotSplit):
                 planner = OffloadPlanner(passes, offloader)
-                planner.checks_two_rows = self.planner.checks_two_rows
                 minimum = planner.minimum(batch, reason, chunked)
         if minimum >= refusal.minimum_bytes:
             return refusal

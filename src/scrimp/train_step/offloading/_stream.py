@@ -1,6 +1,7 @@
 """Bringing offloaded weights to the device during a pass, and taking their gradients away."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from scrimp.train_step._blocks import Block
 from scrimp.train_step._precision import exact_dtype
 from scrimp.train_step.offloading._gradients import Sketches
 from scrimp.train_step.offloading._offloader import Offloader
+from scrimp.utils._pytree import tensors_in
 
 _LARGEST_WHOLE = 64 * MIB  # a larger matrix goes by slices, even in a block
 
@@ -51,7 +53,7 @@ class Stream:
         self._pending: dict[int, dict[Tensor, Pending]] = {}  # of this block and the next
         self._values: dict[Tensor, Tensor] = {}
         self._sums: dict[Tensor, Tensor] = {}
-        self._exposed: list[Tensor] = []
+        self._exposed: dict[object, Tensor] = {}  # by their storages
 
     def comes_whole(self, weight: Tensor, dtype: torch.dtype) -> bool:
         """Return whether a product in `dtype` should use `whole`, and not `row_slices`."""
@@ -99,10 +101,34 @@ class Stream:
     def expose(self, weight: Tensor) -> None:
         """Note that the model is using the weight's own memory, and may change it."""
         self.store.finish()
-        self._exposed.append(self.data[id(weight)])
+        self._exposed[self.data[id(weight)].untyped_storage()] = weight
         self._values.pop(weight, None)
         for reads in self._pending.values():
             reads.pop(weight, None)
+
+    def is_exposed(self, weight: Tensor) -> bool:
+        return self.data[id(weight)].untyped_storage() in self._exposed
+
+    def touching(self, operands: object) -> AbstractContextManager[object]:
+        """Return a context for a call that may use the memory of exposed weights."""
+        if not self._exposed or not self.store.device.is_host:
+            return nullcontext()
+        plain = (each for each in tensors_in(operands) if each.layout == torch.strided)
+        parts = [each for each in plain if each.untyped_storage() in self._exposed]
+        return self._with_pages(parts) if parts else nullcontext()
+
+    @contextmanager
+    def _with_pages(self, parts: list[Tensor]) -> Iterator[None]:
+        # Their pages become resident, unseen by any probe. A probe does count this tensor, which is
+        # never touched and so takes nothing.
+        stand_in = torch.empty(sum(part.nbytes for part in parts), dtype=torch.uint8, device="cpu")
+        yield
+        del stand_in
+        for part in parts:
+            data = self.data[id(self._exposed[part.untyped_storage()])]
+            if extent_of(data):
+                release_pages(data.data_ptr(), data.nbytes)
+        self.store.checkpoints.release()
 
     def add_product(self, matrix: Tensor, left: Tensor, right: Tensor) -> None:
         """Add `left @ right` to the gradient."""
@@ -152,7 +178,8 @@ class Stream:
                 weight.grad = None
                 self._write_whole(weight, grad.to_dense())
         while self._exposed:
-            if extent_of(data := self._exposed.pop()):
+            data = self.data[id(self._exposed.popitem()[1])]
+            if extent_of(data):
                 release_pages(data.data_ptr(), data.nbytes)
         self.store.checkpoints.release()
 

@@ -38,7 +38,7 @@ class StreamedCalls(TorchFunctionMode):
         if func is torch.autograd.grad:
             raise InputError("a loss that calls torch.autograd.grad needs its weights in memory")
         if not (weights := self._among((*args, *kwargs.values()))):
-            return func(*args, **kwargs)
+            return self._call(func, args, kwargs)
         name = getattr(func, "__name__", "")
         if is_property := name in ("__get__", "__set__"):
             # A property that is written in Python is named by its getter.
@@ -48,7 +48,9 @@ class StreamedCalls(TorchFunctionMode):
         if name in _METADATA or (is_property and name not in _VIEW_PROPERTIES | _EXPOSING):
             return func(*args, **kwargs)
         is_in_place = name in _EXPOSING or (name.endswith("_") and not name.endswith("__"))
-        if not self._among([kwargs.get("out"), *args[:is_in_place]]):
+        # A loss's own autograd function takes many slices of a weight, and would copy it for each.
+        needs_no_copy = not torch.is_grad_enabled() and all(map(self._stream.is_exposed, weights))
+        if not needs_no_copy and not self._among([kwargs.get("out"), *args[:is_in_place]]):
             if (result := self._product_or_lookup(func, args, kwargs)) is not None:
                 return result
             copies = {id(weight): _Fetch.apply(weight, self._stream) for weight in weights}  # type: ignore[no-untyped-call]
@@ -56,9 +58,14 @@ class StreamedCalls(TorchFunctionMode):
             result = func(*_swapped(args, copies), **given)
             if not self._may_be_changed(result, list(copies.values())):
                 return result
+            del result, copies, given
         for weight in weights:
             self._stream.expose(weight)
-        return func(*args, **kwargs)
+        return self._call(func, args, kwargs)
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        with self._stream.touching([args, kwargs]):
+            return func(*args, **kwargs)
 
     def _among(self, values: Any) -> list[Tensor]:
         found = []

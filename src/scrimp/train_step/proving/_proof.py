@@ -14,7 +14,8 @@ from scrimp.sparse._clipping import total_norm
 from scrimp.train_step._choosing import Choice
 from scrimp.train_step._passes import Pass, Passes, blaming_the_split, described, divisor
 from scrimp.train_step._rows import RowBatch
-from scrimp.train_step.interception._calls import CannotSplit
+from scrimp.train_step.interception._calls import CannotSplit, Unproven
+from scrimp.train_step.probing._probe import OutOfRoom
 from scrimp.train_step.proving._contrasts import Contrasts
 from scrimp.train_step.restoring._generators import same_state
 
@@ -27,7 +28,7 @@ _REPEAT_EVERY = 200  # batches, as a loss may change its form while it trains
 _OVERRIDE = 'pass split="always" to split it all the same'
 
 
-class NoRoomToCheck(Exception):
+class _NoRoom(Exception):
     """Not even two rows fit, and they cannot be shortened."""
 
 
@@ -48,7 +49,6 @@ class SplitProof:
     def __init__(self, passes: Passes, *, of_chunks: bool = False) -> None:
         self._passes, self._contrasts, self._of_chunks = passes, Contrasts(), of_chunks
         self._batches_since: int | None = None  # the last check that passed
-        self.cannot_shorten = False
 
     def check(self, batch: RowBatch, choice: Choice) -> bool:
         """Make sure that `batch` can be split, given its plan. Return whether a check was due."""
@@ -60,16 +60,31 @@ class SplitProof:
             if not self._is_due():
                 break
             try:
-                rows = self._first_that_runs(batch, choice, gradients=self._passes.trains)
-            except NoRoomToCheck:
+                rows = self._checked_rows(batch, choice)
+            except _NoRoom:
                 if self._batches_since is None:
-                    raise
+                    raise Unproven("there is no room to check that two rows can be split") from None
                 rows = list(range(batch.count))  # the batch's structure is still checked
             if rows is None:
                 break
             self._contrasts.mark(rows)
             self._batches_since = 0
         return was_due
+
+    def _checked_rows(self, batch: RowBatch, choice: Choice) -> list[int] | None:
+        """A budget that holds one row's gradient, and not two's, still holds the loss of two."""
+        if self._passes.trains:
+            with suppress(_NoRoom):
+                return self._first_that_runs(batch, choice, gradients=True)
+        with suppress(_NoRoom):
+            return self._first_that_runs(batch, choice, gradients=False)
+        # Rows may differ in cost. Two copies of a cheap one still show a sum that does not add up.
+        attempt = _Attempt(2, None, choice.level, self._has_autocast, min(1, choice.chunks))
+        for row in batch.extreme_rows():
+            with suppress(OutOfRoom):
+                self._agree(RowBatch(batch.rows([row, row])), attempt, gradients=False)
+                return list(range(batch.count))
+        raise _NoRoom
 
     def _is_due(self) -> bool:
         since = self._batches_since
@@ -79,7 +94,7 @@ class SplitProof:
         """Check without gradients, for which a budget that is about to be refused has no room."""
         if self._batches_since is None:
             self._contrasts.examine(batch)
-            with suppress(NoRoomToCheck):
+            with suppress(_NoRoom):
                 choice = Choice(1, 0, 0, chunks=self._passes.must_stream())
                 self._first_that_runs(batch, choice, gradients=False)
 
@@ -88,7 +103,6 @@ class SplitProof:
     ) -> list[int] | None:
         """Check on as many and as long rows as fit. Return them, or None if they have no loss."""
         passes, failure = self._passes, None
-        self.cannot_shorten = True
         for attempt in self._attempts(choice, gradients):
             rows = self._contrasts.pick(attempt.rows)
             sample: RowBatch | None = RowBatch(batch.rows(rows))
@@ -102,13 +116,12 @@ class SplitProof:
                 if not attempt.length or not str(refusal).startswith("a pass over"):
                     raise
             except Exception as error:
-                if is_out_of_memory(error):
-                    self.cannot_shorten &= not attempt.length
-                elif not attempt.length and attempt.level == choice.level:
+                is_as_planned = not attempt.length and attempt.level == choice.level
+                if is_as_planned and not is_out_of_memory(error):
                     failure = f"a pass over {len(rows)} of its rows fails ({described(error)})"
         if failure:
             raise CannotSplit(failure)
-        raise NoRoomToCheck
+        raise _NoRoom
 
     def _attempts(self, choice: Choice, gradients: bool) -> Iterator[_Attempt]:
         """Yield the most telling first. Some losses tie rows together only from three up."""
@@ -119,7 +132,7 @@ class SplitProof:
         sizes += [(4, None, level), (4, None, leanest), (3, None, leanest), (4, 64, level)]
         sizes += [(2, None, leanest), (2, None, level), (4, 16, level), (2, 4, level)]
         # Without autocast, smaller errors show. But a model may depend on it.
-        for autocast in dict.fromkeys([False, torch.is_autocast_enabled(self._kind)]):
+        for autocast in dict.fromkeys([False, self._has_autocast]):
             yield from (_Attempt(*size, autocast, chunks) for size in dict.fromkeys(sizes))
 
     def _agree(self, sample: RowBatch, attempt: _Attempt, gradients: bool) -> bool:
@@ -211,6 +224,10 @@ class SplitProof:
             isinstance(m, nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.RNNBase) for m in modules
         )
         return _TF32 if has_cudnn or passes.device.multiplies_in_tf32() else 1
+
+    @property
+    def _has_autocast(self) -> bool:
+        return torch.is_autocast_enabled(self._kind)
 
     @property
     def _kind(self) -> str:

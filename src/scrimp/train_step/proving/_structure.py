@@ -5,7 +5,7 @@ takes no memory, so it sees every row, and any way in which one reaches another'
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from scrimp.errors import ScrimpError
 from scrimp.memory._tracking import can_intercept
@@ -41,6 +41,7 @@ class StructureProof:
         self._of_chunks = of_chunks
         self._sizes: set[int] = set()  # of the batches that were traced
         self._signatures: set[Signature] = set()  # that a pair of rows has confirmed
+        self._branches: set[Hashable] = set()  # likewise
         self._paths: set[int] = set()
         self._surprises = 0
         self._varies = False
@@ -101,6 +102,8 @@ class StructureProof:
                     snapshot.rewind()
                     if obstacle := part.obstacle or self._difference(whole, part):
                         return obstacle
+                if len(self._branches) < _MOST_REMEMBERED:
+                    self._branches.add(whole.branches)
         except ScrimpError:
             raise
         except Exception as error:
@@ -121,7 +124,8 @@ class StructureProof:
         """
         kinds = Counter(whole.signatures.values())
         new = [kind for kind, _ in reversed(kinds.most_common()) if kind not in self._signatures]
-        if not new and len(whole.signatures) in self._sizes:
+        is_known = len(whole.signatures) in self._sizes and whole.branches in self._branches
+        if is_known and not new:
             return []
         usual = kinds.most_common(1)[0][0]
         common = [row for row, kind in whole.signatures.items() if kind == usual]
@@ -135,6 +139,8 @@ class StructureProof:
     def _difference(self, whole: Structure, part: Structure) -> str | None:
         if part.is_empty:
             return None
+        if part.branches != whole.branches:
+            return "its code branches on a value that several rows give"
         for difference, value in whole.shared.items():
             if part.shared.get(difference) != value:
                 return difference

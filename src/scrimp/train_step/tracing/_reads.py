@@ -39,7 +39,7 @@ class Reads(TorchFunctionMode):
     Attributes:
         has_python_data: Whether Python holds any of the rows' values.
         guesses: How often the user's code was given `guess`.
-        places: Where that code called torch after the first time, which shows its branches.
+        places: Where that code called torch once it had Python data, which shows its branches.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class Reads(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         x = args[0] if args else None
-        if self.guesses:
+        if self.has_python_data:
             self.places.add((users_place(), name))
         if func in _STAND_INS:
             result = _STAND_INS[func](*args, **kwargs)

@@ -50,6 +50,7 @@ class Structure:
         signatures: For each row, the factors and constants with which it enters the results. A
             split is exact only if each row has the same in every micro-batch.
         shared: What must be the same in every micro-batch: the buffers, and the random draws.
+        branches: See `Reads.places`. These must be the same too.
         is_empty: Whether the loss counts no term.
         varies: See `Findings`.
         layouts: Where each call of dropout had its rows.
@@ -59,6 +60,7 @@ class Structure:
     block_obstacle: str | None
     signatures: dict[int, Signature]
     shared: dict[str, Hashable]
+    branches: frozenset[Hashable]
     is_empty: bool
     varies: bool
     layouts: Layouts
@@ -95,6 +97,7 @@ class Trace:
             block_obstacle=self._block_obstacle or doubt,
             signatures=self._signatures(sums),
             shared=self._shared(sums),
+            branches=frozenset(self._reads.places),
             is_empty=self._number(result.terms) == 0,
             varies=findings.varies or self._reads.has_python_data,
             layouts=sites.found,
@@ -193,7 +196,6 @@ class Trace:
     def _shared(self, sums: dict[str, Any]) -> dict[str, Hashable]:
         shared: dict[str, Hashable] = {
             "the model draws random numbers for each row": tuple(self._findings.draws),
-            "its code branches on a value that several rows give": frozenset(self._reads.places),
         }
         for name, buffer in changing_buffers(self._passes.module):
             shared[f"the buffer {name} follows the batch"] = self._number(buffer)
