@@ -205,7 +205,7 @@ def test_any_view_has_the_rows_that_its_values_show(shape, dim, views, writes):
     """Each element holds its own row's number, so the labels can be checked against the values."""
     along = Along(dim % len(shape), np.arange(shape[dim % len(shape)]))
     x = torch.from_numpy(to_grid(along, len(shape))).expand(shape).clone()
-    facts = Facts([])
+    facts = Facts([], set(), {})
     if writes:
         for row in along.labels.tolist():
             facts.write(x.select(along.dim, row), Along(None, np.array([row])))

@@ -35,6 +35,11 @@ def in_place_result(func: Any, written: list[Any]) -> Any:
     return tuple(results) if len(results) > 1 else next(iter(results), None)
 
 
+def is_in_a_transform() -> bool:
+    """Return whether `torch.vmap` or its like is running, which a plain autograd Function fails."""
+    return bool(getattr(torch._C, "_are_functorch_transforms_active", bool)())
+
+
 def is_mutable(func: Any) -> bool:
     return bool(func._schema.is_mutable)
 

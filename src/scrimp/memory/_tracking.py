@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 try:
-    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 except ImportError:
     TorchDispatchMode = None  # type: ignore[assignment,misc]
 
@@ -29,6 +29,11 @@ def intercepting(run: Callable[[Any, Any, dict[str, Any]], Any]) -> AbstractCont
     mode = _mode_class(TorchDispatchMode if can_intercept() else TorchFunctionMode)()
     mode.run = run
     return mode  # type: ignore[no-any-return]
+
+
+def not_intercepted() -> AbstractContextManager[object]:
+    """Return a context whose operations no `intercepting` around it sees."""
+    return _disable_current_modes() if can_intercept() else nullcontext()
 
 
 @cache

@@ -132,7 +132,7 @@ def _measure(loop: Loop) -> _Cost:
     """
     device, tracker = loop.device, TensorTracker()
     random = device.random_state()
-    with tracker.watch():
+    with loop.effects.watching_python(), tracker.watch():
         graph = loop.run_step(0, loop.carry)
     saved, operations = tracker.live_bytes, loop.step.captures.operations
     draws = not all(map(torch.equal, random, device.random_state()))

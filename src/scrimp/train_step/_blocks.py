@@ -13,11 +13,12 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from scrimp.train_step.restoring._buffers import Buffers
+from scrimp.train_step.restoring._generators import Generators
+from scrimp.train_step.restoring._model_state import ModelState
 from scrimp.train_step.restoring._snapshot import replaced
 from scrimp.utils._pytree import map_tensors
 
-Caller = Callable[..., Any]  # takes what `checkpointed` takes
+Caller = Callable[..., Any]  # takes what `checkpointed` does, after its generators
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,12 @@ class Block:
     module: nn.Module
     layers: range | None = None
 
-    def weights(self) -> list[torch.Tensor]:
+    def modules(self) -> list[nn.Module]:
         inside: Any = self.module
-        modules = [inside] if self.layers is None else [inside[index] for index in self.layers]
-        return list(dict.fromkeys(weight for module in modules for weight in module.parameters()))
+        return [inside] if self.layers is None else [inside[index] for index in self.layers]
+
+    def weights(self) -> list[torch.Tensor]:
+        return list(dict.fromkeys(w for module in self.modules() for w in module.parameters()))
 
 
 def checkpointing_levels(model: nn.Module) -> list[tuple[Block, ...]]:
@@ -47,9 +50,8 @@ def checkpointing_levels(model: nn.Module) -> list[tuple[Block, ...]]:
 
 
 @contextmanager
-def checkpointing(blocks: Sequence[Block], call: Caller | None = None) -> Iterator[None]:
-    """Apply activation checkpointing to `blocks` inside the context, through `call` if given."""
-    call = call or checkpointed
+def checkpointing(blocks: Sequence[Block], call: Caller) -> Iterator[None]:
+    """Apply activation checkpointing to `blocks` inside the context, through `call`."""
     runs: dict[nn.Module, list[range]] = {}
     with ExitStack() as stack:
         for block in blocks:
@@ -158,15 +160,21 @@ def _chain(layers: list[nn.Module], x: Any) -> Any:
 
 
 def checkpointed(
-    modules: list[nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    generators: Generators,
+    modules: list[nn.Module],
+    forward: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """Call `forward` with activation checkpointing.
 
-    The recomputation sees the same arguments, buffers and random numbers, and changes no buffer.
+    The recomputation sees the same arguments, state and random numbers, and changes no state.
     """
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    before = Buffers(modules)
+    before = ModelState(modules)
+    drawn_before = generators.own_state()
     is_first = True
     # The first call may change a dict or a list that it is given.
     again = map_tensors([args, kwargs], lambda tensor: tensor)
@@ -176,12 +184,16 @@ def checkpointed(
         if is_first:
             is_first = False
             return forward(*args, **kwargs)
-        after = Buffers(modules)
+        after = ModelState(modules)
+        drawn_after = generators.own_state()
         before.restore()
+        generators.restore_own(drawn_before)
         try:
             return forward(*again[0], **again[1])
         finally:
             after.restore()
+            after.attributes.shorten_lists()
+            generators.restore_own(drawn_after)
 
-    # Given the tensors, torch checks that they stay unchanged, and saves their GPU's random state.
+    # Given the tensors, torch checks that they stay unchanged, and replays its own generators.
     return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)

@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -14,8 +14,9 @@ from torch.autograd.graph import get_gradient_edge
 from scrimp.errors import InputError, ScrimpError
 from scrimp.memory._devices import Device, is_out_of_memory
 from scrimp.memory._sizes import MIB
+from scrimp.memory._tracking import storages
 from scrimp.memory._workspace import workspace
-from scrimp.train_step._blocks import checkpointing, checkpointing_levels
+from scrimp.train_step._blocks import checkpointed, checkpointing, checkpointing_levels
 from scrimp.train_step._choosing import Choice, Cost
 from scrimp.train_step._hugging_face import HuggingFaceLoss, every_layer
 from scrimp.train_step._precision import exact_bytes, exact_dtype
@@ -31,6 +32,8 @@ from scrimp.train_step.offloading._streamed_calls import StreamedCalls
 from scrimp.train_step.probing._fake_tensors import FakeTensors, Outgrown, Shapes
 from scrimp.train_step.probing._pressure import Check, MemoryChecks, make_room
 from scrimp.train_step.probing._probe import OutOfRoom, Probe
+from scrimp.train_step.restoring._caches import clear_caches_that_hold
+from scrimp.train_step.restoring._generators import same_state
 from scrimp.train_step.restoring._hooks import global_hooks
 from scrimp.train_step.restoring._snapshot import Snapshot, replaced
 from scrimp.utils._pytree import batch_bytes
@@ -97,6 +100,7 @@ class Passes:
         self.traits = Traits()
         self.dropout_key: tuple[int, ...] = (0,)
         self.first_row, self.row_step = 0, 1  # where this rank's rows are in a shared batch
+        self.copied_bytes = 0  # of the tensors in the model that a pass changes
         self.last_fault = ""  # the error of the last pass that could not be measured
         self.has_run = False  # whether a pass ran without fake tensors, and so loaded its kernels
         self.output_bytes = 0  # the most that `Result.output` was seen to hold for one row
@@ -106,6 +110,7 @@ class Passes:
         if self.offloader:
             self.offloader.begin()
         self.snapshot = self._snapshot()
+        self.copied_bytes = batch_bytes(self.snapshot.state.copied)
 
     def _snapshot(self) -> Snapshot:
         loss = self._loss.mean_loss if isinstance(self._loss, HuggingFaceLoss) else self._loss
@@ -210,6 +215,7 @@ class Passes:
             strict = room > 0 and not self.device.is_host
             probe = Probe(room, self.ceiling, self.device, self.shapes, strict=strict)
             probe.fakes = FakeTensors(self.device.torch, fake_bytes)
+            living = probe.fakes.living
             try:
                 return work(probe)
             except Outgrown as signal:
@@ -221,6 +227,7 @@ class Passes:
             finally:
                 del probe
                 self.undo()
+                _forget_fakes(living)
             gc.collect()  # an abandoned pass leaves cycles that hold its tensors
             self.device.release_cached()
 
@@ -246,12 +253,15 @@ class Passes:
         keyed = RowDropout(self.dropout_key, rows, self.traits.dropout_layouts)
         noise = Noise(self.device, keyed, how.stream)
         is_split = len(how.rows) < how.batch.count or how.chunks > 1
-        calls = Calls(self.traits, MemoryChecks(check), noise, is_split=is_split)
+        guard = self.snapshot.guard
+        calls = Calls(self.traits, MemoryChecks(check), noise, guard, is_split=is_split)
+        recompute = partial(checkpointed, self.snapshot.generators)
+        blocks = self.levels[how.level]
         with (
             torch.set_grad_enabled(self.trains),
             noise.applied_to(self.module),
             calls,
-            self._streamed(how, noise) if how.chunks else checkpointing(self.levels[how.level]),
+            self._streamed(how, noise) if how.chunks else checkpointing(blocks, recompute),
         ):
             rows = self.on_device(how.batch.rows(how.span), detach=how.is_trial)
             result = _checked(self._loss(self._model, rows))._replace(path=calls.path)
@@ -263,6 +273,7 @@ class Passes:
                 # `loss.backward()` would suspend `calls`, which any recomputation has to see again.
                 with torch.autocast(self.device.torch.type, enabled=False):
                     torch.autograd.backward([get_gradient_edge(loss)], [scale])
+        guard.finish_pass()
         loss = loss.detach().reshape(()).double()
         if isinstance(terms, Tensor):
             loss = loss.masked_fill(loss.isnan() & (terms == 0), 0)
@@ -270,9 +281,12 @@ class Passes:
 
     def forward(self, rows: Any, noise: Noise) -> Result:
         """Call the loss function as a pass does, but with no plan and no backward pass."""
-        calls = Calls(self.traits, MemoryChecks(lambda: None), noise, is_split=False)
+        guard = self.snapshot.guard
+        calls = Calls(self.traits, MemoryChecks(lambda: None), noise, guard, is_split=False)
         with torch.set_grad_enabled(self.trains), noise.applied_to(self.module), calls:
-            return _checked(self._loss(self._model, rows))
+            result = _checked(self._loss(self._model, rows))
+        guard.finish_pass()
+        return result
 
     @contextmanager
     def _streamed(self, how: Pass, noise: Noise) -> Iterator[None]:
@@ -286,7 +300,9 @@ class Passes:
             measures=how.is_measured,
             sketches=self.sketches,
         )
-        call = StreamedBlocks(stream, len(how.rows), how.chunks, noise.keyed, self._rowless)
+        call = StreamedBlocks(
+            stream, len(how.rows), how.chunks, noise.keyed, self._rowless, self.snapshot.generators
+        )
         is_default = isinstance(self._loss, HuggingFaceLoss)
         try:
             with (
@@ -305,6 +321,7 @@ class Passes:
     def _measure(self, how: Pass, probe: Probe) -> Cost:
         weights = self.trained_weights()
         streamed = set(self.offloader.weights() if self.offloader and how.chunks else ())
+        drawn = self.snapshot.generators.own_state()
         try:
             # Every micro-batch but the first finds gradients in place.
             for weight in (weight for weight in weights if weight not in streamed):
@@ -328,6 +345,8 @@ class Passes:
         if probe.takes_statistics and is_split and not self.traits.has_instance_norm:
             raise CannotSplit(BATCH_NORM)
         self.traits.depends_on_values |= probe.depends_on_values or how.batch.has_python_numbers
+        # What Python draws may choose the layers or the sizes of the next pass.
+        self.traits.depends_on_values |= not same_state(drawn, self.snapshot.generators.own_state())
         self.has_run |= not probe.is_fake
         self.output_bytes = max(self.output_bytes, output_bytes // len(how.rows))
         per_operation, per_weight = self.device.profile.pass_flops
@@ -377,3 +396,8 @@ def _checked(result: Any) -> Result:
         "loss= must return the loss summed over the micro-batch, and how many terms that sum has, "
         'as in: F.cross_entropy(model(x), y, reduction="sum"), len(y)'
     )
+
+
+def _forget_fakes(living: Collection[object]) -> None:
+    if living:
+        clear_caches_that_hold(lambda tensor: any(each in living for each in storages(tensor)))

@@ -22,7 +22,6 @@ from scrimp.train_step._precision import exact_bytes
 from scrimp.train_step._rows import RowBatch, RowShape
 from scrimp.train_step.interception._calls import Unproven
 from scrimp.train_step.probing._optimizer_cost import held_bytes, optimizer_cost, trained_by
-from scrimp.train_step.restoring._buffers import changing_buffers
 
 _STEP = 16 * MIB  # the size of the process is rounded up to a multiple of this
 _CLOSE_ENOUGH = 0.75  # a shape at least this share of a measured shape's size reuses its costs
@@ -249,8 +248,8 @@ class StepPlanner:
         return self._device.profile.kernel_bytes(torch.get_num_threads())
 
     def _buffer_copy_bytes(self) -> int:
-        """Each micro-batch starts from a copy of the buffers that change."""
-        return sum(buffer.nbytes for _, buffer in changing_buffers(self._module))
+        """Each micro-batch starts from a copy of the tensors that a pass changes."""
+        return self._passes.copied_bytes
 
     def _gradient_bytes(self) -> int:
         return sum(map(exact_bytes, self._passes.trained_weights()))

@@ -35,8 +35,9 @@ from scrimp.train_step.offloading._streamed_blocks import CannotChunk
 from scrimp.train_step.probing._probe import OutOfRoom
 from scrimp.train_step.proving._proof import SplitProof
 from scrimp.train_step.proving._structure import NewPath, StructureProof
-from scrimp.train_step.restoring._buffers import Buffers, UncopiedBuffer, guarding_buffers
+from scrimp.train_step.restoring._model_state import ModelState
 from scrimp.train_step.restoring._snapshot import replaced
+from scrimp.train_step.restoring._values import UncopiedTensor
 
 Split = bool | Literal["always"]
 
@@ -64,7 +65,7 @@ class _Proofs(NamedTuple):
             SplitProof(passes),
             StructureProof(passes),
             SplitProof(passes, of_chunks=True),
-            StructureProof(passes, of_chunks=True),
+            StructureProof(passes),
         )
 
 
@@ -166,9 +167,8 @@ class BatchRunner:
         while True:
             self.passes.begin()
             try:
-                with guarding_buffers(self.passes.module):
-                    return self._run(batches)
-            except UncopiedBuffer:
+                return self._run(batches)
+            except UncopiedTensor:
                 self.planner.forget_costs()
                 self.drop_gradients()
                 self.passes.undo()
@@ -285,6 +285,8 @@ class BatchRunner:
         traced = self._traced(planned)
         for how in self._micro_batches(planned, alone):
             result = passes.run(how, choice, guard and guard + unborn())
+            if self._proofs.structure.lacks_dropout_layouts(planned.batch):
+                raise NewPath  # a rate has risen from 0 since the batch was measured
             for proof, was_traced in traced.items():
                 proof.follow(result.path, was_traced=was_traced)
             yield result
@@ -320,13 +322,15 @@ class BatchRunner:
             return
         is_proven = self._split != "always"
         generators = passes.snapshot.generators
-        buffers = Buffers([passes.module])
+        model_state = ModelState(passes.snapshot.modules)
         state = generators.state()
         for index, bounds in enumerate(pairwise(accumulate(plan.micro_batches, initial=0))):
-            if index:
-                buffers.restore()
-                # Only torch's draws for each row can be told from those for the batch.
-                generators.restore(state, only_torchs=not is_proven)
+            if index and is_proven:
+                model_state.restore()
+                generators.restore(state)
+            elif index:  # attributes may be tallies, and only torch's draws for each row are known
+                model_state.restore_buffers()
+                generators.restore(state, only_torchs=True)
             yield whole._replace(span=slice(*bounds), stream=None if is_proven else index)
 
     def _is_chunked(self, batches: list[RowBatch]) -> bool:
@@ -335,8 +339,10 @@ class BatchRunner:
         if batches and not loss.is_checked():
             two_rows = batches[0].rows([0, batches[0].count - 1])
             passes = self.passes
-            with suppress(OutOfRoom), passes.trying(), passes.streaming(passes.must_stream()):
+            guard, streams = passes.snapshot.guard, passes.must_stream()
+            with suppress(OutOfRoom), passes.trying(), guard, passes.streaming(streams):
                 loss.check(passes.on_device(two_rows))
+            guard.finish_pass()
         return loss.chunked
 
 

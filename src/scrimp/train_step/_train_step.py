@@ -257,7 +257,7 @@ class TrainStep:
         if norm is None or math.isfinite(norm):
             self._skipped_in_a_row = 0
             return norm is not None
-        self._accumulate.runner.passes.snapshot.buffers.restore()
+        self._accumulate.runner.passes.snapshot.state.restore_buffers()
         self.skipped, self._skipped_in_a_row = self.skipped + 1, self._skipped_in_a_row + 1
         way_out = "Lower the learning rate, or check the batches."
         report_skipped("A gradient", self.skipped, self._skipped_in_a_row, way_out)

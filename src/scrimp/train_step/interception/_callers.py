@@ -11,7 +11,7 @@ _PASSING_ON = (
     "scrimp.train_step.interception._calls",
     "scrimp.train_step.interception._reductions",
     "scrimp.train_step.offloading._streamed_calls",
-    "scrimp.train_step.restoring._buffers",
+    "scrimp.train_step.restoring._values",
     "scrimp.train_step.tracing.",
     "torch._ops",
     "torch._tensor",

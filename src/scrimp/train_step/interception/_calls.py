@@ -8,11 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from scrimp.memory._operators import is_in_a_transform
 from scrimp.train_step.interception._callers import is_from_a_library
 from scrimp.train_step.interception._in_place import InPlace
 from scrimp.train_step.interception._layouts import Layouts
-from scrimp.train_step.interception._noise import Noise, dropout_rate, transparent
+from scrimp.train_step.interception._noise import DRAWS, Noise, dropout_rate, transparent
 from scrimp.train_step.probing._pressure import MemoryChecks
+from scrimp.train_step.restoring._values import WriteGuard
 
 BATCH_NORM = "BatchNorm takes its statistics over all of it"
 # These give a tensor's values to Python without an operation that a probe would see.
@@ -49,9 +51,16 @@ class Calls(TorchFunctionMode):
     """
 
     def __init__(
-        self, traits: Traits, checks: MemoryChecks, noise: Noise, *, is_split: bool
+        self,
+        traits: Traits,
+        checks: MemoryChecks,
+        noise: Noise,
+        guard: WriteGuard,
+        *,
+        is_split: bool,
     ) -> None:
         super().__init__()
+        self._guard = guard
         self._traits = traits
         self._checks = checks
         self._noise = noise
@@ -66,9 +75,11 @@ class Calls(TorchFunctionMode):
         if func is F.batch_norm and kwargs["training"] and self._is_split:
             raise CannotSplit(BATCH_NORM)
         self._traits.has_instance_norm |= func is F.instance_norm
-        if name in READS and not is_from_a_library():
+        self._guard.before(func, args, kwargs)
+        result = func(*args, **kwargs) if is_in_a_transform() else self._result(func, args, kwargs)
+        may_choose_a_size = name in READS or (name in DRAWS and result.numel() == 1)
+        if may_choose_a_size and not is_from_a_library():
             self._traits.depends_on_values = True
-        result = self._result(func, args, kwargs)
         if isinstance(result, Tensor) and result.dtype in (torch.bfloat16, torch.float16):
             self._traits.has_half_precision = True
         self._checks.note(result, args[0] if args else None)
@@ -82,6 +93,7 @@ class Calls(TorchFunctionMode):
         result = self._noise.call(func, args, kwargs)
         if result is not None:
             self._traits.has_dropout = True
+            self.path = hash((self.path, "with dropout"))
             return result
         result = self._in_place.call(func, args, kwargs)
         if result is not None:

@@ -25,8 +25,8 @@ _RATES: dict[Any, tuple[int, str]] = {
     F.scaled_dot_product_attention: (4, "dropout_p"),
     F.multi_head_attention_forward: (10, "dropout_p"),
 }
-_DRAWS = {"rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "randperm"}
-_DRAWS |= {"bernoulli", "bernoulli_", "normal", "normal_", "uniform_", "multinomial"}
+DRAWS = {"rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "randperm"}
+DRAWS |= {"bernoulli", "bernoulli_", "normal", "normal_", "uniform_", "multinomial"}
 
 
 class Noise:
@@ -54,7 +54,7 @@ class Noise:
             return self._apart(func, args, kwargs) if result is None else result
         if self._is_in_stochastic_depth:
             return self._kept_paths(func, args, kwargs)
-        if self._stream is not None and getattr(func, "__name__", "") in _DRAWS:
+        if self._stream is not None and getattr(func, "__name__", "") in DRAWS:
             result = func(*args, **kwargs)
             return self._apart(func, args, kwargs) if result.numel() > 1 else result
         return None

@@ -12,6 +12,7 @@ from scrimp.memory.storage._store import Store
 from scrimp.train_step._precision import exact_dtype
 from scrimp.train_step.offloading._gradients import OffloadedGradient
 from scrimp.train_step.offloading._placement import KINDS, Item, Kind, Placement
+from scrimp.train_step.restoring._values import is_changing
 
 _SMALLEST = 2**16  # elements; norms and biases are too small to be worth a read of their own
 
@@ -51,7 +52,8 @@ class Offloader:
 
     def weights(self) -> list[Tensor]:
         """Return the weights that may be offloaded."""
-        return [weight for weight in self._weights if weight not in self.hooked]
+        # One that a pass changes has to be copied and put back, which is only cheap in memory.
+        return [w for w in self._weights if w not in self.hooked and not is_changing(w)]
 
     def begin(self) -> None:
         """Make sure that no offloaded weight is resident, whatever other code has read."""

@@ -174,7 +174,11 @@ def _stepped(
     if has_master := is_half(values):
         # The user may have changed a weight since its master was written.
         exact = values.float()
-        values = exact if master is None else master.where(master.to(values.dtype) == values, exact)
+        values = (
+            exact
+            if master is None
+            else master.float().where(master.to(values.dtype) == values, exact)
+        )
         state = {k: v.float() if is_half(v) else v for k, v in state.items()}
     values = values.detach().requires_grad_()
     values.grad = grad.to(values.dtype) if grad.is_sparse else grad.to(values).view(values.shape)

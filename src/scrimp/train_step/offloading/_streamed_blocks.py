@@ -17,7 +17,8 @@ from scrimp.memory._sizes import KIB
 from scrimp.train_step._blocks import checkpointed
 from scrimp.train_step.interception._keyed_dropout import RowDropout
 from scrimp.train_step.offloading._stream import Stream
-from scrimp.train_step.restoring._buffers import Buffers
+from scrimp.train_step.restoring._generators import Generators
+from scrimp.train_step.restoring._model_state import ModelState
 from scrimp.utils._pytree import map_tensors, tensors_in
 
 _SMALLEST_INPUT = 64 * KIB  # that is worth a write
@@ -34,8 +35,15 @@ class StreamedBlocks:
     """
 
     def __init__(
-        self, stream: Stream, rows: int, chunks: int, keyed: RowDropout, rowless: set[object]
+        self,
+        stream: Stream,
+        rows: int,
+        chunks: int,
+        keyed: RowDropout,
+        rowless: set[object],
+        generators: Generators,
     ) -> None:
+        self._generators = generators
         self._stream, self._rows, self._keyed, self._rowless = stream, rows, keyed, rowless
         self._sizes = even_split(rows, min(rows, chunks))
         self._room = 0 if stream.measures else stream.offloader.placement.kept_activation_bytes
@@ -48,21 +56,20 @@ class StreamedBlocks:
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         first = next((key for key, value in given.items() if isinstance(value, Tensor)), None)
         if not torch.is_grad_enabled() or first is None:
-            return checkpointed(modules, forward, *args, **kwargs)
+            return checkpointed(self._generators, modules, forward, *args, **kwargs)
         with_rows = self._with_rows(type(modules[0]), given)
         call = partial(self._chunk, modules, forward, first, *self._saved(given[first]))
         if len(self._sizes) == 1 or id(given[first]) not in with_rows:
             return call(given, None)
 
         chunks = {key: tensor.split_with_sizes(self._sizes) for key, tensor in with_rows.items()}
-        device = self._stream.store.device
-        buffers = Buffers(modules)
+        model_state = ModelState(modules)
+        random_state = self._generators.state()
         outputs = []
-        state = device.random_state()
         for index, bounds in enumerate(pairwise(accumulate(self._sizes, initial=0))):
             if index:  # each chunk starts as the whole would have
-                buffers.restore()
-                device.set_random_state(state)
+                model_state.restore()
+                self._generators.restore(random_state)
             own = {key: parts[index] for key, parts in chunks.items()}
             outputs.append(call(map_tensors(given, partial(_swapped, own)), slice(*bounds)))
         return self._joined(outputs, {id(chunks[key][0]): with_rows[key] for key in chunks})
@@ -125,7 +132,7 @@ class StreamedBlocks:
             with keyed.narrowed(span) if span else nullcontext():
                 return forward(*args, **named)
 
-        return checkpointed(modules, run, *given.values())
+        return checkpointed(self._generators, modules, run, *given.values())
 
     def _joined(self, outputs: list[Any], inputs: dict[int, Tensor]) -> Any:
         """Join the chunks' outputs. `inputs` are the whole arguments, by their first chunks."""

@@ -5,6 +5,7 @@ a shared buffer of zeros that is never written, and on a CPU never becomes resid
 is real memory, of the size of the largest tensor.
 """
 
+import weakref
 from typing import Any
 
 import torch
@@ -62,6 +63,7 @@ class FakeTensors:
         self._device, self._least_bytes = device, least_bytes
         self._zeros = torch.empty(0, dtype=torch.uint8, device=device)
         self._addresses: set[int] = set()
+        self.living: weakref.WeakSet[Any] = weakref.WeakSet()  # their storages
 
     def like(self, template: Tensor) -> Tensor:
         """Return a fake tensor with the shape, strides and storage size of `template`."""
@@ -71,6 +73,7 @@ class FakeTensors:
             storage = self._new_zeros(nbytes).untyped_storage()
         else:
             storage = self._at_least(nbytes).untyped_storage()[:nbytes]
+        self.living.add(storage)
         return tensor.set_(storage, template.storage_offset(), template.shape, template.stride())
 
     def twin(self, real: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:

@@ -14,8 +14,10 @@ from scrimp.train_step._passes import Passes, described
 from scrimp.train_step._rows import RowBatch
 from scrimp.train_step.interception._calls import CannotSplit, Unproven
 from scrimp.train_step.interception._layouts import ROWS_FIRST
+from scrimp.train_step.restoring._caches import clear_caches_that_hold
+from scrimp.train_step.restoring._snapshot import Snapshot
 from scrimp.train_step.tracing._facts import Facts
-from scrimp.train_step.tracing._ghosts import HAS_GHOSTS
+from scrimp.train_step.tracing._ghosts import HAS_GHOSTS, TABLES, is_table
 from scrimp.train_step.tracing._trace import CONSTANT, Entry, Signature, Structure, Trace
 
 # The made-up values that Python reads from the whole batch and from a pair of rows. They are far
@@ -33,15 +35,14 @@ class NewPath(BaseException):
 class StructureProof:
     """What traces have shown about a loss. `check` raises `CannotSplit` if it cannot be split.
 
-    With `of_chunks`, the question is instead whether some blocks can take their rows in chunks.
+    Given `blocks`, the question is instead whether those can take their rows in chunks.
     """
 
-    def __init__(self, passes: Passes, *, of_chunks: bool = False) -> None:
+    def __init__(self, passes: Passes) -> None:
         self._passes = passes
-        self._of_chunks = of_chunks
         self._sizes: set[int] = set()  # of the batches that were traced
         self._signatures: set[Signature] = set()  # that a pair of rows has confirmed
-        self._branches: set[Hashable] = set()  # likewise
+        self._forms: set[Hashable] = set()  # likewise
         self._paths: set[int] = set()
         self._surprises = 0
         self._varies = False
@@ -70,44 +71,52 @@ class StructureProof:
         if len(self._paths) < _MOST_REMEMBERED:
             self._paths.add(path)
 
-    def find_dropout_layouts(self, batch: RowBatch) -> None:
-        """A batch that stays whole needs them too, to get the masks that a split one would."""
+    def lacks_dropout_layouts(self, batch: RowBatch) -> bool:
         traits = self._passes.traits
         is_wanted = traits.has_dropout and traits.dropout_layouts is None
-        if is_wanted and batch.count > 1 and not batch.unsplittable:
+        return is_wanted and batch.count > 1 and not batch.unsplittable
+
+    def find_dropout_layouts(self, batch: RowBatch) -> None:
+        """A batch that stays whole needs them too, to get the masks that a split one would."""
+        if self.lacks_dropout_layouts(batch):
             self._obstacle(batch, (), compares=False)
-            traits.dropout_layouts = traits.dropout_layouts or {}
+            self._passes.traits.dropout_layouts = self._passes.traits.dropout_layouts or {}
 
     def _obstacle(
         self, batch: RowBatch, blocks: Sequence[Block], *, compares: bool = True
     ) -> str | None:
         if not (can_intercept() and HAS_GHOSTS):
             return "this version of torch does not show how its rows affect each other"
-        passes = self._passes
-        facts = Facts(passes.module.parameters())
         try:
-            with passes.undoing() as snapshot:
-                whole = Trace(passes, facts, batch, range(batch.count), _WHOLE_GUESS).run(blocks)
-                self._varies |= whole.varies
+            with self._passes.undoing() as snapshot:
+                traces = _Traces(self._passes, snapshot, batch, blocks)
+                whole = traces.afresh(range(batch.count), _WHOLE_GUESS)
+                self._varies |= whole.varies or whole.is_empty
                 self._adopt_layouts(whole)
-                if self._of_chunks or not compares:
-                    return whole.block_obstacle
-                if whole.obstacle or whole.is_empty:
-                    self._varies |= whole.is_empty
+                if whole.obstacle or whole.is_empty or not compares:
                     return whole.obstacle
-                snapshot.restore()
-                # As in a real split, only the buffers and the random state go back in between.
-                for pair in self._pairs(whole):
-                    part = Trace(passes, facts, batch, pair, _PAIR_GUESS).run()
-                    snapshot.rewind()
-                    if obstacle := part.obstacle or self._difference(whole, part):
-                        return obstacle
-                if len(self._branches) < _MOST_REMEMBERED:
-                    self._branches.add(whole.branches)
+                return self._obstacle_in_pairs(traces, whole)
         except ScrimpError:
             raise
         except Exception as error:
             return f"scrimp cannot follow its rows through a pass ({described(error)})"
+        finally:
+            _forget_tables()
+
+    def _obstacle_in_pairs(self, traces: "_Traces", whole: Structure) -> str | None:
+        pairs = self._pairs(whole)
+        for pair in pairs:
+            part = traces.afresh(pair, _PAIR_GUESS)
+            obstacle = part.obstacle or _shared_difference(whole, part) or _difference(whole, part)
+            if obstacle:
+                return obstacle
+        if pairs:
+            part = traces.after_the_last(pairs[-1], _PAIR_GUESS)
+            if obstacle := part.obstacle or _difference(whole, part):
+                return obstacle
+        if len(self._signatures) + len(self._forms) < _MOST_REMEMBERED:
+            self._signatures.update(whole.signatures[row] for pair in pairs for row in pair)
+            self._forms.add(_form_of(whole))
         return None
 
     def _adopt_layouts(self, whole: Structure) -> None:
@@ -124,8 +133,7 @@ class StructureProof:
         """
         kinds = Counter(whole.signatures.values())
         new = [kind for kind, _ in reversed(kinds.most_common()) if kind not in self._signatures]
-        is_known = len(whole.signatures) in self._sizes and whole.branches in self._branches
-        if is_known and not new:
+        if _form_of(whole) in self._forms and not new:
             return []
         usual = kinds.most_common(1)[0][0]
         common = [row for row, kind in whole.signatures.items() if kind == usual]
@@ -136,23 +144,74 @@ class StructureProof:
             pairs.append(sorted([row, next(other for other in others if other != row)]))
         return pairs
 
-    def _difference(self, whole: Structure, part: Structure) -> str | None:
-        if part.is_empty:
-            return None
-        if part.branches != whole.branches:
-            return "its code branches on a value that several rows give"
-        for difference, value in whole.shared.items():
-            if part.shared.get(difference) != value:
-                return difference
-        for row, signature in part.signatures.items():
-            names = _differing(signature, whole.signatures[row])
-            if CONSTANT in names:
-                return "a row's term uses a number that depends on the other rows"
-            if names:
-                return f"{min(names)} is not a mean over what it counts"
-            if len(self._signatures) < _MOST_REMEMBERED:
-                self._signatures.add(whole.signatures[row])
+
+class _Traces:
+    """The traces of one batch, each of which may start from the state that `snapshot` has."""
+
+    def __init__(
+        self, passes: Passes, snapshot: Snapshot, batch: RowBatch, blocks: Sequence[Block]
+    ) -> None:
+        self._passes = passes
+        self._snapshot = snapshot
+        self._batch = batch
+        self._blocks = blocks
+        self._checks: dict[Hashable, bool] = {}
+        self._tables: set[int] = set()
+
+    def afresh(self, rows: Sequence[int], guess: float) -> Structure:
+        while True:
+            self._snapshot.restore()
+            _forget_tables()
+            self._facts = Facts(self._passes.module.parameters(), self._tables, self._checks)
+            trace = Trace(self._passes, self._facts, self._batch, rows, guess)
+            try:
+                return trace.run(self._blocks)
+            except Exception:
+                # An assertion has to pass. It is no branch, as a real pass would end there.
+                if trace.last_guess is None or trace.last_guess[0] in self._checks:
+                    raise
+                place, value = trace.last_guess
+                self._checks[place] = not value
+
+    def after_the_last(self, rows: Sequence[int], guess: float) -> Structure:
+        """Trace a second micro-batch, which meets whatever the first has left behind."""
+        self._snapshot.state.restore_buffers()
+        self._snapshot.generators.restore(self._snapshot.random_state)
+        return Trace(self._passes, self._facts, self._batch, rows, guess).run(self._blocks)
+
+
+def _forget_tables() -> None:
+    if TABLES:
+        clear_caches_that_hold(is_table)
+
+
+def _form_of(whole: Structure) -> Hashable:
+    """Return what, besides the rows' signatures, calls for a new comparison when it changes."""
+    return whole.branches, frozenset(whole.shared), whole.penalty, len(whole.signatures)
+
+
+def _shared_difference(whole: Structure, part: Structure) -> str | None:
+    if part.is_empty:
         return None
+    for difference in whole.shared | part.shared:
+        if whole.shared.get(difference) != part.shared.get(difference):
+            return difference
+    if part.branches != whole.branches:
+        return "its code takes another branch for some of the rows alone"
+    pairs = zip(whole.penalty, part.penalty, strict=True)
+    if not any(first == second and first is not None for first, second in pairs):
+        return "its loss has a term for the weights alone that does not grow with its count"
+    return None
+
+
+def _difference(whole: Structure, part: Structure) -> str | None:
+    for row, signature in () if part.is_empty else part.signatures.items():
+        names = _differing(signature, whole.signatures[row])
+        if CONSTANT in names:
+            return "a row's term uses a number that depends on the other rows"
+        if names:
+            return f"{min(names)} is not a mean over what it counts"
+    return None
 
 
 def _differing(first: Signature, second: Signature) -> set[str]:

@@ -23,13 +23,19 @@ class Generators:
         self._device = device
 
     def state(self) -> list[Any]:
-        return [self._device.random_state(), *map(_state_of, self._generators)]
+        return [self._device.random_state(), self.own_state()]
 
     def restore(self, state: list[Any], *, only_torchs: bool = False) -> None:
         self._device.set_random_state(state[0])
-        if only_torchs:
-            return
-        for generator, saved in zip(self._generators, state[1:], strict=True):
+        if not only_torchs:
+            self.restore_own(state[1])
+
+    def own_state(self) -> list[Any]:
+        """Return the state of all but torch's global generators."""
+        return list(map(_state_of, self._generators))
+
+    def restore_own(self, state: list[Any]) -> None:
+        for generator, saved in zip(self._generators, state, strict=True):
             if isinstance(generator, np.random.Generator):
                 generator.bit_generator.state = saved
             elif hasattr(generator, "setstate"):

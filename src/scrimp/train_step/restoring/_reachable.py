@@ -55,11 +55,18 @@ def _referents(value: Any) -> Iterable[object]:
         return value.func, *value.args, *value.keywords.values()
     if isinstance(value, CellType):
         return cell_contents(value)
-    if isinstance(value, type) or not hasattr(value, "__dict__"):
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, type):
+        is_the_users = issubclass(value, nn.Module) and not _is_library(value.__module__)
+        return [*vars(value).values(), *value.__bases__] if is_the_users else ()
+    if not hasattr(value, "__dict__"):
         return ()
     package = type(value).__module__
     is_hook = callable(value) and not package.startswith("scrimp.")
     entered = isinstance(value, nn.Module | SimpleNamespace) or is_hook or not _is_library(package)
+    if isinstance(value, nn.Module) and not _is_library(package):
+        return vars(value), type(value)  # for its tables, and the globals that its methods use
     return [vars(value)] if entered else ()
 
 

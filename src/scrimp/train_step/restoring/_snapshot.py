@@ -6,39 +6,39 @@ from contextlib import contextmanager
 from types import CellType, FunctionType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from scrimp.memory._devices import Device
-from scrimp.memory._sizes import MIB
-from scrimp.train_step.restoring._buffers import Buffers, Values
 from scrimp.train_step.restoring._generators import Generators
+from scrimp.train_step.restoring._model_state import ModelState
 from scrimp.train_step.restoring._reachable import (
     CONTAINERS,
     cell_contents,
     globals_of,
     reachable,
 )
+from scrimp.train_step.restoring._values import Values, WriteGuard, needs_copy
 
 _MOST_ITEMS = 10_000  # in a container that is copied
-_LARGEST_TENSOR = MIB // 16  # outside the buffers, a larger tensor is data and not a tally
 
 
 class Snapshot:
     """A copy of the random state, and of what a model and the functions in `others` can reach.
 
-    That is their buffers, small tensors, attributes, containers, and closed-over and global
-    variables.
+    That is their tensors, attributes, containers, and closed-over and global variables. A weight or
+    a large tensor is copied only when `guard` sees that it is about to change.
     """
 
     def __init__(self, model: nn.Module, others: Iterable[object], device: Device) -> None:
-        found = list(reachable([*model.modules(), *others]))
+        found: list[Any] = list(reachable([*model.modules(), *others]))
         self.generators = Generators(found, device)
         self.random_state = self.generators.state()
-        self.buffers = Buffers([model])
-        buffers = set(map(id, model.buffers()))
-        tensors = (v for v in found if type(v) is Tensor and id(v) not in buffers)
-        self._tensors = Values(filter(_is_a_tally, tensors))
+        self.modules = [value for value in found if isinstance(value, nn.Module)]
+        self.state = ModelState(self.modules)
+        tensors = [value for value in found if type(value) in (Tensor, nn.Parameter)]
+        copied = set(self.state.copied)
+        self._tensors = Values(t for t in tensors if needs_copy(t) and t not in copied)
+        self.guard = WriteGuard(tensors, self._tensors)
         self._containers = [(v, _items(v)) for v in found if isinstance(v, CONTAINERS)]
         self._cells = [(v, cell_contents(v)) for v in found if isinstance(v, CellType)]
         self._globals = [
@@ -59,17 +59,8 @@ class Snapshot:
         for namespace, values in self._globals:
             namespace.update(values)
         self._tensors.restore()
-        self.rewind()
-
-    def rewind(self) -> None:
-        """Restore only what each micro-batch starts from: the buffers and the random state."""
-        self.buffers.restore()
+        self.state.restore()
         self.generators.restore(self.random_state)
-
-
-def _is_a_tally(tensor: Tensor) -> bool:
-    is_plain = tensor.layout == torch.strided and not tensor.requires_grad
-    return is_plain and tensor.nbytes <= _LARGEST_TENSOR
 
 
 def _items(container: Any) -> list[Any] | int:

@@ -44,15 +44,18 @@ def keep_precision_on_load(optimizer: Optimizer) -> None:
         for number, weight in zip(numbers, weights, strict=False):
             if is_half(weight) and MASTER in states.get(number, ()):
                 waiting[weight] = states[number]
-                # Counters still go through torch, which knows on which device each belongs.
-                states[number] = {k: v for k, v in states[number].items() if k == "step"}
+                # Single numbers still go through torch, as optimizers check them on loading.
+                items = states[number].items()
+                states[number] = {k: v for k, v in items if not getattr(v, "ndim", 0)}
         return saved | {"state": states}
 
     def put_back(optimizer: Optimizer) -> None:
         while waiting:
             weight, state = waiting.popitem()
             moved = map_tensors(state, partial(_beside, weight))
-            optimizer.state[weight] = moved | optimizer.state[weight]
+            if "step" in moved:  # torch knows on which device that one belongs
+                moved["step"] = optimizer.state[weight]["step"]
+            optimizer.state[weight] = moved
 
     optimizer.register_load_state_dict_pre_hook(set_aside)
     optimizer.register_load_state_dict_post_hook(put_back)
@@ -84,6 +87,7 @@ def _master_of(half: Tensor, master: Tensor | None) -> Tensor:
     """Return a weight's master, with any element that the user has changed since the last step."""
     if master is None:
         return half.float()
+    master = master.float()  # a `load_state_dict` from before scrimp was there has rounded it
     is_flat = half.is_contiguous() and master.is_contiguous()
     pairs = zip(windows(half), windows(master), strict=True) if is_flat else [(half, master)]
     for values, exact in pairs:

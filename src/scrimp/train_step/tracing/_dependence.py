@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 Labels = NDArray[np.int64]  # numbers of rows
 NO_ROW = -1  # the label of an element that depends on none
+PENALTY = -2  # in a sum, the place of the terms that depend on the weights alone
 MOST_LABELS = 2**22  # in one array, so that a trace stays small
 
 
@@ -51,7 +52,7 @@ class Summed:
 
     @property
     def rows(self) -> frozenset[int]:
-        return frozenset().union(*self.gains.values())
+        return frozenset().union(*self.gains.values()) - {PENALTY}
 
     def plus(self, other: "Summed | None") -> "Summed":
         return added([self, other]) if other else self

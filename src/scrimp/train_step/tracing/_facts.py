@@ -28,6 +28,7 @@ class Fact:
     has_values: bool = True
     is_from_weights: bool = False  # or else it follows from the batch alone
     is_likely_true: bool = False  # as the result of `all` is, in a check that passes
+    scale: float = 1.0  # by which a penalty on the weights alone has been multiplied
 
 
 class Facts:
@@ -36,11 +37,15 @@ class Facts:
     Attributes:
         rows: The rows of the pass that is running.
         tables: Hashes of the tensors that were made of Python's data, and held no rows.
+        checks: For each line that raised unless a made-up truth value was so, that value.
     """
 
-    def __init__(self, weights: Iterable[Tensor]) -> None:
+    def __init__(
+        self, weights: Iterable[Tensor], tables: set[int], checks: dict[Hashable, bool]
+    ) -> None:
         self.rows: Sequence[int] = ()
-        self.tables: set[int] = set()
+        self.tables = tables
+        self.checks = checks
         self._facts: weakref.WeakKeyDictionary[Any, Fact] = weakref.WeakKeyDictionary()
         for weight in weights:  # now, as `weight.data` would not show what it is
             self.of(weight)
@@ -54,6 +59,15 @@ class Facts:
             has_values = not is_weight and not isinstance(tensor, Ghost)
             fact = self._facts[storage] = Fact(None, has_values, is_weight)
         return fact
+
+    def total(self, value: Tensor | float) -> float | None:
+        """Return the sum of a tensor's values, or None if it has none."""
+        if not isinstance(value, Tensor):
+            return value
+        return abs(value.sum().item()) if self.of(value).has_values else None
+
+    def was_used(self, tensor: Tensor) -> bool:
+        return twin_of(tensor).untyped_storage() in self._facts
 
     def dependence(self, tensor: Tensor) -> Dependence:
         contents = self.of(tensor).contents

@@ -3,14 +3,18 @@
 A probe's fake tensors would not do for a whole batch, because on a GPU the largest one is real.
 """
 
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from scrimp.errors import ScrimpError
 from scrimp.utils._pytree import map_tensors
 
 HAS_GHOSTS = hasattr(Tensor, "_make_wrapper_subclass")
+# The storages of living ghosts that depend on neither rows nor weights. A model may cache them.
+TABLES: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Ghost(Tensor):
@@ -64,7 +68,17 @@ def twin_of(tensor: Tensor) -> Tensor:
     return tensor.twin if isinstance(tensor, Ghost) else tensor
 
 
+def is_table(tensor: Tensor) -> bool:
+    return isinstance(tensor, Ghost) and tensor.twin.untyped_storage() in TABLES
+
+
 def _as_zeros(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Ghost):
         return tensor
+    if is_table(tensor):
+        raise ScrimpError(
+            f"a cache has kept a tensor of shape {tuple(tensor.shape)} from a pass that scrimp only"
+            " rehearsed, so it has no values. Keep it in an attribute of the model, or in a"
+            " function with functools.cache."
+        )
     return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)

@@ -1,6 +1,7 @@
 """The rule for operators that combine their operands element by element."""
 
 import math
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from scrimp.train_step.tracing._dependence import (
     NO_ROW,
+    PENALTY,
     Along,
     Crossed,
     Dependence,
@@ -73,10 +75,32 @@ def _scaled(op: Operation, dependent: list[Tensor]) -> Any:
         return NotImplemented
     if op.dependence(factor) is not None:
         op.note_use_of_values()
+    return found.times(_gain(op, factor))
+
+
+def penalty_scale(op: Operation) -> float:
+    """Return the factor that a result has, if it is one number that depends on no row."""
+    penalties = [each for each in op.operands if _is_a_penalty(op, each)]
+    scales = [op.facts.of(each).scale for each in penalties]
+    if len(penalties) == 1 and op.name in ("mul", "div"):
+        is_first = penalties[0] is op["self"]
+        if is_first or op.name == "mul":
+            return scales[0] * _gain(op, op["other"] if is_first else op["self"])
+    return sum(scales) if op.name in _SIGNS or op.name in _KEEPING else 1.0
+
+
+def _is_a_penalty(op: Operation, operand: Any) -> bool:
+    is_a_number = isinstance(operand, Tensor) and operand.numel() == 1
+    return is_a_number and op.dependence(operand) is None and op.facts.of(operand).is_from_weights
+
+
+def _gain(op: Operation, factor: Any) -> float:
     number = _number(op, factor)
+    if not number:  # a term that a schedule has yet to turn on shows nothing
+        op.note_use_of_values()
     if op.name == "div":
-        number = 1 / number if number else math.nan
-    return found.times(number)
+        return 1 / number if number else math.nan
+    return number
 
 
 def _combined(op: Operation, dependent: list[Tensor]) -> Any:
@@ -93,6 +117,8 @@ def _combined(op: Operation, dependent: list[Tensor]) -> Any:
             terms.append(as_sum(found, op[name].numel()).times(gain))
         elif found is not None:
             return NotImplemented
+        elif _is_a_penalty(op, op[name]):
+            terms.append(Summed({gain * op.facts.of(op[name]).scale: Counter([PENALTY])}))
     total = added(terms)
     has_a_sum = any(isinstance(op.dependence(tensor), Summed) for tensor in dependent)
     is_one_rows = len(total.rows) == 1 and (op.result.numel() > 1 or not has_a_sum)

@@ -1,5 +1,6 @@
 """What a trace does when Python asks for a tensor's values, or calls torch in a special way."""
 
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
+from scrimp.recompute._writes import assigns_data
 from scrimp.train_step.interception._callers import is_a_library, is_from_a_library, users_place
 from scrimp.train_step.interception._calls import READS
 from scrimp.train_step.interception._recurrent import RNNS
@@ -22,6 +24,7 @@ from scrimp.utils._pytree import tensors_in
 
 _STAND_INS: dict[Any, Callable[..., Any]] = {
     **{function: _rewrites.recurrent for function in RNNS},  # noqa: C420
+    torch.bilinear: _rewrites.bilinear,
     F.ctc_loss: _rewrites.ctc_loss,
     F.embedding_bag: _rewrites.embedding_bag,
 }
@@ -39,7 +42,9 @@ class Reads(TorchFunctionMode):
     Attributes:
         has_python_data: Whether Python holds any of the rows' values.
         guesses: How often the user's code was given `guess`.
-        places: Where that code called torch once it had Python data, which shows its branches.
+        places: Where that code called torch, which shows its branches.
+        last_guess: The line and the value of a made-up truth, if no call has come after it.
+        has_read_arrays: Whether that code has taken more than single numbers.
     """
 
     def __init__(
@@ -53,14 +58,18 @@ class Reads(TorchFunctionMode):
         self._gradients: dict[Any, Tensor] = {}  # for each of the user's autograd Functions
         self.has_python_data = False
         self.guesses = 0
+        self.last_guess: tuple[Hashable, bool] | None = None
+        self.has_read_arrays = False
         self.places: set[Hashable] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         x = args[0] if args else None
-        if self.has_python_data:
-            self.places.add((users_place(), name))
+        # Which calls a library makes for a line may depend on the rows, as with a skipped mask.
+        self.places.add((users_place(), None if is_from_a_library() else name))
+        if sys.exc_info()[0] is None:  # or else the pass is already cleaning up
+            self.last_guess = None
         if func in _STAND_INS:
             result = _STAND_INS[func](*args, **kwargs)
             if result is not NotImplemented:
@@ -70,6 +79,8 @@ class Reads(TorchFunctionMode):
                 self._note_function(each)
         if not isinstance(x, Tensor) or x.layout != torch.strided:
             return func(*args, **kwargs)
+        if assigns_data(func) and not all(self._facts.of(each).has_values for each in args):
+            return self._assign(*args)
         if name in READS:
             return self._values(func, args, kwargs)
         if name in _FINITE and not self._facts.of(x).has_values:
@@ -103,6 +114,7 @@ class Reads(TorchFunctionMode):
         x = args[0]
         found = self._facts.dependence(x)
         self._note_read(x, found)
+        self.has_read_arrays |= found is not None and x.numel() > 1 and not is_from_a_library()
         if self._facts.of(x).has_values:
             return func(*args, **kwargs)
         if x.numel() > _MOST_READ:
@@ -122,10 +134,25 @@ class Reads(TorchFunctionMode):
         if is_a_guess:
             self.guesses += 1
         if x.dtype == torch.bool:
-            return self._guess > 1 if is_a_guess else self._facts.of(x).is_likely_true
+            usual = self._guess > 1 if is_a_guess else self._facts.of(x).is_likely_true
+            place = users_place()
+            self.last_guess = place, self._facts.checks.get(place, usual)
+            return self.last_guess[1]
         if not _is_of_many(found):
             return 1.0 if x.is_floating_point() else 1
-        return self._guess if x.is_floating_point() else len(self._facts.rows)
+        # Each is a little different, or the quotient of two would be the same in every trace.
+        if x.is_floating_point():
+            return self._guess + self.guesses % 7 / 1000
+        return len(self._facts.rows) + self.guesses
+
+    def _assign(self, target: Tensor, value: Tensor) -> None:
+        """Stand in for `target.data = value`. A real tensor must never get a ghost's memory."""
+        found = self._facts.dependence(value)
+        fits = target.shape == value.shape
+        self._facts.write(target, found if fits or found is None else Crossed("in a new shape"))
+        fact = self._facts.of(target)
+        fact.has_values = False
+        fact.is_from_weights |= self._facts.of(value).is_from_weights
 
     def _note_function(self, result: Ghost) -> None:
         node: Any = result.grad_fn

@@ -19,6 +19,7 @@ _NONE, _MEAN = 0, 1  # ATen's codes for a loss's `reduction`
 _MASKS = torch.bool, torch.uint8
 _ELEMENTWISE_LOSSES = ["mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss"]
 _ELEMENTWISE_LOSSES += ["binary_cross_entropy", "binary_cross_entropy_with_logits"]
+_ELEMENTWISE_LOSSES += ["multi_margin_loss"]
 
 
 def _elementwise_loss(op: Operation) -> Any:
@@ -42,6 +43,28 @@ def _class_loss(op: Operation) -> Any:
     if op["reduction"] != _NONE:
         each = each.sum() / total if op["reduction"] == _MEAN else each.sum()
     return each.to(scores.dtype), total.to(scores.dtype)
+
+
+def _class_loss_gradient(op: Operation) -> Any:
+    scores, target = op["self"], op["target"]
+    if op.has_values(scores):
+        return NotImplemented
+    each = op["grad_output"] * (target != op["ignore_index"])
+    if op["reduction"] == _MEAN:
+        each = each / op["total_weight"]
+    return each.unsqueeze(min(1, each.dim())) * torch.ones_like(scores)
+
+
+def _select_gradient(op: Operation) -> Any:
+    out = op["grad_output"].new_zeros(op["input_sizes"])
+    out.select(op["dim"], op["index"]).copy_(op["grad_output"])
+    return out
+
+
+def _distances(op: Operation) -> Any:
+    if op.has_values(op["x1"]) and op.has_values(op["x2"]):
+        return NotImplemented
+    return op["x1"].sum(-1, keepdim=True) * op["x2"].sum(-1).unsqueeze(-2)
 
 
 def _with_masks_as_indices(op: Operation) -> Any:
@@ -88,6 +111,9 @@ REWRITES: dict[str, Callable[[Operation], Any]] = {
     **dict.fromkeys(_ELEMENTWISE_LOSSES, _elementwise_loss),
     **dict.fromkeys(["nll_loss_forward", "nll_loss2d_forward"], _class_loss),
     **dict.fromkeys(["index", "index_put"], _with_masks_as_indices),
+    **dict.fromkeys(["nll_loss_backward", "nll_loss2d_backward"], _class_loss_gradient),
+    "select_backward": _select_gradient,
+    "_cdist_forward": _distances,
     "masked_select": _masked_select,
     "_pack_padded_sequence": _pack,
 }
@@ -116,11 +142,21 @@ def ctc_loss(log_probs: Tensor, *args: Any, reduction: str = "mean", **options: 
     return {"none": each, "sum": each.sum(), "mean": each.mean()}[reduction]
 
 
+def bilinear(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.linear(first, weight.sum(2), bias) * second.sum(-1, keepdim=True)
+
+
 def embedding_bag(
     ids: Tensor, weight: Tensor, offsets: Tensor | None = None, **options: Any
-) -> Any:
-    if ids.dim() != 2:
-        return NotImplemented
+) -> Tensor:
     vectors = F.embedding(ids, weight)
     gains = options.get("per_sample_weights")
-    return (vectors if gains is None else vectors * gains[..., None]).sum(1)
+    if gains is not None:
+        vectors = vectors * gains[..., None]
+    if offsets is None:
+        return vectors.sum(1)
+    starts = np.array(offsets.tolist())
+    bags = len(starts) - bool(options.get("include_last_offset"))
+    owners = np.searchsorted(starts[:bags], np.arange(len(ids)), "right") - 1
+    totals = vectors.new_zeros(bags, vectors.shape[1])
+    return totals.index_add(0, _constant(owners).to(ids.device), vectors)

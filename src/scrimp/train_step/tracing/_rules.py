@@ -34,14 +34,15 @@ _BLANK = re.compile(r"new_\w+|\w+_like|normal|uniform|exponential|random")
 _POINTWISE = re.compile(
     r"_to_copy|copy|fill|zero|_pin_memory|masked_fill|floor_divide|complex|polar|bernoulli|"
     r"native_dropout|_prelu_kernel|log_sigmoid_forward|rrelu_with_noise|__\w+__|"
+    r"fake_quantize_per_tensor\w+|"
     r"(elu|gelu|hardsigmoid|hardswish|hardtanh|leaky_relu|mish|silu|softplus|threshold)(_backward)?|"
     r"(mse|smooth_l1|huber|soft_margin)_loss|binary_cross_entropy(_with_logits)?"
 )
 _BATCH_FIRST = re.compile(
-    r"convolution|pool|upsample|attention|group_norm|grid_sampler|im2col|col2im|shuffle|_pad\dd|"
-    r"affine_grid|_fused_(lstm|gru)_cell"
+    r"convolution|pool|upsample|attention|group_norm|grid_sampler|im2col|col2im|shuffle|"
+    r"affine_grid|multi_margin_loss|_fused_(lstm|gru)_cell"
 )
-_ON_MATRICES = re.compile(r"tril|triu|_cdist_forward|_?linalg_(?!vector_norm|cross)\w+")
+_ON_MATRICES = re.compile(r"tril|triu|_?linalg_(?!vector_norm|cross)\w+")
 _PRODUCTS = {
     "mm": {"self": "ik", "mat2": "kj", "result": "ij"},
     "addmm": {"mat1": "ik", "mat2": "kj", "result": "ij"},
@@ -66,7 +67,9 @@ def rule_for(func: Any) -> Rule:
         return pointwise
     if "batch_norm" in name:
         return _batch_norm
-    if _BATCH_FIRST.search(name) and "backward" not in name:
+    if padding := re.search(r"_pad(\d)d", name):
+        return lambda op: _apart_from(op, range(-int(padding[1]), 0))
+    if _BATCH_FIRST.search(name):
         return _batch_first
     if _ON_MATRICES.fullmatch(name):
         return lambda op: _apart_from(op, range(-2, 0))
@@ -114,15 +117,15 @@ def _batch_first(op: Operation) -> Dependence:
 
 def _batch_norm(op: Operation) -> Dependence:
     """Instance norm comes here too, with its rows among the channels."""
-    found = op.dependence(op["input"])
+    found = joined(op.dependence(op.given.get(name)) for name in ("input", "grad_out"))
     is_among_channels = isinstance(found, Along) and found.dim in (1, None)
-    is_training = op.given.get("training", "no_training" not in op.name)
-    if is_training:  # the schema does not say that it writes these
+    is_training = op.given.get("training", op.given.get("train", "no_training" not in op.name))
+    if is_training and "backward" not in op.name:  # the schema does not say that it writes these
         for statistic in tensors_in([op.given.get("running_mean"), op.given.get("running_var")]):
             op.facts.write(statistic, Crossed("in a running statistic"))
     if is_training and not is_among_channels:
         return Crossed("in BatchNorm's statistics")
-    return joined([found]) if len(op.dependent) == 1 else _mixing(op)
+    return _mixing(op) if op.dependence(op["weight"]) else found
 
 
 def _dims_of(op: Operation, ndim: int) -> list[int]:
@@ -235,6 +238,12 @@ def _padded(op: Operation) -> Dependence:
     return Along(found.dim, labels)
 
 
+def _on_the_diagonal(op: Operation) -> Dependence:
+    are_last = {op["dim1"] - op.result.dim(), op["dim2"] - op.result.dim()} == {-2, -1}
+    are_last |= {op["dim1"], op["dim2"]} == {-2, -1}
+    return _apart_from(op, range(-1, 0)) if are_last else _mixing(op)
+
+
 def _looked_up(op: Operation) -> Dependence:
     """The rule for operators that look each element up in a table."""
     x = op.given.get("elements", op.given.get("self"))
@@ -251,6 +260,8 @@ _BY_NAME: dict[str, Rule] = {
     **dict.fromkeys(["index", "_unsafe_index", "index_select", "embedding"], _indexing.selected),
     **dict.fromkeys(["index_put", "index_add", "index_copy", "index_fill"], _indexing.put),
     **dict.fromkeys(["scatter", "scatter_add", "scatter_reduce"], _indexing.scattered),
+    "embedding_renorm": lambda op: None,  # it changes a table's rows alike in any order
+    "diag_embed": _on_the_diagonal,
     "repeat": _tiled,
     "constant_pad_nd": _padded,
     "gather": _indexing.gathered,

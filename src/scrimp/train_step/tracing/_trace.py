@@ -1,5 +1,6 @@
 """One forward pass on ghosts, and the structure that it shows."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,12 +17,13 @@ from scrimp.train_step._passes import Passes
 from scrimp.train_step._rows import RowBatch, copy_of
 from scrimp.train_step.interception._layouts import Layouts
 from scrimp.train_step.interception._noise import Noise
-from scrimp.train_step.restoring._buffers import changing_buffers
-from scrimp.train_step.tracing._dependence import Along, Crossed, Summed, as_sum
+from scrimp.train_step.restoring._snapshot import replaced
+from scrimp.train_step.tracing._dependence import PENALTY, Along, Crossed, Summed, as_sum
 from scrimp.train_step.tracing._dropout_sites import DropoutSites
 from scrimp.train_step.tracing._facts import Facts, Findings, rounded
 from scrimp.train_step.tracing._ghosts import Ghost, ghost_like
 from scrimp.train_step.tracing._reads import Reads
+from scrimp.train_step.tracing._state_changes import StateChanges
 from scrimp.train_step.tracing._tracer import LARGEST_REAL, Tracer
 from scrimp.utils._context import IS_TRACING, setting
 from scrimp.utils._pytree import tensors_in
@@ -46,21 +48,22 @@ class Structure:
 
     Attributes:
         obstacle: Why no split can be exact, if the pass alone shows that.
-        block_obstacle: The same, for taking each of the given blocks in chunks of rows.
         signatures: For each row, the factors and constants with which it enters the results. A
             split is exact only if each row has the same in every micro-batch.
-        shared: What must be the same in every micro-batch: the buffers, and the random draws.
+        shared: What must be the same in every micro-batch: the model's state, and the random draws.
         branches: See `Reads.places`. These must be the same too.
+        penalty: The factor of the loss's terms that depend on the weights alone, for each row and
+            for each counted term. One of the two must be the same.
         is_empty: Whether the loss counts no term.
         varies: See `Findings`.
         layouts: Where each call of dropout had its rows.
     """
 
     obstacle: str | None
-    block_obstacle: str | None
     signatures: dict[int, Signature]
     shared: dict[str, Hashable]
     branches: frozenset[Hashable]
+    penalty: tuple[float | None, ...]
     is_empty: bool
     varies: bool
     layouts: Layouts
@@ -79,29 +82,43 @@ class Trace:
         self._findings = Findings()
         self._reads = Reads(facts, self._findings, passes.device.torch, guess)
         self._block_obstacle: str | None = None
+        self._block_constants: dict[Hashable, set[int]] = defaultdict(set)
+        self._block_places: set[Hashable] = set()
 
     def run(self, blocks: Sequence[Block] = ()) -> Structure:
-        """Trace the pass, and leave it to the caller to undo what that changes."""
+        """Trace the pass, and leave it to the caller to undo what that changes.
+
+        With `blocks`, the structure is that of those blocks alone.
+        """
         passes, findings = self._passes, self._findings
         self._facts.begin_pass(self._rows)
         rows = self._labelled_rows()
         known = passes.traits.dropout_layouts
         sites = DropoutSites(passes.dropout_key, self._rows, known, self._facts)
+        in_blocks = [module for block in blocks for module in block.modules()]
+        state = StateChanges(in_blocks or passes.snapshot.modules, self._facts)
         with self._on_ghosts(), checkpointing(blocks, self._through_block):
             result = passes.forward(rows, Noise(passes.device, sites))
             self._reads.follow_backward()
-        sums = {"its loss": result.loss, **result.sums}
-        doubt = findings.doubt or sites.obstacle
+        sums = {} if blocks else {"its loss": result.loss, **result.sums}
+        obstacle = self._block_obstacle or self._crossing(sums) or state.obstacle()
+        terms = self._facts.total(result.terms)
         return Structure(
-            obstacle=self._crossing(sums) or self._following_buffer([passes.module]) or doubt,
-            block_obstacle=self._block_obstacle or doubt,
-            signatures=self._signatures(sums),
-            shared=self._shared(sums),
-            branches=frozenset(self._reads.places),
-            is_empty=self._number(result.terms) == 0,
+            obstacle=obstacle or findings.doubt or sites.obstacle,
+            signatures=self._signatures(
+                sums, self._block_constants if blocks else findings.constants
+            ),
+            shared=self._shared(sums) | state.values(),
+            branches=frozenset(self._block_places if blocks else self._reads.places),
+            penalty=self._penalty(sums.get("its loss"), terms),
+            is_empty=terms == 0 and not blocks,
             varies=findings.varies or self._reads.has_python_data,
             layouts=sites.found,
         )
+
+    @property
+    def last_guess(self) -> tuple[Hashable, bool] | None:
+        return self._reads.last_guess
 
     @contextmanager
     def _on_ghosts(self) -> Iterator[None]:
@@ -154,13 +171,16 @@ class Trace:
         self, modules: list[nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         guesses = self._reads.guesses
-        result = forward(*args, **kwargs)
+        with (
+            replaced(self._findings, "constants", self._block_constants),
+            replaced(self._reads, "places", self._block_places),
+        ):
+            result = forward(*args, **kwargs)
         if self._reads.guesses > guesses:
             self._block_obstacle = "a block reads a value that several rows give"
         for found in map(self._facts.dependence, tensors_in(result)):
             if found is not None and not (isinstance(found, Along) and found.dim == 0):
                 self._block_obstacle = "a block does not keep its rows apart"
-        self._block_obstacle = self._block_obstacle or self._following_buffer(modules)
         return result
 
     def _crossing(self, sums: dict[str, Any]) -> str | None:
@@ -171,17 +191,18 @@ class Trace:
                     return f"on the way to {name}, its rows meet {found.where}".strip()
         return None
 
-    def _following_buffer(self, modules: list[nn.Module]) -> str | None:
-        for module in modules:
-            for name, buffer in module.named_buffers():
-                if buffer.layout == torch.strided and self._facts.dependence(buffer):
-                    return f"the buffer {name} follows the batch's values"
-        return None
+    def _penalty(self, loss: object, terms: float | None) -> tuple[float | None, ...]:
+        found = self._facts.dependence(loss) if isinstance(loss, Tensor) else None
+        gains = found.gains.items() if isinstance(found, Summed) else ()
+        total = sum(gain * counts[PENALTY] for gain, counts in gains if counts[PENALTY])
+        return rounded(total / len(self._rows)), rounded(total / terms) if terms else None
 
-    def _signatures(self, sums: dict[str, Any]) -> dict[int, Signature]:
+    def _signatures(
+        self, sums: dict[str, Any], constants: dict[Hashable, set[int]]
+    ) -> dict[int, Signature]:
         has_read_sizes = self._findings.has_read_sizes or self._batch.has_python_data
         entries: dict[int, set[Entry]] = {row: set() for row in self._rows}
-        for constant, rows in self._findings.constants.items():
+        for constant, rows in constants.items():
             for row in rows:
                 entries[row].add(Entry(CONSTANT, constant))
         for name, value in sums.items():
@@ -190,24 +211,20 @@ class Trace:
                 for gain, terms in as_sum(found, value.numel()).gains.items():
                     for row, count in terms.items():
                         counted = None if has_read_sizes else count
-                        entries[row].add(Entry(name, rounded(gain), counted))
+                        entries.get(row, set()).add(Entry(name, rounded(gain), counted))
         return {row: frozenset(own) for row, own in entries.items()}
 
     def _shared(self, sums: dict[str, Any]) -> dict[str, Hashable]:
+        if not sums:
+            return {}
         shared: dict[str, Hashable] = {
-            "the model draws random numbers for each row": tuple(self._findings.draws),
+            "the model draws random numbers for each row": tuple(self._findings.draws)
         }
-        for name, buffer in changing_buffers(self._passes.module):
-            shared[f"the buffer {name} follows the batch"] = self._number(buffer)
         for name, value in list(sums.items())[1:]:
             if not isinstance(value, Tensor) or self._facts.dependence(value) is None:
-                total = self._number(value)
+                total = self._facts.total(value)
                 each = total and rounded(total / len(self._rows))
-                shared[f"{name} is not a mean over the rows"] = each
+                # What NumPy makes of made-up arrays can be the same for any number of rows.
+                is_opaque = self._reads.has_read_arrays and total is not None
+                shared[f"{name} is not a mean over the rows"] = object() if is_opaque else each
         return shared
-
-    def _number(self, value: Tensor | float) -> float | None:
-        """Return the sum of a tensor's values, or None if it has none."""
-        if not isinstance(value, Tensor):
-            return value
-        return rounded(abs(value.sum().item())) if self._facts.of(value).has_values else None

@@ -13,9 +13,9 @@ from scrimp.memory._tracking import intercepting
 from scrimp.train_step.probing._fake_tensors import Shapes
 from scrimp.train_step.tracing._dependence import Along, Crossed, Dependence
 from scrimp.train_step.tracing._facts import Facts, Findings
-from scrimp.train_step.tracing._ghosts import Ghost, ghost_like, twin_of
+from scrimp.train_step.tracing._ghosts import TABLES, Ghost, ghost_like, twin_of
 from scrimp.train_step.tracing._operation import Operation
-from scrimp.train_step.tracing._pointwise import note_each_rows_range
+from scrimp.train_step.tracing._pointwise import note_each_rows_range, penalty_scale
 from scrimp.train_step.tracing._reads import Reads
 from scrimp.train_step.tracing._rewrites import REWRITES
 from scrimp.train_step.tracing._rules import is_blank, rule_for
@@ -28,6 +28,10 @@ LARGEST_REAL = 2**19
 _LARGEST_COMPARED = 2**12  # elements of one row, in a tensor that was made outside torch
 _HIDDEN_VIEWS = "_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"
 _SIZED_BY_VALUES = "nonzero", "repeat_interleave", "_pack_padded_sequence"
+_WITH_WEIGHT_GRADIENTS = {
+    f"{name}_backward"
+    for name in ("convolution", "native_layer_norm", "native_group_norm", "native_batch_norm")
+}
 _FUSED_DROPOUT = re.compile("attention|rnn")  # tagged as random even when their rate is 0
 
 
@@ -75,7 +79,8 @@ class Tracer:
             if result is not NotImplemented:
                 return result
         result = self._result(op, args, kwargs)
-        self._follow(op, tensors_in([result, written_in(func, args, kwargs)]))
+        first = result[0] if isinstance(result, tuple) else result
+        self._follow(op, tensors_in([result, written_in(func, args, kwargs)]), first)
         return result
 
     def _view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -150,7 +155,7 @@ class Tracer:
         is_weight = self._facts.of(tensor).is_from_weights and not isinstance(tensor, Ghost)
         return self._device if is_weight else tensor.device
 
-    def _follow(self, op: Operation, results: list[Tensor]) -> None:
+    def _follow(self, op: Operation, results: list[Tensor], first: object) -> None:
         if not results:
             return
         op.result = results[0]
@@ -161,10 +166,18 @@ class Tracer:
         is_from_weights = not is_blank(op) and any(
             self._facts.of(each).is_from_weights for each in op.operands
         )
+        is_a_number = found is None and is_from_weights and op.result.numel() == 1
+        scale = penalty_scale(op) if is_a_number else 1.0
         for result in {id(each): each for each in results}.values():
-            self._facts.write(result, _fitted(found, result, op.name))
+            # The later results of a backward operator are a weight's gradients, summed over rows.
+            is_of_a_weight = result is not first and op.name in _WITH_WEIGHT_GRADIENTS
+            own = Crossed() if found and is_of_a_weight else found
+            self._facts.write(result, _fitted(own, result, op.name))
             fact = self._facts.of(result)
             fact.is_from_weights |= is_from_weights
+            fact.scale = scale
+            if isinstance(result, Ghost) and not (found or fact.is_from_weights or fact.contents):
+                TABLES.add(result.twin.untyped_storage())
             fact.is_likely_true = op.name in ("all", "_is_all_true")
 
     def _note_from_python(self, op: Operation) -> None:
