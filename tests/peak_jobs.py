@@ -37,7 +37,7 @@ def train_step(folder, way):
         step.save(saved)
         step.load(saved)
         step(x)
-        assert len(step.plan.micro_batches) * step.plan.chunks > 1 or offload
+        assert len(step.plan.micro_batches) > 1 or way != "in memory"
         assert bool(step.plan.offloaded) == bool(offload)
 
     model, x = stack(12), torch.randn(6, 256, 1024)

@@ -128,6 +128,7 @@ LOGGED = {
     "largest": (lambda m, loss, y, t: y.max(), False),
     "labels": (lambda m, loss, y, t: (t >= 0).sum().float(), False),
     "rows": (lambda m, loss, y, t: float(len(t)), False),
+    "by NumPy": (lambda m, loss, y, t: len(set(y.argmax(1).numpy().ravel())) / 4, False),
     "metric": (lambda m, loss, y, t: metric(m, y, t), False),
     "returned norm": (lambda m, loss, y, t: y.norm(), False),
 }

@@ -314,3 +314,19 @@ print("equal")
 @pytest.mark.parametrize("name", ["t5", "gpt2"])
 def test_the_minimum_and_four_times_it_reach_the_same_weights(name):
     assert run_python("-c", SCRIPT, name).out == "equal\n"
+
+
+def test_a_rate_that_rises_from_zero_is_keyed(monkeypatch):
+    def weights(micro_batches):
+        force(monkeypatch, micro_batches)
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Linear(4, 40), nn.Dropout(0)), torch.randn(6, 5, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        step = scrimp.TrainStep(model, optimizer, loss=lambda m, x: (m(x).sum(), len(x)))
+        for rate in 0, 0, 0.2, 0.4:
+            model[1].p = rate
+            step(x)
+        assert len(step.plan.micro_batches) == micro_batches
+        return model.state_dict()
+
+    assert_close(weights(3), weights(1))

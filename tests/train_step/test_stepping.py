@@ -110,10 +110,11 @@ def test_a_bf16_language_model_trains_alike_whole_split_and_offloaded(monkeypatc
         assert (found - whole).norm() < 0.01 * whole.norm()
 
 
-def test_masters_survive_the_optimizers_own_state_dict_and_follow_an_edited_weight():
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.NAdam])
+def test_masters_survive_the_optimizers_own_state_dict_and_follow_an_edited_weight(kind):
     def started():
         model = with_a_gain().bfloat16()
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+        optimizer = kind(model.parameters(), lr=1e-4)
         return model, optimizer, scrimp.TrainStep(model, optimizer, "90%", doubling_loss)
 
     x = torch.randn(8, 16).bfloat16()

@@ -341,8 +341,9 @@ def test_a_pass_on_fake_tensors_is_measured_like_a_real_one_and_changes_nothing(
 
 def test_a_batch_that_costs_more_than_its_first_row_says_is_split_further(monkeypatch):
     def loss(model, lengths):
-        wide = torch.ones(len(lengths), int(lengths.max()), 2)
-        return model(wide).tanh().sum() / lengths.max(), len(lengths)
+        mask = torch.arange(int(lengths.max())) < lengths[:, None]
+        scores = model(torch.ones(*mask.shape, 2)).tanh().sum(2)
+        return ((scores * mask).sum(1) / lengths).sum(), len(lengths)
 
     monkeypatch.setattr(_planning, "GAPS", 1)
     fixed = _planning.StepPlanner._fixed_parts

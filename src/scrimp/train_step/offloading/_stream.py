@@ -106,8 +106,10 @@ class Stream:
         for reads in self._pending.values():
             reads.pop(weight, None)
 
-    def is_exposed(self, weight: Tensor) -> bool:
-        return self.data[id(weight)].untyped_storage() in self._exposed
+    def is_usable_in_place(self, weight: Tensor) -> bool:
+        """An exposed weight is, unless the calls run on a GPU."""
+        is_exposed = self.data[id(weight)].untyped_storage() in self._exposed
+        return is_exposed and self.store.device.is_host
 
     def touching(self, operands: object) -> AbstractContextManager[object]:
         """Return a context for a call that may use the memory of exposed weights."""

@@ -49,7 +49,8 @@ class StreamedCalls(TorchFunctionMode):
             return func(*args, **kwargs)
         is_in_place = name in _EXPOSING or (name.endswith("_") and not name.endswith("__"))
         # A loss's own autograd function takes many slices of a weight, and would copy it for each.
-        needs_no_copy = not torch.is_grad_enabled() and all(map(self._stream.is_exposed, weights))
+        is_usable = all(map(self._stream.is_usable_in_place, weights))
+        needs_no_copy = is_usable and not torch.is_grad_enabled()
         if not needs_no_copy and not self._among([kwargs.get("out"), *args[:is_in_place]]):
             if (result := self._product_or_lookup(func, args, kwargs)) is not None:
                 return result

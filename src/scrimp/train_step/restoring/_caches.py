@@ -2,7 +2,9 @@
 
 import functools
 import gc
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -13,10 +15,23 @@ _DEPTH = 3  # the cache's table, a tuple of results, and a tensor
 
 def clear_caches_that_hold(is_stand_in: Callable[[Tensor], bool]) -> None:
     """Models cache masks and tables of positions. A real pass would take a stand-in for zeros."""
-    caches: list[Any] = [each for each in gc.get_objects() if type(each) is _CACHE]
+    caches: set[Any] = {each for each in gc.get_objects() if type(each) is _CACHE}
+    if gc.get_freeze_count():  # the collector does not list what `gc.freeze` has set aside
+        caches |= _named_caches(len(sys.modules))
     for cache in caches:
         if cache.cache_info().currsize and any(map(is_stand_in, _tensors_held_by(cache))):
             cache.cache_clear()
+
+
+@functools.lru_cache(maxsize=1)
+def _named_caches(_module_count: int) -> set[Any]:
+    """Return the caches among the modules' functions and their classes' methods."""
+    modules = (each for each in list(sys.modules.values()) if type(each) is ModuleType)
+    names = [each for module in modules for each in vars(module).values()]
+    classes = {id(each): each for each in names if issubclass(type(each), type)}
+    names += [each for kind in classes.values() for each in vars(kind).values()]
+    names += [each.__func__ for each in names if type(each) in (staticmethod, classmethod)]
+    return {each for each in names if type(each) is _CACHE}
 
 
 def _tensors_held_by(cache: object) -> list[Tensor]:

@@ -43,7 +43,7 @@ class Reads(TorchFunctionMode):
         has_python_data: Whether Python holds any of the rows' values.
         guesses: How often the user's code was given `guess`.
         places: Where that code called torch, which shows its branches.
-        last_guess: The line and the value of a made-up truth, if no call has come after it.
+        last_guess: The line and the value of a made-up truth, if the pass has got no further.
         has_read_arrays: Whether that code has taken more than single numbers.
     """
 
@@ -67,8 +67,10 @@ class Reads(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         x = args[0] if args else None
         # Which calls a library makes for a line may depend on the rows, as with a skipped mask.
-        self.places.add((users_place(), None if is_from_a_library() else name))
-        if sys.exc_info()[0] is None:  # or else the pass is already cleaning up
+        place = users_place()
+        self.places.add((place, None if is_from_a_library() else name))
+        is_cleaning_up = sys.exc_info()[0] is not None
+        if self.last_guess and self.last_guess[0] != place and not is_cleaning_up:
             self.last_guess = None
         if func in _STAND_INS:
             result = _STAND_INS[func](*args, **kwargs)

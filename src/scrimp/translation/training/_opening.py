@@ -157,12 +157,19 @@ def _saved_vocabulary(config: TrainConfig, folder: RunFolder) -> Path | None:
     return folder.vocab
 
 
+def _files_of(init: str) -> dict[str, bytes]:
+    """Return the small files that a new run from `init` would keep."""
+    from scrimp.translation.backends.huggingface.tokenizing._correcting import corrected
+
+    return corrected(Pretrained.find(init).run_files(), init)
+
+
 def _restore_tokenizer(config: TrainConfig, progress: Progress, folder: RunFolder) -> None:
     """Copy a pretrained model's lost files from `--init`, if the run did not change them."""
     for name in folder.changed_files(progress.made_with):
         path, contents = folder.path / name, b""
         with suppress(InputError):
-            contents = Pretrained.find(config.init or "").run_files().get(name, b"")
+            contents = b"" if path.exists() else _files_of(str(config.init)).get(name, b"")
         if path.exists() or zlib.crc32(contents) != progress.made_with["files"][name]:
             state = "has changed since the run began" if path.exists() else "is missing"
             raise InputError(
