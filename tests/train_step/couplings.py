@@ -4,6 +4,8 @@ A term takes the model's output `y` of (rows, time, 4) and the batch, and gives 
 couplings touch only the rows 5 and 9 of twelve, which no sample of four need include.
 """
 
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -236,15 +238,16 @@ class Stateful(nn.Module):
 
 
 class Remembering(nn.Module):
-    """Its state is no buffer, so nothing would put it back between micro-batches."""
+    """Its state is in an object of its own, so nothing would put it back between micro-batches."""
 
     def __init__(self):
         super().__init__()
-        self.last, self.layer = torch.zeros(WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.memory = SimpleNamespace(last=torch.zeros(WIDTH))
+        self.layer = nn.Linear(WIDTH, WIDTH)
 
     def forward(self, x):
-        y = self.layer(x) - self.last
-        self.last = y.detach().mean((0, 1))
+        y = self.layer(x) - self.memory.last
+        self.memory.last = y.detach().mean((0, 1))
         return y
 
 
