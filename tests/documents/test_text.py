@@ -9,12 +9,18 @@ from hypothesis import strategies as st
 
 from scrimp import InputError
 from scrimp.text._reading import clean
+from scrimp.text.documents import _reasons
+from scrimp.text.documents._accelerators import with_accelerator, without_accelerator
+from scrimp.text.documents._apostrophes import with_safe_apostrophes
+from scrimp.text.documents._checks import faults, keeps_spans
+from scrimp.text.documents._enclosing import with_surroundings
 from scrimp.text.documents._glossary import Glossary, has_term
 from scrimp.text.documents._loops import without_loops
 from scrimp.text.documents._numbers import keeps_numbers
+from scrimp.text.documents._patterns import WORDS
 from scrimp.text.documents._placing import Template
-from scrimp.text.documents._protected import WORDS, protected
-from scrimp.text.documents._sentences import sentences
+from scrimp.text.documents._protected import patterns_of, protected
+from scrimp.text.documents._sentences import Dividing, sentences
 
 KEPT = [
     *("%s", "%1$s", "%(name)s", "%.2f", "%02d", "%lld", "%@", "%1", "%%", "%PATH%", "&nbsp;"),
@@ -28,18 +34,47 @@ KEPT = [
     ),
     *("283.82", "$1,200.50", "42%", "12:30", "2024-05-01", "-5", "3rd", "#12", "٣٤"),
     *("XK-4821", "A4", "v2.0.1", "4K", "snake_case", "😀", "👩🏽‍🚀", "🇫🇷", "1️⃣"),
+    *("%n", "%,d", "%<PRIu64>", "%#@n@", "%name%", "%<count>d", "%1$@", "%-d", "%1!d!", "%Y"),
+    *("$1", "[[name]]", "<%= name %>", "$t(menu.help)", "*|FNAME|*", "{0:{width}}", "((name))"),
+    *("dd/MM/yyyy", "HH:mm", "yyyy-MM-dd", "MMM d, yyyy", "h:mm a", "dd.MM.yy", "YYYY"),
+    *("report.txt", "example.com/help/start", "/usr/bin", "~/.config/x", r"C:\Users\me", "*.txt"),
+    *("src/main/java", "../up", "main.c", "userName", "a::b", "size=big", "run()", "Ctrl+Shift+S"),
+    *("-$40", "\u2212€200", "$-40", "<code>rm the file</code>", '<i translate="no">a <i>b</i></i>'),
 ]
+AFTER_A_SPACE = [":count", "@user", "#topic", "--dry-run", "--size=N", "-a", "-rf", "-Q", ".env"]
 
 
 @pytest.mark.parametrize("frame", ["See {} now.", "{}, then.", "It is ({}).", "见{}。"])
 def test_each_kind_is_found_whole(frame):
     found = {text: [span.text for span in protected(frame.format(text))] for text in KEPT}
-    expected = {text: [text] for text in KEPT} | ({"-5": ["5"]} if frame[0] in "I见" else {})
-    assert found == expected
+    assert found == {text: [text] for text in KEPT}
+
+
+@pytest.mark.parametrize("frame", ["Use {} now.", "Use {}, then.", "It is ({})."])
+def test_a_name_after_a_sign_is_found_whole(frame):
+    found = {text: [span.text for span in protected(frame.format(text))] for text in AFTER_A_SPACE}
+    assert found == {text: [text] for text in AFTER_A_SPACE}
+
+
+def test_words_with_a_slash_are_a_path_where_files_are_named():
+    found = protected("Open a.b.txt in documents/old and/or here.")
+    assert [span.text for span in found] == ["a.b.txt", "documents/old"]
+
+
+def test_the_users_own_patterns_take_in_what_they_overlap():
+    own = patterns_of([r"§[^§]+§", "Acme( Cloud)?", "x*"])
+    assert [s.text for s in protected("§a %s b§ or Acme Cloud", own)] == ["§a %s b§", "Acme Cloud"]
+    with pytest.raises(InputError, match="not a regular expression"):
+        patterns_of("(")
 
 
 @pytest.mark.parametrize(
-    "text", ["A t-shirt, e.g. a red one.", "a < b and c > d", "R&D [sic] costs"]
+    "text",
+    [
+        *("A t-shirt, e.g. a red one.", "a < b and c > d", "R&D [sic] costs", "Yes/No, and/or"),
+        *("-Are you ready? -Not yet.", "-I think so. -A dog.", "Well--not now...and later"),
+        *("The U.S. file(s), z.B. a Ph.D.", "Note: this - or that", "It rains mm a day"),
+    ],
 )
 def test_prose_has_nothing_protected(text):
     assert protected(text) == []
@@ -54,6 +89,8 @@ def test_prose_has_nothing_protected(text):
         ('See <a title="A. B">it</a>. Go.', ['See <a title="A. B">it</a>.', "Go."]),
         ("- Hello\n- It goes\non here", ["Hello", "It goes\non here"]),
         ("%s: 12 😀", []),
+        ("Name:\tvalue   here\rgo", ["Name:", "value", "here", "go"]),
+        ("  -a, --all  show all\n  -q      say less\n", ["show all", "say less"]),
         (
             "Got {n, plural, one {# cat} other {# cats of {x}}} now",
             ["Got", "# cat", "# cats of {x}", "now"],
@@ -61,7 +98,7 @@ def test_prose_has_nothing_protected(text):
     ],
 )
 def test_a_line_is_divided_into_sentences(line, expected):
-    assert [sentence.text for sentence in sentences(line, "en", 1000)] == expected
+    assert [sentence.text for sentence in sentences(line, Dividing("en", 1000))] == expected
 
 
 PIECES = st.lists(
@@ -72,7 +109,7 @@ PIECES = st.lists(
 @given(PIECES.map("".join), st.booleans())
 def test_sentences_cover_every_word_once_and_cut_no_span(line, split):
     at, spans = 0, protected(line)
-    for start, text, own, _ in sentences(line, "en", 60, split=split):
+    for start, text, own, _ in sentences(line, Dividing("en", 60, split)):
         assert start >= at and line[start : start + len(text)] == text
         assert all(text[span.start : span.end] == span.text for span in own)
         line, at = line[:start] + "." * len(text) + line[start + len(text) :], start + len(text)
@@ -83,12 +120,15 @@ def test_sentences_cover_every_word_once_and_cut_no_span(line, split):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "piece",
-    ["<a ", "{", "%1", "a.", "1,", "A. ", "a@", " ", "http://", "{a,plural,b{", "x1-", "<b>"],
+    [
+        *("<a ", "{", "%1", "a.", "1,", "A. ", "a@", " ", "http://", "{a,plural,b{", "x1-", "<b>"),
+        *("/a", "-a", "dd/", "<code>", "<%", "$(", "[[", "a", "a-", "%a", "\t"),
+    ],
 )
 def test_a_hostile_line_does_not_take_quadratic_time(piece):
     def seconds(count):
         start = time.process_time()
-        list(sentences(piece * count + "a", "en", 3000))
+        list(sentences(piece * count + "a", Dividing("en", 3000)))
         return time.process_time() - start
 
     assert seconds(40_000) < 25 * seconds(5_000) + 0.5
@@ -151,6 +191,10 @@ def test_whatever_the_alignment_every_span_comes_out_once_and_in_order(source, t
         ("42 men", "42 hommes 42", False),
         ("Two men, 2 dogs", "Deux hommes, des chiens", False),
         ("A man 1", "Un homme", False),
+        ("It is -$40", "Il est de -40 $", True),
+        ("It is -$40", "Il est de 40 $", False),
+        ("It is 40", "Il est de \u221240", False),
+        ("From 5-10", "De 5 à 10", True),
     ],
 )
 def test_a_number_may_change_its_form_but_not_its_value(source, translation, is_kept):
@@ -188,3 +232,91 @@ def test_a_glossary_finds_the_longest_whole_term(tmp_path):
 def test_a_name_in_a_glossary_must_keep_its_letter_case():
     assert has_term("Chien et chien", "chien", 2) and not has_term("Chiens", "chien", 1)
     assert has_term("Un iPad", "iPad", 1) and not has_term("Un ipad", "iPad", 1)
+
+
+def test_a_term_in_capitals_matches_only_capitals():
+    glossary = Glossary.of({"US": "USA", "IT desk": "aide", "us": "nous", "IT": "TI"}, ("en", "fr"))
+    spans = glossary.spans("Tell Us about it, the it desk, or IT in the US.")
+    assert [span.text for span in spans] == ["nous", "aide", "TI", "USA"]
+
+
+@pytest.mark.parametrize(
+    ("source", "translation", "is_kept"),
+    [
+        ("It is '{name}'.", "C'est « {name} ».", True),
+        ("It is '{name}'.", "C'est '' {name}.", False),
+        ("Wide (at most %d)", "Large (au plus %d)", True),
+        ("Wide (at most %d)", "Large (au plus) %d", False),
+        ("On %m/%d", "Le %m/%d", True),
+        ("On %m/%d", "Le %m / %d", False),
+        ("Use --all", "Utilisez --tout", False),
+        ("Use %s", "Utilisez p.ex. iPad %s", True),
+    ],
+)
+def test_a_placeholder_must_keep_what_is_around_it(source, translation, is_kept):
+    assert keeps_spans(source, protected(source), translation, ("en", "fr"), ()) == is_kept
+
+
+@given(
+    st.sampled_from(["'{}'", "({})", '"a {}"', "[{} a]", "(a “{}”)", "''{}''"]),
+    st.sampled_from(["%s", "{{ x }}", "%m/%d", "a.txt:%d"]),
+    st.integers(0, 99),
+)
+def test_whatever_the_alignment_a_placeholder_stays_in_its_quotes(frame, inner, seed):
+    source, translation = f"It is {frame.format(inner)} now.", "Ce sera bien ici."
+    template = Template(source, with_surroundings(source, protected(source)))
+    shape = template.parts, len(WORDS.findall(translation))
+    found = template.filled(translation, np.random.default_rng(seed).normal(0, 3, shape))
+    assert keeps_spans(source, protected(source), found, ("en", "fr"), ()), found
+
+
+@pytest.mark.parametrize(
+    ("source", "translation", "expected"),
+    [
+        ("Show _line numbers", "Afficher les numéros", "Afficher _les numéros"),
+        ("E&xit", "Quitter", "&Quitter"),
+        ("Sa_ve %s", "%s sauver", "%s sau_ver"),
+        ("New ta_b", "Onglet", "_Onglet"),
+        ("_Open…", "打开…", "打开(_O)…"),
+        *((text, None, None) for text in ("R&D", "a &amp; b", "user_id", "_a and _b", "%(_x)s")),
+    ],
+)
+def test_an_accelerator_is_taken_out_and_put_back(source, translation, expected):
+    plain, accelerator = without_accelerator(source, (), lambda a, b: a + b == "tab")
+    if expected is None:
+        assert (plain, accelerator) == (source, None)
+    else:
+        assert plain == source.replace(accelerator.mark, "")
+        assert with_accelerator(translation, accelerator, ()) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "translation", "expected"),
+    [
+        ("Photo of {name}", "L'image d'{name}", "L\u2019image d\u2019{name}"),
+        ("No {0}", "Pas de 'ça {0}", "Pas de \u2019ça {0}"),
+        ("It is ''{0}''", "C'est ''{0}''", "C\u2019est ''{0}''"),
+        ("Press 'Go' for {0}", "L'on fait 'Va' d'{0}", "L\u2019on fait 'Va' d\u2019{0}"),
+    ],
+)
+def test_an_apostrophe_never_disables_an_argument(source, translation, expected):
+    spans = with_surroundings(source, protected(source))
+    assert with_safe_apostrophes(translation, source, spans) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "translation", "expected"),
+    [
+        ("Required", "6.2.1.1", ["NO_LETTER", "ADDED_NUMBER"]),
+        ("Pages", "Pages 12", ["ADDED_NUMBER"]),
+        ("Twelve pages, the first", "12 pages, la 1re", []),
+        ("It is 1,000 at 5:30", "Il est 1 000 à 5 h 30", []),
+        ("Price", "Le prix de vente de chacun des produits", ["LONG"]),
+        ("A man in a blue shirt is standing on a ladder.", "Un homme.", ["SHORT"]),
+        ("Hello", "Bonjour %s", ["ADDED_CODE"]),
+        ("In documents/old", "Dans documents/anciens", ["MAYBE_A_PATH"]),
+    ],
+)
+def test_the_output_is_checked(source, translation, expected):
+    found = list(faults(source, translation, "en", 1.0))
+    assert found == [getattr(_reasons, name) for name in expected]

@@ -9,8 +9,8 @@ import scrimp
 from scrimp import InputError, Translator
 from scrimp.cli import main
 from scrimp.text._vocabulary import Vocabulary
+from scrimp.text.documents import _reasons
 from scrimp.text.documents._protected import protected
-from scrimp.translation.inference import _faithful
 from tests.documents.test_text import KEPT
 from tests.pretrained.folders import build
 from tests.support import losses, toy_config
@@ -31,12 +31,20 @@ from tests.support import losses, toy_config
         ("Old\u00a0dog runs.\u2028", "Vieux chien court. ", []),
         ("%s: 12", "%s: 12", []),
         (" ", "", []),
+        ("Old Dog Sees %m/%d/%Y", "Vieux chien voit %m/%d/%Y", []),
+        ("Old Dog Sees dd/MM/yyyy", "Vieux chien voit dd/MM/yyyy", []),
+        ("Dog sees ({{ x }}) here.", "Chien voit ({{ x }}) ici.", ["PLACED"]),
+        ("Dog eats -$40", "Chien mange -$40", []),
+        ("Dog _sees cat", "_Chien voit chat", []),
+        ("Old m&an", "&Vieux homme", []),
+        ("Dog\tcat   -a, --all  man", "Chien\tchat   -a, --all  homme", []),
+        ("Dog sees <code>old cat</code>", "Chien voit <code>old cat</code>", []),
     ],
 )
 def test_a_line_comes_out_whole(french, line, expected, reasons, device):
     translator = Translator.load(french, device=str(device))
     assert translator.translate(["Dog runs.", line]) == ["Chien court.", expected]
-    assert translator.needs_review == [(2, getattr(_faithful, reason)) for reason in reasons]
+    assert translator.needs_review == [(2, getattr(_reasons, reason)) for reason in reasons]
     assert translator.n_best([line], 3)[0][0].text == expected
 
 
@@ -50,12 +58,40 @@ def test_raw_and_no_split_take_a_line_whole(french):
         translator.translate([line], raw=True, glossary={})
 
 
+def test_the_users_own_patterns_are_protected(french):
+    translator = Translator.load(french, device="cpu")
+    found = translator.translate(["Man sees old dog", "Old cat"], protect=r"(?<=sees )\w+ dog")
+    assert found == ["Homme voit old dog", "Vieux chat"]
+
+
+def test_a_line_with_hundreds_of_placeholders_is_not_aligned(french, monkeypatch):
+    translator = Translator.load(french, device="cpu")
+    monkeypatch.delattr(type(translator._backend), "token_scores")
+    (found,) = translator.translate(["dog %s " * 240])
+    assert found.count("%s") == 240
+    assert (1, _reasons.PLACED) in translator.needs_review
+
+
+@pytest.mark.parametrize("reason", ["CUT", "UNSPELLED"])
+def test_what_only_the_tokens_show_is_named(french, monkeypatch, reason):
+    def search(sources, direction, limits, *_):
+        ids = vocabulary.encode("Chien court.")
+        ids = (ids * 99)[: limits[0]] if reason == "CUT" else [vocabulary.unknown, *ids]
+        return [[(0.0, ids)]]
+
+    translator = Translator.load(french, device="cpu")
+    vocabulary = translator._backend.tokenizer
+    monkeypatch.setattr(translator._backend, "search", search)
+    translator.translate(["Dog runs."])
+    assert (1, getattr(_reasons, reason)) in translator.needs_review
+
+
 def test_a_glossary_replaces_only_what_differs(french):
     translator = Translator.load(french, device="cpu")
     lines, terms = ["Old dog sees cat.", "Dog runs.", "Cat eats."], {"dog": "toutou", "cat": "chat"}
     found = translator.translate(lines, glossary=terms)
     assert found == ["Vieux toutou voit chat.", "Toutou court.", "Chat mange."]
-    assert translator.needs_review == [(1, _faithful.TERM), (2, _faithful.TERM)]
+    assert translator.needs_review == [(1, _reasons.TERM), (2, _reasons.TERM)]
 
 
 @pytest.mark.parametrize("kind", ["lstm", "transformer", "marian-multi", "t5"])

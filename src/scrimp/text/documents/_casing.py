@@ -2,21 +2,26 @@
 
 import math
 from functools import lru_cache
+from itertools import product
 
 import regex
 
 from scrimp.text._tokenizer import Tokenizer
-from scrimp.text.documents._protected import Span, between
+from scrimp.text.documents._protected import Span, between, rewritten
 
-_WORD = regex.compile(r"\p{L}[\p{L}\p{M}]*(?:['\u2019]\p{L}+)?")
+# A letter beside a digit or a sign such as % is part of something that is not a word.
+_WORD = regex.compile(
+    r"(?<![\w%$@#&\\=~^|]|\w[.:])\p{L}[\p{L}\p{M}]*+(?:['\u2019]\p{L}+)?(?![\w@\\=|]|[.:]\w)"
+)
 _LOWER_WORD = regex.compile(r"(?<![\w'\u2019-])\p{Ll}\p{L}{4}")  # no title leaves so long a one
 _UNKNOWN_COST = 20.0
 _CLEARLY_BETTER = 0.95
+_MOST_SHARP = 3  # double s in one word
 
 
 def in_capitals(text: str) -> bool:
-    """A short word alone is more likely an abbreviation."""
-    return text.isupper() and sum(map(str.isupper, text)) > 3
+    """A short word alone is more likely an abbreviation. Some writers leave ß as it is."""
+    return text.replace("ß", "").isupper() and sum(map(str.isupper, text)) > 3
 
 
 def _in_title_case(text: str) -> bool:
@@ -36,22 +41,27 @@ class Truecaser:
         self._tokenizer = tokenizer
         self._cost = lru_cache(2**12)(self._cost_of)
 
-    def __call__(self, text: str, spans: list[Span]) -> str | None:
-        """Return the normal form, which has the same length, or None if `text` should stay."""
-        parts = list(between(text, spans))
-        if not in_capitals(prose := " ".join(parts)) and not _in_title_case(prose):
+    def __call__(self, text: str, spans: list[Span]) -> tuple[str, list[Span]] | None:
+        """Return the normal form and its spans, or None if `text` should stay."""
+        prose = " ".join(between(text, spans))
+        shouts = in_capitals(prose)
+        if not shouts and not _in_title_case(prose):
             return None
         words = _WORD.findall(prose)
-        normal = [min(_forms(word), key=self._cost) for word in words]
-        margin = _CLEARLY_BETTER if prose.isupper() else 1
+        normal = [min(_forms(word, shouts=shouts), key=self._cost) for word in words]
+        margin = _CLEARLY_BETTER if shouts else 1
         if sum(map(self._cost, normal)) >= margin * sum(map(self._cost, words)):
             return None
         if self._knows(normal[0].capitalize()):
             normal[0] = words[0][0] + normal[0][1:]
         chosen = iter(normal)
-        parts = [_WORD.sub(lambda _: next(chosen), part) for part in parts]
-        kept = [text[span.start : span.end] for span in spans]
-        return "".join(part + span for part, span in zip(parts, [*kept, ""], strict=True))
+        return rewritten(text, spans, lambda part: _WORD.sub(lambda _: next(chosen), part))
+
+    def is_one_word(self, first: str, second: str) -> bool:
+        """Return whether the model knows the two far better as one word than as two."""
+        if min(len(first), len(second)) > 2:  # file_name is a name, though filename is a word
+            return False
+        return self._cost(first + second) < 0.75 * (self._cost(first) + self._cost(second))
 
     def _knows(self, word: str) -> bool:
         return not self._tokenizer.lacks(self._tokenizer.encode_all([f" {word}"], None)[0])
@@ -63,5 +73,22 @@ class Truecaser:
         return sum(_UNKNOWN_COST if lacks([token]) else math.log(token + 10) for token in ids)
 
 
-def _forms(word: str) -> list[str]:
-    return [form for form in (word.lower(), word.capitalize(), word) if len(form) == len(word)]
+def _forms(word: str, *, shouts: bool) -> list[str]:
+    if not shouts:  # in a title, other capitals than the first are the word's own, as in US
+        is_titled = word[1:] == word[1:].lower()
+        return [word.lower(), word] if is_titled else [word]
+    forms = []
+    for lower in _lower_forms(word):
+        forms += [lower, lower.capitalize()]
+    return [*forms, word]
+
+
+def _lower_forms(word: str) -> list[str]:
+    """Capitals spell ß as SS, and Turkish has two letters for I."""
+    first, *rest = word.replace("İ", "i").lower().split("ss", _MOST_SHARP)
+    forms = []
+    for doubles in product(("ss", "ß"), repeat=len(rest)):
+        forms.append(first + "".join(map(str.__add__, doubles, rest)))
+    if "I" in word:
+        forms.append(word.replace("I", "\u0131").replace("İ", "i").lower())
+    return forms

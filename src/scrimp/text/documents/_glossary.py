@@ -6,24 +6,30 @@ from pathlib import Path
 from scrimp.errors import InputError
 from scrimp.text._reading import clean, fault, shortened
 from scrimp.text._sources import Direction, FileName, Reading, paired_files, read_together
-from scrimp.text.documents._protected import WORDS, Span
+from scrimp.text.documents._patterns import WORDS
+from scrimp.text.documents._protected import Span
 
 MOST_CHARS = 2**20
 _BYTES_PER_BYTE = 100  # of its file, for the shortest terms
 
 
 class Glossary:
-    """Terms are found as whole words, in any letter case. The longest wins."""
+    """Terms are found as whole words, and the longest wins.
+
+    A term in capitals, such as US, matches only capitals. Any other matches in any letter case.
+    """
 
     def __init__(self, entries: Iterable[tuple[int, str, str]], name: object) -> None:
         self._terms: dict[tuple[str, ...], str] = {}
         chars = 0
         for line, term, translation in entries:
-            if (chars := chars + len(term) + len(translation)) > MOST_CHARS:
+            chars += len(term) + len(translation)
+            if chars > MOST_CHARS:
                 raise fault(
                     str(name), line, f"a glossary may have {MOST_CHARS:,} characters. Shorten it."
                 )
-            key, translation = _key(clean(term)), clean(translation)
+            key = _words(clean(term)) if term.isupper() else _key(clean(term))
+            translation = clean(translation)
             if not key or not translation:
                 raise fault(str(name), line, "a term or its translation is missing. Add it.")
             if self._terms.setdefault(key, translation).casefold() != translation.casefold():
@@ -48,19 +54,24 @@ class Glossary:
         )
 
     def spans(self, text: str) -> list[Span]:
-        words, found, at = list(WORDS.finditer(text)), [], 0
-        keys = tuple(_folded(word[0]) for word in words)
+        words = list(WORDS.finditer(text))
+        spellings = _words(text), _key(text)
+        found = []
+        at = 0
         while at < len(words):
-            fitting = (
-                n for n in self._lengths if at + n <= len(keys) and keys[at : at + n] in self._terms
-            )
-            if length := next(fitting, 0):
-                translation = self._terms[keys[at : at + length]]
-                found.append(
-                    Span(words[at].start(), words[at + length - 1].end(), "term", translation)
-                )
-            at += length or 1
+            length, translation = self._longest_at(at, spellings)
+            if translation:
+                end = words[at + length - 1].end()
+                found.append(Span(words[at].start(), end, "term", translation))
+            at += length
         return found
+
+    def _longest_at(self, at: int, spellings: Iterable[tuple[str, ...]]) -> tuple[int, str | None]:
+        for length in self._lengths:
+            for words in spellings:
+                if at + length <= len(words) and words[at : at + length] in self._terms:
+                    return length, self._terms[words[at : at + length]]
+        return 1, None
 
 
 def glossary_bytes(path: Path | None) -> int:
@@ -73,13 +84,15 @@ def glossary_bytes(path: Path | None) -> int:
 
 def has_term(translation: str, term: str, count: int) -> bool:
     """A term that has a capital, as a name does, must have its own letter case."""
-    words, wanted = (_key(x) if term.islower() else WORDS.findall(x) for x in (translation, term))
+    spelled = _key if term.islower() else _words
+    words = spelled(translation)
+    wanted = spelled(term)
     return sum(words[at : at + len(wanted)] == wanted for at in range(len(words))) >= count
 
 
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(WORDS.findall(text.replace("\u2019", "'")))
+
+
 def _key(text: str) -> tuple[str, ...]:
-    return tuple(map(_folded, WORDS.findall(text)))
-
-
-def _folded(word: str) -> str:
-    return word.casefold().replace("\u2019", "'")
+    return tuple(word.casefold() for word in _words(text))

@@ -2,7 +2,7 @@
 
 import regex
 
-from scrimp.text.documents._protected import UNSPACED
+from scrimp.text.documents._patterns import UNSPACED
 
 _REPEATS = (
     regex.compile(r"(?i)\b(\p{L}[^\n]{0,120}?)(?:\W{1,4}\1\b){2,}"),

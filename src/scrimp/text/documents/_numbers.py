@@ -7,24 +7,23 @@ from functools import lru_cache
 
 import regex
 
-from scrimp.text.documents._protected import DIGITS
+from scrimp.text.documents._patterns import DIGITS, SIGN
 from scrimp.text.tabular._languages import CODES
 
 _NUMBER = regex.compile(DIGITS)
 _SPACED = regex.compile(r"(?<=\d) (?=\d{3}(?!\d))|(?<=\d) ?h ?(?=\d\d(?!\d))")  # 1 000, and 5 h 30
 _THOUSANDS = regex.compile(r"\D(?=\d{3}(?!\d))")
+_SIGNED = regex.compile(
+    rf"(?:(?P<sign>{SIGN})\p{{Sc}}?|\p{{Sc}}(?P<sign>[-\u2212]))(?=\d)", regex.V1
+)
 _LONGEST_SPELLED = 7  # digits
 
 
 def keeps_numbers(source: str, translation: str, languages: tuple[str, str]) -> bool:
-    """Return whether each number of `source` is there, exactly as often."""
-    wanted = _numbers(source)
-    if (found := _numbers(translation)) & wanted != wanted:
-        found = max(
-            found, _numbers(_SPACED.sub(".", translation)), key=lambda each: (each & wanted).total()
-        )
-        if (joined := _numbers(_SPACED.sub(".", source))) <= found:
-            wanted = joined
+    """Return whether each number of `source` is there, exactly as often and with its sign."""
+    if _signs(source) != _signs(translation):
+        return False
+    wanted, found = _compared(source, translation)
     if any(found[number] > count for number, count in wanted.items()):
         return False
     # "One" is also an article in many languages, so finding it would prove nothing.
@@ -34,6 +33,33 @@ def keeps_numbers(source: str, translation: str, languages: tuple[str, str]) -> 
         >= count
         for number, count in (wanted - found).items()
     )
+
+
+def adds_a_number(source: str, translation: str, language: str) -> bool:
+    """Return whether `translation` has a number that `source` has in neither digits nor words."""
+    if not _NUMBER.search(translation):
+        return False
+    given, found = _compared(source, translation)
+    added = found.keys() - given.keys()
+    return any(not _in_words(number, source, language) for number in added)
+
+
+def _compared(source: str, translation: str) -> tuple[Counter[str], Counter[str]]:
+    """Count both texts' numbers. A space inside a number is taken as makes them agree best."""
+    wanted = _numbers(source)
+    found = _numbers(translation)
+    if wanted <= found:
+        return wanted, found
+    joined = _numbers(_SPACED.sub(".", translation))
+    if (joined & wanted).total() > (found & wanted).total():
+        found = joined
+    joined = _numbers(_SPACED.sub(".", source))
+    return joined if joined <= found else wanted, found
+
+
+def _signs(text: str) -> list[bool]:
+    """Return, for each number that has a sign, whether that is a plus."""
+    return sorted(found["sign"] == "+" for found in _SIGNED.finditer(text))
 
 
 def _numbers(text: str) -> Counter[str]:

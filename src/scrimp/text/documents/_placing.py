@@ -12,7 +12,8 @@ import numpy as np
 import regex
 from numpy.typing import NDArray
 
-from scrimp.text.documents._protected import WORDS, Span, between, partners
+from scrimp.text.documents._patterns import WORDS
+from scrimp.text.documents._protected import Span, between, partners
 
 Scores = NDArray[np.floating]
 _NOISE = 0.2  # nats; a word that loses less than this depends on no part of the source
@@ -64,6 +65,10 @@ class Template:
     @property
     def needs_alignment(self) -> bool:
         return len({index for index, text in self._groups if text.strip()}) > 1
+
+    @property
+    def parts(self) -> int:
+        return sum(bool(text.strip()) for _, text in self._groups)
 
     def hidden(self) -> list[str]:
         """Return the sentence without each group of words in turn."""
@@ -165,11 +170,18 @@ def _term_gap(gap: str, left: str, right: str) -> str:
     return gap or " " * bool(is_joined and _WORDY.match(left[-1:]) and _WORDY.match(right))
 
 
+def _stands_apart(mark: _Mark) -> bool:
+    """Return whether this is an opening bracket or quote that had a space before it."""
+    return mark.role == "open" and 0 < len(mark.text) <= 2 and mark.before[-1:].isspace()
+
+
 def _spaced(marks: list[_Mark], left: str, gap: str, right: str) -> str:
     """Return marks that meet between two words, with the spaces around and between them."""
     if all(mark.role != "alone" for mark in marks):
         closing = next((n for n, mark in enumerate(marks) if mark.role == "open"), len(marks))
         texts = [mark.text for mark in marks]
+        if left and not gap and any(map(_stands_apart, marks)):
+            gap = " "
         return "".join([*texts[:closing], gap, *texts[closing:]])
     inner = marks[0].text
     for first, second in pairwise(marks):

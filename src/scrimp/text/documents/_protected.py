@@ -1,55 +1,28 @@
 """Finding the parts of a text that a translation must keep: placeholders, tags, numbers, codes."""
 
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple, cast
 
 import regex
 
-Kind = Literal["tag", "placeholder", "literal", "number", "unknown", "term", "break"]
+from scrimp.errors import InputError
+from scrimp.text.documents._patterns import PROTECTED, SLASHED, UNLIKE_PROSE
 
-UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
-_LETTER = rf"[\w--{UNSPACED}]"
-_HOST = rf"[{_LETTER}\-]{{1,63}}"
-_WORD_STARTS, _WORD_ENDS = rf"(?<!{_LETTER})", rf"(?!{_LETTER})"
-# Every repetition has a limit or stops at a space, so that no text takes quadratic time.
-_TAG = r"""
-    </?[A-Za-z\d][\w:.-]{0,40}(?:\s[^<>]{0,1000})?/?> | <!--.{0,1000}?--> | \{\\[^{}]{1,200}\}
-  | \[/?(?i:[bius]|url|img|color|size|quote|code)(?:=[^\[\]]{1,200})?\]
-"""
-_PLACEHOLDER = r"""
-    %(?:\d{1,3}\$|\([\w.]{1,80}\))?[-+\#0]{0,5}(?:\d{1,4}|\*)?(?:\.(?:\d{1,4}|\*))?
-        (?:hh|ll|[hlLzjt])?[diuoxXeEfFgGaAcspr@](?<!\d%\p{L}(?=\p{L}))
-  | %% | %L?\d{1,2} | %[A-Z_]{2,40}% | &(?:\w{2,32}|\#\w{1,8}); | \\[nrt]
-  | \{%[^{}]{0,200}%\} | [$%\#]?\{\{[^{}]{0,200}\}\}\}? | [$%\#]?\{[^{}]{0,200}\}
-  | \$[A-Za-z_]\w{0,80}\$?
-"""
-_LITERAL = rf"""
-    {_WORD_STARTS}(?i:https?://|ftp://|www\.)
-        (?:[^\s<>"()\p{{Han}}\u3000-\u303f]|\([^\s()]{{0,200}}\))+
-        (?<![.,;:!?'\]}}»”])
-  | {_WORD_STARTS}{_LETTER}[{_LETTER}.+\-]{{0,63}}@{_HOST}(?:\.{_HOST}){{1,8}}
-  | `[^`\n]{{1,200}}`
-  | (?:(?=[\p{{Extended_Pictographic}}\p{{Regional_Indicator}}]|[\d\#*]\ufe0f?\u20e3)\X){{1,64}}
-  | {_WORD_STARTS}(?=[\w./-]{{0,40}}(?:[A-Za-z]\d|[A-Z][-/]\d|\d-?[A-Z](?![a-z])|[A-Za-z\d]_\w))
-        [A-Za-z\d_]{{1,80}}(?:[-./][A-Za-z\d_]{{1,80}}){{0,16}}{_WORD_ENDS}
-"""
-DIGITS = r"\d{1,100}(?:[.,:'\u00a0\u202f]\d{1,100}){0,20}"
-_NUMBER = rf"""
-    (?:[\p{{Sc}}\#]|(?<!\S)[-+\u2212])?{DIGITS}(?:[-/\u2013]{DIGITS}){{0,8}}
-    (?:[%\p{{Sc}}]|[\p{{Ll}}--{UNSPACED}]{{1,4}}{_WORD_ENDS})?
-"""
-_PROTECTED = regex.compile(
-    rf"(?P<tag>{_TAG})|(?P<placeholder>{_PLACEHOLDER})|(?P<literal>{_LITERAL})|(?P<number>{_NUMBER})",
-    regex.VERBOSE | regex.V1 | regex.DOTALL,
-)
-# Nearly all prose has none of these, and is spared the search.
-_SIGNS = regex.compile(
-    r"[<\[{%&\\$@`_\d\p{Extended_Pictographic}\p{Regional_Indicator}]|://|[Ww]\."
-)
+# "open" and "close" are brackets or quotes. "unknown" has a character that the model lacks.
+Kind = Literal[
+    "tag", "placeholder", "literal", "number", "unknown", "term", "break", "open", "close"
+]
+Patterns = Sequence[regex.Pattern[str]]
+
 _TAG_NAME = regex.compile(r"[<\[](/?)([\w:.-]+)")
+_KEEPS_ITS_CONTENTS = regex.compile(
+    r"(?i)[<\[](?:code|kbd|pre|samp|script|style|tt|var)[\s>\]]"
+    r"|<.*\s(?:translate\s*=\s*['\"]?no\b|class\s*=\s*['\"][^'\"]*\bnotranslate\b)"
+)
 _UNNUMBERED = regex.compile(r"%(?!\d+\$|\(|\{|L?\d+$)[^%]+|\{(?:[:!][^{}]*)?\}")
-# A word, or one character of a script with no spaces, or one punctuation mark.
-WORDS = regex.compile(rf"{_LETTER}+(?:-{_LETTER}+)*(?:['\u2019](?={_LETTER}))?|(?=\S)\X", regex.V1)
+_FILE_NAME = regex.compile(r"(?!\w+://|www\.)[^@\s]*(?:[A-Za-z][/\\]|[/\\.][A-Za-z])")
+_MASKS = {"tag": " ", "number": "0"}
+_DEEPEST = 16  # open tags that a closing one may skip
 
 
 class Span(NamedTuple):
@@ -70,35 +43,90 @@ class Span(NamedTuple):
         return self.kind == "tag" or (self.is_markup and bool(_UNNUMBERED.fullmatch(self.text)))
 
 
-def protected(text: str) -> list[Span]:
-    if not _SIGNS.search(text):
-        return []
-    return [Span(*m.span(), m.lastgroup, m[0]) for m in _PROTECTED.finditer(text)]  # type: ignore[arg-type]
+def patterns_of(given: str | Sequence[str]) -> Patterns:
+    """Compile the user's own expressions for text to protect."""
+    patterns = []
+    for each in [given] if isinstance(given, str) else given:
+        try:
+            patterns.append(regex.compile(each))
+        except (regex.error, TypeError) as error:
+            raise InputError(
+                f"--protect {each!r} is not a regular expression ({error}). Correct it."
+            ) from None
+    return patterns
 
 
-def is_one_code(text: str) -> bool:
-    """Return whether `text` is nothing but tags and placeholders."""
-    return bool(text) and sum(len(s.text) for s in protected(text) if s.is_markup) == len(text)
+def protected(text: str, own: Patterns = ()) -> list[Span]:
+    """Return the spans of `text`, in order. What matches `own` is kept as a placeholder is."""
+    spans = []
+    if UNLIKE_PROSE.search(text):
+        for found in PROTECTED.finditer(text):
+            spans.append(Span(*found.span(), cast(Kind, found.lastgroup), found[0]))
+        spans = _with_kept_contents(text, spans)
+        spans = _with_relative_paths(text, spans)
+    for pattern in own:
+        matches = (found for found in pattern.finditer(text) if found[0].strip())
+        spans = _united(text, spans, [Span(*m.span(), "placeholder", m[0]) for m in matches])
+    return spans
+
+
+def _with_kept_contents(text: str, spans: list[Span]) -> list[Span]:
+    """Make one span of an element that must not be translated."""
+    elements = []
+    for first, last in partners(spans).items():
+        if first < last and _KEEPS_ITS_CONTENTS.match(spans[first].text):
+            start, end = spans[first].start, spans[last].end
+            elements.append(Span(start, end, "placeholder", ""))
+    return _united(text, spans, elements)
+
+
+def _with_relative_paths(text: str, spans: list[Span]) -> list[Span]:
+    """Two words with a slash are a path only if the text speaks of files."""
+    if not any(span.kind == "literal" and _FILE_NAME.match(span.text) for span in spans):
+        return spans
+    paths = [Span(*found.span(), "literal", found[0]) for found in SLASHED.finditer(text)]
+    return merged(spans, [path for path in paths if path.text.lower() != "and/or"])
+
+
+def _united(text: str, spans: list[Span], others: list[Span]) -> list[Span]:
+    """Add `others`. Spans that overlap become one placeholder."""
+    if not others:
+        return spans
+    united: list[Span] = []
+    for span in sorted(spans + others):
+        if united and span.start < united[-1].end:
+            last = united.pop()
+            span = Span(last.start, max(last.end, span.end), "placeholder", "")
+        united.append(span)
+    return [span._replace(text=text[span.start : span.end]) for span in united]
 
 
 def partners(spans: list[Span]) -> dict[int, int]:
-    """Map the index of each tag that opens or closes a pair to that of the other."""
+    """Map the index of each span that opens or closes a pair to that of the other."""
     found: dict[int, int] = {}
     opened: list[tuple[str, int]] = []
     for index, span in enumerate(spans):
-        if (
-            span.kind != "tag"
-            or span.text.endswith("/>")
-            or not (tag := _TAG_NAME.match(span.text))
-        ):
+        name, closes = _side_of_a_pair(span)
+        if name is None:
             continue
-        if not tag[1]:
-            opened.append((tag[2].lower(), index))
-        elif tag[2].lower() in (name for name, _ in opened[-16:]):
-            while (last := opened.pop())[0] != tag[2].lower():  # such as <br>, which never closes
-                pass
-            found |= {index: last[1], last[1]: index}
+        if not closes:
+            opened.append((name, index))
+        elif name in (each for each, _ in opened[-_DEEPEST:]):
+            while opened[-1][0] != name:  # such as <br>, which never closes
+                opened.pop()
+            _, first = opened.pop()
+            found |= {index: first, first: index}
     return found
+
+
+def _side_of_a_pair(span: Span) -> tuple[str | None, bool]:
+    """Return the pair's name, or None if there is no pair, and whether the span closes it."""
+    if span.kind in ("open", "close"):
+        return "", span.kind == "close"
+    tag = _TAG_NAME.match(span.text)
+    if span.kind != "tag" or span.text.endswith("/>") or not tag:
+        return None, False
+    return tag[2].lower(), bool(tag[1])
 
 
 def between(text: str, spans: list[Span]) -> Iterator[str]:
@@ -116,3 +144,26 @@ def merged(spans: list[Span], others: list[Span]) -> list[Span]:
     return sorted(
         spans + [span for span in others if taken.isdisjoint(range(span.start, span.end))]
     )
+
+
+def rewritten(
+    text: str, spans: list[Span], rewrite: Callable[[str], str]
+) -> tuple[str, list[Span]]:
+    """Rewrite each stretch of text between the spans. Return the whole, and their new places."""
+    first, *others = map(rewrite, between(text, spans))
+    parts = [first]
+    moved = []
+    at = len(first)
+    for span, after in zip(spans, others, strict=True):
+        length = span.end - span.start
+        moved.append(span._replace(start=at, end=at + length))
+        parts += [text[span.start : span.end], after]
+        at += length + len(after)
+    return "".join(parts), moved
+
+
+def masked(text: str, spans: list[Span]) -> str:
+    """Hide what could pass for punctuation. A tag becomes spaces, and all else a word."""
+    masks = [_MASKS.get(span.kind, "X") * (span.end - span.start) for span in spans]
+    parts = zip(between(text, spans), [*masks, ""], strict=True)
+    return "".join(part + mask for part, mask in parts)

@@ -8,11 +8,14 @@ from typing import NamedTuple
 import regex
 import sentencex
 
-from scrimp.text.documents._protected import Span, between, partners, protected
+from scrimp.text.documents._protected import Patterns, Span, between, masked, partners, protected
 from scrimp.text.tabular._languages import CODES
 
 # A line break ends a sentence, unless the text merely goes on in the next line.
 _BREAK = regex.compile(r"\n(?![ \t]{0,80}\p{Ll})")
+_GAP = regex.compile(
+    r"[\t\v\f\x1c-\x1e\x85\u2028\u2029]|\r(?!\n)|(?<=\S) {3}|(?<=(?<!\w)-[\w=-]{1,80}) {2}"
+)
 _TEXT = regex.compile(r"(?:[-*•\u2013\u2014]\s{1,80}(?=\S))?(\S(?:.*\S)?)", regex.DOTALL)
 _LETTER = regex.compile(r"\p{L}")
 _CHOICE = regex.compile(r"\{\s*\w+\s*,\s*(?:plural|select|selectordinal)\s*,\s*(?:offset:\d+)?")
@@ -28,94 +31,107 @@ class Sentence(NamedTuple):
     is_cut: bool = False  # whether it is part of a sentence that is too long
 
 
-def sentences(line: str, language: str, longest: int, *, split: bool = True) -> Iterator[Sentence]:
-    """Yield the parts of a line to translate. Each has a letter, and about `longest` at most."""
-    parts = (
-        (*bounds, c) for a, b, c in _messages(line) for bounds in _stretches(line, a, b, language)
-    )
-    for start, end, in_choice in parts:
-        text = line[start:end]
-        spans = protected(text)
-        if in_choice:  # where # stands for the count
-            free = _masked(text, spans)
-            spans = sorted(
-                spans + [Span(*m.span(), "placeholder", "#") for m in regex.finditer("#", free)]
-            )
-        masked, starts = _masked(text, spans), [span.start for span in spans]
-        pairs, done = partners(spans), 0
-        for first, last, is_cut in _bounds(masked, language, longest, split):
-            inside = range(bisect_left(starts, first), bisect_left(starts, last))
-            # A tag stays with the sentence if its partner is in it.
-            for other in (pairs[index] for index in inside if index in pairs):
-                span = spans[other]
-                if done <= span.start < first and not masked[span.start : first].strip():
-                    first = span.start
-                elif span.end > last and not masked[last : span.end].strip():
-                    last = span.end
-            own = spans[bisect_left(starts, first) : bisect_left(starts, last)]
-            own = [span._replace(start=span.start - first, end=span.end - first) for span in own]
-            if any(map(_LETTER.search, between(text[first:last], own))):
-                yield Sentence(start + first, text[first:last], own, is_cut)
-            done = last
+class Dividing(NamedTuple):
+    """How to divide a line.
+
+    Attributes:
+        longest: About the most characters in a part.
+        split: Whether each sentence is a part. If not, only gaps and ICU's choices divide a line.
+        protect: The user's own patterns of text to protect.
+    """
+
+    language: str
+    longest: int
+    split: bool = True
+    protect: Patterns = ()
+
+
+def sentences(line: str, how: Dividing) -> Iterator[Sentence]:
+    """Yield the parts of a line to translate. Each has a letter."""
+    for first, last, in_choice in _messages(line):
+        for start, end in _stretches(line, first, last, how):
+            for sentence in _sentences_in(line[start:end], how, in_choice=in_choice):
+                yield sentence._replace(start=start + sentence.start)
+
+
+def _sentences_in(text: str, how: Dividing, *, in_choice: bool) -> Iterator[Sentence]:
+    spans = protected(text, how.protect)
+    if in_choice:  # where # stands for the count
+        counts = regex.finditer("#", masked(text, spans))
+        spans = sorted(spans + [Span(*count.span(), "placeholder", "#") for count in counts])
+    prose = masked(text, spans)
+    starts = [span.start for span in spans]
+    pairs = partners(spans)
+    done = 0
+    for first, last, is_cut in _bounds(text, prose, how):
+        inside = range(bisect_left(starts, first), bisect_left(starts, last))
+        # A tag stays with the sentence if its partner is in it.
+        for other in (spans[pairs[index]] for index in inside if index in pairs):
+            if done <= other.start < first and not prose[other.start : first].strip():
+                first = other.start
+            elif other.end > last and not prose[last : other.end].strip():
+                last = other.end
+        own = spans[bisect_left(starts, first) : bisect_left(starts, last)]
+        own = [span._replace(start=span.start - first, end=span.end - first) for span in own]
+        if any(map(_LETTER.search, between(text[first:last], own))):
+            yield Sentence(first, text[first:last], own, is_cut)
+        done = last
 
 
 def count_sentences(line: str, language: str) -> int:
     return len(sentencex.segment(_code(language), line[:_AT_ONCE]))
 
 
-def _stretches(line: str, start: int, end: int, language: str) -> Iterator[tuple[int, int]]:
+def _stretches(line: str, start: int, end: int, how: Dividing) -> Iterator[tuple[int, int]]:
     """Divide a very long text, between sentences if possible, to hold few spans at once."""
+    last = _AT_ONCE * 3 // 4  # a span that begins later may be cut off, and so not be found
     while end - start > _AT_ONCE:
         text = line[start : start + _AT_ONCE]
-        spans, last = protected(text), _AT_ONCE * 3 // 4
-        masked = _masked(text, spans)[:last]
-        stop = max([0, *_sentence_ends(masked, language)[:-1]]) or masked.rfind(" ") + 1 or last
+        spans = protected(text, how.protect)
+        prose = masked(text, spans)[:last]
+        stop = max([0, *_sentence_ends(prose, how.language)[:-1]]) or prose.rfind(" ") + 1 or last
         stop = next((span.end for span in spans if span.start < stop < span.end), stop)
-        yield start, (start := start + stop)
+        yield start, start + stop
+        start += stop
     yield start, end
 
 
-def _masked(text: str, spans: list[Span]) -> str:
-    """Hide what could pass for a sentence's end. A tag becomes spaces, and all else a word."""
-    if not spans:
-        return text
-    masks = [
-        (" " if s.kind == "tag" else "0" if s.kind == "number" else "X") * len(s.text)
-        for s in spans
-    ]
-    return "".join(
-        part + mask for part, mask in zip(between(text, spans), [*masks, ""], strict=True)
-    )
-
-
-def _bounds(
-    masked: str, language: str, longest: int, split: bool
-) -> Iterator[tuple[int, int, bool]]:
-    ends = _sentence_ends(masked, language) if split else [len(masked)]
-    for start, end in pairwise([0, *ends]):
-        is_cut = end - start > longest
+def _bounds(text: str, prose: str, how: Dividing) -> Iterator[tuple[int, int, bool]]:
+    ends = {len(prose), *_gap_ends(text, prose)}
+    if how.split:
+        ends.update(_sentence_ends(prose, how.language))
+    for start, end in pairwise([0, *sorted(ends)]):
+        is_cut = end - start > how.longest
         while start < end:
-            if found := _TEXT.search(masked, start, stop := _cut(masked, start, end, longest)):
+            stop = _cut(prose, start, end, how.longest)
+            if found := _TEXT.search(prose, start, stop):
                 yield *found.span(1), is_cut
             start = stop
 
 
-def _cut(masked: str, start: int, end: int, longest: int) -> int:
+def _gap_ends(text: str, prose: str) -> Iterator[int]:
+    """A model would turn the space between two columns into a single one."""
+    for gap in _GAP.finditer(text):
+        if prose[gap.start()].isspace():  # or else it is inside a span
+            yield gap.end()
+
+
+def _cut(prose: str, start: int, end: int, longest: int) -> int:
     """Return where to stop: at a space if there is one, and never inside a protected span."""
     if end - start <= longest:
         return end
-    if (space := masked.rfind(" ", start + longest // 2, start + longest)) > 0:
+    if (space := prose.rfind(" ", start + longest // 2, start + longest)) > 0:
         return space
     stop = start + longest
-    while stop < end and masked[stop] == masked[stop - 1] in "X0" and stop - start < 4 * longest:
+    while stop < end and prose[stop] == prose[stop - 1] in "X0" and stop - start < 4 * longest:
         stop += 1
     return stop
 
 
-def _sentence_ends(masked: str, language: str) -> list[int]:
-    found = sentencex.get_sentence_boundaries(_code(language), masked.replace("\n", " "))
-    breaks = (each.end() for each in _BREAK.finditer(masked))
-    return sorted({len(masked), *breaks, *(each["end_index"] for each in found[:-1])})
+def _sentence_ends(prose: str, language: str) -> list[int]:
+    found = sentencex.get_sentence_boundaries(_code(language), prose.replace("\n", " "))
+    breaks = (each.end() for each in _BREAK.finditer(prose))
+    return sorted({len(prose), *breaks, *(each["end_index"] for each in found[:-1])})
 
 
 def _code(language: str) -> str:

@@ -9,11 +9,12 @@ import numpy as np
 
 from scrimp.text._sources import Direction
 from scrimp.text._tokenizer import Ids, sentence
+from scrimp.text.documents._patterns import WORDS
 from scrimp.text.documents._placing import Scores, Template
-from scrimp.text.documents._protected import WORDS
 from scrimp.translation.backends._protocols import Inference
 
 _TOKENS_AT_ONCE = 2**15
+_MOST_PARTS = 48  # each costs a pass over the whole sentence
 
 
 def word_losses(
@@ -21,7 +22,8 @@ def word_losses(
 ) -> list[Scores | None]:
     """Return how much less likely each word of a translation is without each part of its source.
 
-    A result is None if nothing has to be aligned, or if the sentence is too long for the model.
+    A result is None if nothing has to be aligned, or if the sentence is too long or has too
+    many parts.
     """
     source_side = backend.tokenizer.side(direction[0], target=False)
     target_side, limits = backend.tokenizer.side(direction[1], target=True), backend.limits
@@ -47,7 +49,7 @@ def word_losses(
 
     held = 0
     for index, (template, translation) in enumerate(jobs):
-        if not template.needs_alignment or not translation.strip():
+        if not template.needs_alignment or template.parts > _MOST_PARTS or not translation.strip():
             continue
         (whole,), (target,) = (
             source_side.encode_all([template.text], None),

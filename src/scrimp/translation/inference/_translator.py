@@ -15,6 +15,7 @@ from scrimp.search._settings import SearchSettings
 from scrimp.text._reading import LONGEST_LINE, windows
 from scrimp.text._sources import Direction, FileName
 from scrimp.text.documents._glossary import Glossary
+from scrimp.text.documents._protected import patterns_of
 from scrimp.translation.backends._registry import open_model
 from scrimp.translation.config._config import check_setting
 from scrimp.translation.inference._faithful import FaithfulTranslator, Options, Review
@@ -148,6 +149,7 @@ class Translator:
         split: bool | None = None,
         raw: bool = False,
         glossary: Terms | None = None,
+        protect: str | Sequence[str] = (),
     ) -> list[str]:
         """Translate lines of text with beam search.
 
@@ -166,6 +168,7 @@ class Translator:
                 run was trained on several sentences a line.
             raw: Whether to give each line to the model as it is, and to protect nothing.
             glossary: Terms and the translations that they must have: a mapping, or a table's path.
+            protect: One or more regular expressions for other text that must come out unchanged.
 
         Returns:
             One translation for each line, in order. A blank line gives an empty string.
@@ -178,7 +181,7 @@ class Translator:
             ScrimpError: The device has less free memory than the search needs.
         """
         search = SearchSettings(beam, length_penalty)
-        found = self._search(lines, search, (source, target), (split, raw, glossary))
+        found = self._search(lines, search, (source, target), (split, raw, glossary, protect))
         return [hypotheses[0].text for hypotheses in found]
 
     def n_best(
@@ -193,6 +196,7 @@ class Translator:
         split: bool | None = None,
         raw: bool = False,
         glossary: Terms | None = None,
+        protect: str | Sequence[str] = (),
     ) -> list[list[Hypothesis]]:
         """Return the `n` best translations of each line, with their scores.
 
@@ -209,6 +213,7 @@ class Translator:
                 run was trained on several sentences a line.
             raw: Whether to give each line to the model as it is, and to protect nothing.
             glossary: Terms and the translations that they must have: a mapping, or a table's path.
+            protect: One or more regular expressions for other text that must come out unchanged.
 
         Returns:
             For each line, up to `n` `Hypothesis` tuples of (text, score), best first. The first
@@ -223,7 +228,9 @@ class Translator:
         """
         search = SearchSettings(beam, length_penalty, n)
         return list(
-            map(list, self._search(lines, search, (source, target), (split, raw, glossary)))
+            map(
+                list, self._search(lines, search, (source, target), (split, raw, glossary, protect))
+            )
         )
 
     def _search(
@@ -231,12 +238,14 @@ class Translator:
         lines: Iterable[str],
         search: SearchSettings,
         languages: tuple[str | None, str | None],
-        handling: tuple[bool | None, bool, Terms | None],
+        handling: tuple[bool | None, bool, Terms | None, str | Sequence[str]],
     ) -> Iterator[Sequence[Hypothesis]]:
         if isinstance(lines, str):
             raise InputError("translate takes a list of lines. Put this string in a list.")
         direction = direction_of(self, *languages, ("source=", "target="))
-        options, reviews = options_of(self, direction, *handling), list[Review]()
+        split, raw, glossary, protect = handling
+        options = options_of(self, direction, split, raw, glossary, protect=protect)
+        reviews: list[Review] = []
         self._last_call.reviews = reviews
         blocks = translate_blocks(
             self, [_checked(lines)], direction, search, options, reviews.extend
@@ -267,11 +276,14 @@ def options_of(
     raw: bool,
     glossary: Terms | None,
     encoding: str = "utf-8",
+    protect: str | Sequence[str] = (),
 ) -> Options:
-    if raw and (split or glossary is not None):
-        raise InputError("--raw turns off --split and --glossary. Give only one of them.")
+    if raw and (split or glossary is not None or protect):
+        raise InputError("--raw turns off --split, --glossary and --protect. Give it alone.")
+    if split is None:
+        split = not translator._backend.takes_paragraphs
     terms = None if glossary is None else Glossary.of(glossary, direction, encoding)
-    return Options(not translator._backend.takes_paragraphs if split is None else split, raw, terms)
+    return Options(split, raw, terms, patterns_of(protect))
 
 
 def direction_of(
