@@ -57,12 +57,14 @@ class Dialect:
 
     def _unquoted(self, path: Path, lines: Iterable[str]) -> Iterator[tuple[int, int, list[str]]]:
         """Parse quoted CSV, and yield (line number, size in characters, cells) for each row."""
-        start, chars = 1, 0
+        start = 1
+        chars = 0
 
         def bounded() -> Iterator[str]:
             nonlocal chars
             for line in lines:
-                if (chars := chars + len(line) + 1) > LONGEST_LINE + 1:
+                chars += len(line) + 1
+                if chars > LONGEST_LINE + 1:
                     raise csv.Error(f"row longer than the limit ({LONGEST_LINE})")
                 yield line.replace("\r", " ").rstrip(" ") + "\n"
 
@@ -70,11 +72,16 @@ class Dialect:
         try:
             for cells in reader:
                 yield start, chars, cells
-                start, chars = reader.line_num + 1, 0
+                start = reader.line_num + 1
+                chars = 0
         except csv.Error as error:
             way_out = 'Close each quote, and write "" for a quote inside a quoted cell.'
-            way_out += " Keep to one sentence a cell." if "limit" in str(error) else ""
+            if "limit" in str(error):
+                way_out += " Keep to one sentence a cell."
             raise fault(path, start, f"this row is not CSV ({error}). {way_out}") from None
+
+
+TABS = Dialect("\t", quoted=False)
 
 
 def sniffed(path: Path, head: list[str], delimiters: str, usual: str) -> Dialect:
@@ -94,7 +101,8 @@ def sniffed(path: Path, head: list[str], delimiters: str, usual: str) -> Dialect
         return share - (1 if usual == "\t" else 0.4) * share_in_prose(dialect.delimiter, head)
 
     dialects = [Dialect(each) for each in delimiters]
-    dialects[:0] = [Dialect("\t", quoted=False)] * ("\t" in delimiters)
+    if "\t" in delimiters:
+        dialects.insert(0, TABS)
     best = max(dialects, key=fitness)
     return best if fitness(best) > 0 else Dialect(usual)
 
@@ -123,7 +131,8 @@ def quotes_its_cells(lines: Iterable[str], width: int) -> bool:
     evidence may come anywhere, and a quote misread as opening a cell would swallow later rows. So
     this reads on until it meets a quote that no quoting writer would produce.
     """
-    count, whole, needed = 0, 0, False
+    count = whole = 0
+    needed = False
     for line in lines:
         count += 1
         cells = line.split("\t") if '"' in line else []

@@ -11,12 +11,14 @@ from scrimp.text._encoding import uncompressed_name
 from scrimp.text._reading import LANGUAGE, first_characters, require_regular, shortened
 from scrimp.text.tabular._catalogues import read_po, read_xliff
 from scrimp.text.tabular._columns import choose, find_all, text_columns
-from scrimp.text.tabular._delimited import Form, form_of, read_delimited
+from scrimp.text.tabular._delimited import Form, form_of, is_workbook, read_delimited
 from scrimp.text.tabular._json_lines import read_json_array, read_json_lines
 from scrimp.text.tabular._labels import language_of
 from scrimp.text.tabular._languages import CODES
 from scrimp.text.tabular._rows import JOIN, Row, Sheet
 from scrimp.text.tabular._tmx import read_tmx
+from scrimp.text.tabular._workbook import Workbook
+from scrimp.text.tabular._worksheets import Worksheets, sheets_named
 
 _STRUCTURED: dict[str, Callable[[Path, str], Sheet]] = {".tmx": read_tmx}
 _STRUCTURED |= dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json_lines)
@@ -74,6 +76,11 @@ class TabularFile:
             start in ("[[", "[]") and _suffix(self.path) == ".json" and self.rules > 1
         )
 
+    @property
+    def has_worksheets(self) -> bool:
+        """Whether each of a workbook's sheets is read. Earlier rules take the first for a TSV."""
+        return is_workbook(self.path) and self.rules > 2
+
     def is_plain_text(self, *, if_it_can_be: bool) -> bool:
         """Return whether the file has one sentence a line, whatever its suffix.
 
@@ -88,7 +95,7 @@ class TabularFile:
         return form.width < 2 or (if_it_can_be and form.may_be_prose and not self.asked)
 
     def form(self) -> Form:
-        """Return the structure of a delimited file or a workbook."""
+        """Return the structure of a delimited file."""
         return _cached(self, _form)
 
     def layout(self) -> Layout:
@@ -96,7 +103,13 @@ class TabularFile:
         return _cached(self, _layout)
 
     def rows(self) -> Iterator[Row]:
+        if self.has_worksheets:
+            keys = self.layout().keys
+            return self.worksheets().rows(keys)
         return self.sheet().rows
+
+    def worksheets(self) -> Worksheets:
+        return Worksheets(Workbook(self.path), self.asked, self.languages, self.header, self.rules)
 
     def sheet(self) -> Sheet:
         """Open the file. A name such as `news.de-en.tsv` labels two unnamed text columns."""
@@ -106,7 +119,10 @@ class TabularFile:
             return read_json_array(self.path, self.encoding)
         if reader := _STRUCTURED.get(_suffix(self.path)):
             return reader(self.path, self.encoding)
-        sheet = read_delimited(self.path, self.encoding, self.form())
+        if self.has_worksheets:
+            sheet = self.worksheets().sheet()
+        else:
+            sheet = read_delimited(self.path, self.encoding, self.form())
         pair = _PAIR_IN_NAME.search(self.path.name)
         named = pair and CODES.keys() >= set(pair.groups()) and not any(sheet.labels.values())
         if pair and named and len(texts := text_columns(sheet)) == 2:
@@ -169,4 +185,16 @@ def _layout(file: TabularFile) -> Layout:
         for parts in (key.split(JOIN) for key in keys)
     )
     start = sheet.sample[0].line if sheet.sample else 1
-    return Layout(tuple(keys), tuple(languages), f"{' to '.join(names)}, from line {start}")
+    described = f"{' to '.join(names)}, from line {start}"
+    if file.has_worksheets:
+        described += _which_sheets(file.worksheets(), keys)
+    return Layout(tuple(keys), tuple(languages), described)
+
+
+def _which_sheets(worksheets: Worksheets, keys: list[str]) -> str:
+    tables = worksheets.having(keys)
+    left_out = worksheets.left_out(tables)
+    if len(tables) == 1 and not left_out:
+        return ""
+    read = f", in {sheets_named([table.worksheet.name for table in tables])}"
+    return f"{read}, and not in {sheets_named(left_out)}" if left_out else read

@@ -16,6 +16,7 @@ _ONE_EACH = "Put one object on each line, or make the file one array of objects.
 _TOO_LONG = f"no pair ends within the limit of {LONGEST_LINE:,} characters. Close or shorten it."
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _ITEM = "\0"  # stands for an item among the characters that may come next; no text has it
+_ALLOWED_AFTER = {"[": _ITEM + "]", ",": _ITEM, "]": ""}
 
 
 def read_json_lines(path: Path, encoding: str) -> Sheet:
@@ -33,40 +34,47 @@ def _sheet(every_row: Iterator[Row]) -> Sheet:
     return Sheet({key: "" if key.isdecimal() else key for key in keys}, sample, rows)
 
 
-def _decoder() -> json.JSONDecoder:
+def row_decoder() -> json.JSONDecoder:
+    """Return a decoder that leaves a number as it is written, and takes NaN for null."""
     return json.JSONDecoder(
         object_pairs_hook=_object, parse_int=str, parse_float=str, parse_constant=lambda _: None
     )
 
 
 def _lines(path: Path, encoding: str) -> Iterator[Row]:
-    decoder = _decoder()
+    decoder = row_decoder()
     for number, line in enumerate(read_lines(path, encoding), start=1):
         if line := line.removeprefix("\ufeff").strip():
             try:
-                yield Row(number, len(line), _cells(decoder.decode(line)))
+                yield Row(number, len(line), cells_of(decoder.decode(line)))
             except (ValueError, RecursionError) as error:
                 raise _fault(path, number, error) from None
 
 
 def _items(path: Path, encoding: str) -> Iterator[Row]:
     """Yield each item of an array. One that does not parse is tried again with more text."""
-    decoder, text, line, allowed = _decoder(), "", 1, "["
+    decoder = row_decoder()
+    text = ""
+    line = 1
+    allowed = "["
     with opened(path) as stream:
         for more, problem in decode(stream, encoding):
-            text, at = text + more, 0
+            text += more
+            at = 0
             if problem:
                 raise fault(path, line + text.count("\n"), problem)
             while found := _NOT_SPACE.search(text, at):
-                line, at = line + text.count("\n", at, found.start()), found.start()
+                line += text.count("\n", at, found.start())
+                at = found.start()
                 if found[0] in allowed:
-                    at, allowed = at + 1, "" if found[0] == "]" else _ITEM + "]" * (found[0] == "[")
+                    at += 1
+                    allowed = _ALLOWED_AFTER[found[0]]
                     continue
                 if _ITEM not in allowed:
                     raise fault(path, line, f"this is not one JSON array. {_ONE_EACH}")
                 try:
                     value, end = decoder.raw_decode(text, at)
-                    yield Row(line, end - at, _cells(value))
+                    yield Row(line, end - at, cells_of(value))
                 except json.JSONDecodeError as error:
                     if more and len(text) - at <= LONGEST_LINE:
                         break
@@ -75,20 +83,29 @@ def _items(path: Path, encoding: str) -> Iterator[Row]:
                     raise _fault(path, line + text.count("\n", at, error.pos), error) from None
                 except (ValueError, RecursionError) as error:
                     raise _fault(path, line, error) from None
-                line, at, allowed = line + text.count("\n", at, end), end, ",]"
+                line += text.count("\n", at, end)
+                at = end
+                allowed = ",]"
             else:
-                line, at = line + text.count("\n", at), len(text)
+                line += text.count("\n", at)
+                at = len(text)
             text = text[at:]
     if allowed:
         raise fault(path, line, "the array does not end. Check that the file is complete.")
 
 
-def _cells(value: object) -> dict[str, str]:
+def cells_of(value: object) -> dict[str, str]:
     is_table = isinstance(value, list) and all(isinstance(item, dict) for item in value)
     if is_table or not isinstance(value, dict | list):
         raise ValueError(f"this is not one pair. {_ONE_EACH}")
-    _flatten(value, "", cells := dict[str, str](), DEEPEST)
+    cells: dict[str, str] = {}
+    _flatten(value, "", cells, DEEPEST)
     return cells
+
+
+def key_within(key: str, name: str | int) -> str:
+    """Return the key of a member of the value at `key`. An array's items count from 1."""
+    return f"{key[: _LONGEST_PATH + 1]}.{name}" if key else str(name)
 
 
 def _fault(path: Path, line: int, error: Exception) -> InputError:
@@ -123,5 +140,4 @@ def _flatten(value: object, key: str, cells: dict[str, str], levels: int) -> Non
         if not levels:
             raise RecursionError
         for name, item in value.items() if isinstance(value, dict) else enumerate(value, start=1):
-            path = f"{key[: _LONGEST_PATH + 1]}.{name}" if key else str(name)
-            _flatten(item, path, cells, levels - 1)
+            _flatten(item, key_within(key, name), cells, levels - 1)
