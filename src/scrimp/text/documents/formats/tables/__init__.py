@@ -1,0 +1,1 @@
+"""Tables that come back with their translations: CSV, TSV, workbooks and JSON."""
