@@ -229,6 +229,8 @@ def test_every_sheet_with_the_column_is_translated(opened, caplog):
         [["fr", "English"], ["SIT.", "Sit."]],
     ]
     assert "is not in sheet 'S1'" in caplog.text
+    table = opened("a.xlsx", data)
+    assert (lines_of(table), table.sheet_of(0), table.sheet_of(1)) == ([2, 2], "S2", "S3")
     with pytest.raises(InputError, match="sheets 'S2', 'S3', but CSV and TSV hold one"):
         opened("a.xlsx", data, "b.csv")
 

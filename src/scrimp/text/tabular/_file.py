@@ -72,9 +72,9 @@ class TabularFile:
         if _STRUCTURED.get(_suffix(self.path)) is not read_json_lines:
             return False
         start = first_characters(self.path, self.encoding)
-        return start == "[{" or (
-            start in ("[[", "[]") and _suffix(self.path) == ".json" and self.rules > 1
-        )
+        if start in ("[[", "[]"):
+            return _suffix(self.path) == ".json" and self.rules > 1
+        return start == "[{"
 
     @property
     def has_worksheets(self) -> bool:
@@ -171,24 +171,24 @@ def _layout(file: TabularFile) -> Layout:
     """Choose the columns of a file, and work out their languages."""
     sheet = file.sheet()
     keys = choose(file.path, sheet, file.asked, file.languages, file.count, file.rules)
-    numbers = {key: f"column {number}" for number, key in enumerate(sheet.labels, start=1)}
     labels = [sheet.labels.get(key, "") for key in keys]
     languages = [language_of(label) or _code_in(label) for label in labels]
     if keys == find_all(sheet, file.languages):
         languages = list(file.languages)
     elif len(keys) == 2 and languages[0] and languages[0] == languages[1]:  # as pt-BR and pt-PT
         languages = [label if re.fullmatch(LANGUAGE, label) else None for label in labels]
-    names = (
-        " + ".join(
-            repr(shortened(sheet.labels[k])) if sheet.labels[k] else numbers[k] for k in parts
-        )
-        for parts in (key.split(JOIN) for key in keys)
-    )
+    names = (" + ".join(_column_name(sheet, part) for part in key.split(JOIN)) for key in keys)
     start = sheet.sample[0].line if sheet.sample else 1
     described = f"{' to '.join(names)}, from line {start}"
     if file.has_worksheets:
         described += _which_sheets(file.worksheets(), keys)
     return Layout(tuple(keys), tuple(languages), described)
+
+
+def _column_name(sheet: Sheet, key: str) -> str:
+    if label := sheet.labels[key]:
+        return repr(shortened(label))
+    return f"column {list(sheet.labels).index(key) + 1}"
 
 
 def _which_sheets(worksheets: Worksheets, keys: list[str]) -> str:

@@ -43,6 +43,10 @@ class Table:
         self._compress = _COMPRESSORS.get(output.suffix.lower(), bytes)
         self.messages = self._table.messages
 
+    def sheet_of(self, index: int) -> str | None:
+        """Return the name of a message's sheet, if its row alone could be in several."""
+        return self._table.sheet_of(index) if isinstance(self._table, WorkbookTable) else None
+
     def written(self, translations: list[str]) -> bytes:
         return self._compress(self._table.written(translations))
 

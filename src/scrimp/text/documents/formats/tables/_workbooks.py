@@ -5,7 +5,9 @@ All other parts are copied, so nothing depends on what a library knows of charts
 
 import io
 import zipfile
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping
+from itertools import accumulate
 
 from scrimp.text.documents.formats.tables._room import Room
 from scrimp.text.documents.formats.tables._sheet_edits import SheetEdit
@@ -29,7 +31,13 @@ class WorkbookTable:
                     # A number in --columns may be another column in the next sheet.
                     wanted = wanted._replace(name=edit.plan.label)
             self.messages = [message for edit in self._edits for message in edit.messages]
+            self._ends = list(accumulate(len(edit.messages) for edit in self._edits))
             self._main = _recalculating(self._book) if self.messages else None
+
+    def sheet_of(self, index: int) -> str | None:
+        if len(self._edits) == 1:
+            return None
+        return self._edits[bisect_right(self._ends, index)].worksheet.name
 
     def written(self, translations: list[str]) -> bytes:
         remaining = iter(translations)
