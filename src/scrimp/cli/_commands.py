@@ -2,7 +2,6 @@
 
 import json as json_format
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -13,17 +12,12 @@ from scrimp import __version__
 from scrimp.cli import _demo, _tables
 from scrimp.cli._console import say
 from scrimp.cli._flags import Columns, ConfigFile, FileList, with_training_flags
-from scrimp.cli._output import Output
 from scrimp.cli._progress import TrainingDisplay, validation_name
 from scrimp.distributed._launch import launch
-from scrimp.errors import InputError
 from scrimp.memory._sizes import format_size
 from scrimp.search._settings import SearchSettings
-from scrimp.text._encoding import reader_bytes
 from scrimp.text._sources import Reading
-from scrimp.text._whole_files import parsed_bytes
 from scrimp.text.documents._glossary import glossary_bytes
-from scrimp.text.tabular._file import RULES, is_read_whole
 from scrimp.translation.backends._exporting import ExportRequest
 from scrimp.translation.backends._registry import open_model
 from scrimp.translation.config._config import TrainConfig, check_setting, column_names
@@ -134,8 +128,12 @@ def translate(
     run: _Model,
     /,
     *,
-    input: Annotated[Path | None, Parameter(help="Input file. By default stdin.")] = None,
-    output: Annotated[Path | None, Parameter(help="Output file. By default stdout.")] = None,
+    input: Annotated[
+        Path | None, Parameter(help="Input file, or text:FILE for its lines. By default stdin.")
+    ] = None,
+    output: Annotated[
+        Path | None, Parameter(help="Output file; a catalogue there is updated. By default stdout.")
+    ] = None,
     beam: _Beam = 5,
     length_penalty: _LengthPenalty = 1.0,
     n_best: _NBest = None,
@@ -154,39 +152,27 @@ def translate(
         str | None, Parameter(help="The column to translate, and then any column to fill.")
     ] = None,
     header: _Header = None,
+    review: Annotated[
+        Path | None, Parameter(help="Write the output's lines to check to this file, as JSON.")
+    ] = None,
 ) -> None:
     """Translate lines of text, or subtitles, a message catalogue or a table."""
     check_setting("encoding", encoding)
     search = SearchSettings(beam, length_penalty, 1 if n_best is None else n_best)
-    reading = Reading(encoding, column_names(columns, (0, 1, 2)), 1 if raw else RULES, header)
-    if (columns or header) and not input:
-        name = "--columns" if columns else "--header"
-        raise InputError(f"{name} is for a tabular file, so it needs --input FILE.")
-    destination = Output(output, [input, *filter(None, [glossary])], run)
-    from scrimp.text.documents.formats._choosing import opener_for
+    reading = Reading(encoding, column_names(columns, (0, 1, 2)), header=header)
+    from scrimp.cli._files import Files
 
-    opener = opener_for(input, output, reading) if input and not raw else None
-    if opener and n_best:
-        raise InputError(f"{input} comes back as a file, which has no place for --n-best. Drop it.")
-    is_whole = input and (opener or is_read_whole(input))
-    held = (parsed_bytes if is_whole else reader_bytes)(input) if input else 0
+    files = Files(input, output, review, reading, run, glossary)
+    if n_best:
+        files.require_lines("--n-best")
+    held = files.held_bytes() + glossary_bytes(glossary)
     from scrimp.cli._translating import Translating
     from scrimp.translation.inference._translator import direction_of, options_of
 
-    translator = _load(
-        run, memory, device, threads, beam, held + glossary_bytes(glossary), prefix, precision
-    )
+    translator = _load(run, memory, device, threads, beam, held, prefix, precision)
     direction = direction_of(translator, source, target, ("--from", "--to"))
     options = options_of(translator, direction, split, raw, glossary, encoding)
-    work = Translating(translator, direction, search, options)
-    with destination.opened() as file:
-        if opener and input:
-            work.document(opener(input, reading, direction), input, file)
-        else:
-            work.lines(
-                input, replace(reading, columns=reading.columns[:1]), file, as_json=bool(n_best)
-            )
-    work.reviews.show()
+    Translating(translator, direction, search, options).run(files, as_json=bool(n_best))
 
 
 @app.command(sort_key=4)
@@ -216,12 +202,13 @@ def score(
     check_setting("encoding", encoding)
     search = SearchSettings(beam, length_penalty)
     reading = Reading(encoding, column_names(columns), header=header)
-    from scrimp.cli._translating import Reviews
+    from scrimp.cli._reviews import Reviews
     from scrimp.translation.inference._scoring import TestSet
     from scrimp.translation.inference._translator import options_of
 
     text = TestSet(test, reading, RunFolder(run), (source, target))
-    held, reviews = text.held_bytes + glossary_bytes(glossary), Reviews()
+    held = text.held_bytes + glossary_bytes(glossary)
+    reviews = Reviews()
     translator = _load(run, memory, device, threads, beam, held, prefix, precision)
     options = options_of(translator, text.direction(translator), split, raw, glossary, encoding)
     scores = text.score(translator, search, options, reviews.add)

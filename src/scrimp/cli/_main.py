@@ -32,7 +32,8 @@ def run() -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code."""
-    log, handler = logging.getLogger("scrimp"), ConsoleHandler()
+    log = logging.getLogger("scrimp")
+    handler = ConsoleHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)

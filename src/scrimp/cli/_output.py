@@ -1,46 +1,78 @@
 """Where `scrimp translate` writes. It destroys nothing that the command reads or a run needs."""
 
+import bz2
+import filecmp
+import gzip
+import lzma
 import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from scrimp.cli._console import say
 from scrimp.errors import InputError, ScrimpError
+from scrimp.text._encoding import BLOCK
 from scrimp.translation.run._folder import is_a_models_file
 from scrimp.utils._files import being_written, replacing, writing_to
 from scrimp.utils._locking import lock_file
 
 _MOST_LINKS = 40  # as in Linux
+_COMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
+    ".gz": lambda file: gzip.GzipFile("", "wb", fileobj=file, mtime=0),
+    ".bz2": lambda file: bz2.BZ2File(file, "wb", compresslevel=1),
+    ".xz": lambda file: lzma.LZMAFile(file, "wb", preset=0),  # noqa: SIM115
+}
 
 
 class Output:
     """A checked destination: the file `path`, or standard output if that is None.
 
     `sources` are the files that the command reads, with None for standard input.
+
+    Attributes:
+        keeps_old: Whether a file that is replaced with other contents is kept beside it.
     """
 
-    def __init__(self, path: Path | None, sources: Iterable[Path | None], model: Path) -> None:
-        self._path, self._descriptor = path, _descriptor_named(path) if path else 1
+    def __init__(
+        self,
+        path: Path | None,
+        sources: Iterable[Path | None],
+        model: Path,
+        flag: str = "--output",
+    ) -> None:
+        self.keeps_old = False
+        self._path = path
+        self._descriptor = _descriptor_named(path, flag) if path else 1
         own = _identity(self._descriptor if self._descriptor is not None else path)
         self._is_read = own is not None and own in (_identity(each or 0) for each in sources)
         if self._descriptor is not None and self._is_read:
-            raise InputError("The output is redirected into an input file. Name it with --output.")
+            raise InputError(f"The output is redirected into an input file. Name it with {flag}.")
         if path is None or self._descriptor is not None:
             return
         if path.is_dir() or not path.resolve().parent.is_dir():
-            raise InputError(f"Cannot write {path}. Give --output a file in a folder that exists.")
+            raise InputError(f"Cannot write {path}. Give {flag} a file in a folder that exists.")
         if is_a_models_file(path, model):
-            raise InputError(f"{path} is one of a model's own files. Give another --output.")
+            raise InputError(f"{path} is one of a model's own files. Give another {flag}.")
         # The mode is checked too, as root may write anything.
         if path.is_file() and not (path.stat().st_mode & stat.S_IWUSR and os.access(path, os.W_OK)):
-            raise InputError(f"{path} is read-only. Give another --output, or make it writable.")
+            raise InputError(f"{path} is read-only. Give another {flag}, or make it writable.")
+
+    @property
+    def file(self) -> Path | None:
+        """The path, unless it is that of a stream such as /dev/stdout."""
+        return self._path if self._descriptor is None else None
+
+    def is_the_same_file(self, other: "Output") -> bool:
+        if self.file and other.file and self.file.resolve() == other.file.resolve():
+            return self.file.is_file() or not self.file.exists()
+        own = _identity(self.file or self._descriptor)
+        return own is not None and own == _identity(other.file or other._descriptor)
 
     @contextmanager
     def opened(self) -> Iterator[BinaryIO]:
@@ -59,9 +91,25 @@ class Output:
             has_links = path.exists() and path.stat().st_nlink > 1
             target = path.resolve()
             with _overwriting(target) if has_links else replacing(target, wait=False) as file:
+                before = _version(path)
                 yield file
                 if self._is_read:
                     say(f"{path} is also an input, so the original is kept as {_kept(path)}.")
+                elif _version(path) not in (before, None):
+                    say(f"{path} was changed meanwhile, so that version is kept as {_kept(path)}.")
+                elif self.keeps_old and _would_be_lost(path, file):
+                    say(f"{path} had other contents, which are kept as {_kept(path)}.")
+
+
+@contextmanager
+def compressing(file: BinaryIO, path: Path | None) -> Iterator[BinaryIO]:
+    """Compress what is written to `file` if the suffix of `path` says so, in a few MiB."""
+    compressor = _COMPRESSORS.get(path.suffix.lower() if path else "")
+    if compressor is None:
+        yield file
+        return
+    with compressor(file) as stream:
+        yield stream
 
 
 @contextmanager
@@ -81,10 +129,33 @@ def _overwriting(path: Path) -> Iterator[BinaryIO]:
         os.fsync(file.fileno())
 
 
+def _version(path: Path) -> tuple[int, int] | None:
+    with suppress(FileNotFoundError):
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns
+    return None
+
+
+def _would_be_lost(path: Path, new: BinaryIO) -> bool:
+    """Return whether `path` has contents, and others than have been written to `new`."""
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    new.flush()
+    if not new.readable():
+        return not filecmp.cmp(path, new.name, shallow=False)
+    new.seek(0)  # it has no name
+    with path.open("rb") as old:
+        while (block := old.read(BLOCK)) == new.read(BLOCK):
+            if not block:
+                return False
+    new.seek(0, os.SEEK_END)
+    return True
+
+
 def _kept(path: Path) -> Path:
     """Copy a file to an unused name that has the same suffixes."""
     stem, dot, suffixes = path.name.partition(".")
-    marks = (f"original{f'-{number}' * (number > 1)}" for number in count(1))
+    marks = chain(["original"], (f"original-{number}" for number in count(2)))
     names = (path.with_name(f"{stem}.{mark}{dot}{suffixes}") for mark in marks)
     copy = next(name for name in names if not os.path.lexists(name))
     with replacing(copy, like=path) as file, path.open("rb") as original:
@@ -92,7 +163,7 @@ def _kept(path: Path) -> Path:
     return copy
 
 
-def _descriptor_named(path: Path) -> int | None:
+def _descriptor_named(path: Path, flag: str) -> int | None:
     """Return the open file of this process that a name such as /dev/stdout leads to."""
     for _ in range(_MOST_LINKS):
         if path.name.isdecimal() and os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
@@ -100,7 +171,7 @@ def _descriptor_named(path: Path) -> int | None:
         if not path.is_symlink():
             return None
         path = path.parent / path.readlink()
-    raise InputError(f"{path} is a link that leads to itself. Give another --output.")
+    raise InputError(f"{path} is a link that leads to itself. Give another {flag}.")
 
 
 def _identity(file: Path | int | None) -> tuple[int, int] | None:

@@ -1,84 +1,109 @@
-"""The work of `scrimp translate`, and its list of the lines that need a person's eye."""
+"""The work of `scrimp translate`."""
 
 import json
-import sys
-from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
 from scrimp.cli._console import say
+from scrimp.cli._files import Files
+from scrimp.cli._output import compressing
 from scrimp.cli._progress import counting_lines
-from scrimp.errors import InputError
+from scrimp.cli._reviews import Reviews, reviewing
 from scrimp.search._settings import SearchSettings
-from scrimp.text._reading import LONGEST_LINE, fault, stream_blocks
-from scrimp.text._sources import Direction, Reading, input_blocks
-from scrimp.text.documents.formats._document import Document
-from scrimp.text.tabular._labels import language_of
+from scrimp.text._reading import LONGEST_LINE, fault
+from scrimp.text._sources import Direction
+from scrimp.text.documents.formats._catalogue import Translation
+from scrimp.text.documents.formats._choosing import CatalogueFile, DocumentFile
+from scrimp.text.documents.formats._document import Message
+from scrimp.text.documents.formats._locales import with_prefix
 from scrimp.translation.inference._faithful import Options, Review
 from scrimp.translation.inference._hypotheses import Hypothesis
-from scrimp.translation.inference._translator import Translator, translate_blocks
-
-_MOST_LISTED = 10_000  # lines for each reason
+from scrimp.translation.inference._translator import OnReviews, Translator, translate_blocks
 
 
+@dataclass(frozen=True)
 class Translating:
-    """One command's translator and settings, and the lines that it has found fault with."""
+    """One command's translator and settings."""
 
-    def __init__(
-        self, translator: Translator, direction: Direction, search: SearchSettings, options: Options
-    ) -> None:
-        self._translator, self._direction, self._search, self._options = (
-            translator,
-            direction,
-            search,
-            options,
-        )
-        self.reviews = Reviews()
+    translator: Translator
+    direction: Direction
+    search: SearchSettings
+    options: Options
 
-    def lines(self, path: Path | None, reading: Reading, file: BinaryIO, *, as_json: bool) -> None:
-        if path is None:
-            blocks = stream_blocks(sys.stdin.buffer, "standard input", reading.encoding)  # type: ignore[arg-type]
-        else:
-            blocks = input_blocks(path, self._direction[0], reading)
-        settings = self._direction, self._search, self._options, self.reviews.add
-        for block in counting_lines(translate_blocks(self._translator, blocks, *settings)):
+    def run(self, files: Files, *, as_json: bool) -> None:
+        source = files.document
+        with reviewing(files.review) as reviews, files.output.opened() as raw:
+            is_table = isinstance(source, DocumentFile) and source.table  # which compresses itself
+            with compressing(raw, None if is_table else files.output.file) as file:
+                if source is None:
+                    self._lines(files, file, reviews, as_json=as_json)
+                elif isinstance(source, CatalogueFile):
+                    self._catalogue(source, files, file, reviews)
+                else:
+                    self._document(source, files, file, reviews)
+
+    def _lines(self, files: Files, file: BinaryIO, reviews: Reviews, *, as_json: bool) -> None:
+        for block in self._searched(files.blocks(self.direction[0]), reviews.add):
             for found in block:
                 texts = _as_json(found) if as_json else [found[0].text.replace("\n", " ")]
                 file.writelines(text.encode() for text in chain(texts, "\n"))
             file.flush()
 
-    def document(self, document: Document, path: Path, file: BinaryIO) -> None:
-        for stated in getattr(document, "languages", ()):
-            self._check_languages(path, stated)
-        messages = document.messages
-        if long := next((each for each in messages if len(each.text) > LONGEST_LINE), None):
-            raise fault(
-                path, long.line, f"this text has over {LONGEST_LINE:,} characters. Split it."
-            )
+    def _catalogue(
+        self, source: CatalogueFile, files: Files, file: BinaryIO, reviews: Reviews
+    ) -> None:
+        languages = with_prefix(self.direction, _prefix_of(self.translator))
+        catalogue = source.opened(files.reading, languages)
+        data, findings = catalogue.finished(self._translated(catalogue.messages, source.path))
+        file.write(data)
+        reviews.add_findings(findings, shows_ids=catalogue.has_short_ids)
+        if catalogue.holds_earlier:
+            files.output.keeps_old = False
+            say(f"{source.earlier} is updated, and keeps the translations that it had.")
 
-        def add(reviews: Iterable[Review]) -> None:
-            self.reviews.add(each._replace(line=messages[each.line - 1].line) for each in reviews)
+    def _document(
+        self, source: DocumentFile, files: Files, file: BinaryIO, reviews: Reviews
+    ) -> None:
+        document = source.opened(files.reading, self.direction)
+        translations = self._translated(document.messages, source.path)
+        file.write(document.written([each.text for each in translations]))
+        # The lines are read only now, so that writing may move them.
+        for message, translation in zip(document.messages, translations, strict=True):
+            reviews.add((message.line, reason) for reason in translation.reasons)
 
-        texts, settings = (
-            [[each.text for each in messages]],
-            (self._direction, self._search, self._options, add),
-        )
-        found = chain.from_iterable(
-            counting_lines(translate_blocks(self._translator, texts, *settings))
-        )
-        file.write(document.written([hypotheses[0].text for hypotheses in found]))
+    def _translated(self, messages: list[Message], path: Path) -> list[Translation]:
+        for message in messages:
+            if len(message.text) > LONGEST_LINE:
+                reason = f"this text has over {LONGEST_LINE:,} characters. Split it."
+                raise fault(path, message.line, reason)
+        reasons: dict[int, list[str]] = defaultdict(list)  # by the message's number, from 1
+
+        def note(reviews: Iterable[Review]) -> None:
+            for number, reason in reviews:
+                reasons[number].append(reason)
+
+        blocks = self._searched([(message.text for message in messages)], note)
+        translations = [
+            Translation(found[0].text, tuple(reasons.pop(number, ())))
+            for number, found in enumerate(chain.from_iterable(blocks), start=1)
+        ]
         say(f"Translated {len(messages):,} texts of {path}.")
+        return translations
 
-    def _check_languages(self, path: Path, stated: Direction) -> None:
-        for side, theirs, ours in zip(("from", "to"), stated, self._direction, strict=True):
-            if None not in (codes := {language_of(theirs), language_of(ours)}) and len(codes) > 1:
-                raise InputError(
-                    f"{path} asks for a translation {side} {theirs}, but this one is {side} "
-                    f"{ours}. Give --{side}, another model, or correct the file's header."
-                )
+    def _searched(
+        self, blocks: Iterable[Iterable[str]], on_reviews: OnReviews
+    ) -> Iterator[list[Sequence[Hypothesis]]]:
+        settings = self.direction, self.search, self.options
+        return counting_lines(translate_blocks(self.translator, blocks, *settings, on_reviews))
+
+
+def _prefix_of(translator: Translator) -> str:
+    """Return the prefix in use, which may be a run's own. Only a pretrained tokenizer has one."""
+    return str(getattr(translator._backend.tokenizer, "prefix", ""))
 
 
 def _as_json(found: Iterable[Hypothesis]) -> Iterator[str]:
@@ -87,26 +112,3 @@ def _as_json(found: Iterable[Hypothesis]) -> Iterator[str]:
         yield ", " if rank else "["
         yield json.dumps(each._asdict(), ensure_ascii=False)
     yield "]"
-
-
-class Reviews:
-    """The lines to check, by reason."""
-
-    def __init__(self) -> None:
-        self._lines: dict[str, array[int]] = defaultdict(lambda: array("q"))
-        self._unlisted: dict[str, int] = defaultdict(int)
-
-    def add(self, reviews: Iterable[Review]) -> None:
-        for line, reason in reviews:
-            if len(lines := self._lines[reason]) == _MOST_LISTED:
-                self._unlisted[reason] += 1
-            elif not lines or lines[-1] != line:
-                lines.append(line)
-
-    def show(self) -> None:
-        for reason, lines in self._lines.items():
-            more = f" and {self._unlisted[reason]:,} more" if self._unlisted[reason] else ""
-            say(
-                f"Check line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}{more}: {reason}.",
-                style="yellow",
-            )

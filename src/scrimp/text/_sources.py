@@ -114,6 +114,11 @@ def as_lines(name: str) -> str:
     return _LINES + str(file.path) if has_tabular_suffix(file.path) and not file.language else name
 
 
+def marked_as_lines(name: Path) -> Path | None:
+    """Return the file that a name such as `text:app.yml` stands for, or None for other names."""
+    return TextFile.named(name).path if os.fspath(name).startswith(_LINES) else None
+
+
 def under_first_rules(name: FileName) -> FileName:
     """Return a name that reads now as `name` did when the later formats were plain text."""
     text = os.fspath(name)

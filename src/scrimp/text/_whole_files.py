@@ -12,7 +12,7 @@ from scrimp.text._encoding import decode, opened
 from scrimp.text._reading import fault
 
 LARGEST = 32 * MIB
-_BYTES_PER_BYTE, _BYTES_PER_TEXT = 48, 400  # once parsed; a text is a line or a quoted string
+_BYTES_PER_BYTE, _BYTES_PER_TEXT = 48, 400  # once parsed; a text is a line, a string or a list
 _LIBRARY_BYTES = 16 * MIB
 _CHARSET = re.compile(rb'^"?Content-Type:[^\n]*charset=([\w.-]+)', re.MULTILINE)
 
@@ -21,7 +21,10 @@ def library(name: str, path: Path) -> Any:
     try:
         return import_module(name)
     except ImportError:
-        raise InputError(f"{path} needs the {name} package. Install scrimp[documents].") from None
+        package = name.partition(".")[0]
+        raise InputError(
+            f"{path} needs the {package} package. Install scrimp[documents]."
+        ) from None
 
 
 def parsed_bytes(path: Path) -> int:
@@ -34,7 +37,9 @@ def parsed_bytes(path: Path) -> int:
         with opened(path) as stream:
             while size <= LARGEST and (block := stream.read(MIB)):
                 size += len(block)
-                texts += max(block.count(b"\n"), block.count(b'"') // 2)
+                strings = block.count(b'"') // 2
+                lists = block.count(b"[") + block.count(b"{")
+                texts += max(block.count(b"\n"), strings, lists)
     if size > LARGEST:
         raise InputError(
             f"{path} is above the limit of {LARGEST // MIB} MiB, uncompressed, for a file that is "
@@ -61,19 +66,27 @@ def whole_text(path: Path, encoding: str) -> str:
     return "".join(parts)
 
 
-def parsed_po(path: Path, encoding: str) -> tuple[str, Any]:
-    """Return a PO file's text, and polib's reading of it. The file's own charset comes first."""
-    polib, declared = library("polib", path), _CHARSET.search(whole_bytes(path))
-    if declared and declared[1] != b"CHARSET":
-        try:
-            "".encode(encoding := declared[1].decode())
-        except LookupError:
-            raise InputError(f"{path} has the unknown charset {encoding}. Correct it.") from None
-    text = whole_text(path, encoding)
+def po_encoding(path: Path, encoding: str) -> str:
+    """Return the charset that a PO file declares, or else `encoding`."""
+    declared = _CHARSET.search(whole_bytes(path))
+    if not declared or declared[1] == b"CHARSET":
+        return encoding
+    charset = declared[1].decode()
+    try:
+        "".encode(charset)
+    except LookupError:
+        raise InputError(f"{path} has the unknown charset {charset}. Correct it.") from None
+    return charset
+
+
+def parsed_by_polib(path: Path, encoding: str) -> Any:
+    """Return polib's reading of a PO file, which runs under text rules 2 go on with."""
+    polib = library("polib", path)
+    text = whole_text(path, po_encoding(path, encoding))
     try:
         # polib takes one line for a path, and would also end a line at a Unicode separator.
         lines = re.sub("[\x0b\x0c\x1c-\x1e\x85\u2028\u2029]", " ", text)
-        return text, polib.pofile(f"{lines}\n\n", encoding="utf-8")
+        return polib.pofile(f"{lines}\n\n", encoding="utf-8")
     except (OSError, ValueError) as error:
         line = re.search(r"line (\d+)", str(error))
         raise fault(

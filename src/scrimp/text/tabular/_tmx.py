@@ -10,24 +10,27 @@ from xml.parsers import expat
 
 from scrimp.text._encoding import decode, opened
 from scrimp.text._reading import LONGEST_LINE, fault
-from scrimp.text.tabular._inline_codes import as_placeholder
+from scrimp.text.tabular._inline_codes import Code, as_placeholder, numbered
 from scrimp.text.tabular._rows import DEEPEST, MOST_COLUMNS, Row, Sheet, keys_in_order, sampled
 
 _DECLARED = re.compile(rb"""\s*<\?xml[^>]{0,100}?encoding\s*=\s*["']([\w.-]{1,40})["']""")
 _CODES = {"bpt", "ept", "it", "ph", "ut"}  # these hold the original file's markup, not its text
 
 
-def read_tmx(path: Path, encoding: str, *, keeps_codes: bool = True) -> Sheet:
+def read_tmx(path: Path, encoding: str, *, keeps_codes: bool = True, rules: int = 2) -> Sheet:
     """Open a TMX file, with one column for each language.
 
     Regional variants get separate columns only if one translation unit has two of them.
     """
-    units = _Units(path, keeps_codes)
+    units = _Units(path, keeps_codes, matches_codes=rules > 2)
     sample, rows = sampled(units.read(_declared_encoding(path) or encoding))
-    tags, labels = keys_in_order(sample), dict[str, str]()
+    tags = keys_in_order(sample)
+    labels: dict[str, str] = {}
     by_language = defaultdict[str, list[str]](list)
     for tag in sorted(tags, key=lambda tag: _language(tag) != _language(units.source)):
-        by_language[_language(tag)] += [tag] * ("-" in tag)
+        regions = by_language[_language(tag)]
+        if "-" in tag:
+            regions.append(tag)
     for language, regions in by_language.items():
         if language in units.told_apart and len(regions) > 1:
             labels |= {tag: tag for tag in regions}
@@ -54,22 +57,30 @@ def _declared_encoding(path: Path) -> str | None:
 class _Units:
     """A streaming parser that turns each translation unit (`<tu>`) into a row."""
 
-    def __init__(self, path: Path, keeps_codes: bool) -> None:
-        self._keeps_codes, self._code = keeps_codes, list[str]()
+    def __init__(self, path: Path, keeps_codes: bool, matches_codes: bool) -> None:
         self.source = ""  # the source language that the header declares
         self.told_apart: set[str] = set()  # languages with several regional variants in one unit
-        self._path, self._parser = path, expat.ParserCreate()
+        self._path = path
+        self._keeps_codes = keeps_codes
+        self._matches_codes = matches_codes  # by their x, and not by their position
+        self._parser = expat.ParserCreate()
         self._open: list[str] = []
         self._names: set[str] = set()  # element and attribute names, all of which expat keeps
         self._done: list[Row] = []
-        self._line, self._chars, self._language = 0, 0, ""
-        self._segments: dict[str, list[str]] = {}
+        self._line = 0
+        self._chars = 0
+        self._language = ""
+        self._segments: dict[str, list[str | Code]] = {}
         self._codes = 0  # in this segment so far
+        self._code: list[str] = []  # the text of the open code
+        self._code_attributes: dict[str, str] = {}
 
     def read(self, encoding: str) -> Iterator[Row]:
-        parser, unfinished = self._parser, 0
+        parser = self._parser
+        unfinished = 0
         parser.buffer_text = True
-        parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
+        parser.StartElementHandler = self._start
+        parser.EndElementHandler = self._end
         parser.CharacterDataHandler = self._text
         parser.StartDoctypeDeclHandler = self._doctype
         parser.SkippedEntityHandler = self._entity
@@ -86,14 +97,18 @@ class _Units:
                     raise fault(self._path, error.lineno, f"{reason}. {way_out}") from None
                 if problem:
                     self._refuse(problem)
-                if (unfinished := 0 if self._done else unfinished + len(text)) > LONGEST_LINE:
+                unfinished = 0 if self._done else unfinished + len(text)
+                if unfinished > LONGEST_LINE:
                     self._refuse(f"no unit ends within {LONGEST_LINE:,} characters. Shorten it.")
                 yield from self._done
                 self._done = []
 
     def _start(self, name: str, attributes: dict[str, str]) -> None:
         self._names.update(attributes, [name])
-        self._open.append(name := name.rpartition(":")[2].lower())
+        name = name.rpartition(":")[2].lower()
+        if name in _CODES and _CODES.isdisjoint(self._open) and self._matches_codes:
+            self._code_attributes = attributes
+        self._open.append(name)
         if len(self._open) > DEEPEST or len(self._names) > MOST_COLUMNS:
             self._refuse(
                 f"it is nested over {DEEPEST} deep, or has over {MOST_COLUMNS:,} kinds of element "
@@ -104,7 +119,9 @@ class _Units:
         if name == "header":
             self.source = _tag(attributes.get("srclang", ""))
         elif name == "tu":
-            self._line, self._chars, self._segments = self._parser.CurrentLineNumber, 1, {}
+            self._line = self._parser.CurrentLineNumber
+            self._chars = 1
+            self._segments = {}
         elif name == "tuv":
             self._codes = 0
             self._language = _tag(attributes.get("xml:lang") or attributes.get("lang", ""))
@@ -125,23 +142,36 @@ class _Units:
             self._code.append(text)
 
     def _end(self, _: str) -> None:
-        if (
-            (name := self._open.pop()) in _CODES
-            and self._keeps_codes
-            and _CODES.isdisjoint(self._open)
-        ):
-            self._codes += 1
-            self._text(as_placeholder("".join(self._code), self._codes))
-            self._code.clear()
-        if name != "tu":
-            return
-        cells = {tag: "".join(parts) for tag, parts in self._segments.items()}
+        name = self._open.pop()
+        if name in _CODES and self._keeps_codes and _CODES.isdisjoint(self._open):
+            self._end_code(name)
+        elif name == "tu":
+            self._end_unit()
+
+    def _end_code(self, name: str) -> None:
+        self._codes += 1
+        native = "".join(self._code)
+        self._code.clear()
+        by_position = as_placeholder(native, self._codes)
+        if not self._matches_codes:
+            self._text(by_position)
+        elif self._language in self._segments and "seg" in self._open:
+            stated = self._code_attributes
+            self._segments[self._language].append(
+                Code(name, native, stated.get("x"), stated.get("i"))
+            )
+            self._chars += len(by_position)
+
+    def _end_unit(self) -> None:
+        cells = dict(zip(self._segments, numbered(list(self._segments.values())), strict=True))
         for tag in self._segments:
-            if (language := _language(tag)) in cells and language != tag:
-                self.told_apart |= {language} if len(self.told_apart) < MOST_COLUMNS else set()
+            language = _language(tag)
+            if language in cells and language != tag and len(self.told_apart) < MOST_COLUMNS:
+                self.told_apart.add(language)
             cells.setdefault(language, cells[tag])
         self._done.append(Row(self._line, self._chars, cells))
-        self._segments, self._language = {}, ""
+        self._segments = {}
+        self._language = ""
 
     def _doctype(self, _name: str, _system: object, _public: object, has_own_rules: bool) -> None:
         if has_own_rules:

@@ -1,84 +1,146 @@
-"""gettext's PO. polib reads it, and new translations are put into the file's own lines."""
+"""gettext's PO. New translations are put into the file's own text."""
 
 import re
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from scrimp.errors import InputError
+from scrimp.text._po_file import Entry, PoFile, quoted
 from scrimp.text._sources import Direction, Reading
-from scrimp.text._whole_files import library, parsed_po
-from scrimp.text.documents._protected import protected
-from scrimp.text.documents.formats._document import LineCounter, Message, spliced
-
-_STRINGS = r'(?:\s*"[^\n]*")++'
-_ENTRY = re.compile(
-    rf"(?m)^(?P<flags>[ \t]*#,[^\n]*\n(?:\s*#[^\n|~]*\n)*)?(?:[ \t]*#\|[^\n]*\n)*"
-    rf"(?P<context>[ \t]*msgctxt{_STRINGS}\s*)?[ \t]*msgid(?P<id>{_STRINGS})\s*"
-    rf"(?:msgid_plural{_STRINGS}\s*)?(?P<forms>(?:\s*msgstr(?:\[\d+\])?{_STRINGS})+)"
+from scrimp.text.documents.formats._catalogue import (
+    Catalogue,
+    Finding,
+    Translation,
+    as_note,
+    read_earlier,
 )
-_MOST_FORMS = 6
+from scrimp.text.documents.formats._document import (
+    Change,
+    LineCounter,
+    Message,
+    ends_after,
+    spliced,
+)
+from scrimp.text.documents.formats._format_flags import formats_of, has_only_apostrophes
+from scrimp.text.documents.formats._po_forms import Forms
+from scrimp.text.documents.formats._po_header import Header, target_of
+from scrimp.text.documents.formats._po_merging import merged_po
+
+_NOTE = "# scrimp: "
+_OLD_NOTE = re.compile(f"(?m)^{_NOTE}.*\n")
+# No model writes these, so the texts between them are translated apart.
+_CONTROL = re.compile(r"(\x1b\[[\d;]*m|[\0-\x08\v\f\x0e-\x1f\x7f]|\r(?!\n)|(?<=\S) *\t)")
 
 
-class Po:
-    """Each untranslated message gets a translation, and the flag `fuzzy`."""
+class Po(Catalogue):
+    """Each untranslated message gets a translation, the flag `fuzzy` and any notes."""
 
-    def __init__(self, path: Path, reading: Reading, direction: Direction) -> None:
-        self._text, entries = parsed_po(path, reading.encoding)
-        self._escaped = library("polib", path).escape
-        self.languages = {
-            (entries.metadata.get("X-Source-Language", ""), entries.metadata.get("Language", ""))
-        }
-        stated = re.search(r"nplurals\s*=\s*([1-9])", entries.metadata.get("Plural-Forms", ""))
-        self._forms = min(int(stated[1]), _MOST_FORMS) if stated else None
-        places = [
-            m
-            for m in _ENTRY.finditer(self._text)
-            if m["context"] or m["id"].strip('" \t\r\n') or "\\" in m["id"]
-        ]
-        live = [entry for entry in entries if not entry.obsolete and (entry.msgid or entry.msgctxt)]
-        if len(places) != len(live):
-            raise InputError(
-                f"{path} has an entry with no msgstr, or in an unusual order. Tidy it with msgcat."
-            )
+    has_short_ids = False
+
+    def __init__(
+        self, path: Path, reading: Reading, direction: Direction, earlier: Path | None = None
+    ) -> None:
+        file = PoFile.read(path, reading.encoding)
+        old = read_earlier(earlier, lambda name: PoFile.read(name, reading.encoding))
+        if old and old.entries:
+            target_of(file, direction)
+            file, self.holds_earlier = merged_po(old, file)
+        self._file = file
+        self._header = Header(file, direction)
+        self._forms = Forms(self._header.rule)
         self._entries = [
-            (e, m)
-            for e, m in zip(live, places, strict=True)
-            if e.msgid.strip() and not all(e.msgstr_plural.values() or [e.msgstr])
+            entry
+            for entry in file.messages
+            if entry.source.text.strip() and self._forms.sources(entry)
         ]
-        line = LineCounter(self._text)
+        line = LineCounter(file.text)
         self.messages = [
-            Message(line(place.start("id")), text)
-            for entry, place in self._entries
-            for text in filter(None, [entry.msgid, entry.msgid_plural])
+            Message(line(entry.source.start), text)
+            for entry in self._entries
+            for source in dict.fromkeys(self._forms.sources(entry).values())
+            for text in _texts(source, entry)
         ]
 
-    def written(self, translations: list[str]) -> bytes:
-        texts, changes = iter(translations), []
-        ending = "\r\n" if "\r\n" in self._text else "\n"
-        for entry, place in self._entries:
-            lines = [f'msgstr "{self._escaped(singular := next(texts))}"']
-            if entry.msgid_plural:
-                plural, count = next(texts), max(self._forms or 0, len(entry.msgstr_plural))
-                count = (
-                    self._forms if self._forms and not any(entry.msgstr_plural.values()) else count
-                )
-                # With other than two forms, the first also serves for numbers besides one.
-                is_alike = _placeholders(entry.msgid) == _placeholders(entry.msgid_plural)
-                first = singular if count == 2 or (count > 2 and is_alike) else plural
-                forms = (
-                    entry.msgstr_plural.get(n) or (plural if n else first) for n in range(count)
-                )
-                lines = [f'msgstr[{n}] "{self._escaped(form)}"' for n, form in enumerate(forms)]
-            if place["flags"] and not entry.fuzzy:
-                at = place.start() + place["flags"].index("#,") + 2
-                changes.append((at, at, " fuzzy,"))
-            elif not entry.fuzzy:
-                changes.append((place.start(), place.start(), f"#, fuzzy{ending}"))
-            changes.append((*place.span("forms"), ending.join(lines)))
-        text = spliced(self._text, changes)
-        return re.sub(
-            r"(?i)(Content-Type:[^\n]*charset=)(?!utf-8)[\w.-]+", r"\1UTF-8", text, count=1
-        ).encode()
+    def finished(self, translations: Sequence[Translation]) -> tuple[bytes, Iterable[Finding]]:
+        remaining = iter(translations)
+        changes = self._header.changes()
+        named: dict[Change, tuple[str, list[str]]] = {}  # by the change that ends at the msgid
+        for entry in self._entries:
+            forms, reasons = self._translated(entry, remaining)
+            marks = self._marks(entry, reasons)
+            changes += [marks, self._written_forms(entry, forms)]
+            if reasons:
+                named[marks] = entry.source.text, reasons
+        changes.sort(key=lambda change: change[0])  # the header need not come first
+        text = spliced(self._file.text, changes)
+        line = LineCounter(text)
+        findings = []
+        for change, end in zip(changes, ends_after(changes), strict=True):
+            source, reasons = named.get(change, ("", []))
+            findings += [Finding(line(end), reason, source) for reason in reasons]
+        return text.encode(errors="replace"), findings
+
+    def _translated(
+        self, entry: Entry, translations: Iterator[Translation]
+    ) -> tuple[dict[int, str], list[str]]:
+        """Return the text of each new form, and the reasons to check the message."""
+        sources = self._forms.sources(entry)
+        by_source = {}
+        reasons: list[str] = []
+        for source in dict.fromkeys(sources.values()):
+            own = [next(translations) for _ in _texts(source, entry)]
+            by_source[source] = _joined(source, entry, (each.text for each in own))
+            reasons += (reason for each in own for reason in each.reasons)
+        forms = {form: by_source[source] for form, source in sources.items()}
+        reasons += self._forms.faults(entry, forms)
+        return forms, list(dict.fromkeys(reasons))
+
+    def _marks(self, entry: Entry, reasons: list[str]) -> Change:
+        """Return all that comes before the msgid, with notes and the flag `fuzzy`."""
+        text = self._file.text
+        ending = self._file.ending
+        if entry.flags_at is None:
+            at = entry.body_at
+            flag = f"#, fuzzy{ending}"
+        else:
+            at = entry.flags_at
+            flag = "" if "fuzzy" in entry.flags else " fuzzy,"
+        comments = _OLD_NOTE.sub("", text[entry.start : at] + flag + text[at : entry.source.start])
+        notes = "".join(f"{_NOTE}{as_note(reason)}{ending}" for reason in reasons)
+        return entry.start, entry.source.start, notes + comments
+
+    def _written_forms(self, entry: Entry, new: dict[int, str]) -> Change:
+        old = entry.forms
+        if entry.plural is None:
+            return old[0].start, entry.end, f"msgstr {quoted(new[0])}"
+        lines = {
+            number: self._file.text[form.start : form.end]
+            for number, form in enumerate(old)
+            if form.text
+        }
+        lines |= {number: f"msgstr[{number}] {quoted(text)}" for number, text in new.items()}
+        return old[0].start, entry.end, self._file.ending.join(lines[n] for n in sorted(lines))
 
 
-def _placeholders(text: str) -> list[str]:
-    return sorted(span.text for span in protected(text) if span.is_markup)
+def _texts(source: str, entry: Entry) -> list[str]:
+    """Return the parts of a source that go to the model, without the spaces at their ends."""
+    if _doubles_apostrophes(source, entry):
+        source = source.replace("''", "'")
+    return [part.strip() for part in _CONTROL.split(source)[::2] if part.strip()]
+
+
+def _joined(source: str, entry: Entry, translations: Iterator[str]) -> str:
+    """Return `source` with a translation in place of each of its `_texts`."""
+    doubles = _doubles_apostrophes(source, entry)
+    parts = _CONTROL.split(source)
+    for index in range(0, len(parts), 2):
+        if text := parts[index].strip():
+            translation = next(translations).strip() or text
+            if doubles:
+                translation = re.sub("'+", "''", translation)
+            parts[index] = parts[index].replace(text, translation, 1)
+    return "".join(parts)
+
+
+def _doubles_apostrophes(source: str, entry: Entry) -> bool:
+    """In Java, a lone apostrophe would turn off every argument after it."""
+    return "java" in formats_of(entry.flags) and has_only_apostrophes(source)
