@@ -1,6 +1,10 @@
 """Files come back as files, and catalogues are read as training pairs."""
 
+import bz2
+import gzip
 import json
+import lzma
+import re
 import shutil
 import subprocess
 import zipfile
@@ -11,11 +15,14 @@ import pysubs2
 import pytest
 from lxml import etree
 
-from scrimp import InputError
-from scrimp.cli import main
+from scrimp import InputError, Translator
+from scrimp.cli import _reviews, main
+from scrimp.cli._output import Output
 from scrimp.text import _whole_files
 from scrimp.text._parallel import ParallelText
 from scrimp.text._sources import Reading
+from scrimp.translation.inference._faithful import Review
+from scrimp.translation.inference._hypotheses import Hypothesis
 from tests.documents.conftest import WORDS
 from tests.support import MIB, run_scrimp
 
@@ -125,7 +132,8 @@ def test_a_catalogue_keeps_its_translations_and_marks_new_ones(translated, capsy
     assert (old.msgstr, old.flags, fuzzy.msgstr) == ("Matou", [], "Gars")
     untouched = [line for line in PO.splitlines() if not line.startswith(("#,", "msgstr"))]
     assert [line for line in out.read_text().splitlines() if line in untouched] == untouched
-    assert "Check line 11:" in capsys.readouterr().err
+    line = 1 + out.read_text().splitlines().index('msgid "Dog sees %s and %d here.\\n"')
+    assert re.search(rf"Check lines? {line}\b", capsys.readouterr().err)
     if shutil.which("msgfmt"):
         subprocess.run(
             ["msgfmt", "--check-format", "--use-fuzzy", "-o", "/dev/null", out], check=True
@@ -189,6 +197,182 @@ def test_a_table_gains_a_column_or_has_its_blanks_filled(translated):
         ["=1+1", "Dog runs.", "Chien court."],
     ]
     assert sheet["A2"].data_type == "s"
+
+
+def test_a_catalogue_at_the_output_is_updated(translated, tmp_path, capsys):
+    (tmp_path / "fr.json").write_text('{\n  "a": "Relu."\n}\n')
+    out = translated("en.json", '{\n  "a": "Dog runs.",\n  "b": "Cat eats."\n}\n', out="fr.json")
+    assert out.read_text() == '{\n  "a": "Relu.",\n  "b": "Chat mange."\n}\n'
+    assert "Translated 1 texts" in capsys.readouterr().err
+    assert not list(tmp_path.glob("*original*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "old"),
+    [
+        ("a.srt", SRT, "reviewed"),
+        ("a.csv", "en,fr\nDog runs.,\n", "en,fr\nDog runs.,Relu.\n"),
+        ("a.po", PO, "<<<<<<< a merge conflict"),
+        ("a.xlf", XLIFF_1, XLIFF_2),
+        ("a.json", '{"a": {"b": "Dog"}}', '{"a": "Relu."}'),
+    ],
+)
+@pytest.mark.parametrize("has_links", [False, True])
+def test_what_cannot_be_updated_is_kept(translated, tmp_path, capsys, name, text, old, has_links):
+    (out := tmp_path / f"out-{name}").write_text(old)
+    if has_links:
+        (tmp_path / "link").hardlink_to(out)
+    (first := tmp_path / out.name.replace(".", ".original.")).write_text("older")
+    new = translated(name, text).read_text()
+    assert "hien" in new and first.read_text() == "older"
+    kept = tmp_path / out.name.replace(".", ".original-2.")
+    assert kept.read_text() == old and kept.name in capsys.readouterr().err
+    assert translated(name, text).read_text() == new
+    assert len(list(tmp_path.glob("*original*"))) == 2
+
+
+def test_plain_lines_replace_lines_but_keep_a_document(translated, tmp_path):
+    for name in "fr.txt", "fr.po":
+        (tmp_path / name).write_text("old")
+        assert translated("a.txt", "Dog runs.", out=name).read_text() == "Chien court.\n"
+    assert [each.name for each in tmp_path.glob("*original*")] == ["fr.original.po"]
+
+
+def test_an_edit_that_is_saved_meanwhile_is_kept(tmp_path):
+    (out := tmp_path / "fr.po").write_text("first")
+    with Output(out, [], tmp_path / "run").opened() as file:
+        file.write(b"new")
+        out.write_text("edited")
+    assert (tmp_path / "fr.original.po").read_text() == "edited"
+
+
+@pytest.mark.parametrize("module", [gzip, bz2, lzma])
+def test_a_compressed_name_gets_compressed_contents(translated, module):
+    suffix = {gzip: "gz", bz2: "bz2", lzma: "xz"}[module]
+    out = translated("a.txt", "Dog runs.", out=f"fr.txt.{suffix}")
+    assert module.decompress(out.read_bytes()) == b"Chien court.\n"
+    translated("a.json", '{"a": "Dog runs."}', out=f"fr.json.{suffix}")
+    out = translated("a.json", '{"b": "Cat eats."}', out=f"fr.json.{suffix}")
+    found = json.loads(module.decompress(out.read_bytes()))
+    assert found == {"a": "Chien court.", "b": "Chat mange."}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "kind"),
+    [
+        ("a.yml", "en:\n  dog: Dog\n", "YAML"),
+        ("a.YAML", "dog: Dog\n", "YAML"),
+        ("a.properties", "dog=Dog\n", "a properties file"),
+        ("a.md", "[Dog](a.png)\n", "Markdown"),
+        ("a.json", '/* pets */\n{"a": "Dog"}', "JSON with comments"),
+        ("a.html", "<p>Dog</p>", "HTML"),
+        ("page", "\ufeff\n<!DOCTYPE html><p>Dog", "HTML"),
+        ("strings.xml", "<resources/>", "XML"),
+        ("a.ts", '<?xml version="1.0"?><TS/>', "XML"),
+        ("a.strings", '"dog" = "Dog";', "a message file"),
+        ("a.docx", "PK\x03\x04", "an office document"),
+        ("a.txt", "PK\x03\x04\0", "a ZIP archive"),
+    ],
+)
+def test_another_structured_file_is_refused_by_name(translated, capsys, name, text, kind):
+    assert not translated(name, text, code=2).exists()
+    said = capsys.readouterr().err
+    assert f"{name} is {kind}" in said and "PO, XLIFF" in said and "--input text:" in said
+
+
+@pytest.mark.parametrize("name", ["a.yml", "a.po", "a.csv", "a.json", "a.srt", "a.tmx"])
+def test_any_file_can_be_taken_as_lines(french, tmp_path, capsys, name):
+    (tmp_path / name).write_text("Dog runs.\n")
+    assert main(["translate", str(french), "--input", f"text:{tmp_path / name}"]) == 0
+    assert capsys.readouterr().out == "Chien court.\n"
+
+
+@pytest.mark.parametrize("name", ["train.ml", "train.ts", "train.pl", "test.source"])
+def test_a_languages_suffix_is_still_plain_lines(translated, name):
+    assert translated(name, "Dog runs.\n").read_text() == "Chien court.\n"
+
+
+TMX = """<tmx><body><tu><tuv lang="en"><seg>Dog <ph>%d</ph></seg></tuv></tu></body></tmx>"""
+
+
+def test_a_file_is_not_written_under_another_formats_name(translated, capsys):
+    for name, text, out in (
+        ("a.tmx", TMX, "b.tmx"),
+        ("a.csv", "en,fr\nDog,\n", "b.docx"),
+        ("a.po", PO, "b.json"),
+        ("a.srt", SRT, "b.vtt"),
+    ):
+        assert not translated(name, text, out=out, code=2).exists()
+        assert "Give --output" in capsys.readouterr().err
+
+
+def test_raw_does_not_change_how_a_file_is_read(translated, monkeypatch):
+    seen = []
+
+    def translate(self, lines, *_):
+        seen.extend(lines)
+        return [[Hypothesis("Oui", 0.0)] for _ in lines], []
+
+    monkeypatch.setattr(Translator, "_translate", translate)
+    translated("a.tmx", TMX, "--raw", out="a.txt")
+    assert seen == ["Dog %d"]
+    assert translated("a.csv", "en,fr\nDog,\n", "--raw").read_text() == "en,fr\nDog,Oui\n"
+    assert translated("a.json", '{"a": "Dog"}', "--raw").read_text() == '{"a": "Oui"}'
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "shown", "id_"),
+    [
+        ("a.txt", "Dog runs.\nCat eats.\n", "Chat mange.", None),
+        ("a.srt", SRT, "- Chat mange.", None),
+        (
+            "a.po",
+            'msgid "Dog"\nmsgstr ""\n\nmsgid "Cat eats."\nmsgstr ""\n',
+            "Cat eats",
+            "Cat eats.",
+        ),
+        ("a.json", '{"a": "Dog",\n"b\\u001b[2J": ["Cat eats."]}', "Chat mange.", "b\x1b[2J.0"),
+        ("a.xlf", XLIFF_1.replace("Man runs.", "Cat eats."), "Chat mange.", "4"),
+    ],
+)
+def test_a_review_names_the_place_in_the_output(
+    translated, tmp_path, capsys, monkeypatch, name, text, shown, id_
+):
+    def translate(self, lines, direction, search, options, first, real=Translator._translate):
+        found, _ = real(self, lines, direction, search, options, first)
+        numbered = enumerate(lines, start=first)
+        return found, [Review(n, "it is odd") for n, line in numbered if "Cat eats" in line]
+
+    monkeypatch.setattr(Translator, "_translate", translate)
+    review = tmp_path / "review.json"
+    lines = translated(name, text, "--review", str(review)).read_text().splitlines()
+    (item,) = json.loads(review.read_text())
+    assert (item["reason"], item.get("id")) == ("it is odd", id_)
+    # A cue's text may start on an earlier line than its sentence.
+    assert shown in "".join(lines[item["line"] - 1 :][: 3 if name == "a.srt" else 1])
+    said = capsys.readouterr().err
+    assert f"Check line {item['line']}" in said and "\x1b" not in said
+
+
+def test_a_review_file_destroys_nothing(translated, tmp_path, capsys):
+    (review := tmp_path / "fr.json").write_text('{"a": "Relu."}')
+    for _ in range(2):
+        translated("a.txt", "Dog runs.", "--review", str(review))
+    assert json.loads(review.read_text()) == []
+    assert [each.read_text() for each in tmp_path.glob("*original*")] == ['{"a": "Relu."}']
+    translated("a.txt", None, "--review", str(tmp_path / "out-a.txt"), code=2)
+    assert "is also the output" in capsys.readouterr().err
+    review.write_text("[\n]\n ")
+    translated("a.po", "nonsense", "--review", str(review), code=2)
+    assert review.read_text() == "[\n]\n " and not list(tmp_path.glob(".*"))
+
+
+def test_a_review_file_has_every_line_while_few_are_held(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(_reviews, "_MOST_LISTED", 2)
+    with _reviews.reviewing(Output(tmp_path / "r.json", [], tmp_path / "run")) as reviews:
+        reviews.add(Review(line, "it is odd") for line in (1, 1, 2, 3, 4))
+    assert [each["line"] for each in json.loads((tmp_path / "r.json").read_text())] == [1, 2, 3, 4]
+    assert "Check lines 1, 2 and 2 more: it is odd." in capsys.readouterr().err
 
 
 ENTITY = '<!DOCTYPE xliff [<!ENTITY a "Dog">]>' + XLIFF_2.replace("Old", "&a;")
@@ -274,17 +458,10 @@ def test_a_large_file_is_translated_at_the_minimum_that_is_stated(french, tmp_pa
         "a.txt": "<b>1</b>" * 100_000 + ". ".join(words[:500]),
     }
     (path := tmp_path / name).write_text(texts[name])
-    command = (
-        "translate",
-        french,
-        "--input",
-        path,
-        "--output",
-        tmp_path / f"out-{name}",
-        "--device",
-        "cpu",
-    )
-    least = int(
-        run_scrimp(*command, "--memory", "1MiB", code=3).err.split("least ")[1].split("MiB")[0]
-    )
-    assert run_scrimp(*command, "--memory", f"{least}MiB").peak_bytes <= least * MIB
+    files = "--input", path, "--output", tmp_path / f"out-{name}", "--review", tmp_path / "r.json"
+    command = "translate", french, *files, "--device", "cpu"
+    for _ in range(1 if name == "a.txt" else 2):  # the second time, it is an update
+        refusal = run_scrimp(*command, "--memory", "1MiB", code=3).err
+        least = int(refusal.split("least ")[1].split("MiB")[0])
+        assert run_scrimp(*command, "--memory", f"{least}MiB").peak_bytes <= least * MIB
+        path.write_text(texts[name].replace("1", "2", 1))
