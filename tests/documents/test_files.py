@@ -454,7 +454,7 @@ def test_a_large_file_is_translated_at_the_minimum_that_is_stated(french, tmp_pa
     texts = {
         "a.po": "".join(f'msgid "{n}"\nmsgstr ""\n\n' for n in range(60_000)),
         "a.xlf": f"<xliff><file><body>{units}</body></file></xliff>",
-        "a.json": json.dumps({"a": ["1"] * 200_000}, indent=0),
+        "a.json": json.dumps({"a": ["1"] * 100_000, "b": [1] * 300_000}).replace(" ", ""),
         "a.txt": "<b>1</b>" * 100_000 + ". ".join(words[:500]),
     }
     (path := tmp_path / name).write_text(texts[name])

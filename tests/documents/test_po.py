@@ -166,6 +166,7 @@ FORMATS = [
     ("csharp", "{0} of {1:N}", "{1:N} de {0}", "{0} de {2}"),
     ("sh", "$A of ${B}", "${B} de $A", "$Un de ${B}"),
     ("lisp", "~a of ~d", "~a de ~d", "~a de"),
+    ("elisp", "%2$d of %s", "%2$d de %s", "%s de %2$d"),
     ("php", "%s left", "reste %s", "reste"),
 ]
 
@@ -254,6 +255,7 @@ def test_an_update_adds_only_what_the_file_lacks(path):
 def test_a_message_that_became_a_plural_cannot_be_updated(path):
     result = translated(path, plural(), onto=header() + message("%d cat", "%d chat"))
     assert result.sources == ["%d cat", "%d cats"] and not result.holds_earlier
+    assert translated(path, plural(), onto=header() + message("%d cat")).holds_earlier
 
 
 def test_many_comments_are_read_in_one_pass(path):

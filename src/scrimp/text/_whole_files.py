@@ -12,7 +12,7 @@ from scrimp.text._encoding import decode, opened
 from scrimp.text._reading import fault
 
 LARGEST = 32 * MIB
-_BYTES_PER_BYTE, _BYTES_PER_TEXT = 48, 400  # once parsed; a text is a line, a string or a list
+_BYTES_PER_BYTE, _BYTES_PER_TEXT = 48, 400  # once parsed; a text is a line or a quoted string
 _LIBRARY_BYTES = 16 * MIB
 _CHARSET = re.compile(rb'^"?Content-Type:[^\n]*charset=([\w.-]+)', re.MULTILINE)
 
@@ -37,9 +37,7 @@ def parsed_bytes(path: Path) -> int:
         with opened(path) as stream:
             while size <= LARGEST and (block := stream.read(MIB)):
                 size += len(block)
-                strings = block.count(b'"') // 2
-                lists = block.count(b"[") + block.count(b"{")
-                texts += max(block.count(b"\n"), strings, lists)
+                texts += max(block.count(b"\n"), block.count(b'"') // 2)
     if size > LARGEST:
         raise InputError(
             f"{path} is above the limit of {LARGEST // MIB} MiB, uncompressed, for a file that is "

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from scrimp.errors import InputError
+from scrimp.text._whole_files import parsed_bytes, whole_bytes
 from scrimp.text.documents.formats._document import Message
 
 _Parsed = TypeVar("_Parsed")
@@ -32,6 +33,15 @@ class Catalogue(ABC):
     messages: list[Message]  # the texts that still need a translation
     holds_earlier = False  # whether nothing of the earlier catalogue is lost
     has_short_ids = True  # whether ids are names, and not the messages themselves
+    part_marks: bytes  # each of these starts a small part of the file, such as an element
+    part_bytes: int  # that such a part takes with its translation and notes, beyond its text
+
+    @classmethod
+    def held_bytes(cls, path: Path) -> int:
+        """Return the memory that translating a file takes. Refuse one that is too large."""
+        data = whole_bytes(path)
+        parts = sum(data.count(mark) for mark in cls.part_marks)
+        return parsed_bytes(path) + parts * cls.part_bytes
 
     @abstractmethod
     def finished(self, translations: Sequence[Translation]) -> tuple[bytes, Iterable[Finding]]:

@@ -46,9 +46,7 @@ class CatalogueFile:
 
     def held_bytes(self) -> int:
         """An update holds both files."""
-        if self.earlier is None:
-            return parsed_bytes(self.path)
-        return parsed_bytes(self.path) + parsed_bytes(self.earlier)
+        return sum(self.kind.held_bytes(path) for path in (self.path, self.earlier) if path)
 
     def opened(self, reading: Reading, languages: Direction) -> Catalogue:
         return self.kind(self.path, reading, languages, self.earlier)

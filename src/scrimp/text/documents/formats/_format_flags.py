@@ -49,11 +49,14 @@ def formats_of(flags: Iterable[str]) -> list[str]:
 
 def directives(kind: str, text: str) -> Directives:
     found = Directives([], Counter())
-    for directive in re.findall(_DIRECTIVES.get(kind, _PRINTF), text, re.VERBOSE | re.DOTALL):
+    every = re.findall(_DIRECTIVES.get(kind, _PRINTF), text, re.VERBOSE | re.DOTALL)
+    for directive in every:
         if _NAMES_ITS_ARGUMENT.fullmatch(directive):
             found.in_any_order[directive] += 1
         elif directive not in _LITERALS:
             found.in_order.append(directive)
+    if found.in_order and any(map(_BY_NUMBER.match, found.in_any_order)):
+        return Directives(every, Counter())  # in Lisp, %s takes the argument after the last one
     return found
 
 

@@ -33,6 +33,9 @@ _LONGEST_ID = 1000
 
 
 class JsonMessages(Catalogue):
+    part_marks = b",[{"
+    part_bytes = 400
+
     def __init__(
         self, path: Path, reading: Reading, direction: Direction, earlier: Path | None = None
     ) -> None:

@@ -35,6 +35,8 @@ class Po(Catalogue):
     """Each untranslated message gets a translation, the flag `fuzzy` and any notes."""
 
     has_short_ids = False
+    part_marks = b"\\\t["
+    part_bytes = 400
 
     def __init__(
         self, path: Path, reading: Reading, direction: Direction, earlier: Path | None = None

@@ -5,6 +5,7 @@ import re
 from scrimp.text._po_file import Entry, PoFile
 from scrimp.text.documents.formats._document import Change, spliced
 
+_TRANSLATORS_COMMENT = re.compile(r"(?m)^#[^.:,|~]")
 _OBSOLETE_MARK = re.compile(r"(?m)^([ \t]*)#~(?:(?=\|)|[ \t]*(?=msg|\"))")
 
 
@@ -23,7 +24,8 @@ def merged_po(earlier: PoFile, new: PoFile) -> tuple[PoFile, bool]:
             added.append(2 * earlier.ending + text)
         elif own.plural != entry.plural or (entry.has_translation and not own.has_translation):
             changes.append((own.start, own.end, text))
-            holds_all = False
+            if own.has_translation or _TRANSLATORS_COMMENT.search(earlier.text, own.start, own.end):
+                holds_all = False
         elif own.is_obsolete:  # gettext refuses a file that has a message both ways
             revived = _OBSOLETE_MARK.sub(_without_mark, earlier.text[own.start : own.end])
             changes.append((own.start, own.end, revived))

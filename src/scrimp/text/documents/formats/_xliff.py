@@ -36,6 +36,9 @@ _AUTHOR = "scrimp"
 class Xliff(Catalogue):
     """Each segment with no target gets one, in a state that asks for a review, and any notes."""
 
+    part_marks = b"<"
+    part_bytes = 700
+
     def __init__(
         self, path: Path, reading: Reading, direction: Direction, earlier: Path | None = None
     ) -> None:
