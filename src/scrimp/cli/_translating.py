@@ -16,7 +16,7 @@ from scrimp.cli._reviews import Reviews, reviewing
 from scrimp.search._settings import SearchSettings
 from scrimp.text._reading import LONGEST_LINE, fault
 from scrimp.text._sources import Direction
-from scrimp.text.documents.formats._catalogue import Translation
+from scrimp.text.documents.formats._catalogue import Finding, Translation
 from scrimp.text.documents.formats._choosing import CatalogueFile, DocumentFile
 from scrimp.text.documents.formats._document import Message
 from scrimp.text.documents.formats._locales import with_prefix
@@ -71,9 +71,13 @@ class Translating:
         document = source.opened(files.reading, self.direction)
         translations = self._translated(document.messages, source.path)
         file.write(document.written([each.text for each in translations]))
+        sheet_of = getattr(document, "sheet_of", lambda _: None)  # only a workbook has sheets
         # The lines are read only now, so that writing may move them.
-        for message, translation in zip(document.messages, translations, strict=True):
-            reviews.add((message.line, reason) for reason in translation.reasons)
+        reviews.add_findings(
+            Finding(message.line, reason, sheet_of(index))
+            for index, message in enumerate(document.messages)
+            for reason in translations[index].reasons
+        )
 
     def _translated(self, messages: list[Message], path: Path) -> list[Translation]:
         for message in messages:
