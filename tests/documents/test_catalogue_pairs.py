@@ -2,16 +2,15 @@
 
 import pytest
 
-from scrimp.text.tabular._catalogues import read_po, read_xliff
-from scrimp.text.tabular._tmx import read_tmx
+from scrimp.text._parallel import ParallelText
+from scrimp.text._sources import Reading
 from tests.documents.test_po import ARABIC, FRENCH, JAPANESE, RUSSIAN, header, plural
 from tests.documents.test_xliff import unit, xliff
 
 
 def pairs(path, text, rules):
     path.write_text(text)
-    read = {".po": read_po, ".xlf": read_xliff, ".tmx": read_tmx}[path.suffix]
-    return [tuple(row.cells.values()) for row in read(path, "utf-8", rules=rules).rows]
+    return list(ParallelText.named([path], "--train", Reading(rules=rules)))
 
 
 @pytest.mark.parametrize(

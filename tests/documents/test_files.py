@@ -255,6 +255,8 @@ def test_a_compressed_name_gets_compressed_contents(translated, module):
     out = translated("a.json", '{"b": "Cat eats."}', out=f"fr.json.{suffix}")
     found = json.loads(module.decompress(out.read_bytes()))
     assert found == {"a": "Chien court.", "b": "Chat mange."}
+    out = translated("a.csv", "id,en\n1,Dog runs.\n", out=f"fr.csv.{suffix}")
+    assert module.decompress(out.read_bytes()) == b"id,en,fr\n1,Dog runs.,Chien court.\n"
 
 
 @pytest.mark.parametrize(

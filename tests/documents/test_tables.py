@@ -1,11 +1,8 @@
 """A table comes back with only its translations added, each beside its own source."""
 
-import bz2
 import csv
-import gzip
 import io
 import json
-import lzma
 import re
 
 import openpyxl
@@ -146,12 +143,6 @@ def test_a_column_of_answers_is_not_taken_for_translations(opened):
     assert lines_of(opened("a.csv", partly, direction=UNNAMED)) == [3]
     assert lines_of(opened("a.csv", partly, columns=("Question", "Answer"))) == [3]
     assert lines_of(opened("a.csv", partly, columns=("Question", "fr"))) == [2, 3]
-
-
-@pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
-def test_the_output_is_compressed_as_its_name_says(opened, suffix, module):
-    table = opened("a.csv.gz", gzip.compress(b"id,en\n1,Go.\n"), f"b.csv.{suffix}")
-    assert module.decompress(shouted(table)) == b"id,en,fr\n1,Go.,GO.\n"
 
 
 def test_a_text_that_no_cell_holds_is_refused_and_never_cut(opened):

@@ -308,6 +308,9 @@ def test_an_apostrophe_never_disables_an_argument(source, translation, expected)
     ("source", "translation", "expected"),
     [
         ("Required", "6.2.1.1", ["NO_LETTER", "ADDED_NUMBER"]),
+        ("Last seen %H", "%H", ["NO_LETTER"]),
+        ("Edited a comment", "Edited a comment", ["UNCHANGED"]),
+        ("New York", "New York", []),
         ("Pages", "Pages 12", ["ADDED_NUMBER"]),
         ("Twelve pages, the first", "12 pages, la 1re", []),
         ("It is 1,000 at 5:30", "Il est 1 000 à 5 h 30", []),

@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import scrimp
@@ -62,6 +63,31 @@ def test_the_users_own_patterns_are_protected(french):
     translator = Translator.load(french, device="cpu")
     found = translator.translate(["Man sees old dog", "Old cat"], protect=r"(?<=sees )\w+ dog")
     assert found == ["Homme voit old dog", "Vieux chat"]
+
+
+def test_the_command_takes_several_patterns(french, tmp_path, capsys):
+    (source := tmp_path / "a.en").write_text("Man sees dog\nMan sees cat\n")
+    patterns = ["--protect", "[d]o{1,2}g", "--protect=cat"]
+    assert main(["translate", str(french), "--input", str(source), *patterns]) == 0
+    assert capsys.readouterr().out == "Homme voit dog\nHomme voit cat\n"
+
+
+def test_a_short_text_is_named_if_the_model_is_unsure(french, monkeypatch):
+    def token_scores(sources, targets, direction):
+        return [np.array([-0.3, -0.3 - 3 * (len(ids) == 2)]) for ids in targets]
+
+    translator = Translator.load(french, device="cpu")
+    monkeypatch.setattr(translator._backend, "token_scores", token_scores)
+    assert len(translator._backend.tokenizer.encode("Chien court")) == 2
+    translator.translate(["Old dog sees cat", "Dog runs"])
+    assert translator.needs_review == [(2, _reasons.UNSURE)]
+
+
+def test_a_documents_own_breaks_survive(french, tmp_path):
+    (source := tmp_path / "en.json").write_text(r'{"a": "\u0007Dog runs.\r", "b": "Dog\fcat"}')
+    out = tmp_path / "fr.json"
+    assert main(["translate", str(french), "--input", str(source), "--output", str(out)]) == 0
+    assert out.read_text() == r'{"a": "\u0007Chien court.\r", "b": "Chien\fchat"}'
 
 
 def test_a_line_with_hundreds_of_placeholders_is_not_aligned(french, monkeypatch):

@@ -45,6 +45,16 @@ _Prefix = Annotated[
     str | None, Parameter(help="Text to put before each line. By default the run's own.")
 ]
 _Glossary = Annotated[Path | None, Parameter(help="A table of terms and their translations.")]
+_Protect = Annotated[
+    list[str] | None,
+    Parameter(
+        help="A regular expression for text that must not change. It may be given several times.",
+        negative=(),
+        consume_multiple=False,
+        allow_leading_hyphen=True,
+        json_list=False,
+    ),
+]
 _Split = Annotated[
     bool | None,
     Parameter(help="Translate a line by sentences. By default, unless training had several."),
@@ -141,6 +151,7 @@ def translate(
     target: _To = None,
     prefix: _Prefix = None,
     glossary: _Glossary = None,
+    protect: _Protect = None,
     split: _Split = None,
     raw: _Raw = False,
     precision: _Precision = "fp32",
@@ -171,7 +182,7 @@ def translate(
 
     translator = _load(run, memory, device, threads, beam, held, prefix, precision)
     direction = direction_of(translator, source, target, ("--from", "--to"))
-    options = options_of(translator, direction, split, raw, glossary, encoding)
+    options = options_of(translator, direction, split, raw, glossary, encoding, protect or ())
     Translating(translator, direction, search, options).run(files, as_json=bool(n_best))
 
 
@@ -187,6 +198,7 @@ def score(
     target: _To = None,
     prefix: _Prefix = None,
     glossary: _Glossary = None,
+    protect: _Protect = None,
     split: _Split = None,
     raw: _Raw = False,
     precision: _Precision = "fp32",
@@ -210,7 +222,9 @@ def score(
     held = text.held_bytes + glossary_bytes(glossary)
     reviews = Reviews()
     translator = _load(run, memory, device, threads, beam, held, prefix, precision)
-    options = options_of(translator, text.direction(translator), split, raw, glossary, encoding)
+    options = options_of(
+        translator, text.direction(translator), split, raw, glossary, encoding, protect or ()
+    )
     scores = text.score(translator, search, options, reviews.add)
     reviews.show()
     plain = "BLEU {bleu:.2f}  chrF {chrf:.2f}  {signature}"

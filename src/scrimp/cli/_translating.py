@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
@@ -36,15 +36,17 @@ class Translating:
 
     def run(self, files: Files, *, as_json: bool) -> None:
         source = files.document
-        with reviewing(files.review) as reviews, files.output.opened() as raw:
-            is_table = isinstance(source, DocumentFile) and source.table  # which compresses itself
-            with compressing(raw, None if is_table else files.output.file) as file:
-                if source is None:
-                    self._lines(files, file, reviews, as_json=as_json)
-                elif isinstance(source, CatalogueFile):
-                    self._catalogue(source, files, file, reviews)
-                else:
-                    self._document(source, files, file, reviews)
+        with (
+            reviewing(files.review) as reviews,
+            files.output.opened() as raw,
+            compressing(raw, files.output.file) as file,
+        ):
+            if source is None:
+                self._lines(files, file, reviews, as_json=as_json)
+            elif isinstance(source, CatalogueFile):
+                self._catalogue(source, files, file, reviews)
+            else:
+                self._document(source, files, file, reviews)
 
     def _lines(self, files: Files, file: BinaryIO, reviews: Reviews, *, as_json: bool) -> None:
         for block in self._searched(files.blocks(self.direction[0]), reviews.add):
@@ -90,7 +92,8 @@ class Translating:
             for number, reason in reviews:
                 reasons[number].append(reason)
 
-        blocks = self._searched([(message.text for message in messages)], note)
+        translating = replace(self, options=replace(self.options, keeps_breaks=True))
+        blocks = translating._searched([(message.text for message in messages)], note)
         translations = [
             Translation(found[0].text, tuple(reasons.pop(number, ())))
             for number, found in enumerate(chain.from_iterable(blocks), start=1)

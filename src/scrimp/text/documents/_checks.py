@@ -16,6 +16,7 @@ from scrimp.text.documents._protected import Patterns, Span, between, protected
 SYNTAX = "%{}<>"  # a stray one of these breaks a format string or markup
 _UNSPACED = regex.compile(UNSPACED)
 _LETTER = regex.compile(r"\p{L}")
+_LOWER_WORD = regex.compile(r"(?<!\S)\p{Ll}+(?=[\s.,:!?]|$)")
 _DIGIT = regex.compile(r"\d")
 
 
@@ -47,11 +48,15 @@ def keeps_spans(
 
 def faults(source: str, translation: str, language: str, length_ratio: float) -> Iterator[str]:
     """Yield what is wrong with the model's output for `source`, which is in `language`."""
-    if not _LETTER.search(translation):
+    spans = protected(translation)
+    markup = [span for span in spans if span.is_markup]
+    if not any(map(_LETTER.search, between(translation, markup))):
         yield _reasons.NO_LETTER
+    if translation == source and len(_LOWER_WORD.findall(source)) > 1:  # names often stay
+        yield _reasons.UNCHANGED
     if adds_a_number(source, translation, language):
         yield _reasons.ADDED_NUMBER
-    if any(span.is_markup and span.text not in source for span in protected(translation)):
+    if any(span.text not in source for span in markup):
         yield _reasons.ADDED_CODE
     if "/" in source and any(each not in translation for each in SLASHED.findall(source)):
         yield _reasons.MAYBE_A_PATH

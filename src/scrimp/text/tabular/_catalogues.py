@@ -21,7 +21,7 @@ _SEVERAL = 5  # 2 has a dual or a form of its own in many languages
 _Pairs = Iterator[tuple[int, str, str]]  # each with its line
 
 
-def read_po(path: Path, encoding: str, rules: int = 2) -> Sheet:
+def read_po(path: Path, encoding: str, rules: int) -> Sheet:
     """Read each message that is translated and not fuzzy. A plural gives two pairs."""
     if rules < 3:
         return _read_po_by_position(path, encoding)
@@ -75,7 +75,7 @@ def _read_po_by_position(path: Path, encoding: str) -> Sheet:
     return _sheet(path, pairs(), source, entries.metadata.get("Language", ""))
 
 
-def read_xliff(path: Path, encoding: str, rules: int = 2) -> Sheet:
+def read_xliff(path: Path, encoding: str, rules: int) -> Sheet:
     """Read each segment that is translated and does not wait for a review."""
     root = parsed_xliff(path)
     languages = xliff_languages(root)

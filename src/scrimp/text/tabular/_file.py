@@ -20,9 +20,10 @@ from scrimp.text.tabular._tmx import read_tmx
 from scrimp.text.tabular._workbook import Workbook
 from scrimp.text.tabular._worksheets import Worksheets, sheets_named
 
-_STRUCTURED: dict[str, Callable[[Path, str], Sheet]] = {".tmx": read_tmx}
+_STRUCTURED: dict[str, Callable[[Path, str], Sheet]] = {}
 _STRUCTURED |= dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json_lines)
-_STRUCTURED |= {".po": read_po, ".pot": read_po, ".xlf": read_xliff, ".xliff": read_xliff}
+_BY_RULES: dict[str, Callable[[Path, str, int], Sheet]] = {".tmx": read_tmx}
+_BY_RULES |= {".po": read_po, ".pot": read_po, ".xlf": read_xliff, ".xliff": read_xliff}
 _DELIMITED = (".tsv", ".tab", ".csv", ".xlsx")
 RULES = 3  # docs/run-folder.md lists how earlier rules differ
 # Rules 1 take these files for plain text.
@@ -33,7 +34,7 @@ _Result = TypeVar("_Result")
 
 
 def has_tabular_suffix(path: Path) -> bool:
-    return _suffix(path) in (*_STRUCTURED, *_DELIMITED)
+    return _suffix(path) in (*_STRUCTURED, *_BY_RULES, *_DELIMITED)
 
 
 def is_read_whole(path: Path) -> bool:
@@ -64,7 +65,7 @@ class TabularFile:
     @property
     def is_structured(self) -> bool:
         """Whether the suffix means a format whose raw lines cannot be sentences."""
-        return _suffix(self.path) in (*_STRUCTURED, ".xlsx")
+        return _suffix(self.path) in (*_STRUCTURED, *_BY_RULES, ".xlsx")
 
     @property
     def is_json_array(self) -> bool:
@@ -113,8 +114,8 @@ class TabularFile:
 
     def sheet(self) -> Sheet:
         """Open the file. A name such as `news.de-en.tsv` labels two unnamed text columns."""
-        if _suffix(self.path) == ".tmx":
-            return read_tmx(self.path, self.encoding, keeps_codes=self.rules > 1)
+        if by_rules := _BY_RULES.get(_suffix(self.path)):
+            return by_rules(self.path, self.encoding, self.rules)
         if self.is_json_array:
             return read_json_array(self.path, self.encoding)
         if reader := _STRUCTURED.get(_suffix(self.path)):

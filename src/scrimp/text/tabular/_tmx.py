@@ -17,12 +17,12 @@ _DECLARED = re.compile(rb"""\s*<\?xml[^>]{0,100}?encoding\s*=\s*["']([\w.-]{1,40
 _CODES = {"bpt", "ept", "it", "ph", "ut"}  # these hold the original file's markup, not its text
 
 
-def read_tmx(path: Path, encoding: str, *, keeps_codes: bool = True, rules: int = 2) -> Sheet:
+def read_tmx(path: Path, encoding: str, rules: int) -> Sheet:
     """Open a TMX file, with one column for each language.
 
     Regional variants get separate columns only if one translation unit has two of them.
     """
-    units = _Units(path, keeps_codes, matches_codes=rules > 2)
+    units = _Units(path, keeps_codes=rules > 1, matches_codes=rules > 2)
     sample, rows = sampled(units.read(_declared_encoding(path) or encoding))
     tags = keys_in_order(sample)
     labels: dict[str, str] = {}

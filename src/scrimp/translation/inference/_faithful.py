@@ -24,6 +24,7 @@ from scrimp.text.documents._protected import Patterns, between, protected
 from scrimp.text.documents._sentences import Dividing, Sentence
 from scrimp.translation.backends._protocols import Inference
 from scrimp.translation.inference._aligning import word_losses
+from scrimp.translation.inference._doubts import doubts
 from scrimp.translation.inference._hypotheses import Hypothesis, Joined
 from scrimp.translation.inference._lines import LineTranslator
 from scrimp.translation.inference._preparing import Job, Preparer
@@ -101,6 +102,7 @@ class FaithfulTranslator:
     def _translate(self, jobs: list[Job]) -> None:
         self._translate_whole([job for job in jobs if self._may_go_whole(job)])
         self._translate_around([job for job in jobs if not job.found])
+        self._note_doubts(jobs)
         for job in jobs:
             job.found = [each._replace(text=self._finished(each.text, job)) for each in job.found]
             if job.is_too_long:
@@ -117,6 +119,7 @@ class FaithfulTranslator:
             if self._keeps_all(job, best.text):
                 job.found = [best, *(each for each in others if self._keeps_all(job, each.text))]
                 job.reasons = reasons
+                job.exchange = job.text, best.text
 
     def _keeps_all(self, job: Job, translation: str) -> bool:
         if not job.spans:
@@ -136,6 +139,7 @@ class FaithfulTranslator:
         searched = self._searched([template.text for _, template in work])
         for (job, template), (found, reasons) in zip(work, searched, strict=True):
             job.found = [h._replace(text=_without_spans(h.text, job, template.text)) for h in found]
+            job.exchange = template.text, found[0].text
             job.reasons += [reason for reason in reasons if reason != _reasons.ADDED_CODE]
             is_placed = any(span.kind != "term" for span in job.spans)
             if is_placed and template.needs_alignment:
@@ -166,6 +170,16 @@ class FaithfulTranslator:
                 found[0] = found[0]._replace(text=clean(text))
             results.append((found, reasons))
         return results
+
+    def _note_doubts(self, jobs: list[Job]) -> None:
+        """A sentence that is already named needs no further pass through the model."""
+        jobs = [job for job in jobs if not job.reasons and job.exchange]
+        exchanges = [job.exchange for job in jobs if job.exchange]
+        for job, has_doubt in zip(
+            jobs, doubts(self._lines.backend, exchanges, self._direction), strict=True
+        ):
+            if has_doubt:
+                job.reasons.append(_reasons.UNSURE)
 
     def _finished(self, translation: str, job: Job) -> str:
         """Undo what was done to the sentence for the model's sake."""

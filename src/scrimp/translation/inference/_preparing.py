@@ -32,6 +32,7 @@ class Job:
         shouts: Whether it was in capitals.
         has_arguments: Whether its line has one of ICU's or Java's.
         reasons: Why the best of `found` needs a person's eye.
+        exchange: What the model was given in the end, and what it wrote.
     """
 
     line: int
@@ -45,6 +46,7 @@ class Job:
     accelerator: Accelerator | None
     reasons: list[str] = field(default_factory=list)
     found: list[Hypothesis] = field(default_factory=list)
+    exchange: tuple[str, str] | None = None
 
 
 class Preparer:

@@ -29,6 +29,7 @@ _WORDS = regex.compile(r"\s*(?P<dash>(?:[-\u2013\u2014](?!\d)|>>)\s*)?(?P<words>
 _SPEAKER = regex.compile(r"(?:\p{Lu}[\p{Lu} ]{1,30}:|[\[(♪♫#])")
 _ENDED = regex.compile(r"(?r)[\p{Sentence_Terminal}…♪♫#)\]][\"'\p{Pf}\p{Pe}\s]{0,4}$")
 _GOES_ON = regex.compile(r"\W{0,4}\p{Ll}")
+_BREAK = regex.compile(r"[ \t]{0,80}[\r\n]\s*")
 _UNSPACED = regex.compile(UNSPACED)
 _LONGEST_PAUSE = 3.0  # seconds between two cues of one sentence
 _MOST_LINES = 8  # in one sentence; speech that a machine has written down may have no stops
@@ -57,14 +58,19 @@ class Subtitles:
             )
         self._sentences = _sentences(list(_lines(text)))
         line_at = LineCounter(text)
-        self.messages = [Message(line_at(own[0].start), _joined(own)) for own in self._sentences]
+        self._first_lines = [line_at(lines[0].start) for lines in self._sentences]
+        self.messages = list(map(Message, self._first_lines, map(_joined, self._sentences)))
 
     def written(self, translations: list[str]) -> bytes:
-        changes = []
-        for lines, translation in zip(self._sentences, translations, strict=True):
-            if translation != _joined(lines):
-                # An arrow would begin another cue.
-                changes += self._changes(lines, translation.replace("-->", "→"))
+        """Return the file. Each message then has its line there, as a cue may have lost one."""
+        changes: list[tuple[int, int, str]] = []
+        lost = 0
+        for index, (lines, text) in enumerate(zip(self._sentences, translations, strict=True)):
+            self.messages[index] = Message(self._first_lines[index] - lost, _joined(lines))
+            if text != _joined(lines):
+                own = list(self._changes(lines, text.replace("-->", "→")))  # it would begin a cue
+                lost += sum(bool(_BREAK.search(self._text, start, end)) for start, end, _ in own)
+                changes += own
         return encoded_like(spliced(self._text, changes), self._path)
 
     def _changes(self, lines: list[_Line], translation: str) -> Iterator[tuple[int, int, str]]:
@@ -76,13 +82,9 @@ class Subtitles:
             for index, (line, text) in enumerate(zip(cue, texts, strict=True)):
                 if text or not index:
                     yield line.start, line.end, text
-                else:  # a blank line would end the cue
+                else:  # a blank line would end the cue, so only its tags stay
                     start = cue[index - 1].end
-                    yield (
-                        start,
-                        line.end,
-                        regex.sub(r"\s*[\r\n]\s*", "", self._text[start : line.start]),
-                    )
+                    yield start, line.end, _BREAK.sub("", self._text[start : line.start])
 
 
 def _lines(text: str) -> Iterator[_Line]:

@@ -1,10 +1,5 @@
 """A table that comes back with its translations in the target language's column."""
 
-import bz2
-import gzip
-import lzma
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from scrimp.errors import InputError
@@ -23,11 +18,6 @@ from scrimp.text.tabular._file import TabularFile
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 GRIDS = (*_DELIMITERS, ".xlsx")
 JSON_LINES = (".jsonl", ".ndjson", ".json")
-_COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
-    ".gz": partial(gzip.compress, mtime=0),
-    ".bz2": bz2.compress,
-    ".xz": partial(lzma.compress, preset=0),  # the default takes 94 MiB
-}
 
 
 class Table:
@@ -40,7 +30,6 @@ class Table:
         file = reading.table(path, reading.columns[:1], direction[:1], count=1)
         wanted = Wanted(next(iter(reading.columns[1:]), None), direction[1])
         self._table = _opened(file, wanted, suffix_of(output))
-        self._compress = _COMPRESSORS.get(output.suffix.lower(), bytes)
         self.messages = self._table.messages
 
     def sheet_of(self, index: int) -> str | None:
@@ -48,7 +37,7 @@ class Table:
         return self._table.sheet_of(index) if isinstance(self._table, WorkbookTable) else None
 
     def written(self, translations: list[str]) -> bytes:
-        return self._compress(self._table.written(translations))
+        return self._table.written(translations)
 
 
 def suffix_of(path: Path) -> str:
