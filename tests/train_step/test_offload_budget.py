@@ -110,3 +110,23 @@ def test_a_killed_run_leaves_nothing_on_the_disk(scratch):
         child.kill()
     assert any(path.startswith(str(scratch)) for path in held)
     assert list(scratch.iterdir()) == []
+
+
+def half_precision(scratch):
+    def loss(model, x):
+        return model(x).float().square().sum(), len(x)
+
+    layers = (nn.Linear(640, 640, dtype=torch.bfloat16) for _ in range(160))
+    model = nn.Sequential(*layers)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    step = scrimp.TrainStep(model, optimizer, BUDGET, loss, offload=scratch)
+    for _ in range(3):
+        step(torch.randn(1, 640, dtype=torch.bfloat16))
+    return step.plan.parts["gradients"]
+
+
+@pytest.mark.slow
+def test_half_precision_gradients_that_fill_the_budget_are_not_copied(scratch):
+    done = run_python(*in_a_child(half_precision, scratch))
+    assert json.loads(done.out) > 128 * MIB
+    assert done.peak_bytes <= BUDGET

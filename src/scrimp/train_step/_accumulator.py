@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from scrimp.errors import ScrimpError
 from scrimp.memory._foreach import foreach_
-from scrimp.memory._sizes import budget_too_small
+from scrimp.memory._sizes import MIB, budget_too_small
 from scrimp.ops._dropout import drawn_number
 from scrimp.sparse._clipping import total_norm
 from scrimp.train_step._budget import Budget
@@ -20,9 +20,12 @@ from scrimp.train_step._replicas import Replicas
 from scrimp.train_step._runner import BatchRunner, Split
 from scrimp.train_step.offloading._sliced_step import SlicedStep
 from scrimp.train_step.probing._optimizer_cost import trained_by
+from scrimp.train_step.probing._pressure import GrowthCheck
 from scrimp.train_step.restoring._hooks import run_hooks, suspended_hooks
 from scrimp.train_step.stepping._masters import keep_precision_on_load, with_masters
 from scrimp.utils._keys import keyed_bits
+
+_GROWTH = 8 * MIB  # of freed gradients that the allocator may keep; the reserve covers it
 
 
 class GradientAccumulator:
@@ -91,7 +94,10 @@ class GradientAccumulator:
 
     def finish(self) -> None:
         """Leave the gradients as plain PyTorch would, once the optimizer has used them."""
-        narrow_gradients(self.weights())
+        if self._sliced:  # its plan has no room for a copy of a whole gradient
+            for weight in filter(is_half, self.weights()):
+                weight.grad = None
+        narrow_gradients(self.weights(), GrowthCheck(self.runner.passes.device, _GROWTH))
 
     def _resident(self) -> list[Tensor]:
         return [weight.grad for weight in self.weights() if weight.grad is not None]

@@ -1,6 +1,6 @@
 """Training bf16 and fp16 weights with fp32 sums, whose small terms half precision would lose."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -27,10 +27,14 @@ def widen_gradients(weights: Iterable[Tensor]) -> None:
         _set_gradient_type(weight, torch.float32)
 
 
-def narrow_gradients(weights: Iterable[Tensor]) -> None:
-    """Give each gradient its weight's type again, as any other code expects."""
+def narrow_gradients(weights: Iterable[Tensor], check: Callable[[], None]) -> None:
+    """Give each gradient its weight's type again, as any other code expects.
+
+    `check` is called after each, since the allocator keeps the pages of the wide ones.
+    """
     for weight in filter(is_half, weights):
         _set_gradient_type(weight, weight.dtype)
+        check()
 
 
 def _set_gradient_type(weight: Tensor, dtype: torch.dtype) -> None:
