@@ -12,6 +12,7 @@ from scrimp.text._reading import clean
 from scrimp.text.documents import _reasons
 from scrimp.text.documents._accelerators import with_accelerator, without_accelerator
 from scrimp.text.documents._apostrophes import with_safe_apostrophes
+from scrimp.text.documents._casing import Truecaser
 from scrimp.text.documents._checks import faults, keeps_spans
 from scrimp.text.documents._enclosing import with_surroundings
 from scrimp.text.documents._glossary import Glossary, has_term
@@ -323,3 +324,23 @@ def test_an_apostrophe_never_disables_an_argument(source, translation, expected)
 def test_the_output_is_checked(source, translation, expected):
     found = list(faults(source, translation, "en", 1.0))
     assert found == [getattr(_reasons, name) for name in expected]
+
+
+class Ranked:
+    """A vocabulary of whole words, from the commonest on, that two languages share."""
+
+    WORDS = ("die", "hand", "ist", "groß", "Die", *"abcdefghijklmnopqrstuvwxyz", "Hand", "Ist")
+
+    def encode_all(self, lines, limit):
+        words = [line.strip() for line in lines]
+        return [[self.WORDS.index(word)] if word in self.WORDS else [-1] for word in words]
+
+    def lacks(self, ids):
+        return -1 in ids
+
+
+@pytest.mark.parametrize(
+    ("language", "normal"), [("de_CH", "Die Hand ist groß"), ("en", "Die hand ist groß")]
+)
+def test_nouns_get_their_capital_in_languages_that_give_them_one(language, normal):
+    assert Truecaser(Ranked(), language)("DIE HAND IST GROSS", []) == (normal, [])

@@ -38,7 +38,7 @@ from tests.support import losses, toy_config
         ("Dog eats -$40", "Chien mange -$40", []),
         ("Dog _sees cat", "_Chien voit chat", []),
         ("Old m&an", "&Vieux homme", []),
-        ("Dog\tcat   -a, --all  man", "Chien\tchat   -a, --all  homme", []),
+        ("Dog\tcat   -a, --all  man", "Chien\tchat   -a, --all  homme", ["UNSURE"]),
         ("Dog sees <code>old cat</code>", "Chien voit <code>old cat</code>", []),
     ],
 )

@@ -8,6 +8,7 @@ import regex
 
 from scrimp.text._tokenizer import Tokenizer
 from scrimp.text.documents._protected import Span, between, rewritten
+from scrimp.text.tabular._languages import short_code
 
 # A letter beside a digit or a sign such as % is part of something that is not a word.
 _WORD = regex.compile(
@@ -17,6 +18,9 @@ _LOWER_WORD = regex.compile(r"(?<![\w'\u2019-])\p{Ll}\p{L}{4}")  # no title leav
 _UNKNOWN_COST = 20.0
 _CLEARLY_BETTER = 0.95
 _MOST_SHARP = 3  # double s in one word
+_CAPITALISE_NOUNS = ("de", "lb")
+_LONGEST_FUNCTION_WORD = 3
+_NOUN_ODDS = 2.0  # in nats
 
 
 def in_capitals(text: str) -> bool:
@@ -37,8 +41,9 @@ class Truecaser:
     So names and German nouns get their capital, and a model trained on capitals keeps them.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, language: str) -> None:
         self._tokenizer = tokenizer
+        self._capitalises_nouns = short_code(language) in _CAPITALISE_NOUNS
         self._cost = lru_cache(2**12)(self._cost_of)
 
     def __call__(self, text: str, spans: list[Span]) -> tuple[str, list[Span]] | None:
@@ -48,7 +53,7 @@ class Truecaser:
         if not shouts and not _in_title_case(prose):
             return None
         words = _WORD.findall(prose)
-        normal = [min(_forms(word, shouts=shouts), key=self._cost) for word in words]
+        normal = [min(_forms(word, shouts=shouts), key=self._cost_in_a_sentence) for word in words]
         margin = _CLEARLY_BETTER if shouts else 1
         if sum(map(self._cost, normal)) >= margin * sum(map(self._cost, words)):
             return None
@@ -62,6 +67,18 @@ class Truecaser:
         if min(len(first), len(second)) > 2:  # file_name is a name, though filename is a word
             return False
         return self._cost(first + second) < 0.75 * (self._cost(first) + self._cost(second))
+
+    def _cost_in_a_sentence(self, word: str) -> float:
+        """Two languages may share a vocabulary, so a token's rank alone favours "hand" over "Hand".
+
+        Where nouns have capitals, a long word is likely to be one, and a short word is not.
+        """
+        cost = self._cost(word)
+        if not self._capitalises_nouns or not word.istitle():
+            return cost
+        if len(word) > _LONGEST_FUNCTION_WORD:
+            return cost - _NOUN_ODDS
+        return cost + _NOUN_ODDS
 
     def _knows(self, word: str) -> bool:
         return not self._tokenizer.lacks(self._tokenizer.encode_all([f" {word}"], None)[0])

@@ -8,7 +8,7 @@ from functools import lru_cache
 import regex
 
 from scrimp.text.documents._patterns import DIGITS, SIGN
-from scrimp.text.tabular._languages import CODES
+from scrimp.text.tabular._languages import short_code
 
 _NUMBER = regex.compile(DIGITS)
 _SPACED = regex.compile(r"(?<=\d) (?=\d{3}(?!\d))|(?<=\d) ?h ?(?=\d\d(?!\d))")  # 1 000, and 5 h 30
@@ -81,9 +81,9 @@ def _in_words(number: str, text: str, language: str) -> int:
 def _spellings(number: int, language: str) -> list[str]:
     from unicode_rbnf import FormatPurpose, RbnfEngine
 
-    code, forms = language.lower().replace("_", "-").partition("-")[0], set[str]()
+    forms = set[str]()
     for purpose in FormatPurpose.CARDINAL, FormatPurpose.ORDINAL:
         with suppress(Exception):  # it has no rules for this language, or this kind of number
-            engine = RbnfEngine.for_language(CODES.get(code, code))
+            engine = RbnfEngine.for_language(short_code(language))
             forms.update(engine.format_number(number, purpose).text_by_ruleset.values())
     return sorted(forms)

@@ -9,7 +9,7 @@ import regex
 import sentencex
 
 from scrimp.text.documents._protected import Patterns, Span, between, masked, partners, protected
-from scrimp.text.tabular._languages import CODES
+from scrimp.text.tabular._languages import short_code
 
 # A line break ends a sentence, unless the text merely goes on in the next line.
 _BREAK = regex.compile(r"\n(?![ \t]{0,80}\p{Ll})")
@@ -79,7 +79,7 @@ def _sentences_in(text: str, how: Dividing, *, in_choice: bool) -> Iterator[Sent
 
 
 def count_sentences(line: str, language: str) -> int:
-    return len(sentencex.segment(_code(language), line[:_AT_ONCE]))
+    return len(sentencex.segment(short_code(language), line[:_AT_ONCE]))
 
 
 def _stretches(line: str, start: int, end: int, how: Dividing) -> Iterator[tuple[int, int]]:
@@ -129,14 +129,9 @@ def _cut(prose: str, start: int, end: int, longest: int) -> int:
 
 
 def _sentence_ends(prose: str, language: str) -> list[int]:
-    found = sentencex.get_sentence_boundaries(_code(language), prose.replace("\n", " "))
+    found = sentencex.get_sentence_boundaries(short_code(language), prose.replace("\n", " "))
     breaks = (each.end() for each in _BREAK.finditer(prose))
     return sorted({len(prose), *breaks, *(each["end_index"] for each in found[:-1])})
-
-
-def _code(language: str) -> str:
-    first = language.lower().replace("_", "-").partition("-")[0]
-    return CODES.get(first, first)
 
 
 def _messages(line: str) -> Iterator[tuple[int, int, bool]]:

@@ -27,3 +27,9 @@ om or qu rn sa sd se sm sn ss st su tg ti tk tn ts tt tw ug wo yi
 
 CODES = {word: entry.split()[0] for entry in _NAMED.split(",") for word in entry.split()}
 CODES |= {code: code for code in _OTHER_CODES.split()}
+
+
+def short_code(language: str) -> str:
+    """Return the two-letter code of a language where it has one, without script or region."""
+    first = language.lower().replace("_", "-").partition("-")[0]
+    return CODES.get(first, first)

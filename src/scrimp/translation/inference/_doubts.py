@@ -15,6 +15,7 @@ _MOST_WORDS_BEFORE_A_STOP = 4  # a longer sentence has many good translations to
 _MOST_CHARS = 64
 _STOPS = tuple(".!?\u3002\uff01\uff1f")
 # In nats below the surest token, which takes out the cost of training with smoothed labels.
+_SURE = -0.15  # the least that counts as the surest, or one token alone could never be in doubt
 _MEAN_DOUBT = 0.55
 _WORST_DOUBT = 1.7
 
@@ -41,7 +42,7 @@ def doubts(
     targets = [target for _, _, target in scored]
     all_scores = backend.token_scores(sources, targets, direction)
     for (index, _, _), scores in zip(scored, all_scores, strict=True):
-        doubt = scores.max() - scores
+        doubt = max(scores.max(), _SURE) - scores
         results[index] = bool(doubt.mean() > _MEAN_DOUBT or doubt.max() > _WORST_DOUBT)
     return results
 

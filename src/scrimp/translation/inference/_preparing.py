@@ -59,7 +59,7 @@ class Preparer:
         self._most_tokens = most_tokens
         self._dividing = dividing
         self._glossary = glossary
-        self._truecaser = Truecaser(tokenizer)
+        self._truecaser = Truecaser(tokenizer, dividing.language)
         self._needs_plain_apostrophes = self.lacks("a\u2019a") and not self.lacks("a'a")
 
     def unmarked(self, line: str) -> tuple[str, Accelerator | None]:
