@@ -62,7 +62,7 @@ def generate(folder: Path, name: str, beam: int, batch_size: int, every: int = 1
 
 
 def download(folder: Path, name: str) -> None:
-    from scrimp.translation.run._pretrained import Pretrained
+    from scrimp.backends.huggingface._pretrained import Pretrained
 
     Pretrained.find(name).weight_files()
 

@@ -15,9 +15,9 @@ from docstring_parser import Docstring, DocstringStyle, parse
 import scrimp
 from scrimp.memory._meter import Usage
 from scrimp.memory._workspace import Workspace
+from scrimp.tasks.translation.inference._lines import Hypothesis
+from scrimp.tasks.translation.training._result import TrainResult
 from scrimp.train_step._planning import StepPlan
-from scrimp.translation.inference._lines import Hypothesis
-from scrimp.translation.training._result import TrainResult
 
 MODULES = (scrimp, scrimp.nn, scrimp.sparse)
 RETURNED = (Hypothesis, StepPlan, TrainResult, Usage, Workspace)
@@ -61,6 +61,8 @@ class Entry(NamedTuple):
         if not callable(function):
             return None
         whole = inspect.signature(function)
+        if any(name.startswith("_") for name in whole.parameters):
+            return None
         return whole.replace(parameters=list(whole.parameters.values())[bound:])
 
 

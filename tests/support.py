@@ -14,8 +14,8 @@ import pytest
 
 from scrimp import BudgetTooSmall, TrainConfig
 from scrimp.memory._torch_build import is_cuda_build
-from scrimp.translation.config._config_file import to_toml
-from scrimp.translation.config._text_files import TextFiles
+from scrimp.settings._config_file import to_toml
+from scrimp.settings._text_files import TextFiles
 
 MIB = 2**20
 # What a fixed budget must add for the libraries of torch's CUDA build.

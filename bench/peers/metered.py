@@ -60,7 +60,7 @@ def eole(updates: int) -> None:
 def scrimp(updates: int) -> None:
     """Unlike the others, it goes on to the end of the run."""
     from scrimp import train
-    from scrimp.translation.config._config_file import config_from
+    from scrimp.settings._config_file import config_from
 
     def tell(event: dict[str, Any]) -> None:
         if event["event"] == "update":

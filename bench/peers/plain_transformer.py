@@ -16,9 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from scrimp import TrainConfig
+from scrimp.runs._folder import RunFolder
+from scrimp.settings._resolve import resolve
+from scrimp.settings._saved import read_run
 from scrimp.text._tokenizer import Ids
-from scrimp.translation.config._resolve import resolve
-from scrimp.translation.run._folder import RunFolder
 
 from peers.text import batches_of
 
@@ -76,7 +77,7 @@ def padded(sentences: list[Ids]) -> Tensor:
 
 
 def main(run: str, updates: str, kind: str) -> None:
-    config, batches = RunFolder(Path(run)).read_run().config, batches_of(Path(run))
+    config, batches = read_run(RunFolder(Path(run))).config, batches_of(Path(run))
     model = Plain(config, trimmed=kind == "trimmed")
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, betas=(0.9, 0.98), fused=True)
     for step in range(1, int(updates) + 1):

@@ -7,9 +7,10 @@ import sentencepiece
 
 from scrimp.data._batches import Batches
 from scrimp.data._corpus import Corpus
+from scrimp.runs._folder import RunFolder
+from scrimp.settings._resolve import resolve
+from scrimp.settings._saved import read_run
 from scrimp.text._reading import clean, read_lines
-from scrimp.translation.config._resolve import resolve
-from scrimp.translation.run._folder import RunFolder
 
 
 def copy_raw(data: Path, folder: Path) -> None:
@@ -33,7 +34,7 @@ def cut_into_pieces(vocabulary: Path, folder: Path) -> None:
 
 def batches_of(run: Path) -> Batches:
     folder = RunFolder(run)
-    config, stem = folder.read_run().config, folder.corpus / "train"
+    config, stem = read_run(folder).config, folder.corpus / "train"
     corpus = Corpus.load(stem, json.loads(stem.with_suffix(".json").read_text())["origin"])
     assert corpus is not None
     return Batches(corpus, resolve(config).batch_size, config.seed)
@@ -41,7 +42,7 @@ def batches_of(run: Path) -> Batches:
 
 def useful_flops(run: Path, steps: range) -> float:
     """For each target token, in the matrix products of real tokens. None is counted twice."""
-    config, batches = RunFolder(run).read_run().config, batches_of(run)
+    config, batches = read_run(RunFolder(run)).config, batches_of(run)
     dim, ffn, encoder, decoder = config.dim, config.ffn, config.n_enc_layers, config.n_dec_layers
     per_source = encoder * (4 * dim + 2 * ffn) + decoder * 2 * dim
     per_target = decoder * (6 * dim + 2 * ffn) + config.vocab_size

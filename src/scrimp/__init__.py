@@ -16,11 +16,11 @@ if TYPE_CHECKING:
     from scrimp.memory._meter import measure
     from scrimp.memory._workspace import workspace
     from scrimp.recompute._scan import scan
+    from scrimp.settings._config import TrainConfig
+    from scrimp.tasks.translation.inference._translator import Translator
+    from scrimp.tasks.translation.training._train import train
     from scrimp.train_step._train_step import TrainStep
     from scrimp.train_step.saving._pretrained import from_pretrained
-    from scrimp.translation.config._config import TrainConfig
-    from scrimp.translation.inference._translator import Translator
-    from scrimp.translation.training._train import train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,13 +43,13 @@ __all__ = [
 
 _HOMES = {
     "Prefetcher": "data._prefetcher",
-    "TrainConfig": "translation.config._config",
+    "TrainConfig": "settings._config",
     "TrainStep": "train_step._train_step",
-    "Translator": "translation.inference._translator",
+    "Translator": "tasks.translation.inference._translator",
     "from_pretrained": "train_step.saving._pretrained",
     "measure": "memory._meter",
     "scan": "recompute._scan",
-    "train": "translation.training._train",
+    "train": "tasks.translation.training._train",
     "workspace": "memory._workspace",
 }
 

@@ -12,7 +12,7 @@ from scrimp.cli import main
 from scrimp.models.recurrent._decoding import RecurrentDecoding
 from scrimp.models.transformer._decoding import Decoding
 from scrimp.optim._optimizer import _RULES
-from scrimp.translation.config._config import sizes
+from scrimp.settings._config import sizes
 from tests.support import MIB, losses, minimum_of, toy_config, write_halves, write_pairs
 
 pytestmark = pytest.mark.cuda

@@ -11,8 +11,8 @@ import pytest
 import scrimp
 from scrimp.cli import main
 from scrimp.cli._output import Output
-from scrimp.translation.inference import _hypotheses
-from scrimp.translation.inference._hypotheses import Hypothesis, Joined
+from scrimp.tasks.translation.inference import _hypotheses
+from scrimp.tasks.translation.inference._hypotheses import Hypothesis, Joined
 from tests.support import MIB, run_scrimp, toy_config
 
 

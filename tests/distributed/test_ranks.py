@@ -19,7 +19,7 @@ from torch.testing import assert_close
 import scrimp
 from scrimp.distributed._launch import even_split
 from scrimp.memory._devices import Device
-from scrimp.translation.config._config_file import config_from
+from scrimp.settings._config_file import config_from
 from tests.support import (
     as_toml,
     events,

@@ -3,6 +3,7 @@
 import pytest
 
 from scrimp.text._parallel import ParallelText
+from scrimp.text._rules import RULES_BY_VERSION
 from scrimp.text._sources import Reading
 from tests.documents.test_po import ARABIC, FRENCH, JAPANESE, RUSSIAN, header, plural
 from tests.documents.test_xliff import unit, xliff
@@ -10,7 +11,7 @@ from tests.documents.test_xliff import unit, xliff
 
 def pairs(path, text, rules):
     path.write_text(text)
-    return list(ParallelText.named([path], "--train", Reading(rules=rules)))
+    return list(ParallelText.named([path], "--train", Reading(rules=RULES_BY_VERSION[rules])))
 
 
 @pytest.mark.parametrize(

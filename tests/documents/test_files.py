@@ -18,11 +18,11 @@ from lxml import etree
 from scrimp import InputError, Translator
 from scrimp.cli import _reviews, main
 from scrimp.cli._output import Output
+from scrimp.tasks.translation.inference._faithful import Review
+from scrimp.tasks.translation.inference._hypotheses import Hypothesis
 from scrimp.text import _whole_files
 from scrimp.text._parallel import ParallelText
 from scrimp.text._sources import Reading
-from scrimp.translation.inference._faithful import Review
-from scrimp.translation.inference._hypotheses import Hypothesis
 from tests.documents.conftest import WORDS
 from tests.support import MIB, run_scrimp
 

@@ -9,6 +9,8 @@ import pytest
 import scrimp
 from scrimp import InputError, Translator
 from scrimp.cli import main
+from scrimp.settings._text_files import TextFiles
+from scrimp.text._rules import RULES_BY_VERSION
 from scrimp.text._vocabulary import Vocabulary
 from scrimp.text.documents import _reasons
 from scrimp.text.documents._protected import protected
@@ -180,7 +182,7 @@ def test_an_earlier_run_resumes_under_the_rules_that_it_began_with(tmp_path, mon
     ):
         config = toy_config(tmp_path, train=files, valid=(), steps=1, out=tmp_path / name)
         with monkeypatch.context() as patch:
-            patch.setattr("scrimp.translation.training._opening.RULES", 1)
+            patch.setattr(TextFiles.__init__, "__defaults__", (RULES_BY_VERSION[1],))
             scrimp.train(config)
         saved = config.out / "config.toml"
         saved.write_text(saved.read_text().replace("text_rules = 1\n", "").replace("xlf:", ""))

@@ -16,12 +16,12 @@ from torch.testing import assert_close
 
 import scrimp
 from scrimp import InputError, ScrimpError, Translator
+from scrimp.backends.huggingface import _inference, _planning, _searching
 from scrimp.checkpoint._tensor_file import TensorReader
 from scrimp.cli import main
 from scrimp.memory._devices import get_device
 from scrimp.memory.storage._store import Store
 from scrimp.train_step.saving._pretrained import _Loader
-from scrimp.translation.backends.huggingface import _inference, _planning, _searching
 from tests.pretrained.folders import LINES, write_text
 from tests.pretrained.reference import config_for
 from tests.support import MIB

@@ -13,8 +13,8 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
+from scrimp.backends import _export_folder
 from scrimp.cli import main
-from scrimp.translation.backends import _export_folder
 from tests.pretrained.folders import edit
 from tests.support import MIB, ROOT, run_scrimp
 
@@ -292,7 +292,7 @@ def test_stopped_at_any_move_it_leaves_no_mixture_and_can_be_repeated(built, tmp
 def test_what_a_killed_export_left_is_cleared(tmp_path):
     script = """
 import os, pathlib, signal, sys
-from scrimp.translation.backends._export_folder import claimed
+from scrimp.backends._export_folder import claimed
 with claimed(*map(pathlib.Path, sys.argv[1:]), ()) as out, out.replacing() as staging:
     (staging / "model.bin").write_text("half")
     os.kill(os.getpid(), signal.SIGKILL)

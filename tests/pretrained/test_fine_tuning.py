@@ -12,13 +12,13 @@ from safetensors.torch import load_file
 
 import scrimp
 from scrimp import InputError, TrainConfig, Translator
+from scrimp.backends.huggingface import _planning
+from scrimp.backends.huggingface._planning import PretrainedPlanner
+from scrimp.backends.huggingface._trainer import PretrainedTrainer
 from scrimp.cli import main
 from scrimp.memory._devices import Device
-from scrimp.translation.backends.huggingface import _planning
-from scrimp.translation.backends.huggingface._planning import PretrainedPlanner
-from scrimp.translation.backends.huggingface._trainer import PretrainedTrainer
-from scrimp.translation.training._train import plan
-from scrimp.translation.training._validation import Validation
+from scrimp.tasks.translation.training._train import plan
+from scrimp.tasks.translation.training._validation import Validation
 from tests.pretrained.folders import LINES, edit, inputs, write_text
 from tests.pretrained.reference import (
     EN_FR,

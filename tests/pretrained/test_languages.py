@@ -8,7 +8,7 @@ from transformers.models.mbart50.tokenization_mbart50 import FAIRSEQ_LANGUAGE_CO
 from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as NLLB
 
 from scrimp import InputError
-from scrimp.translation.backends.huggingface.tokenizing._languages import (
+from scrimp.backends.huggingface.tokenizing._languages import (
     bare,
     code_for,
     is_same_language,

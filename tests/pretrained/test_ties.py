@@ -100,7 +100,7 @@ def test_the_warnings_way_out_keeps_the_head(built, tmp_path):
 def test_a_run_that_trained_a_head_of_its_own_keeps_it(built, tmp_path, monkeypatch, caplog):
     stale = rewritten(built("marian"), tmp_path / "stale", add_a_head)
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("scrimp.translation.backends.huggingface._model.tie", lambda *_: 0)
+        earlier_release.setattr("scrimp.backends.huggingface._model.tie", lambda *_: 0)
         scrimp.train(config := config_for(stale, tmp_path, steps=1))
         expected = translated(config.out)
     assert HEAD in load_file(config.out / "model.safetensors")

@@ -11,9 +11,9 @@ import transformers as hf
 
 import scrimp
 from scrimp import InputError, Translator
+from scrimp.backends.huggingface import _starting
 from scrimp.cli import main
-from scrimp.translation.backends.huggingface import _starting
-from scrimp.translation.training._train import plan
+from scrimp.tasks.translation.training._train import plan
 from tests.pretrained.folders import LINES, edit
 from tests.pretrained.reference import EN_FR, config_for
 from tests.support import losses

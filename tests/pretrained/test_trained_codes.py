@@ -8,9 +8,9 @@ import pytest
 
 import scrimp
 from scrimp import InputError, Translator
+from scrimp.backends.huggingface.tokenizing import _tokenizer
+from scrimp.backends.huggingface.tokenizing._trained_codes import first_codes
 from scrimp.cli import main
-from scrimp.translation.backends.huggingface.tokenizing import _tokenizer
-from scrimp.translation.backends.huggingface.tokenizing._trained_codes import first_codes
 from tests.pretrained.folders import edit, write_text
 from tests.pretrained.reference import config_for
 from tests.support import losses

@@ -11,8 +11,8 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from scrimp import BudgetTooSmall, InputError, Translator
+from scrimp.backends.huggingface import _inference, _searching
 from scrimp.cli import main
-from scrimp.translation.backends.huggingface import _inference, _searching
 from tests.pretrained.folders import FAMILIES, LINES, edit, inputs, write_text
 from tests.pretrained.reference import EN_FR, generated, limit_of
 

@@ -13,6 +13,7 @@ from scrimp import InputError
 from scrimp.cli import main
 from scrimp.text import _encoding
 from scrimp.text._parallel import ParallelText
+from scrimp.text._rules import RULES_BY_VERSION
 from scrimp.text._sources import Reading
 from tests.support import MIB, toy_config
 
@@ -51,7 +52,7 @@ def test_instructions_ask_for_columns_which_can_be_joined(tmp_path, suffix):
     expected = [("Name a colour.", "Red."), ("Shorten this. A long text.", "A text.")]
     assert read(path, columns=("instruction+input", "output")) == expected
     assert read(path, columns=("1 + 2", "3")) == expected
-    assert read(path, rules=1) == [("", "Red."), ("A long text.", "A text.")]
+    assert read(path, rules=RULES_BY_VERSION[1]) == [("", "Red."), ("A long text.", "A text.")]
     with pytest.raises(InputError, match="'task', which"):
         read(path, columns=("task+input", "output"))
 
@@ -153,8 +154,11 @@ def test_a_source_that_is_often_in_another_column_is_asked_about(tmp_path):
 def test_short_pairs_stay_pairs_and_old_runs_keep_their_reading(tmp_path):
     short = [("Hello", "Bonjour"), ("Thanks", "Merci"), *PAIRS]
     assert read(tmp_path / "a.tsv", table(short[0], rows=short[1:])) == short
-    assert read(tmp_path / "b.tsv", table(("Hi", "No")), rules=1) == PAIRS
-    assert len(read(tmp_path / "c.csv", table(("article", "summary"), ","), rules=1)) == 4
+    assert read(tmp_path / "b.tsv", table(("Hi", "No")), rules=RULES_BY_VERSION[1]) == PAIRS
+    assert (
+        len(read(tmp_path / "c.csv", table(("article", "summary"), ","), rules=RULES_BY_VERSION[1]))
+        == 4
+    )
 
 
 def test_the_header_flag_reaches_each_command_and_a_resume(tmp_path, capsys):
@@ -177,7 +181,9 @@ def test_a_language_is_the_same_in_any_case(tmp_path):
     translator = scrimp.Translator.load(config.out)
     assert translator.directions == [("en", "fr")]
     assert len(translator.translate(["a"], target="FR")) == 1
-    old = ParallelText.named([config.train[0], capitals], "--train", Reading(rules=1))
+    old = ParallelText.named(
+        [config.train[0], capitals], "--train", Reading(rules=RULES_BY_VERSION[1])
+    )
     assert old.direction() == ("en", "FR")
 
 

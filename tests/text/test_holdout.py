@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import scrimp
 from scrimp import InputError
+from scrimp.settings._resolve import resolve
 from scrimp.text import _line_set
 from scrimp.text._holdout import Holdout
 from scrimp.text._line_set import LineSet
-from scrimp.translation.config._resolve import resolve
 from tests.support import events, toy_config
 
 PAIRS = [(f"line {n}", f"{word} {n}") for n in range(40) for word in ("ligne", "rang")]

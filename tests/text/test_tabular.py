@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 import scrimp
 from scrimp import InputError, TrainConfig
 from scrimp.cli import main
+from scrimp.settings._resolve import resolve
+from scrimp.settings._text_files import TextFiles
 from scrimp.text._reading import clean
-from scrimp.translation.config._resolve import resolve
-from scrimp.translation.config._text_files import TextFiles
 from tests.support import as_toml, losses, toy_config
 
 PAIRS = [

@@ -8,6 +8,7 @@ from openpyxl.utils.datetime import MAC_EPOCH
 
 from scrimp import InputError
 from scrimp.text._parallel import ParallelText
+from scrimp.text._rules import RULES_BY_VERSION
 from scrimp.text._sources import Reading, input_blocks
 from tests.support import MIB
 from tests.workbooks import (
@@ -45,7 +46,7 @@ def test_every_sheet_with_the_columns_is_read_and_an_earlier_run_keeps_to_the_fi
     assert list(corpus(data)) == [DOG, CAT]
     described = corpus(data).files[0].tabular.layout().described
     assert described.endswith("in sheets 'S1', 'S4', and not in sheet 'S2'")
-    assert list(corpus(data, rules=2)) == [DOG]
+    assert list(corpus(data, rules=RULES_BY_VERSION[2])) == [DOG]
 
 
 def test_a_cover_sheet_is_passed_over_for_one_that_names_the_columns(corpus):
@@ -61,7 +62,9 @@ def test_escapes_are_undone_but_not_for_an_earlier_run(corpus):
     strings = "<t>One_x000D_\ntwo _xD83D__xDE00_</t>", "<t>a_x005F_x000D_b</t>"
     data = with_rows(f'{HEADER}<row><c t="s"><v>0</v></c><c t="s"><v>1</v></c></row>', strings)
     assert list(corpus(data)) == [("One two 😀", "a_x000D_b")]
-    assert list(corpus(data, rules=2)) == [("One_x000D_ two _xD83D__xDE00_", "a_x000D_b")]
+    assert list(corpus(data, rules=RULES_BY_VERSION[2])) == [
+        ("One_x000D_ two _xD83D__xDE00_", "a_x000D_b")
+    ]
 
 
 @pytest.mark.parametrize("from_1904", [False, True])
@@ -72,7 +75,7 @@ def test_values_are_read_as_openpyxl_reads_them(corpus, from_1904):
     if from_1904:
         book.epoch = MAC_EPOCH
     found = list(corpus(saved(book)))
-    assert found == list(corpus(saved(book), rules=2))
+    assert found == list(corpus(saved(book), rules=RULES_BY_VERSION[2]))
     assert found[4][1] == "2020-02-29 13:05:00"
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 import scrimp
+from scrimp.backends._registry import BACKENDS
 from scrimp.cli import main
-from scrimp.translation.backends._registry import BACKENDS
 from tests.support import events, losses, toy_config
 from tests.translation.toy_backend import TOY
 

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scrimp import InputError, TrainConfig
-from scrimp.translation.config._config_file import config_from
-from scrimp.translation.config._resolve import resolve
-from scrimp.translation.config._text_files import TextFiles
+from scrimp.settings._config_file import config_from
+from scrimp.settings._resolve import resolve
+from scrimp.settings._text_files import TextFiles
 from tests.support import as_toml
 
 
@@ -139,8 +139,7 @@ def test_making_a_config_opens_no_file(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["dropout", "weight_decay", "cooldown"])
-def test_configs_are_equal_only_if_they_train_alike(name):
-    usual = {name: float(getattr(TrainConfig(), name))}
-    assert TrainConfig(preset="tiny") != TrainConfig(preset="tiny", **usual)
-    assert TrainConfig() == TrainConfig(**usual)
-    assert hash(TrainConfig()) == hash(TrainConfig(**usual))
+def test_a_given_value_beats_the_preset_even_if_it_is_the_usual_one(name):
+    usual = getattr(resolve(TrainConfig()).config, name)
+    assert getattr(resolve(TrainConfig(preset="tiny")).config, name) != usual
+    assert getattr(resolve(TrainConfig(preset="tiny", **{name: usual})).config, name) == usual

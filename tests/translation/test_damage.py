@@ -14,9 +14,9 @@ import scrimp
 from scrimp import InputError
 from scrimp.checkpoint._tensor_file import read_metadata
 from scrimp.cli import main
-from scrimp.translation.preprocess import _inputs
-from scrimp.translation.training import _opening
-from scrimp.translation.training._validation import Validation
+from scrimp.tasks.translation.preprocess import _inputs
+from scrimp.tasks.translation.training import _opening
+from scrimp.tasks.translation.training._validation import Validation
 from tests.support import ROOT, losses, toy_config, write_pairs
 
 
@@ -138,7 +138,9 @@ def test_free_space_has_to_hold_three_checkpoints(tmp_path, scratch, monkeypatch
         caplog.clear()
         scrimp.train(replace(config, out=scratch / f"{times}"))
         assert ("does not fit" not in caplog.text) == is_enough
-        summary = scrimp.translation.training._train.plan(replace(config, out=scratch / "new"))
+        summary = scrimp.tasks.translation.training._train.plan(
+            replace(config, out=scratch / "new")
+        )
         assert (summary["no_streaming"] is None) == is_enough
 
 

@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import scrimp
+from scrimp.backends.native._trainer import NativeTrainer
 from scrimp.cli import main
 from scrimp.memory._workspace import Workspace
+from scrimp.tasks.translation.inference._lines import LineTranslator
 from scrimp.text._vocabulary import Vocabulary
-from scrimp.translation.backends.native._trainer import NativeTrainer
-from scrimp.translation.inference._lines import LineTranslator
 from tests.reference import reference_of
 from tests.support import events, last_checkpoint, toy_config, write_halves, write_pairs
 from tests.translation.test_training import outcome, train_until

@@ -5,8 +5,8 @@ import math
 import pytest
 
 from scrimp import InputError, TrainConfig
-from scrimp.translation.config._config_file import config_from
-from scrimp.translation.config._resolve import resolve
+from scrimp.settings._config_file import config_from
+from scrimp.settings._resolve import resolve
 from tests.support import as_toml
 
 MONO = {"mono": ["a.en", "a.fr"]}

@@ -13,9 +13,9 @@ import pytest
 import scrimp
 from scrimp.cli import main
 from scrimp.data._corpus import Corpus, Counts
+from scrimp.settings._resolve import resolve
+from scrimp.tasks.translation.preprocess._overlap import Overlap
 from scrimp.text._vocabulary import Vocabulary
-from scrimp.translation.config._resolve import resolve
-from scrimp.translation.preprocess._overlap import Overlap
 from tests.pretrained.folders import LINES, build
 from tests.support import ROOT, as_toml, events, losses, run_ranks, toy_config
 

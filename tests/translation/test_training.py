@@ -12,14 +12,15 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import scrimp
+from scrimp.backends.native._trainer import NativeTrainer
 from scrimp.data._batches import Batches
 from scrimp.memory._devices import Device
 from scrimp.memory._workspace import Workspace
+from scrimp.runs import _saving
+from scrimp.runs._folder import RunFolder
+from scrimp.settings._saved import read_run
+from scrimp.tasks.translation.training._validation import Validation
 from scrimp.text._vocabulary import Vocabulary
-from scrimp.translation.backends.native._trainer import NativeTrainer
-from scrimp.translation.run._folder import RunFolder
-from scrimp.translation.training import _loop
-from scrimp.translation.training._validation import Validation
 from tests.support import events, last_checkpoint, losses, toy_config, write_pairs
 
 
@@ -94,9 +95,9 @@ def test_a_kill_between_the_checkpoint_and_the_model(tmp_path, unbroken, monkeyp
             raise Killed
         real(path, arrays, metadata, ranks)
 
-    real, best = _loop.save, scrimp.train(replace(config, out=tmp_path / "x")).best["step"]
+    real, best = _saving.save, scrimp.train(replace(config, out=tmp_path / "x")).best["step"]
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(_loop, "save", killed_at_the_best)
+        patch.setattr(_saving, "save", killed_at_the_best)
         scrimp.train(config)
     assert outcome(scrimp.train(config).folder) == unbroken
 
@@ -165,10 +166,10 @@ def test_changed_settings_and_changed_data_are_refused_by_name(tmp_path):
 
 def test_tiny_has_its_own_defaults_but_a_run_with_the_usual_ones_resumes(tmp_path):
     config = toy_config(tmp_path, preset="tiny", steps=1)
-    assert RunFolder(scrimp.train(config).folder).read_run().config.dropout == 0.15
+    assert read_run(RunFolder(scrimp.train(config).folder)).config.dropout == 0.15
     config = replace(config, out=tmp_path / "earlier")
     scrimp.train(replace(config, dropout=0.1, weight_decay=0.01))
-    assert RunFolder(scrimp.train(replace(config, steps=2)).folder).read_run().config.dropout == 0.1
+    assert read_run(RunFolder(scrimp.train(replace(config, steps=2)).folder)).config.dropout == 0.1
 
 
 def test_a_folder_in_use_is_refused(tmp_path):

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from scrimp.backends._inputs import TextStatistics
+from scrimp.backends._registration import Implementation
 from scrimp.checkpoint._saving import Saved, load
 from scrimp.distributed._group import ALONE
 from scrimp.memory._arena import Arena
+from scrimp.runs._protocols import MemoryReport, Update
 from scrimp.search._beam_search import beam_search
-from scrimp.translation.backends._protocols import MemoryReport, Update
-from scrimp.translation.backends._registry import Implementation, Registration
 
 END, START, LANGUAGE, SIZE = 0, 1, 2, 128
 
@@ -33,7 +34,7 @@ class AsciiTokenizer:
         return AsciiTokenizer(() if target else (LANGUAGE,))
 
     def encode_all(self, lines, limit):
-        return [list(line.encode("ascii"))[:limit] for line in lines]
+        return [list(line.encode("ascii", "replace"))[:limit] for line in lines]
 
     def encode_parts(self, line, limit):
         return (list(line[n : n + limit].encode("ascii")) for n in range(0, len(line), limit))
@@ -145,7 +146,7 @@ class ToyInference(ToyBackend):
     def __init__(self, run, folder, device, memory, settings, text_bytes, precision):
         super().__init__(run, device)
         self.directions = run.objectives.directions
-        self.length_ratio, self.takes_paragraphs = folder.text_statistics()
+        self.length_ratio, self.takes_paragraphs = TextStatistics.of(folder)
         load(folder.model, self.weights(), ALONE, "")
 
     def direction(self, source, target, names):
@@ -157,8 +158,24 @@ def _export(run, folder, request):
     return ""
 
 
-TOY = Registration(
-    accepts=lambda config: config.tokens == "char",
-    learns_vocabulary=False,
-    load=lambda: Implementation(ToyPlanner, ToyInference, _export),
-)
+class Toy:
+    name = "toy"
+    learns_vocabulary = False
+    is_pretrained = False
+    unused_settings = editable_files = frozenset()
+    file_names = ("alphabet.txt",)
+
+    def accepts(self, config):
+        return config.tokens == "char"
+
+    def for_inference(self, run, folder, prefix):
+        return run
+
+    def describe(self, run):
+        return "a table of bytes"
+
+    def load(self):
+        return Implementation(ToyPlanner, ToyInference, _export, lambda device: ["torch"])
+
+
+TOY = Toy()

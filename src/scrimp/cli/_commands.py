@@ -9,26 +9,27 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from cyclopts import App, Parameter
 
 from scrimp import __version__
+from scrimp.backends._exporting import ExportRequest
+from scrimp.backends._registry import open_model
 from scrimp.cli import _demo, _tables
 from scrimp.cli._console import say
 from scrimp.cli._flags import Columns, ConfigFile, FileList, with_training_flags
 from scrimp.cli._progress import TrainingDisplay, validation_name
 from scrimp.distributed._launch import launch
 from scrimp.memory._sizes import format_size
+from scrimp.runs._folder import RunFolder
 from scrimp.search._settings import SearchSettings
+from scrimp.settings._config import TrainConfig, check_setting
+from scrimp.settings._config_file import config_from, given_settings
+from scrimp.settings._values import column_names
+from scrimp.tasks.translation.training import _train
+from scrimp.tasks.translation.training._reporting import write_report
+from scrimp.tasks.translation.training._result import TrainResult
 from scrimp.text._sources import Reading
 from scrimp.text.documents._glossary import glossary_bytes
-from scrimp.translation.backends._exporting import ExportRequest
-from scrimp.translation.backends._registry import open_model
-from scrimp.translation.config._config import TrainConfig, check_setting, column_names
-from scrimp.translation.config._config_file import config_from, given_settings
-from scrimp.translation.run._folder import RunFolder
-from scrimp.translation.run._reporting import write_report
-from scrimp.translation.training import _train
-from scrimp.translation.training._result import TrainResult
 
 if TYPE_CHECKING:
-    from scrimp.translation.inference._translator import Translator
+    from scrimp.tasks.translation.inference._translator import Translator
 
 app = App(
     name="scrimp",
@@ -178,7 +179,7 @@ def translate(
         files.require_lines("--n-best")
     held = files.held_bytes() + glossary_bytes(glossary)
     from scrimp.cli._translating import Translating
-    from scrimp.translation.inference._translator import direction_of, options_of
+    from scrimp.tasks.translation.inference._translator import direction_of, options_of
 
     translator = _load(run, memory, device, threads, beam, held, prefix, precision)
     direction = direction_of(translator, source, target, ("--from", "--to"))
@@ -215,8 +216,8 @@ def score(
     search = SearchSettings(beam, length_penalty)
     reading = Reading(encoding, column_names(columns), header=header)
     from scrimp.cli._reviews import Reviews
-    from scrimp.translation.inference._scoring import TestSet
-    from scrimp.translation.inference._translator import options_of
+    from scrimp.tasks.translation.inference._scoring import TestSet
+    from scrimp.tasks.translation.inference._translator import options_of
 
     text = TestSet(test, reading, RunFolder(run), (source, target))
     held = text.held_bytes + glossary_bytes(glossary)
@@ -277,9 +278,10 @@ def _load(
     prefix: str | None,
     precision: _Precision,
 ) -> "Translator":
-    from scrimp.translation.inference._translator import Translator
+    from scrimp.tasks.translation.inference._translator import Loading, Translator
 
-    translator = Translator(RunFolder(run), memory, device, threads, beam, held, prefix, precision)
+    request = Loading(RunFolder(run), memory, device, threads, beam, held, prefix, precision)
+    translator = Translator(request)
     if memory is None:
         say(f"Budget {format_size(translator.budget_bytes)}, 80% of what is available.")
     return translator

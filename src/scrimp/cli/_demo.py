@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from scrimp.errors import InputError
 from scrimp.memory._torch_build import is_cuda_build
+from scrimp.settings._config import TrainConfig
 from scrimp.text._reading import read_lines
-from scrimp.translation.config._config import TrainConfig
 from scrimp.utils._files import replacing, writing_to
 
 MEMORY = "768MiB" if is_cuda_build() else "512MiB"
@@ -64,7 +64,7 @@ def prepare(out: Path, steps: int) -> TrainConfig:
 
 def examine_held_out(out: Path) -> list[Guess]:
     """Predict the pronunciation of each test word with the run in `out`."""
-    from scrimp.translation.inference._translator import Translator
+    from scrimp.tasks.translation.inference._translator import Translator
 
     letters, sounds = (list(read_lines(out / "cmudict" / f"test.{s}", "utf-8")) for s in _SIDES)
     predicted = Translator.load(out, MEMORY, device="cpu").translate(letters, raw=True)

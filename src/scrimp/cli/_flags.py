@@ -8,7 +8,8 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from cyclopts import Group, Parameter
 
-from scrimp.translation.config._config import FILE_LISTS, TrainConfig, flag
+from scrimp.runs._record import flag
+from scrimp.settings._config import FILE_LISTS, USUAL, TrainConfig
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _FILE_LISTS = (*map(flag, FILE_LISTS), "--test", "--columns")
@@ -36,9 +37,12 @@ def with_training_flags(command: _Command) -> _Command:
 
 def _parameter(setting: Field[Any]) -> inspect.Parameter:
     hint: Any = setting.type
-    default = setting.default
+    default = USUAL.get(setting.name, setting.default)  # for the help alone
     if get_origin(hint) is Sequence:
-        hint, default = FileList, None
+        hint = FileList
+        default = None
+    elif setting.name in USUAL:
+        hint, _ = get_args(hint)  # None is no value to type
     elif setting.name == "columns":
         hint = Columns
     elif str in get_args(hint):  # sizes, schedules and paths stay as typed

@@ -15,10 +15,10 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, BinaryIO
 
+from scrimp.backends._registry import is_a_models_file
 from scrimp.cli._console import say
 from scrimp.errors import InputError, ScrimpError
 from scrimp.text._encoding import BLOCK
-from scrimp.translation.run._folder import is_a_models_file
 from scrimp.utils._files import being_written, replacing, writing_to
 from scrimp.utils._locking import lock_file
 

@@ -11,8 +11,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from scrimp.cli._console import console, say
 from scrimp.memory._sizes import format_size
-from scrimp.translation.config._config import TrainConfig
-from scrimp.translation.training._result import TrainResult
+from scrimp.settings._config import TrainConfig
+from scrimp.tasks.translation.training._result import TrainResult
 
 _Line = TypeVar("_Line")
 _BAR_SECONDS = 0.2

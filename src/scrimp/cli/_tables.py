@@ -10,7 +10,7 @@ from rich.text import Text
 from scrimp.cli._demo import Guess, error_rates
 from scrimp.memory._host import peak_resident_bytes
 from scrimp.memory._sizes import format_size
-from scrimp.translation.config._advice import advice_lines
+from scrimp.settings._advice import advice_lines
 
 _PARTS = {
     "runtime": "Python, PyTorch and their libraries, as measured here",

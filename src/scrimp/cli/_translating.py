@@ -14,15 +14,15 @@ from scrimp.cli._output import compressing
 from scrimp.cli._progress import counting_lines
 from scrimp.cli._reviews import Reviews, reviewing
 from scrimp.search._settings import SearchSettings
+from scrimp.tasks.translation.inference._faithful import Options, Review
+from scrimp.tasks.translation.inference._hypotheses import Hypothesis
+from scrimp.tasks.translation.inference._translator import OnReviews, Translator, translate_blocks
 from scrimp.text._reading import LONGEST_LINE, fault
 from scrimp.text._sources import Direction
 from scrimp.text.documents.formats._catalogue import Finding, Translation
 from scrimp.text.documents.formats._choosing import CatalogueFile, DocumentFile
 from scrimp.text.documents.formats._document import Message
 from scrimp.text.documents.formats._locales import with_prefix
-from scrimp.translation.inference._faithful import Options, Review
-from scrimp.translation.inference._hypotheses import Hypothesis
-from scrimp.translation.inference._translator import OnReviews, Translator, translate_blocks
 
 
 @dataclass(frozen=True)

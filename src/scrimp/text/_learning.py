@@ -10,6 +10,7 @@ import sentencepiece
 
 from scrimp.errors import InputError
 from scrimp.text._reading import clean
+from scrimp.text._rules import RULES, TextRules
 
 Words = list[tuple[str, int]]  # each word with its count
 
@@ -49,13 +50,15 @@ def learning_bytes(sample: Sequence[str], words: Words | None, kind: str, size: 
     return max(counting_bytes(sample), 4 * chars + _TRAINER_BYTES[kind] * distinct)
 
 
-def learn_vocabulary(words: Words, kind: str, size: int, *, first_rules: bool = False) -> bytes:
+def learn_vocabulary(words: Words, kind: str, size: int, rules: TextRules = RULES) -> bytes:
     """Train and serialise a SentencePiece model of `size` tokens, or as many as the words allow."""
     if not words:
         raise InputError("The training files hold only blank lines. Give files with text in them.")
     model = io.BytesIO()
     # Even a setting that is off is saved in the model, and would change an old run's checksum.
-    spelling: Any = {} if first_rules else {"byte_fallback": bool(_byte_tokens(kind, size))}
+    spelling: Any = {}
+    if rules.spells_with_bytes:
+        spelling["byte_fallback"] = bool(_byte_tokens(kind, size))
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=(f"{word}\t{count}" for word, count in words),
@@ -78,16 +81,20 @@ def learn_vocabulary(words: Words, kind: str, size: int, *, first_rules: bool = 
     return model.getvalue()
 
 
-def count_words(sample: Sequence[str], kind: str, size: int, *, first_rules: bool = False) -> Words:
+def count_words(sample: Sequence[str], kind: str, size: int, rules: TextRules = RULES) -> Words:
     """Return the commonest words of the sample, with their counts.
 
     The trainer needs nothing more, as no subword crosses a space. Training on each word once, with
-    its count, takes a fraction of the memory of whole lines. `first_rules` is for making an old
+    its count, takes a fraction of the memory of whole lines. Earlier `rules` are for making an old
     run's vocabulary again, which has no tokens for bytes or no-break spaces.
     """
     words, characters = Counter[str](), Counter[str]()
     for line in map(clean, sample):
-        runs = [run for run in line.split(None if kind == "word" or first_rules else " ") if run]
+        runs = [
+            run
+            for run in line.split(None if kind == "word" or not rules.spells_with_bytes else " ")
+            if run
+        ]
         if len(line) > _LONGEST_WORD:
             starts = ((run, start) for run in runs for start in range(0, len(run), _LONGEST_WORD))
             runs = [run[start : start + _LONGEST_WORD] for run, start in starts]
@@ -97,7 +104,9 @@ def count_words(sample: Sequence[str], kind: str, size: int, *, first_rules: boo
             characters[character] += count
     if kind != "word":
         # Each character and the space need a token. If there are too many, the rarest are unknown.
-        reserved = _SPECIAL_TOKENS + 1 + (0 if first_rules else _byte_tokens(kind, size))
+        reserved = (
+            _SPECIAL_TOKENS + 1 + (_byte_tokens(kind, size) if rules.spells_with_bytes else 0)
+        )
         characters = Counter(dict(characters.most_common(size - reserved)))
 
     kept, room = {}, _distinct_chars(size)

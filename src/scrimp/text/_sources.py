@@ -12,9 +12,9 @@ from typing import NamedTuple
 from scrimp.errors import InputError
 from scrimp.text._encoding import BLOCK, uncompressed_name
 from scrimp.text._reading import LANGUAGE, first_characters, read_blocks, read_lines, windows
+from scrimp.text._rules import RULES, RULES_BY_VERSION, TextRules
 from scrimp.text.tabular._file import (
     LATER_SUFFIXES,
-    RULES,
     TabularFile,
     has_tabular_suffix,
     is_read_whole,
@@ -38,7 +38,7 @@ class Reading:
 
     encoding: str = "utf-8"
     columns: tuple[str, ...] = ()
-    rules: int = RULES
+    rules: TextRules = RULES
     header: bool | None = None
 
     def table(
@@ -58,7 +58,7 @@ class TextFile:
     side: int = 0  # an index into the columns that are read from the tabular file
 
     @staticmethod
-    def named(name: FileName, rules: int = RULES) -> "TextFile":
+    def named(name: FileName, rules: TextRules = RULES) -> "TextFile":
         """Parse a name, with its language in a prefix (`en:a.txt`) or a suffix (`train.en.gz`)."""
         name = os.fspath(name)
         if name.startswith(_LINES):
@@ -73,7 +73,9 @@ class TextFile:
     def absolute_name(self) -> str:
         """Return a name that gives the same file and language in any working directory."""
         name = str(self.path.absolute())
-        if {self.named(name, rules).language for rules in (1, RULES)} != {self.language}:
+        if {self.named(name, rules).language for rules in RULES_BY_VERSION.values()} != {
+            self.language
+        }:
             return f"{self.language}:{name}" if self.language else _LINES + name
         return as_lines(name)
 
@@ -83,7 +85,11 @@ class TextFile:
         Lines of prose can pass for CSV, so a CSV or TSV file is read as whole lines unless
         --columns is given.
         """
-        is_later = reading.rules < 2 and is_read_whole(self.path) and self.path.suffix != ".xlsx"
+        is_later = (
+            not reading.rules.reads_catalogues
+            and is_read_whole(self.path)
+            and self.path.suffix != ".xlsx"
+        )
         if not has_tabular_suffix(self.path) or not self.path.is_file() or is_later:
             return self
         # Two names in --columns are meant for parallel text, so choose by language instead.
@@ -99,9 +105,11 @@ class TextFile:
         return replace(self, tabular=tabular)
 
 
-def in_usual_case(language: str, rules: int = RULES) -> str:
-    """Put a code in lower case, apart from any region or script. Rules 1 keep it as it is typed."""
-    return re.sub("^[A-Za-z]+", lambda code: code[0].lower(), language) if rules > 1 else language
+def in_usual_case(language: str, rules: TextRules = RULES) -> str:
+    """Put a code in lower case, apart from any region or script."""
+    if not rules.lowers_language_codes:
+        return language
+    return re.sub("^[A-Za-z]+", lambda code: code[0].lower(), language)
 
 
 def is_same_code(first: str | None, second: str | None) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from scrimp.errors import InputError
 from scrimp.text._plural_rules import ENGLISH, PluralRule, stated_rule
 from scrimp.text._po_file import Entry, PoFile
+from scrimp.text._rules import TextRules
 from scrimp.text._whole_files import parsed_by_polib, parsed_xliff
 from scrimp.text.tabular._inline_codes import as_placeholder
 from scrimp.text.tabular._labels import language_of
@@ -21,9 +22,9 @@ _SEVERAL = 5  # 2 has a dual or a form of its own in many languages
 _Pairs = Iterator[tuple[int, str, str]]  # each with its line
 
 
-def read_po(path: Path, encoding: str, rules: int) -> Sheet:
+def read_po(path: Path, encoding: str, rules: TextRules) -> Sheet:
     """Read each message that is translated and not fuzzy. A plural gives two pairs."""
-    if rules < 3:
+    if not rules.follows_plural_rules:
         return _read_po_by_position(path, encoding)
     file = PoFile.read(path, encoding)
     source = file.stated("X-Source-Language") or _USUAL_SOURCE
@@ -75,7 +76,7 @@ def _read_po_by_position(path: Path, encoding: str) -> Sheet:
     return _sheet(path, pairs(), source, entries.metadata.get("Language", ""))
 
 
-def read_xliff(path: Path, encoding: str, rules: int) -> Sheet:
+def read_xliff(path: Path, encoding: str, rules: TextRules) -> Sheet:
     """Read each segment that is translated and does not wait for a review."""
     root = parsed_xliff(path)
     languages = xliff_languages(root)
@@ -90,7 +91,8 @@ def read_xliff(path: Path, encoding: str, rules: int) -> Sheet:
                 continue
             if (target.get("state") or unit.get("subState", "")).startswith(_UNREVIEWED):
                 continue
-            if rules < 3 or (is_translatable(unit) and is_translated(unit, source)):
+            is_pair = is_translatable(unit) and is_translated(unit, source)
+            if is_pair or not rules.skips_untranslated_copies:
                 numbers: dict[object, int] = {}
                 yield unit.sourceline, _text(source, numbers), _text(target, numbers)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from scrimp.errors import InputError
 from scrimp.text._reading import shortened
+from scrimp.text._rules import TextRules
 from scrimp.text.tabular._labels import is_about_the_text, language_of, may_be_text, side_of
 from scrimp.text.tabular._rows import JOIN, Sheet
 
@@ -17,7 +18,12 @@ _TASKS, _DETAILS = ("instruction", "instructions"), ("input", "inputs", "context
 
 
 def choose(
-    path: Path, sheet: Sheet, asked: Sequence[str], languages: Sequence[str], count: int, rules: int
+    path: Path,
+    sheet: Sheet,
+    asked: Sequence[str],
+    languages: Sequence[str],
+    count: int,
+    rules: TextRules,
 ) -> list[str]:
     """Return the keys of the `count` columns to read, the source first.
 
@@ -31,7 +37,7 @@ def choose(
         return keys
     if len(keys := find_all(sheet, languages)) == count:
         return keys
-    if rules > 1:
+    if rules.joins_instructions:
         _refuse_instructions(path, sheet, count)
     texts, labels = text_columns(sheet), sheet.labels
     sides = [[key for key in texts if side_of(labels[key]) == side] for side in (0, 1)]
@@ -39,7 +45,11 @@ def choose(
     for keys in (texts, by_role, [key for key in texts if language_of(labels[key])]):
         if len(keys) == 2 == count and not any(may_be_text(labels[k]) for k in {*texts} - {*keys}):
             keys = keys[::-1] if keys[0] in sides[1] or keys[1] in sides[0] else keys
-            if rules > 1 and keys[0] in sides[0] and _is_often_elsewhere(sheet, keys, texts):
+            if (
+                rules.joins_instructions
+                and keys[0] in sides[0]
+                and _is_often_elsewhere(sheet, keys, texts)
+            ):
                 problem = f"The source in {path} is often blank, and its text in another column"
                 raise _unclear(path, sheet, f"{problem}. A + joins two columns", count)
             return keys

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from scrimp.errors import InputError
 from scrimp.text._reading import fault, read_lines, shortened
+from scrimp.text._rules import TextRules
 from scrimp.text._whole_files import parsed_workbook
 from scrimp.text.tabular._dialects import (
     DELIMITERS,
@@ -55,7 +56,12 @@ class Form:
 
 
 def form_of(
-    path: Path, encoding: str, usual: str, names: Sequence[str], has_header: bool | None, rules: int
+    path: Path,
+    encoding: str,
+    usual: str,
+    names: Sequence[str],
+    has_header: bool | None,
+    rules: TextRules,
 ) -> Form:
     """Detect the dialect, title, header and width of a delimited file.
 

@@ -9,6 +9,7 @@ from typing import TypeVar, cast
 
 from scrimp.text._encoding import uncompressed_name
 from scrimp.text._reading import LANGUAGE, first_characters, require_regular, shortened
+from scrimp.text._rules import RULES, TextRules
 from scrimp.text.tabular._catalogues import read_po, read_xliff
 from scrimp.text.tabular._columns import choose, find_all, text_columns
 from scrimp.text.tabular._delimited import Form, form_of, is_workbook, read_delimited
@@ -22,10 +23,9 @@ from scrimp.text.tabular._worksheets import Worksheets, sheets_named
 
 _STRUCTURED: dict[str, Callable[[Path, str], Sheet]] = {}
 _STRUCTURED |= dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json_lines)
-_BY_RULES: dict[str, Callable[[Path, str, int], Sheet]] = {".tmx": read_tmx}
+_BY_RULES: dict[str, Callable[[Path, str, TextRules], Sheet]] = {".tmx": read_tmx}
 _BY_RULES |= {".po": read_po, ".pot": read_po, ".xlf": read_xliff, ".xliff": read_xliff}
 _DELIMITED = (".tsv", ".tab", ".csv", ".xlsx")
-RULES = 3  # docs/run-folder.md lists how earlier rules differ
 # Rules 1 take these files for plain text.
 LATER_SUFFIXES = (".po", ".pot", ".xlf", ".xliff", ".xlsx")
 _PAIR_IN_NAME = re.compile(r"(?:^|[._])([a-z]{2})-([a-z]{2})\.")  # as in news.de-en.tsv
@@ -59,7 +59,7 @@ class TabularFile:
     asked: tuple[str, ...]  # the columns named by --columns
     languages: tuple[str, ...]  # columns in these languages are preferred if `asked` is empty
     count: int = 2  # the number of columns to read
-    rules: int = RULES
+    rules: TextRules = RULES
     header: bool | None = None  # whether a delimited file has one, if the user has said
 
     @property
@@ -74,13 +74,13 @@ class TabularFile:
             return False
         start = first_characters(self.path, self.encoding)
         if start in ("[[", "[]"):
-            return _suffix(self.path) == ".json" and self.rules > 1
+            return _suffix(self.path) == ".json" and self.rules.reads_arrays
         return start == "[{"
 
     @property
     def has_worksheets(self) -> bool:
         """Whether each of a workbook's sheets is read. Earlier rules take the first for a TSV."""
-        return is_workbook(self.path) and self.rules > 2
+        return is_workbook(self.path) and self.rules.reads_every_sheet
 
     def is_plain_text(self, *, if_it_can_be: bool) -> bool:
         """Return whether the file has one sentence a line, whatever its suffix.

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
+from scrimp.text._rules import TextRules
 from scrimp.text.tabular._dialects import Dialect, Record
 from scrimp.text.tabular._labels import is_label, language_of
 
@@ -23,7 +24,11 @@ _ALSO_WORDS = {"hi", "no", "so", "it", "is", "am", "be", "my", "he", "or", "as",
 
 
 def find_header(
-    records: list[Record], dialect: Dialect, names: Sequence[str], stated: bool | None, rules: int
+    records: list[Record],
+    dialect: Dialect,
+    names: Sequence[str],
+    stated: bool | None,
+    rules: TextRules,
 ) -> tuple[int | None, bool]:
     """Return the index of the header or None, and whether the first row could be read either way.
 
@@ -37,15 +42,15 @@ def find_header(
     found, (first, *below) = _header_index(records), below_title(records, dialect)
     is_unclear = found is not None and _may_be_a_pair(records[found], below)
     if found is not None and not (stated and is_unclear):
-        return found, is_unclear and rules > 1
+        return found, is_unclear and rules.judges_headers
     if stated:
         return records.index(first), False
-    for place, record in enumerate(records[:_TITLE_ROWS] if rules > 1 else ()):
+    for place, record in enumerate(records[:_TITLE_ROWS] if rules.judges_headers else ()):
         if _names_a_task(record, records[place + 1 :]):
             return place, False
         if len(record.filled) > 1:
             break
-    return None, rules > 1 and _stands_alone(first, below)
+    return None, rules.judges_headers and _stands_alone(first, below)
 
 
 def _has_all(record: Record, names: Sequence[str]) -> bool:

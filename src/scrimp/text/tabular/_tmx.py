@@ -10,6 +10,7 @@ from xml.parsers import expat
 
 from scrimp.text._encoding import decode, opened
 from scrimp.text._reading import LONGEST_LINE, fault
+from scrimp.text._rules import TextRules
 from scrimp.text.tabular._inline_codes import Code, as_placeholder, numbered
 from scrimp.text.tabular._rows import DEEPEST, MOST_COLUMNS, Row, Sheet, keys_in_order, sampled
 
@@ -17,12 +18,14 @@ _DECLARED = re.compile(rb"""\s*<\?xml[^>]{0,100}?encoding\s*=\s*["']([\w.-]{1,40
 _CODES = {"bpt", "ept", "it", "ph", "ut"}  # these hold the original file's markup, not its text
 
 
-def read_tmx(path: Path, encoding: str, rules: int) -> Sheet:
+def read_tmx(path: Path, encoding: str, rules: TextRules) -> Sheet:
     """Open a TMX file, with one column for each language.
 
     Regional variants get separate columns only if one translation unit has two of them.
     """
-    units = _Units(path, keeps_codes=rules > 1, matches_codes=rules > 2)
+    units = _Units(
+        path, keeps_codes=rules.keeps_inline_codes, matches_codes=rules.matches_inline_codes
+    )
     sample, rows = sampled(units.read(_declared_encoding(path) or encoding))
     tags = keys_in_order(sample)
     labels: dict[str, str] = {}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from scrimp.errors import InputError
+from scrimp.text._rules import TextRules
 from scrimp.text.tabular._columns import find_all
 from scrimp.text.tabular._delimited import Form, require_clear
 from scrimp.text.tabular._dialects import TABS, Record
@@ -29,7 +30,7 @@ class Worksheets:
     asked: Sequence[str]
     languages: Sequence[str]
     header: bool | None
-    rules: int
+    rules: TextRules
 
     def sheet(self) -> Sheet:
         """Open the leading sheet."""

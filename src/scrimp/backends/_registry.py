@@ -1,0 +1,90 @@
+"""The backends by name. One is chosen before torch is imported, and its code loads later."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from scrimp.backends._registration import Implementation, Registration
+from scrimp.backends.huggingface._registration import HuggingFace
+from scrimp.backends.native._registration import Native
+from scrimp.errors import InputError
+from scrimp.runs._folder import RunFolder
+from scrimp.runs._record import changes
+from scrimp.settings._config import TrainConfig
+from scrimp.settings._config_file import read_header
+from scrimp.settings._resolve import ResolvedRun, resolve
+from scrimp.settings._saved import read_run, recorded_settings
+
+_FOREIGN = HuggingFace()  # for a model that is not a run
+BACKENDS: dict[str, Registration] = {each.name: each for each in (Native(), _FOREIGN)}
+
+
+def backend_for(config: TrainConfig) -> Registration:
+    """Return the backend of a new run: its parent run's, or the last that accepts it."""
+    if config.init:
+        parent = RunFolder(Path(config.init))
+        if parent.config.is_file():
+            return backend_of(parent)
+    return next(each for each in reversed(BACKENDS.values()) if each.accepts(config))
+
+
+def backend_of(folder: RunFolder) -> Registration:
+    """Return the backend of a run, a Hugging Face folder or a name on the hub."""
+    if not folder.config.is_file():
+        return _FOREIGN
+    name = read_header(folder.config).backend
+    if name not in BACKENDS:
+        raise InputError(f"{folder.config} names an unknown backend, {name!r}. Upgrade scrimp.")
+    return BACKENDS[name]
+
+
+def read_trained_run(folder: RunFolder) -> ResolvedRun:
+    """Read the settings. Refuse them or the vocabulary if the weights were made with others."""
+    run = read_run(folder)
+    record = folder.model_record()
+    model = folder.model.name
+    now = recorded_settings(run.config, backend_of(folder).unused_settings)
+    if changed := changes(record.get("settings", {}), now):
+        raise InputError(
+            f"{folder.config} does not match {model}, which was made with other "
+            f"settings: {changed}. Put them back, or restore the run's own {model}."
+        )
+    for name in folder.changed_files(record):
+        path = folder.path / name
+        state = "is not the one" if path.exists() else "is missing. It is one"
+        raise InputError(
+            f"{path} {state} that {model} was made with. Restore it, or "
+            "repeat the run's scrimp train command, which tries to if the file is moved away."
+        )
+    return run
+
+
+def open_model(folder: RunFolder, prefix: str | None = None) -> tuple[ResolvedRun, Implementation]:
+    """Return the settings and the backend of a run, a Hugging Face folder or a model on the hub.
+
+    A model that is not a run is given the settings of one that would start from it.
+    """
+    if folder.config.is_file():
+        run = read_trained_run(folder)
+    else:
+        _FOREIGN.require_model(folder)  # before torch is imported, which takes seconds
+        run = resolve(TrainConfig(init=folder.path))
+    backend = backend_of(folder)
+    return backend.for_inference(run, folder, prefix), backend.load()
+
+
+def is_a_models_file(path: Path, model: Path) -> bool:
+    """Return whether `path`, by any name, belongs to some run or to the model folder `model`."""
+    small_files = [name for backend in BACKENDS.values() for name in backend.file_names]
+    for name in path.absolute(), path.resolve():
+        for folder in map(RunFolder, name.parents[:2]):
+            own = [folder.config, folder.model, folder.log, folder.report]
+            own += [folder.path / each for each in small_files]
+            is_own = name in own or name.parent in (folder.checkpoints, folder.corpus)
+            with suppress(OSError):
+                if is_own and folder.is_ours():
+                    return True
+    # A hard link, or a link into the hub's cache, gives the same file another folder.
+    folder = RunFolder(model)
+    files = [folder.config, folder.log, *(model / name for name in small_files)]
+    files += [*model.glob("*.safetensors"), *model.glob("pytorch_*.bin")]
+    return path.exists() and any(file.exists() and file.samefile(path) for file in files)

@@ -1,0 +1,85 @@
+"""`scrimp export` for a pretrained model: one direction, for transformers or CTranslate2."""
+
+import json
+import shutil
+
+from scrimp.backends._export_folder import (
+    CTRANSLATE2_FILES,
+    WEIGHT_FILES,
+    ExportFolder,
+    claimed,
+)
+from scrimp.backends._exporting import ExportRequest
+from scrimp.backends.huggingface._ctranslate2 import export_ctranslate2
+from scrimp.backends.huggingface._model import skeleton
+from scrimp.backends.huggingface._pretrained import MARK, PREFIX_KEY, SMALL_FILES, Files, as_json
+from scrimp.backends.huggingface._retying import write_if_head_is_stale
+from scrimp.backends.huggingface._saved_model import SavedModel
+from scrimp.backends.huggingface._weight_check import WeightFiles
+from scrimp.backends.huggingface.tokenizing._languages import M2M100, bare
+from scrimp.backends.huggingface.tokenizing._tokenizer import PretrainedTokenizer
+from scrimp.memory._allocator import tune_allocator
+from scrimp.runs._folder import RunFolder
+from scrimp.settings._resolve import ResolvedRun
+from scrimp.text._sources import Direction
+
+# transformers would add an adapter that it finds beside the weights.
+_FILES = (*SMALL_FILES, *WEIGHT_FILES, *CTRANSLATE2_FILES, "adapter_config.json")
+
+
+def export(run: ResolvedRun, folder: RunFolder, request: ExportRequest) -> str:
+    tune_allocator()
+    model = SavedModel(run, folder)
+    direction = model.direction(request.source, request.target, ("--from", "--to"))
+    tokenizer = model.tokenizer
+    files = _for_direction(tokenizer, direction)
+    with claimed(request.out, model.source.folder, _FILES) as out:
+        if request.format == "ctranslate2":
+            usage = export_ctranslate2(model, direction, files, request, out)
+        else:
+            usage = _copy(model, files, request, out)
+    tags = (f"{tokenizer.subword(token)} " for token in tokenizer.source_tag(direction))
+    start = "".join(tags) + tokenizer.prefix
+    return f'{usage} Put "{start}" before each source.' if start else usage
+
+
+def _copy(model: SavedModel, files: Files, request: ExportRequest, out: ExportFolder) -> str:
+    """Export the model for transformers, and return a hint on how to use it."""
+    # A run's weights need no comparing, as they record the config that they were made with.
+    expected = None if model.is_run else skeleton(model.tokenizer.config, model.source)
+    request.require_room(0, model.tokenizer_peak)
+    weights = WeightFiles(model.source)
+    weights.require_checksums()
+    if expected is not None:
+        weights.require_weights_of(expected)
+    with out.replacing() as staging:
+        for name, contents in files.items():
+            (staging / name).write_bytes(contents)
+        if not write_if_head_is_stale(model.source, request, staging):
+            for path in weights.paths:
+                shutil.copyfile(path, staging / path.name)
+        weights.require_unchanged()
+    return "AutoModelForSeq2SeqLM and AutoTokenizer load it."
+
+
+def _for_direction(tokenizer: PretrainedTokenizer, direction: Direction) -> Files:
+    """Return the small files, set so that transformers translates in this direction unasked."""
+    files = dict(tokenizer.files())
+
+    def update(name: str, changes: dict[str, object]) -> None:
+        files[name] = as_json(json.loads(files.get(name, "{}")) | changes)
+
+    update("config.json", {MARK: list(direction), PREFIX_KEY: tokenizer.prefix})
+    if tokenizer.tags_sources:
+        start, *forced = tokenizer.prompt(direction)
+        tokens = {"eos_token_id": tokenizer.end, "pad_token_id": tokenizer.pad}
+        forcing = {"decoder_start_token_id": start, "forced_bos_token_id": next(iter(forced), None)}
+        update("generation_config.json", {**tokens, **forcing, "_from_model_config": False})
+        for key, language in zip(("src_lang", "tgt_lang"), direction, strict=True):
+            code = tokenizer.code(language)
+            name = bare(code) if tokenizer.form is M2M100 else code
+            # Two of these classes fail to load with a code that is not in their own list.
+            is_strict = tokenizer.form is M2M100 or "MBart50" in type(tokenizer.theirs).__name__
+            if not is_strict or name in tokenizer.theirs.lang_code_to_id:
+                update("tokenizer_config.json", {key: name})
+    return files

@@ -1,0 +1,64 @@
+"""The backend for scrimp's own architectures. This module does not import torch."""
+
+from typing import Any
+
+from scrimp.backends._registration import Implementation
+from scrimp.errors import InputError
+from scrimp.runs._folder import RunFolder
+from scrimp.settings._config import TrainConfig, refuse_pretrained_settings, ties
+from scrimp.settings._resolve import ResolvedRun
+from scrimp.settings._saved import read_run
+from scrimp.settings._shape import SHAPE, require_shape
+from scrimp.settings._text_files import TextFiles
+from scrimp.settings._upgrade import DEFAULT_BACKEND
+
+
+class Native:
+    name = DEFAULT_BACKEND
+    learns_vocabulary = True
+    is_pretrained = False
+    unused_settings = frozenset[str]()
+    file_names: tuple[str, ...] = ("vocab.model",)
+    editable_files = frozenset[str]()
+    unknown_tokens_advice = ""
+
+    def accepts(self, config: TrainConfig) -> bool:
+        return not config.init
+
+    def inherited_settings(
+        self, config: TrainConfig, parent: RunFolder, files: TextFiles | None
+    ) -> dict[str, Any]:
+        refuse_pretrained_settings(config)
+        theirs = read_run(parent).config
+        taken = {name: getattr(theirs, name) for name in SHAPE}
+        require_shape(config, taken, f"the run in {parent.path}")
+        if all(getattr(config, name) is None for name in ties(config)):
+            taken |= ties(theirs)
+        else:  # tied is the default, and saying so could contradict the flags that were given
+            untied = (name for name, on in ties(theirs).items() if not on)
+            taken |= {name: False for name in untied if getattr(config, name) is None}
+        for name in ("share_enc", "share_dec"):
+            if getattr(config, name) is None:
+                taken[name] = getattr(theirs, name)
+        return taken
+
+    def starting_files(self, init: str) -> dict[str, bytes]:
+        return {}  # the vocabulary is read or learned with the text
+
+    def for_inference(self, run: ResolvedRun, folder: RunFolder, prefix: str | None) -> ResolvedRun:
+        if prefix:
+            raise InputError(f"--prefix is for a Hugging Face model, which {folder.path} is not.")
+        return run
+
+    def describe(self, run: ResolvedRun) -> str:
+        config = run.config
+        layers = f"{config.n_enc_layers} + {config.n_dec_layers} layers"
+        return f"{run.arch} with {layers} of width {config.dim}"
+
+    def load(self) -> Implementation:
+        from scrimp.backends.native._ctranslate2 import export_ctranslate2
+        from scrimp.backends.native._inference import open_inference
+        from scrimp.backends.native._planning import NativePlanner
+        from scrimp.ops.compiled._library import usable_kernels
+
+        return Implementation(NativePlanner, open_inference, export_ctranslate2, usable_kernels)

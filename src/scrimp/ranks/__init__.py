@@ -1,1 +1,0 @@
-"""Module paths that users' pickles name. The code is in `scrimp.distributed`."""

@@ -1,0 +1,1 @@
+"""The training loop and the run folder. Nothing here knows a task or a model."""

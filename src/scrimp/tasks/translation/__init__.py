@@ -1,0 +1,1 @@
+"""Translation: from files of pairs to batches and BLEU, and from a model to translations."""

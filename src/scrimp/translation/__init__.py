@@ -1,1 +1,0 @@
-"""Translation: settings, run folders, backends, training and inference."""

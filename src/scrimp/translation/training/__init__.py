@@ -1,1 +1,0 @@
-"""The training loop, with its start-up checks, data loader and validation."""
