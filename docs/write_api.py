@@ -61,8 +61,6 @@ class Entry(NamedTuple):
         if not callable(function):
             return None
         whole = inspect.signature(function)
-        if any(name.startswith("_") for name in whole.parameters):
-            return None
         return whole.replace(parameters=list(whole.parameters.values())[bound:])
 
 

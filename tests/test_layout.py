@@ -1,10 +1,13 @@
 """The shape of the source tree. import-linter checks its layers."""
 
+import re
 import subprocess
 import sys
 from graphlib import TopologicalSorter
 
 import grimp
+
+from tests.support import ROOT
 
 
 def test_no_modules_import_each_other_in_a_cycle():
@@ -17,3 +20,10 @@ def test_no_modules_import_each_other_in_a_cycle():
 def test_settings_and_the_command_line_load_without_torch():
     script = "import sys, scrimp.cli; scrimp.TrainConfig(); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_no_test_module_imports_another():
+    """What they share belongs in a helper module."""
+    importing = re.compile(r"^\s*from tests[\w.]*\.test_\w+ import", re.MULTILINE)
+    paths = (ROOT / "tests").rglob("*.py")
+    assert [path for path in paths if importing.search(path.read_text())] == []

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import scrimp
 from tests.support import MIB, minimum_of
-from tests.train_step.test_train_step import (
+from tests.train_step.plain import (
     Tagger,
     classing_loss,
     conv_net,

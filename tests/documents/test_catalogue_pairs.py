@@ -5,8 +5,8 @@ import pytest
 from scrimp.text._parallel import ParallelText
 from scrimp.text._rules import RULES_BY_VERSION
 from scrimp.text._sources import Reading
-from tests.documents.test_po import ARABIC, FRENCH, JAPANESE, RUSSIAN, header, plural
-from tests.documents.test_xliff import unit, xliff
+from tests.documents.po_files import ARABIC, FRENCH, JAPANESE, RUSSIAN, header, plural
+from tests.documents.xliff_files import unit, xliff
 
 
 def pairs(path, text, rules):

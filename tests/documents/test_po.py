@@ -21,38 +21,17 @@ from scrimp.text.documents.formats._po_forms import (
     SAME_FORMS,
 )
 from tests.documents.catalogues import marked, translated
+from tests.documents.po_files import ARABIC, FRENCH, JAPANESE, RUSSIAN, header, plural
 
 needs_msgfmt = pytest.mark.skipif(not shutil.which("msgfmt"), reason="needs gettext's msgfmt")
 in_one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
-FRENCH = "nplurals=2; plural=(n > 1);"
-RUSSIAN = (
-    "nplurals=3; plural=n%10==1 && n%100!=11 ? 0 : "
-    "n%10>=2 && n%10<=4 && (n%100<10 || n%100>=20) ? 1 : 2;"
-)
-ARABIC = (
-    "nplurals=6; plural=n==0 ? 0 : n==1 ? 1 : n==2 ? 2 : "
-    "n%100>=3 && n%100<=10 ? 3 : n%100>=11 ? 4 : 5;"
-)
-JAPANESE = "nplurals=1; plural=0;"
 BLANK = "nplurals=INTEGER; plural=EXPRESSION;"
-
-
-def header(language="fr", rule=FRENCH, charset="UTF-8"):
-    return (
-        f'msgid ""\nmsgstr ""\n"Language: {language}\\n"\n'
-        f'"Content-Type: text/plain; charset={charset}\\n"\n"Plural-Forms: {rule}\\n"\n'
-    )
 
 
 def message(source, text="", flag=""):
     flags = f"#, {flag}\n" if flag else ""
     return f'\n{flags}msgid "{polib.escape(source)}"\nmsgstr "{polib.escape(text)}"\n'
-
-
-def plural(one="%d cat", many="%d cats", forms=("", ""), flag="c-format"):
-    lines = "".join(f'msgstr[{number}] "{form}"\n' for number, form in enumerate(forms))
-    return f'\n#, {flag}\nmsgid "{one}"\nmsgid_plural "{many}"\n{lines}'
 
 
 @pytest.fixture

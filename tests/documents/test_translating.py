@@ -14,7 +14,7 @@ from scrimp.text._rules import RULES_BY_VERSION
 from scrimp.text._vocabulary import Vocabulary
 from scrimp.text.documents import _reasons
 from scrimp.text.documents._protected import protected
-from tests.documents.test_text import KEPT
+from tests.documents.kept import KEPT
 from tests.pretrained.folders import build
 from tests.support import losses, toy_config
 

@@ -11,30 +11,10 @@ from lxml import etree
 from scrimp import InputError
 from scrimp.text.documents.formats._xliff import BROKEN_TAGS
 from tests.documents.catalogues import translated
+from tests.documents.xliff_files import unit, xliff
 
 in_one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 either_version = pytest.mark.parametrize("version", [1, 2])
-
-
-def unit(version, name, source, target=None, attributes=""):
-    sides = f"<source>{source}</source>" + ("" if target is None else f"<target>{target}</target>")
-    if version == 1:
-        return f'\n <trans-unit id="{name}"{attributes}>{sides}</trans-unit>'
-    return f'\n <unit id="{name}"{attributes}><segment>{sides}</segment></unit>'
-
-
-def xliff(version, *units, language=None):
-    if version == 1:
-        stated = f' target-language="{language}"' if language else ""
-        return (
-            '<xliff xmlns="urn:oasis:names:tc:xliff:document:1.2" version="1.2">'
-            f'<file source-language="en"{stated}><body>{"".join(units)}\n</body></file></xliff>'
-        )
-    stated = f' trgLang="{language}"' if language else ""
-    return (
-        '<xliff xmlns="urn:oasis:names:tc:xliff:document:2.0" version="2.0" srcLang="en"'
-        f'{stated}><file id="f">{"".join(units)}\n</file></xliff>'
-    )
 
 
 def targets(result):

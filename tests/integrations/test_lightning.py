@@ -14,9 +14,9 @@ from torch.testing import assert_close
 import scrimp
 from scrimp.integrations.lightning import MemoryBudget
 from tests.support import in_a_child, run_ranks
-from tests.train_step.test_exactness import contrastive, examples, network
-from tests.train_step.test_stepping import Lion, doubling_loss, with_a_gain
-from tests.train_step.test_train_step import force
+from tests.train_step.losses import contrastive, examples, network
+from tests.train_step.optimizers import Lion, doubling_loss, with_a_gain
+from tests.train_step.plain import force
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

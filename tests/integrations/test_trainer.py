@@ -13,11 +13,11 @@ from torch.testing import assert_close
 import scrimp
 from scrimp.integrations.transformers import Seq2SeqTrainer, Trainer
 from tests.support import ROOT, run_python
-from tests.train_step.test_hugging_face import build, uneven_batch
-from tests.train_step.test_inference import two_rows_at_a_time
-from tests.train_step.test_offload import offload_as, values_of
-from tests.train_step.test_stepping import Lion
-from tests.train_step.test_train_step import force
+from tests.train_step.evaluating import two_rows_at_a_time
+from tests.train_step.hugging_face import build, uneven_batch
+from tests.train_step.optimizers import Lion
+from tests.train_step.placements import offload_as, values_of
+from tests.train_step.plain import force
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import scrimp
 from scrimp.memory import _tracking
-from tests.recompute.test_schedule import revolve
+from tests.recompute.optimum import revolve
 from tests.support import MIB, minimum_of, run_python
 from tests.tensor_meter import tensor_peak
 

@@ -1,17 +1,11 @@
 from functools import cache
-from math import comb
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scrimp.recompute._schedule import Schedule
-
-
-def revolve(steps, states):
-    """Return the fewest recomputed steps with `states` stored states, counting the initial one."""
-    repeats = next(r for r in range(steps + 1) if comb(states + r, states) >= steps)
-    return repeats * steps - comb(states + repeats, states + 1)
+from tests.recompute.optimum import revolve
 
 
 def replay(steps, spare, state, graph):

@@ -16,8 +16,9 @@ from torch.testing import assert_close
 import scrimp
 from scrimp.train_step.restoring import _hooks
 from tests.support import minimum_of, run_python
-from tests.train_step.test_hugging_face import BART, LLAMA, SMALL, build, hf, uneven_batch
-from tests.train_step.test_train_step import force
+from tests.train_step.hugging_face import BART, LLAMA, SMALL, build, hf, uneven_batch
+from tests.train_step.losses import contrastive, examples, flat, network
+from tests.train_step.plain import force
 
 
 def reseed(seed):
@@ -28,10 +29,6 @@ def reseed(seed):
 
 def random_state():
     return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
-
-
-def flat(model):
-    return torch.cat([weight.detach().flatten() for weight in model.parameters()])
 
 
 def compare(make, batches, **options):
@@ -57,18 +54,6 @@ def compare(make, batches, **options):
     assert (change - expected).norm() <= 1e-4 * expected.norm()
     assert state == expected_state
     return plan
-
-
-def network():
-    layers = (nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for _ in range(3))
-    return nn.Sequential(*layers, nn.Linear(6, 4))
-
-
-def examples(rows=7, *, even=False):
-    lengths = torch.full((rows, 1), 5) if even else torch.randperm(rows)[:, None] % 5 + 1
-    labels = torch.randint(4, (rows, 5)).masked_fill(torch.arange(5) >= lengths, -100)
-    classes = torch.zeros(rows).long() if even else torch.randperm(rows) % 4
-    return {"x": torch.randn(rows, 5, 6), "labels": labels, "classes": classes}
 
 
 def token_sum(logits, batch, **options):
@@ -151,11 +136,6 @@ def test_any_loss_gives_the_plain_update(terms, quirk, hook, starts_even, micro_
     if QUIRKS[quirk][1] and all(TERMS[name][1] for name in terms):
         assert len(plan.micro_batches) == micro_batches
     assert len(plan.micro_batches) > 1 or plan.unsplit_because
-
-
-def contrastive(model, x):
-    y = model(x).mean(1)
-    return F.cross_entropy(y @ y.T, torch.arange(len(y)), reduction="sum"), len(y)
 
 
 def test_a_refusal_gives_the_reason_and_a_minimum_that_works_and_always_overrides(monkeypatch):

@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 import scrimp
-from scrimp.train_step import _generating
 from tests.support import run_python
-from tests.train_step.test_exactness import contrastive, flat, network
-from tests.train_step.test_hugging_face import build, uneven_batch
-from tests.train_step.test_train_step import force, sgd
+from tests.train_step.evaluating import two_rows_at_a_time
+from tests.train_step.hugging_face import build, uneven_batch
+from tests.train_step.losses import contrastive, flat, network
+from tests.train_step.plain import force, sgd
 
 
 @pytest.mark.parametrize("name", ["t5", "gpt2", "capped"])
@@ -30,14 +30,6 @@ def test_evaluate_does_not_split_a_loss_that_ties_rows_together(monkeypatch):
     model, x = network(), torch.randn(6, 5, 6)
     step = scrimp.TrainStep(model, sgd(model.parameters()), "90%", contrastive)
     assert step.evaluate(x) == pytest.approx(contrastive(model, x)[0].item() / 6)
-
-
-def two_rows_at_a_time(patch):
-    def row_bytes(passes, *arguments, real=_generating._row_bytes):
-        real(passes, *arguments)
-        return int((passes.ceiling - passes.device.held_bytes()) / 2.5)
-
-    patch.setattr(_generating, "_row_bytes", row_bytes)
 
 
 @pytest.mark.parametrize("name", ["t5", "gpt2", "bart"])

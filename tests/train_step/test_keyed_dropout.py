@@ -17,8 +17,8 @@ from scrimp.train_step.interception import _noise
 from scrimp.train_step.interception._keyed_dropout import RowDropout
 from scrimp.train_step.interception._recurrent import RNNS, RnnCall, by_layers
 from tests.support import minimum_of, run_python
-from tests.train_step.test_hugging_face import build, uneven_batch
-from tests.train_step.test_train_step import force, sgd
+from tests.train_step.hugging_face import build, uneven_batch
+from tests.train_step.plain import force, sgd
 
 
 def trained(model, loss, batches, micro_batches, level=0, torch_seed=0, **options):

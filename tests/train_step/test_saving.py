@@ -19,9 +19,9 @@ import scrimp
 from scrimp.memory.storage._scratch_file import ScratchFile, extent_of
 from scrimp.train_step.offloading import _offloader
 from tests.support import ROOT, on_ranks
-from tests.train_step.test_hugging_face import LLAMA, SMALL, build, hf, uneven_batch
-from tests.train_step.test_offload import adamw, offload_as, values_of
-from tests.train_step.test_train_step import Tagger, classing_loss, conv_net, tagged, tagging_loss
+from tests.train_step.hugging_face import LLAMA, SMALL, build, hf, uneven_batch
+from tests.train_step.placements import adamw, offload_as, values_of
+from tests.train_step.plain import Tagger, classing_loss, conv_net, tagged, tagging_loss
 
 
 def step_of(model, folder=None, loss=None, make=adamw, **options):

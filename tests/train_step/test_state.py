@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import scrimp
 from tests.support import minimum_of
-from tests.train_step.test_train_step import force
+from tests.train_step.plain import force
 
 ROWS, WIDTH = 12, 6
 

@@ -19,7 +19,7 @@ from scrimp.train_step.tracing._facts import Facts
 from tests.support import minimum_of
 from tests.train_step import couplings
 from tests.train_step.couplings import APART, BUFFERS, ROWS, TOGETHER, WIDTH, examples
-from tests.train_step.test_train_step import force
+from tests.train_step.plain import force
 
 
 def network(middle=nn.Identity):

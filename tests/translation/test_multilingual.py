@@ -17,7 +17,7 @@ from scrimp.tasks.translation.inference._lines import LineTranslator
 from scrimp.text._vocabulary import Vocabulary
 from tests.reference import reference_of
 from tests.support import events, last_checkpoint, toy_config, write_halves, write_pairs
-from tests.translation.test_training import outcome, train_until
+from tests.translation.outcomes import outcome, train_until
 
 
 @pytest.fixture

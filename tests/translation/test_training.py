@@ -21,25 +21,8 @@ from scrimp.runs._folder import RunFolder
 from scrimp.settings._saved import read_run
 from scrimp.tasks.translation.training._validation import Validation
 from scrimp.text._vocabulary import Vocabulary
-from tests.support import events, last_checkpoint, losses, toy_config, write_pairs
-
-
-class Killed(BaseException):
-    pass
-
-
-def train_until(config, step, kind="update"):
-    def on_event(event):
-        if (event["event"], event["step"]) == (kind, step):
-            raise Killed
-
-    with pytest.raises(Killed):
-        scrimp.train(config, on_event=on_event)
-
-
-def outcome(run):
-    state = {name: t.numpy().tobytes() for name, t in load_file(last_checkpoint(run)).items()}
-    return losses(run), losses(run, "validation"), (run / "model.safetensors").read_bytes(), state
+from tests.support import events, last_checkpoint, toy_config, write_pairs
+from tests.translation.outcomes import Killed, outcome, train_until
 
 
 @pytest.fixture(scope="module")
