@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scrimp.data._batches import BatchSize
+from scrimp.memory._estimates import stable_estimate
 from scrimp.models._architectures import footprint_of
 from scrimp.optim._kinds import Kind
-from scrimp.planner._estimates import stable_estimate
 from scrimp.planner._footprint import Shape
 from scrimp.planner._planner import Limits, Machine, plan_search, plan_training
 from scrimp.planner._state import State

@@ -17,8 +17,12 @@ class RnnLibrary(NamedTuple):
 
 @dataclass(frozen=True)
 class DeviceProfile:
-    """How much work a kind of device should be given at once, and what its libraries allocate."""
+    """How much work a kind of device should be given at once, and what its libraries allocate.
 
+    Each margin that a plan leaves is here too.
+    """
+
+    is_host: bool  # whether a budget counts the resident memory of the whole process
     micro_batch_tokens: int  # source tokens beyond which a larger micro-batch is no faster
     micro_batch_cost: int  # the fixed cost of one more micro-batch, in tokens
     loss_rows: int  # rows of logits in one chunk of the loss
@@ -31,12 +35,46 @@ class DeviceProfile:
     rnn_rows: int  # rows in one segment of a recurrent layer; more would not fit a CPU's cache
     rnn_library: RnnLibrary  # oneDNN's figures are measured, and cuDNN's are estimates
     pass_flops: tuple[float, float]  # a pass's overhead in FLOPs: (per operation, per weight)
-    reserve_bytes: int  # for allocations that `TrainStep` cannot see
+    reserve_bytes: int  # for allocations that no formula or probe sees
     first_use_bytes: int  # all the code, threads and buffers that a run has yet to load
     code_bytes: int  # of that, the kernels of one model's pass; measured at up to 16 MiB on a CPU
     thread_bytes: int  # and the buffers that the matrix library keeps for each thread
     exchange_elements: int  # the most embedding values that a rank sends or receives in a round
     process_group_bytes: int  # what gloo or NCCL may add to the process
+    reduction_bytes: int  # gloo's buffers for a reduction
+    exchange_bytes: int  # the embedding rows in transit during one round
+    window_buffers: int  # for each offloaded array; a GPU fills one while it computes on another
+    # What a native model allocates outside its workspace: chunks of layer norm, and either the
+    # gaps in the heap or the caching allocator's rounding of each buffer.
+    temporary_bytes: int
+
+    # A measured size is rounded up to a multiple of one of these, so that noise changes no plan.
+    calibrated_runtime_step: int  # the runtime, once a miniature model has loaded every kernel
+    runtime_step: int = 16 * MIB  # any other runtime
+    start_up_step: int = 32 * MIB  # a peak before the work, such as that of loading a tokenizer
+
+    # Margins for host memory that a phase takes beyond what its formula counts.
+    tokenizing_margin: int = 32 * MIB  # while a pretrained tokenizer turns the text into ids
+    whole_load_margin: int = 64 * MIB  # while weights are made from a file that is read whole
+    export_margin: int = 32 * MIB  # while an export converts and writes
+
+    @property
+    def retry_margin(self) -> int:
+        """What a refusal adds to a measured need, so that the budget which it states does work.
+
+        The retry measures the runtime again, and its estimate may lie two steps above that.
+        """
+        return 2 * self.runtime_step
+
+    @property
+    def first_retry_margin(self) -> int:
+        """The same before any real pass, when the generous `kernel_bytes` makes up one step."""
+        return self.runtime_step
+
+    @property
+    def search_first_use_bytes(self) -> int:
+        """The share of `first_use_bytes` for a search, which has no backward pass or optimizer."""
+        return self.first_use_bytes // 2
 
     def kernel_bytes(self, threads: int) -> int:
         """Return what the first real pass adds to a process that has made one on fake tensors."""
@@ -45,6 +83,7 @@ class DeviceProfile:
 
 PROFILES = {
     "cpu": DeviceProfile(
+        is_host=True,
         micro_batch_tokens=4096,
         micro_batch_cost=200,
         loss_rows=512,
@@ -63,8 +102,14 @@ PROFILES = {
         thread_bytes=4 * MIB,
         exchange_elements=2**19,
         process_group_bytes=16 * MIB,
+        reduction_bytes=3 * MIB,
+        exchange_bytes=6 * MIB,
+        window_buffers=1,
+        temporary_bytes=6 * MIB,
+        calibrated_runtime_step=8 * MIB,
     ),
     "cuda": DeviceProfile(
+        is_host=False,
         micro_batch_tokens=65536,
         micro_batch_cost=16000,
         loss_rows=4096,
@@ -83,5 +128,11 @@ PROFILES = {
         thread_bytes=0,
         exchange_elements=2**22,
         process_group_bytes=1024 * MIB,
+        reduction_bytes=3 * MIB,
+        exchange_bytes=96 * MIB,
+        window_buffers=2,
+        temporary_bytes=160 * MIB,
+        calibrated_runtime_step=16 * MIB,
     ),
 }
+HOST = PROFILES["cpu"]

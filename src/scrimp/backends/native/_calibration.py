@@ -11,6 +11,7 @@ from scrimp.data._corpus import Batch
 from scrimp.distributed._group import ALONE, Ranks
 from scrimp.memory._arena import Arena
 from scrimp.memory._devices import Device
+from scrimp.memory._estimates import stable_estimate
 from scrimp.memory._host import heap_bytes
 from scrimp.memory._sizes import KIB, MIB
 from scrimp.memory._torch_build import exit_bytes
@@ -29,7 +30,6 @@ from scrimp.ops.compiled._fused import FusedKernels
 from scrimp.optim._kinds import Kind
 from scrimp.optim._optimizer import Optimizer
 from scrimp.optim._rule import FlatParameters
-from scrimp.planner._estimates import stable_estimate
 from scrimp.planner._plan import MicroBatch
 from scrimp.planner._planner import Machine
 from scrimp.search._beam_search import beam_search
