@@ -29,7 +29,8 @@ _KINDS = {
 }
 _NOISE = {"word_shuffle": 3.0, "word_dropout": 0.1, "word_blank": 0.1}
 _WORD_SWAP = 0.7
-_MOST_LANGUAGES, _LONGEST_NAME = 256, 64
+_MOST_LANGUAGES = 256
+_LONGEST_NAME = 64
 # Back-translation starts once the model's output is useful, and then outweighs denoising.
 _DENOISING_WEIGHT = "0:1,1000:1,3000:0.1"
 _BACK_TRANSLATION_WEIGHT = "0:0,400:0,500:1"
@@ -67,15 +68,19 @@ class Objective:
     @property
     def text(self) -> Route:
         """The language of its monolingual text, or the direction of its parallel text."""
-        first, last = self.route[0], self.route[-1]
-        return (first,) if first == last and len(self.route) != 2 else (first, last)
+        first = self.route[0]
+        last = self.route[-1]
+        is_monolingual = first == last and len(self.route) != 2
+        return (first,) if is_monolingual else (first, last)
 
 
 class Objectives:
     """The objectives that a run's settings name or imply, and their text."""
 
     def __init__(self, config: TrainConfig, files: TextFiles) -> None:
-        self._config, self._files, train = config, files, files.train
+        self._config = config
+        self._files = files
+        train = files.train
         self._pairs = train.by_direction()
         named = train.direction() != UNNAMED
         self._lines = by_language(config.mono, files.reading, others_named=named)
@@ -93,6 +98,11 @@ class Objectives:
         for length, (_, setting) in _KINDS.items():
             weight = _weight(config, setting, default=1)
             self.all += [Objective(route, weight) for route in self._routes(length)]
+        self._check_weights()
+
+    def _check_weights(self) -> None:
+        """Refuse a setting that no objective would use, and a run that would learn nothing."""
+        config = self._config
         need_mono = [*_NOISE, "word_swap", "lambda_xe_mono"]
         if not any(each.generated for each in self.all):
             need_mono.append("lambda_xe_otfd")
@@ -203,14 +213,16 @@ class Objectives:
             "lambda_xe_otfd": _BACK_TRANSLATION_WEIGHT,
         }
         for length, (name, _) in _KINDS.items():
-            if names := [each.name for each in self.all if len(each.route) == length]:
+            names = [each.name for each in self.all if len(each.route) == length]
+            if names:
                 found[name] = ",".join(names)
         return {name: value for name, value in found.items() if getattr(config, name) is None}
 
     def _routes(self, length: int) -> list[Route]:
         """Return the routes of one kind of objective, from its setting or else by default."""
         name = _KINDS[length][0]
-        if (given := getattr(self._config, name)) is not None:
+        given = getattr(self._config, name)
+        if given is not None:
             words = (word.strip() for word in given.split(",") if word.strip())
             return list(dict.fromkeys(self._checked(word, length, flag(name)) for word in words))
         if length == 1:
@@ -218,7 +230,9 @@ class Objectives:
         if length == 3:
             return [(a, b, a) for a in self._lines for b in self._languages if a != b]
         # Back-translation needs a model that goes both ways.
-        back = [(b, a) for a, b in self._pairs if self._lines]
+        back = []
+        if self._lines:
+            back = [(b, a) for a, b in self._pairs]
         return list(dict.fromkeys([*self._pairs, *back]))
 
     def _checked(self, word: str, length: int, option: str) -> Route:
@@ -285,7 +299,10 @@ def _readings(word: str, languages: Container[str], most: int = 3) -> Iterator[R
     """Yield each way to split `word` into languages, whose names may have a hyphen (pt-BR)."""
     if word in languages:
         yield (word,)
-    for at in (match.start() for match in re.finditer("-", word[:_LONGEST_NAME]) if most > 1):
+    if most == 1:
+        return
+    for hyphen in re.finditer("-", word[:_LONGEST_NAME]):
+        at = hyphen.start()
         if word[:at] in languages:
             rests = _readings(word[at + 1 :], languages, most - 1)
             yield from ((word[:at], *rest) for rest in rests)

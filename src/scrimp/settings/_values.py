@@ -49,8 +49,10 @@ def check_value(setting: Field[Any], value: object) -> None:
                 f"{flag(name)} must be a weight of 0 or more, or rising updates with their "
                 f"weights, as in 0:1,1000:0.1,3000:0, but got {value!r}."
             ) from None
-    elif expected := _unmet(setting.type, value, *setting.metadata["range"]):
-        raise InputError(f"{flag(name)} must be {expected}, but got {reprlib.repr(value)}.")
+    else:
+        expected = _unmet(setting.type, value, *setting.metadata["range"])
+        if expected:
+            raise InputError(f"{flag(name)} must be {expected}, but got {reprlib.repr(value)}.")
     if name == "memory" and isinstance(value, int | str):
         check_size(value)
     elif name in ("prefix", "add_language") and not _is_short_line(value):
@@ -67,7 +69,7 @@ def check_value(setting: Field[Any], value: object) -> None:
             ) from None
 
 
-def choices_of(hint: Any) -> tuple[str, ...]:
+def _choices_of(hint: Any) -> tuple[str, ...]:
     """Return the values of a `Literal`, which may be optional, or () for any other type."""
     for each in (hint, *get_args(hint)):
         if get_origin(each) is Literal:
@@ -82,7 +84,8 @@ def _is_short_line(value: object) -> bool:
 def _unmet(hint: Any, value: object, low: float, high: float) -> str | None:
     """Describe the expected value, or return None if `value` has type `hint` and is in range."""
     kinds = get_args(hint) or (hint,)
-    if choices := choices_of(hint):
+    choices = _choices_of(hint)
+    if choices:
         return None if value in choices else "one of " + ", ".join(choices)
     if get_origin(hint) is Sequence:
         names = value if isinstance(value, list | tuple) else [value]

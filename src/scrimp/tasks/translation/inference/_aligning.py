@@ -14,6 +14,7 @@ from scrimp.text.documents._patterns import WORDS
 from scrimp.text.documents._placing import Scores, Template
 
 _TOKENS_AT_ONCE = 2**15
+_OVERHEAD_TOKENS = 32  # stand for the Python objects of one pair, however short it is
 _MOST_PARTS = 48  # each costs a pass over the whole sentence
 
 
@@ -26,7 +27,8 @@ def word_losses(
     many parts.
     """
     source_side = backend.tokenizer.side(direction[0], target=False)
-    target_side, limits = backend.tokenizer.side(direction[1], target=True), backend.limits
+    target_side = backend.tokenizer.side(direction[1], target=True)
+    limits = backend.limits
     found: list[Scores | None] = [None] * len(jobs)
     waiting: list[tuple[int, list[Ids], list[int]]] = []
 
@@ -51,16 +53,15 @@ def word_losses(
     for index, (template, translation) in enumerate(jobs):
         if not template.needs_alignment or template.parts > _MOST_PARTS or not translation.strip():
             continue
-        (whole,), (target,) = (
-            source_side.encode_all([template.text], None),
-            target_side.encode_all([translation], None),
-        )
+        (whole,) = source_side.encode_all([template.text], None)
+        (target,) = target_side.encode_all([translation], None)
         if len(whole) >= limits.searched or not 0 < len(target) < limits.generated:
             continue
         shorter = source_side.encode_all(template.hidden(), limits.searched - 1)
         parts = [_blanked(whole, ids, source_side.blank) for ids in shorter]
         waiting.append((index, [sentence(source_side, ids) for ids in (whole, *parts)], target))
-        if (held := held + len(parts) * (len(whole) + len(target) + 32)) > _TOKENS_AT_ONCE:
+        held += len(parts) * (len(whole) + len(target) + _OVERHEAD_TOKENS)
+        if held > _TOKENS_AT_ONCE:
             score_waiting()
             held = 0
     if waiting:

@@ -33,7 +33,10 @@ class Joined(Sequence[Hypothesis]):
     """
 
     def __init__(self) -> None:
-        self._texts, self._scores, self._parts = [bytearray()], [0.0], 0  # by rank
+        self._texts = [bytearray()]  # by rank, as the scores are
+        self._scores = [0.0]
+        self._parts = 0
+        self._ending = ""
         self._file: IO[bytes] | None = None
         self._written: list[list[tuple[int, int]]] = [[]]  # each chunk's offset and size, by rank
 
@@ -45,7 +48,10 @@ class Joined(Sequence[Hypothesis]):
             self._scores.append(self._scores[-1])
         for rank, text in enumerate(self._texts):
             each = found[min(rank, len(found) - 1)]
-            before = " " * bool(each.text and (text or self._written[rank])) if gap is None else gap
+            before = gap
+            if before is None:
+                has_text = bool(text or self._written[rank])
+                before = " " if has_text and each.text else ""
             text += (before + each.text).encode()
             self._scores[rank] += each.score
             if len(self._texts) > 1 and len(text) * len(self._texts) > _HELD_BYTES:
@@ -72,6 +78,7 @@ class Joined(Sequence[Hypothesis]):
         if self._file is None:
             self._file = TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, self._file.close)
-        offset, text = self._file.seek(0, os.SEEK_END), self._texts[rank]
+        offset = self._file.seek(0, os.SEEK_END)
+        text = self._texts[rank]
         self._written[rank].append((offset, self._file.write(text)))
         text.clear()

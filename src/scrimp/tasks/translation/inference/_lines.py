@@ -88,7 +88,8 @@ class LineTranslator(Generic[_Backend]):
         self, lines: list[str], language: str, first: int | None
     ) -> Iterator[tuple[int, Ids]]:
         """Yield (line index, token ids) for each line, or for each part of a long line."""
-        limit, side = self.limits.searched - 1, self.backend.tokenizer.side(language, target=False)
+        limit = self.limits.searched - 1
+        side = self.backend.tokenizer.side(language, target=False)
         for index, line in enumerate(lines):
             for place, part in enumerate(side.encode_parts(clean(line), limit)):
                 if place == 1 and first is not None:

@@ -69,7 +69,8 @@ class Preparer:
         """Yield the jobs of a line that `unmarked` has returned."""
         is_a_format = has_arguments(line)
         for sentence in sentences(line, self._dividing):
-            text, spans = sentence.text, self._with_terms(sentence)
+            text = sentence.text
+            spans = self._with_terms(sentence)
             normal = self._truecased(text, spans)
             shouts = normal is not None and in_capitals("".join(between(text, sentence.spans)))
             text, spans = normal or (text, spans)

@@ -215,11 +215,8 @@ class Translator:
             ScrimpError: The device has less free memory than the search needs.
         """
         search = SearchSettings(beam, length_penalty, n)
-        return list(
-            map(
-                list, self._search(lines, search, (source, target), (split, raw, glossary, protect))
-            )
-        )
+        found = self._search(lines, search, (source, target), (split, raw, glossary, protect))
+        return [list(hypotheses) for hypotheses in found]
 
     def _search(
         self,

@@ -11,11 +11,11 @@ from scrimp.text._holdout import Pair
 from scrimp.text._sources import Direction
 
 _log = logging.getLogger("scrimp")
-_SAMPLE_CHARS, _MOST_JUDGED = 50_000, 1000
+_SAMPLE_CHARS = 50_000
+_MOST_JUDGED = 1000
 _SWAPPED_SHARE = 0.6  # chance gives a quarter if both sides are in one language
-_WORD = re.compile(
-    r"[a-z]+|[^\W\da-z]"
-)  # other letters count singly, as some scripts have no spaces
+# Letters past a to z count singly, as some scripts have no spaces.
+_WORD = re.compile(r"[a-z]+|[^\W\da-z]")
 
 
 def audited(

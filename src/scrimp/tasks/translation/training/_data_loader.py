@@ -39,7 +39,9 @@ class DataLoader:
         ranks: Ranks,
     ) -> None:
         config = run.config
-        self._config, self._tokenizer, self._ranks = config, tokenizer, ranks
+        self._config = config
+        self._tokenizer = tokenizer
+        self._ranks = ranks
         self._objectives = objectives = run.objectives.all
         self._swaps = {tuple(key.split()): self._table(*pair) for key, pair in lexicons.items()}
         self.has_paragraphs = bool(texts and texts.has_paragraphs())
@@ -110,7 +112,8 @@ class DataLoader:
 
     def _direction(self, objective: Objective, step: int) -> Direction:
         """Return the direction to train. Word swapping gives denoising another source language."""
-        language, key = objective.route[0], (self._config.seed, step)
+        language = objective.route[0]
+        key = (self._config.seed, step)
         partners = [b for a, b in self._swaps if a == language and objective.denoises]
         rate = self._config.word_swap or 0
         if partners and keyed_uniform(*key, Stream.WORD_SWAP).item() < rate:
@@ -118,7 +121,8 @@ class DataLoader:
         return objective.trained
 
     def _batch(self, index: int, step: int) -> Batch:
-        objective, batch = self._objectives[index], self._batches[index].for_update(step)
+        objective = self._objectives[index]
+        batch = self._batches[index].for_update(step)
         batch = replace(batch, numbers=batch.numbers + index * _APART)
         if not objective.denoises:
             return batch
@@ -129,7 +133,8 @@ class DataLoader:
 
     def _back_translated(self, batch: Batch, direction: Direction, backend: Backend) -> Batch:
         limits = [longest_back_translation(len(source) - 1) for source in batch.sources]
-        banned, side = self._banned[direction[1]], self._tokenizer.side(direction[1], target=False)
+        banned = self._banned[direction[1]]
+        side = self._tokenizer.side(direction[1], target=False)
         found = backend.search(batch.sources, direction, limits, GREEDY, banned)
         return replace(batch, sources=[sentence(side, ids) for ((_, ids),) in found])
 

@@ -110,10 +110,14 @@ def broadcast_opening(config: TrainConfig, found: Found, ranks: Ranks) -> Openin
     with ranks.together():
         if isinstance(found, ScrimpError):
             raise found
-    vocabulary = ranks.broadcast_bytes((found and found.inputs.vocabulary) or b"")
-    inputs = ranks.broadcast(found and asdict(replace(found.inputs, vocabulary=None)))
-    sent = found and [found.backend, asdict(found.progress), found.decided]
-    backend, progress, decided = ranks.broadcast(sent)
+    vocabulary = b""
+    sent = None
+    if found:
+        vocabulary = found.inputs.vocabulary or b""
+        facts = asdict(replace(found.inputs, vocabulary=None))
+        sent = [found.backend, facts, asdict(found.progress), found.decided]
+    vocabulary = ranks.broadcast_bytes(vocabulary)
+    backend, inputs, progress, decided = ranks.broadcast(sent)
     with ranks.together():
         run = found.run if found else resolve(replace(config, **decided))
     ours = _common_settings(run)

@@ -85,8 +85,10 @@ def plan(config: TrainConfig, *, sizes_given: bool = False) -> dict[str, Any]:
     def opening() -> Opening:
         files = TextFiles(config)
         paths = [file.path for listed in files.by_setting.values() for file in listed]
-        paths += [Path(config.pretrained_emb)] if config.pretrained_emb else []
-        if not sizes_given or not (missing := [path for path in paths if not path.exists()]):
+        if config.pretrained_emb:
+            paths.append(Path(config.pretrained_emb))
+        missing = [path for path in paths if not path.exists()]
+        if not sizes_given or not missing:
             return open_run(config, None)
         _log.warning(f"There is no {missing[0]}, so this plan is made without reading any file.")
         kept = "init", "vocab", "vocab_size", "tokens", "memory"

@@ -1,5 +1,6 @@
 """Validation loss and BLEU by direction, on held-out pairs or else on round trips."""
 
+import math
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from statistics import fmean
@@ -20,7 +21,9 @@ from scrimp.text._tokenizer import Ids, Tokenizer, sentence, sides_of
 
 Scores = dict[str, float]
 
-_SAMPLES, _SAMPLE_CHARS, _SEARCHED_LINES = 6, 400, 200
+_SAMPLES = 6
+_SAMPLE_CHARS = 400
+_SEARCHED_LINES = 200
 
 
 class Validation:
@@ -29,8 +32,11 @@ class Validation:
     def __init__(
         self, objectives: Objectives, texts: Texts | None, translator: LineTranslator[Trainable]
     ) -> None:
-        self._texts, self._translator, self._ranks = texts, translator, translator.backend.ranks
-        self._objectives, self._held_out = objectives, objectives.validation()
+        self._texts = texts
+        self._translator = translator
+        self._ranks = translator.backend.ranks
+        self._objectives = objectives
+        self._held_out = objectives.validation()
         self._round_trips = [] if self._held_out else objectives.round_trips
 
     def __bool__(self) -> bool:
@@ -44,7 +50,8 @@ class Validation:
                 route = [*direction]
                 scores = self._on_pairs(self._held_out[direction], direction, stop)
             else:
-                route, scores = [*direction, direction[0]], self._on_round_trip(direction, stop)
+                route = [*direction, direction[0]]
+                scores = self._on_round_trip(direction, stop)
             if scores is None:
                 return None
             found["-".join(route)] = scores
@@ -56,7 +63,8 @@ class Validation:
 
         Each row of the result is [direction, source, translation, reference].
         """
-        found, directions = [], list(self._held_out or self._objectives.directions)[:_SAMPLES]
+        found = []
+        directions = list(self._held_out or self._objectives.directions)[:_SAMPLES]
         for direction in directions:
             examples = self._first_examples(direction) if self._ranks.is_rank_zero else ()
             pairs = self._ranks.broadcast(list(islice(examples, _SAMPLES // len(directions))))
@@ -78,9 +86,12 @@ class Validation:
         self, text: Iterable[tuple[str, str]], direction: Direction, stop: Stop
     ) -> Scores | None:
         """Return the cross-entropy per token and the greedy BLEU, or None if stopped."""
-        translator, ranks = self._translator, self._ranks
+        translator = self._translator
+        ranks = self._ranks
         metrics = Metrics(direction[1], chrf=False)
-        loss, tokens, sides = 0.0, 0, sides_of(translator.backend.tokenizer, direction)
+        loss = 0.0
+        tokens = 0
+        sides = sides_of(translator.backend.tokenizer, direction)
         source = windows(text if ranks.is_rank_zero else (), lambda pair: max(map(len, pair)))
         while pairs := ranks.broadcast(next(source, None)):
             if ranks.max(stop())[0]:
@@ -98,9 +109,10 @@ class Validation:
 
         Copying the input would score perfectly, so BLEU is scaled down by the amount of copying.
         """
-        lines = self._ranks.broadcast(self._texts and self._texts.round_trip_lines(out[0]))
+        lines = self._ranks.broadcast(self._texts.round_trip_lines(out[0]) if self._texts else None)
         pairs = list(zip(self._translator.greedy(lines, out), lines, strict=True))
-        if (scores := self._on_pairs(pairs, (out[1], out[0]), stop)) is None:
+        scores = self._on_pairs(pairs, (out[1], out[0]), stop)
+        if scores is None:
             return None
         likeness = Metrics(out[0], chrf=False)
         for pair in pairs:
@@ -119,7 +131,7 @@ def _scorable(pairs: list[tuple[str, str]], sides: list[Tokenizer], limit: int) 
 def _parts(pair: tuple[str, str], sides: list[Tokenizer], limit: int) -> Iterator[list[Ids]]:
     """Yield the encoded pair. Above `limit`, split both sides into the same number of parts."""
     encoded = [side.encode_all([line], None)[0] for side, line in zip(sides, pair, strict=True)]
-    count = max(1, -(-max(map(len, encoded)) // limit))
+    count = max(1, math.ceil(max(map(len, encoded)) / limit))
     for index in range(count):
         yield [
             sentence(side, ids[len(ids) * index // count : len(ids) * (index + 1) // count])
