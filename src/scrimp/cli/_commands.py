@@ -14,7 +14,7 @@ from scrimp.backends._registry import open_model
 from scrimp.cli import _demo, _tables
 from scrimp.cli._console import say
 from scrimp.cli._flags import Columns, ConfigFile, FileList, with_training_flags
-from scrimp.cli._progress import TrainingDisplay, validation_name
+from scrimp.cli._progress import TrainingDisplay, show_weights
 from scrimp.distributed._launch import launch
 from scrimp.memory._sizes import format_size
 from scrimp.runs._folder import RunFolder
@@ -94,7 +94,9 @@ def demo(
 ) -> None:
     """Learn English pronunciation in a few minutes and 512 MiB (768 with CUDA's PyTorch)."""
     with ExitStack() as stack:
-        folder = out or Path(stack.enter_context(TemporaryDirectory(prefix="scrimp-demo-")))
+        folder = out
+        if folder is None:
+            folder = Path(stack.enter_context(TemporaryDirectory(prefix="scrimp-demo-")))
         say("Learning to pronounce English words from the CMU dictionary.")
         result = _train_showing_progress(_demo.prepare(folder, steps))
         _tables.show_demo(_demo.examine_held_out(folder), result.budget_bytes)
@@ -107,16 +109,7 @@ def train(*, config: ConfigFile = None, **flags: Any) -> None:
     if not launch().is_rank_zero:
         _train.train(config_from(config, flags))
         return
-    result = _train_showing_progress(config_from(config, flags))
-    which = f"the best, from update {result.best['step']}" if result.best else "the latest"
-    if result.best and result.start:
-        before, after = (
-            f"BLEU {s['bleu']:.2f}, loss {s['loss']:.3f}" for s in (result.start, result.best)
-        )
-        say(f"{validation_name(result.best)} before training: {before}. After: {after}.")
-        if not result.best["step"]:
-            which = "the starting ones, as no update validated better. Try another --lr"
-    say(f"The weights in {result.folder} are {which}.")
+    show_weights(_train_showing_progress(config_from(config, flags)))
 
 
 @app.command(sort_key=2)
@@ -178,6 +171,7 @@ def translate(
     if n_best:
         files.require_lines("--n-best")
     held = files.held_bytes() + glossary_bytes(glossary)
+    # These import torch, which takes seconds, so a wrong file is refused first.
     from scrimp.cli._translating import Translating
     from scrimp.tasks.translation.inference._translator import direction_of, options_of
 
@@ -228,8 +222,10 @@ def score(
     )
     scores = text.score(translator, search, options, reviews.add)
     reviews.show()
-    plain = "BLEU {bleu:.2f}  chrF {chrf:.2f}  {signature}"
-    print(json_format.dumps(scores) if json else plain.format_map(scores))
+    if json:
+        print(json_format.dumps(scores))
+    else:
+        print("BLEU {bleu:.2f}  chrF {chrf:.2f}  {signature}".format_map(scores))
 
 
 @app.command(sort_key=5)

@@ -5,12 +5,14 @@ import logging
 from rich.console import Console
 from rich.text import Text
 
+from scrimp.text._reading import printable
+
 console = Console(stderr=True)
 
 
 def say(message: str, style: str = "") -> None:
     """Print `message` as plain text: neither markup nor escape codes in it have any effect."""
-    shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
+    shown = "\n".join(map(printable, message.split("\n")))
     console.print(Text(shown, style), soft_wrap=True)
 
 

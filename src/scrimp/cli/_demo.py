@@ -13,10 +13,11 @@ from scrimp.settings._config import TrainConfig
 from scrimp.text._reading import read_lines
 from scrimp.utils._files import replacing, writing_to
 
-MEMORY = "768MiB" if is_cuda_build() else "512MiB"
+MEMORY = "768MiB" if is_cuda_build() else "512MiB"  # CUDA's libraries take memory even on a CPU
 STEPS = 1500
 _SIDES = ("letters", "sounds")
 _SPLITS = ("train", "valid", "test")
+_BUCKETS = 128  # by a word's hash: one is for the test, one for validation, the rest for training
 
 
 class Guess(NamedTuple):
@@ -37,9 +38,9 @@ def prepare(out: Path, steps: int) -> TrainConfig:
             for split in _SPLITS
         }
         for word, sounds in entries:
-            split = {0: "test", 1: "valid"}.get(zlib.crc32(word.encode()) % 128, "train")
-            for file, line in zip(files[split], (" ".join(word), sounds), strict=True):
-                file.write(f"{line}\n".encode())
+            letters_file, sounds_file = files[_split_of(word)]
+            letters_file.write(f"{' '.join(word)}\n".encode())
+            sounds_file.write(f"{sounds}\n".encode())
     return TrainConfig(
         train=[data / f"train.{side}" for side in _SIDES],
         valid=[data / f"valid.{side}" for side in _SIDES],
@@ -66,7 +67,8 @@ def examine_held_out(out: Path) -> list[Guess]:
     """Predict the pronunciation of each test word with the run in `out`."""
     from scrimp.tasks.translation.inference._translator import Translator
 
-    letters, sounds = (list(read_lines(out / "cmudict" / f"test.{s}", "utf-8")) for s in _SIDES)
+    letters = list(read_lines(out / "cmudict" / "test.letters", "utf-8"))
+    sounds = list(read_lines(out / "cmudict" / "test.sounds", "utf-8"))
     predicted = Translator.load(out, MEMORY, device="cpu").translate(letters, raw=True)
     rows = zip(letters, predicted, sounds, strict=True)
     return [Guess(word.replace(" ", ""), guess, answer) for word, guess, answer in rows]
@@ -76,7 +78,13 @@ def error_rates(guesses: Sequence[Guess]) -> tuple[float, float]:
     """Return the word error rate and the phoneme error rate."""
     edits = [_edit_distance(guess.predicted.split(), guess.expected.split()) for guess in guesses]
     phonemes = sum(len(guess.expected.split()) for guess in guesses)
-    return sum(map(bool, edits)) / len(guesses), sum(edits) / phonemes
+    wrong_words = sum(count > 0 for count in edits)
+    return wrong_words / len(guesses), sum(edits) / phonemes
+
+
+def _split_of(word: str) -> str:
+    bucket = zlib.crc32(word.encode()) % _BUCKETS
+    return {0: "test", 1: "valid"}.get(bucket, "train")
 
 
 def _dictionary() -> Iterator[tuple[str, str]]:
@@ -95,7 +103,9 @@ def _dictionary() -> Iterator[tuple[str, str]]:
 def _edit_distance(first: Sequence[str], second: Sequence[str]) -> int:
     row = list(range(len(second) + 1))
     for i, a in enumerate(first, start=1):
-        above, row = row, [i]
+        above = row
+        row = [i]
         for j, b in enumerate(second, start=1):
-            row.append(min(above[j] + 1, row[-1] + 1, above[j - 1] + (a != b)))
+            substitution = 0 if a == b else 1
+            row.append(min(above[j] + 1, row[-1] + 1, above[j - 1] + substitution))
     return row[-1]

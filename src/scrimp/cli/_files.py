@@ -35,12 +35,15 @@ class Files:
         if self._is_plain and (reading.columns or reading.header):
             flag = "--columns" if reading.columns else "--header"
             raise InputError(f"{flag} is for a tabular file, so it needs --input FILE.")
-        sources = [self._input, *filter(None, [glossary])]
+        sources = [self._input]
+        if glossary:
+            sources.append(glossary)
         self.output = Output(output, sources, model)
         self.document = None
         if input and not self._is_plain:
             self.document = chosen(input, self.output.file, reading)
-        self.output.keeps_old = bool(self.document or (output and is_structured(output)))
+        has_structured_name = output is not None and is_structured(output)
+        self.output.keeps_old = self.document is not None or has_structured_name
         self.review = self._review(review, sources, model) if review else None
 
     def require_lines(self, flag: str) -> None:

@@ -28,10 +28,10 @@ Columns = Annotated[list[str] | None, Parameter(consume_multiple=1, negative=(),
 def with_training_flags(command: _Command) -> _Command:
     """Give `command` one flag for each setting. Its `**flags` receives the flags that are given."""
     signature = inspect.signature(command)
-    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
     parameters = [*map(_parameter, fields(TrainConfig)), *own]
     command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {p.name: p.annotation for p in parameters}
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
     return command
 
 
@@ -54,14 +54,15 @@ def _parameter(setting: Field[Any]) -> inspect.Parameter:
 
 def normalised(words: Sequence[str]) -> list[str]:
     """Accept underscores in flags, and let a later list of files replace an earlier one."""
-    groups: list[tuple[str, list[str]]] = [("", [])]
+    groups: list[tuple[str, list[str]]] = [("", [])]  # each flag's name, with all of its words
     for word in words:
         if word.startswith("--"):
             name, equals, value = word.partition("=")
             name = name.replace("_", "-")
             if name in _FILE_LISTS:
-                groups = [group for group in groups if group[0] != name]
+                groups = [(earlier, own) for earlier, own in groups if earlier != name]
             groups.append((name, [name + equals + value]))
         else:
-            groups[-1][1].append(word)
-    return [word for _, group in groups for word in group]
+            _, latest = groups[-1]
+            latest.append(word)
+    return [word for _, own in groups for word in own]

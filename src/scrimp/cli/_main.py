@@ -16,7 +16,10 @@ from scrimp.errors import BudgetTooSmall, InputError, ScrimpError
 from scrimp.memory._torch_build import skip_unloading
 from scrimp.utils._threads import spin_briefly
 
-_FAILED, _BAD_INPUT, _TOO_SMALL, _INTERRUPTED = 1, 2, 3, 130
+_FAILED = 1
+_BAD_INPUT = 2
+_TOO_SMALL = 3
+_INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
 def run() -> None:

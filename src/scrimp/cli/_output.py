@@ -9,7 +9,7 @@ import shutil
 import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -23,6 +23,9 @@ from scrimp.utils._files import being_written, replacing, writing_to
 from scrimp.utils._locking import lock_file
 
 _MOST_LINKS = 40  # as in Linux
+_STDIN = 0
+_STDOUT = 1
+# The lowest levels of bz2 and xz need a few MiB. Their defaults would strain a small budget.
 _COMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
     ".gz": lambda file: gzip.GzipFile("", "wb", fileobj=file, mtime=0),
     ".bz2": lambda file: bz2.BZ2File(file, "wb", compresslevel=1),
@@ -48,20 +51,14 @@ class Output:
     ) -> None:
         self.keeps_old = False
         self._path = path
-        self._descriptor = _descriptor_named(path, flag) if path else 1
-        own = _identity(self._descriptor if self._descriptor is not None else path)
-        self._is_read = own is not None and own in (_identity(each or 0) for each in sources)
-        if self._descriptor is not None and self._is_read:
+        self._descriptor = _descriptor_named(path, flag) if path else _STDOUT
+        own = _identity(self.file or self._descriptor)
+        read = (_identity(source or _STDIN) for source in sources)
+        self._is_read = own is not None and own in read
+        if self.file:
+            _require_writable(self.file, model, flag)
+        elif self._is_read:
             raise InputError(f"The output is redirected into an input file. Name it with {flag}.")
-        if path is None or self._descriptor is not None:
-            return
-        if path.is_dir() or not path.resolve().parent.is_dir():
-            raise InputError(f"Cannot write {path}. Give {flag} a file in a folder that exists.")
-        if is_a_models_file(path, model):
-            raise InputError(f"{path} is one of a model's own files. Give another {flag}.")
-        # The mode is checked too, as root may write anything.
-        if path.is_file() and not (path.stat().st_mode & stat.S_IWUSR and os.access(path, os.W_OK)):
-            raise InputError(f"{path} is read-only. Give another {flag}, or make it writable.")
 
     @property
     def file(self) -> Path | None:
@@ -87,29 +84,54 @@ class Output:
             with path.open("wb") as file:
                 yield file
         else:
-            # A second command is refused, as waiting would only let it replace the first's work.
-            has_links = path.exists() and path.stat().st_nlink > 1
-            target = path.resolve()
-            with _overwriting(target) if has_links else replacing(target, wait=False) as file:
+            with _written_at_the_end(path) as file:
                 before = _version(path)
                 yield file
-                if self._is_read:
-                    say(f"{path} is also an input, so the original is kept as {_kept(path)}.")
-                elif _version(path) not in (before, None):
-                    say(f"{path} was changed meanwhile, so that version is kept as {_kept(path)}.")
-                elif self.keeps_old and _would_be_lost(path, file):
-                    say(f"{path} had other contents, which are kept as {_kept(path)}.")
+                self._keep_what_is_replaced(path, before, file)
+
+    def _keep_what_is_replaced(
+        self, path: Path, before: tuple[int, int] | None, new: BinaryIO
+    ) -> None:
+        if self._is_read:
+            say(f"{path} is also an input, so the original is kept as {_kept(path)}.")
+        elif _version(path) not in (before, None):
+            say(f"{path} was changed meanwhile, so that version is kept as {_kept(path)}.")
+        elif self.keeps_old and _would_be_lost(path, new):
+            say(f"{path} had other contents, which are kept as {_kept(path)}.")
 
 
 @contextmanager
 def compressing(file: BinaryIO, path: Path | None) -> Iterator[BinaryIO]:
     """Compress what is written to `file` if the suffix of `path` says so, in a few MiB."""
-    compressor = _COMPRESSORS.get(path.suffix.lower() if path else "")
+    suffix = path.suffix.lower() if path else ""
+    compressor = _COMPRESSORS.get(suffix)
     if compressor is None:
         yield file
         return
     with compressor(file) as stream:
         yield stream
+
+
+def _require_writable(path: Path, model: Path, flag: str) -> None:
+    if path.is_dir() or not path.resolve().parent.is_dir():
+        raise InputError(f"Cannot write {path}. Give {flag} a file in a folder that exists.")
+    if is_a_models_file(path, model):
+        raise InputError(f"{path} is one of a model's own files. Give another {flag}.")
+    if path.is_file() and _is_read_only(path):
+        raise InputError(f"{path} is read-only. Give another {flag}, or make it writable.")
+
+
+def _is_read_only(path: Path) -> bool:
+    """The mode is checked too, as root may write anything."""
+    return not path.stat().st_mode & stat.S_IWUSR or not os.access(path, os.W_OK)
+
+
+def _written_at_the_end(path: Path) -> AbstractContextManager[BinaryIO]:
+    """A second command is refused, as waiting would only let it replace the first's work."""
+    has_other_names = path.exists() and path.stat().st_nlink > 1
+    if has_other_names:
+        return _overwriting(path.resolve())
+    return replacing(path.resolve(), wait=False)
 
 
 @contextmanager
@@ -145,7 +167,10 @@ def _would_be_lost(path: Path, new: BinaryIO) -> bool:
         return not filecmp.cmp(path, new.name, shallow=False)
     new.seek(0)  # it has no name
     with path.open("rb") as old:
-        while (block := old.read(BLOCK)) == new.read(BLOCK):
+        while True:
+            block = old.read(BLOCK)
+            if block != new.read(BLOCK):
+                break
             if not block:
                 return False
     new.seek(0, os.SEEK_END)
@@ -176,7 +201,12 @@ def _descriptor_named(path: Path, flag: str) -> int | None:
 
 def _identity(file: Path | int | None) -> tuple[int, int] | None:
     """Return what tells a regular file from all others, whatever its name."""
-    with suppress(OSError):
-        if file is not None and stat.S_ISREG((status := os.stat(file)).st_mode):  # noqa: PTH116
-            return status.st_dev, status.st_ino
-    return None
+    if file is None:
+        return None
+    try:
+        status = os.stat(file)  # noqa: PTH116
+    except OSError:
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        return None
+    return status.st_dev, status.st_ino

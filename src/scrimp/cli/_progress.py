@@ -15,8 +15,10 @@ from scrimp.settings._config import TrainConfig
 from scrimp.tasks.translation.training._result import TrainResult
 
 _Line = TypeVar("_Line")
+# The least time between two reports. A bar is drawn in place, while plain lines fill a log.
 _BAR_SECONDS = 0.2
 _LINE_SECONDS = 15
+_RECENT_UPDATES = 30  # the loss and the speed are averaged over these, as one batch is noisy
 
 
 class TrainingDisplay:
@@ -24,7 +26,7 @@ class TrainingDisplay:
 
     def __init__(self, config: TrainConfig) -> None:
         self._config = config
-        self._recent: deque[dict[str, Any]] = deque(maxlen=30)
+        self._recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_UPDATES)
         self._start: dict[str, Any] = {}
         self._began = time.monotonic()
         self._shown = -math.inf
@@ -52,11 +54,7 @@ class TrainingDisplay:
         elif event["event"] == "update":
             self._show_update(event)
         elif event["event"] == "validation":
-            mark = "  best so far" if event["best"] else ""
-            each = [f"{name} {scores['bleu']:.2f}" for name, scores in event["directions"].items()]
-            detail = f" ({', '.join(each)})" if len(each) > 1 else ""
-            scores = f"loss {event['loss']:.3f}  BLEU {event['bleu']:.2f}"
-            say(f"{validation_name(event)} at update {event['step']}: {scores}{detail}{mark}")
+            _show_validation(event)
 
     def finish(self, result: TrainResult) -> None:
         elapsed = timedelta(seconds=round(time.monotonic() - self._began))
@@ -67,24 +65,12 @@ class TrainingDisplay:
 
     def _show_start(self, event: dict[str, Any]) -> None:
         self._start = event | {"at": time.monotonic()}
-        several = f", in {event['ranks']} ranks with a budget each" if event["ranks"] > 1 else ""
-        for name, text in event["texts"].items():
-            unit = "pairs" if text["source_tokens"] else "lines"
-            blank = "with a blank side" if text["source_tokens"] else "blank"
-            held_out = f", {text['held_out']:,} for validation" if text["held_out"] else ""
-            say(
-                f"{name}: {text['pairs']:,} {unit}. Left out: {text['blank']:,} {blank}, "
-                f"{text['too_long']:,} longer than --max-len {event['max_len']}{held_out}."
-            )
-        for path, line, sides in event["examples"]:
-            say(f"  {path}, line {line}: " + "\n    → ".join(sides), style="dim")
-        say(
-            f"{event['parameters']:,} parameters and {event['vocab_size']:,} subwords, "
-            f"in {event['precision']} on {event['device']}{several}."
-        )
-        origin = " (80% of what is available)" if self._config.memory is None else ""
-        budget, peak = map(format_size, (event["budget_bytes"], event["predicted_peak_bytes"]))
-        say(f"Budget {budget}{origin}; planned peak {peak}.")
+        _show_texts(event)
+        _show_model(event)
+        budget = format_size(event["budget_bytes"])
+        if self._config.memory is None:
+            budget += " (80% of what is available)"
+        say(f"Budget {budget}; planned peak {format_size(event['predicted_peak_bytes'])}.")
         if event["streams"]:
             say("What does not fit is offloaded. The update is the same.")
         if event["step"]:
@@ -96,28 +82,40 @@ class TrainingDisplay:
 
     def _show_update(self, event: dict[str, Any]) -> None:
         self._recent.append(event)
-        now, live = time.monotonic(), self._bar.live.is_started
-        if now - self._shown < (_BAR_SECONDS if live else _LINE_SECONDS):
+        now = time.monotonic()
+        has_bar = self._bar.live.is_started
+        interval = _BAR_SECONDS if has_bar else _LINE_SECONDS
+        if now - self._shown < interval:
             return
         self._shown = now
-        step, total = event["step"], self._start["total_steps"]
-        tokens = sum(update["target_tokens"] for update in self._recent) or 1
-        loss = sum(update["loss"] * update["target_tokens"] for update in self._recent) / tokens
-        rate = tokens / sum(update["seconds"] for update in self._recent)
-        peak, budget = format_size(event["peak_bytes"]), format_size(self._start["budget_bytes"])
-        status = f"{step}/{total}" if total else f"{step}"
-        status += f"  loss {loss:.3f}  {rate:,.0f} tokens/s  {peak} of {budget}"
-        if (left := self._seconds_left(step, now)) < math.inf:
-            status += f"  {timedelta(seconds=round(left))} left"
-        if live:
-            self._bar.update(self._task, description=status, completed=step, total=total)
+        status = self._status(event, now)
+        if has_bar:
+            total = self._start["total_steps"]
+            self._bar.update(self._task, description=status, completed=event["step"], total=total)
             self._bar.refresh()
         else:
             say(f"Update {status}")
 
+    def _status(self, event: dict[str, Any], now: float) -> str:
+        tokens = sum(update["target_tokens"] for update in self._recent) or 1
+        loss = sum(update["loss"] * update["target_tokens"] for update in self._recent) / tokens
+        rate = tokens / sum(update["seconds"] for update in self._recent)
+        peak = format_size(event["peak_bytes"])
+        budget = format_size(self._start["budget_bytes"])
+        seconds_left = self._seconds_left(event["step"], now)
+
+        status = str(event["step"])
+        if self._start["total_steps"]:
+            status += f"/{self._start['total_steps']}"
+        status += f"  loss {loss:.3f}  {rate:,.0f} tokens/s  {peak} of {budget}"
+        if seconds_left < math.inf:
+            status += f"  {timedelta(seconds=round(seconds_left))} left"
+        return status
+
     def _seconds_left(self, step: int, now: float) -> float:
-        start, left = self._start, math.inf
+        start = self._start
         elapsed = now - start["at"]
+        left = math.inf
         if start["total_steps"]:
             left = (start["total_steps"] - step) * elapsed / (step - start["step"])
         if self._config.minutes is not None:
@@ -125,17 +123,71 @@ class TrainingDisplay:
         return max(0, left)
 
 
-def validation_name(scores: dict[str, Any]) -> str:
+def show_weights(result: TrainResult) -> None:
+    """Say which weights a finished run has kept, and how they compare with the starting ones."""
+    which = "the latest"
+    if result.best:
+        which = f"the best, from update {result.best['step']}"
+    if result.best and result.start:
+        before = _bleu_and_loss(result.start)
+        after = _bleu_and_loss(result.best)
+        say(f"{_validation_name(result.best)} before training: {before}. After: {after}.")
+        if not result.best["step"]:
+            which = "the starting ones, as no update validated better. Try another --lr"
+    say(f"The weights in {result.folder} are {which}.")
+
+
+def _show_texts(start: dict[str, Any]) -> None:
+    for name, text in start["texts"].items():
+        is_parallel = text["source_tokens"] > 0
+        unit = "pairs" if is_parallel else "lines"
+        blank = "with a blank side" if is_parallel else "blank"
+        left_out = [
+            f"{text['blank']:,} {blank}",
+            f"{text['too_long']:,} longer than --max-len {start['max_len']}",
+        ]
+        if text["held_out"]:
+            left_out.append(f"{text['held_out']:,} for validation")
+        say(f"{name}: {text['pairs']:,} {unit}. Left out: {', '.join(left_out)}.")
+    for path, line, sides in start["examples"]:
+        say(f"  {path}, line {line}: " + "\n    → ".join(sides), style="dim")
+
+
+def _show_model(start: dict[str, Any]) -> None:
+    where = f"in {start['precision']} on {start['device']}"
+    if start["ranks"] > 1:
+        where += f", in {start['ranks']} ranks with a budget each"
+    say(f"{start['parameters']:,} parameters and {start['vocab_size']:,} subwords, {where}.")
+
+
+def _show_validation(event: dict[str, Any]) -> None:
+    figures = f"loss {event['loss']:.3f}  BLEU {event['bleu']:.2f}"
+    if len(event["directions"]) > 1:
+        each = [f"{name} {scores['bleu']:.2f}" for name, scores in event["directions"].items()]
+        figures += f" ({', '.join(each)})"
+    if event["best"]:
+        figures += "  best so far"
+    say(f"{_validation_name(event)} at update {event['step']}: {figures}")
+
+
+def _bleu_and_loss(scores: dict[str, Any]) -> str:
+    return f"BLEU {scores['bleu']:.2f}, loss {scores['loss']:.3f}"
+
+
+def _validation_name(scores: dict[str, Any]) -> str:
     return "Validation on seen text" if scores.get("on_seen_text") else "Validation"
 
 
 def counting_lines(blocks: Iterable[list[_Line]]) -> Iterator[list[_Line]]:
     """Yield the translated blocks unchanged, and periodically report how many lines are done."""
-    began = shown = time.monotonic()
+    began = time.monotonic()
+    shown = began
     count = 0
     for block in blocks:
         yield block
-        count, now = count + len(block), time.monotonic()
-        if now - shown >= _LINE_SECONDS and len(block) > 1:  # single lines are someone typing
+        count += len(block)
+        now = time.monotonic()
+        is_typed = len(block) <= 1  # only someone who types gives one line at a time
+        if now - shown >= _LINE_SECONDS and not is_typed:
             say(f"Translated {count:,} lines, {count / (now - began):,.0f} a second.")
             shown = now

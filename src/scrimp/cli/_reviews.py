@@ -17,8 +17,9 @@ from scrimp.text._reading import shortened
 from scrimp.text.documents.formats._catalogue import Finding
 from scrimp.utils._files import writing_to
 
-_MOST_LISTED = 10_000  # lines for each reason
-_MOST_IDS = 1000  # for each reason
+# The lines and ids that are held for each reason, so that memory does not grow with the input.
+_MOST_LISTED = 10_000
+_MOST_IDS = 1000
 _REVIEW_FILE = re.compile(rb'\[\n(?:\]|\{"line": \d+, "reason": )')
 
 
@@ -29,13 +30,16 @@ class _Listed:
     unlisted: int = 0
 
     def shown(self) -> str:
-        places = (
-            f"{line} ({self.ids[index]})" if index in self.ids else str(line)
-            for index, line in enumerate(self.lines)
-        )
         noun = "lines" if len(self.lines) > 1 else "line"
-        more = f" and {self.unlisted:,} more" if self.unlisted else ""
-        return f"{noun} {', '.join(places)}{more}"
+        text = f"{noun} {', '.join(map(self._place, range(len(self.lines))))}"
+        if self.unlisted:
+            text += f" and {self.unlisted:,} more"
+        return text
+
+    def _place(self, index: int) -> str:
+        if index in self.ids:
+            return f"{self.lines[index]} ({self.ids[index]})"
+        return str(self.lines[index])
 
 
 class Reviews:

@@ -31,11 +31,13 @@ def show_plan(summary: dict[str, Any]) -> None:
     console = Console(highlight=False)
     table = Table("Part", Column("Size", justify="right"), "What it is", box=box.SIMPLE_HEAD)
     for name, meaning in _PARTS.items():
-        if size := summary["parts"].get(name):
+        size = summary["parts"].get(name)
+        if size:
             table.add_row(name, format_size(size), meaning)
     table.add_row("peak", format_size(summary["predicted_peak_bytes"]), "at most", style="bold")
     console.print(f"{summary['parameters']:,} parameters, in {summary['precision']}.", table)
-    budget, minimum = (format_size(summary[key]) for key in ("budget_bytes", "minimum_bytes"))
+    budget = format_size(summary["budget_bytes"])
+    minimum = format_size(summary["minimum_bytes"])
     verdict = "fits" if summary["fits"] else "does not fit"
     console.print(f"It {verdict} in {budget}. The minimum is {minimum}.")
     if summary["streams"]:
@@ -47,12 +49,13 @@ def show_plan(summary: dict[str, Any]) -> None:
 def show_demo(guesses: list[Guess], budget_bytes: int) -> None:
     console = Console(highlight=False)
     table = Table("Held-out word", "The model says", "The dictionary says", box=box.SIMPLE_HEAD)
-    for guess in guesses[:: len(guesses) // _DEMO_WORDS][:_DEMO_WORDS]:
+    evenly_spaced = guesses[:: len(guesses) // _DEMO_WORDS]
+    for guess in evenly_spaced[:_DEMO_WORDS]:
         expected = "the same" if guess.predicted == guess.expected else guess.expected
         table.add_row(Text(guess.word), Text(guess.predicted), Text(expected))
     words, phonemes = error_rates(guesses)
     console.print(table)
     rates = f"word error rate {words:.1%}, phoneme error rate {phonemes:.1%}"
     console.print(f"On {len(guesses):,} held-out words: {rates}.")
-    peak, budget = format_size(peak_resident_bytes()), format_size(budget_bytes)
-    console.print(f"Peak memory {peak}, against a budget of {budget}.")
+    peak = format_size(peak_resident_bytes())
+    console.print(f"Peak memory {peak}, against a budget of {format_size(budget_bytes)}.")

@@ -51,8 +51,11 @@ class Translating:
     def _lines(self, files: Files, file: BinaryIO, reviews: Reviews, *, as_json: bool) -> None:
         for block in self._searched(files.blocks(self.direction[0]), reviews.add):
             for found in block:
-                texts = _as_json(found) if as_json else [found[0].text.replace("\n", " ")]
-                file.writelines(text.encode() for text in chain(texts, "\n"))
+                if as_json:
+                    file.writelines(part.encode() for part in _as_json(found))
+                else:
+                    file.write(found[0].text.replace("\n", " ").encode())
+                file.write(b"\n")
             file.flush()
 
     def _catalogue(
@@ -104,8 +107,10 @@ class Translating:
     def _searched(
         self, blocks: Iterable[Iterable[str]], on_reviews: OnReviews
     ) -> Iterator[list[Sequence[Hypothesis]]]:
-        settings = self.direction, self.search, self.options
-        return counting_lines(translate_blocks(self.translator, blocks, *settings, on_reviews))
+        translated = translate_blocks(
+            self.translator, blocks, self.direction, self.search, self.options, on_reviews
+        )
+        return counting_lines(translated)
 
 
 def _prefix_of(translator: Translator) -> str:

@@ -39,6 +39,11 @@ def shortened(text: str, chars: int = 60) -> str:
     return clean(text) if len(text) <= chars else clean(text[: chars - 1]) + "…"
 
 
+def printable(text: str) -> str:
+    """Spell each character that a file or a terminal would act on as Python escapes it."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def fault(file: Path | str, line: int, message: str) -> InputError:
     """Return an `InputError` that names the file and the line."""
     return InputError(f"{file}, line {line}: {message}")

@@ -57,8 +57,3 @@ def read_earlier(path: Path | None, read: Callable[[Path], _Parsed]) -> _Parsed 
     except InputError as error:
         _log.warning(f"{error} As it cannot be updated, a new file is made.")
         return None
-
-
-def as_note(reason: str) -> str:
-    """Return a reason as one line of text, with no character that a file or terminal acts on."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in reason)

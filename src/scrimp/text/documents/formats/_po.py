@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from scrimp.text._po_file import Entry, PoFile, quoted
+from scrimp.text._reading import printable
 from scrimp.text._sources import Direction, Reading
 from scrimp.text.documents.formats._catalogue import (
     Catalogue,
     Finding,
     Translation,
-    as_note,
     read_earlier,
 )
 from scrimp.text.documents.formats._document import (
@@ -107,7 +107,7 @@ class Po(Catalogue):
             at = entry.flags_at
             flag = "" if "fuzzy" in entry.flags else " fuzzy,"
         comments = _OLD_NOTE.sub("", text[entry.start : at] + flag + text[at : entry.source.start])
-        notes = "".join(f"{_NOTE}{as_note(reason)}{ending}" for reason in reasons)
+        notes = "".join(f"{_NOTE}{printable(reason)}{ending}" for reason in reasons)
         return entry.start, entry.source.start, notes + comments
 
     def _written_forms(self, entry: Entry, new: dict[int, str]) -> Change:

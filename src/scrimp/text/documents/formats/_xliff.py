@@ -7,13 +7,13 @@ from typing import Any
 from xml.parsers import expat
 
 from scrimp.errors import InputError
+from scrimp.text._reading import printable
 from scrimp.text._sources import Direction, Reading
 from scrimp.text._whole_files import parsed_xliff, whole_bytes
 from scrimp.text.documents.formats._catalogue import (
     Catalogue,
     Finding,
     Translation,
-    as_note,
     read_earlier,
 )
 from scrimp.text.documents.formats._document import Message
@@ -163,7 +163,7 @@ def _target_for(source: Any) -> Any:
 def _note(near: Any, attribute: str, reason: str) -> Any:
     note = _element_like(near, "note")
     note.set(attribute, _AUTHOR)
-    note.text = as_note(reason)
+    note.text = printable(reason)
     return note
 
 
