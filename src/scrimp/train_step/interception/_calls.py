@@ -42,6 +42,15 @@ class Traits:
     depends_on_values: bool = False
     has_half_precision: bool = False
 
+    def forget_precision(self) -> None:
+        """Let `has_half_precision` describe only the passes that follow."""
+        self.has_half_precision = False
+
+    def adopt_dropout_layouts(self, layouts: Layouts) -> None:
+        """The first are final. Later traces depend on the budget, and the masks must not."""
+        if self.dropout_layouts is None:
+            self.dropout_layouts = layouts
+
 
 class Calls(TorchFunctionMode):
     """A torch function mode that substitutes operations and triggers memory checks.

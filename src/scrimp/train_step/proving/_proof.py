@@ -1,12 +1,11 @@
 """Comparing the loss and the gradient of a few rows together with those of their parts."""
 
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from scrimp.memory._devices import is_out_of_memory
 from scrimp.memory._foreach import foreach_
@@ -17,12 +16,13 @@ from scrimp.train_step._rows import RowBatch
 from scrimp.train_step.interception._calls import CannotSplit, Unproven
 from scrimp.train_step.probing._probe import OutOfRoom
 from scrimp.train_step.proving._contrasts import Contrasts
+from scrimp.train_step.proving._tolerance import Comparison, Errors, Sum, errors_of, slack_of
 from scrimp.train_step.restoring._generators import same_state
 
-# The relative errors that rounding explains in fp32. Coarser arithmetic multiplies them.
-_LOSS_ERROR, _GRADIENT_ERROR, _ONE_WEIGHTS_ERROR = 2e-5, 1e-4, 3e-3
-_EXACT_LOSS = 1e-6
-_TF32, _HALF_PRECISION = 30, 500
+# The lengths to which rows are shortened when whole ones do not fit, the most telling first.
+_SHORT = 64
+_SHORTER = 16
+_SHORTEST = 4
 _MOST_ROUNDS = 3  # for one batch; differences that are left wait for the next
 _REPEAT_EVERY = 200  # batches, as a loss may change its form while it trains
 _OVERRIDE = 'pass split="always" to split it all the same'
@@ -47,7 +47,9 @@ class SplitProof:
     """
 
     def __init__(self, passes: Passes, *, of_chunks: bool = False) -> None:
-        self._passes, self._contrasts, self._of_chunks = passes, Contrasts(), of_chunks
+        self._passes = passes
+        self._of_chunks = of_chunks
+        self._contrasts = Contrasts()
         self._batches_since: int | None = None  # the last check that passed
 
     def check(self, batch: RowBatch, choice: Choice) -> bool:
@@ -71,11 +73,21 @@ class SplitProof:
             self._batches_since = 0
         return was_due
 
+    def check_loss_only(self, batch: RowBatch) -> None:
+        """Check without gradients, for which a budget that is about to be refused has no room."""
+        if self._batches_since is not None:
+            return
+        self._contrasts.examine(batch)
+        choice = Choice(1, 0, 0, chunks=int(self._passes.must_stream()))
+        with suppress(_NoRoom):
+            self._first_that_runs(batch, choice, gradients=False)
+
     def _checked_rows(self, batch: RowBatch, choice: Choice) -> list[int] | None:
-        """A budget that holds one row's gradient, and not two's, still holds the loss of two."""
+        """Make the most telling check that fits. Return its rows, or None if they have no loss."""
         if self._passes.trains:
             with suppress(_NoRoom):
                 return self._first_that_runs(batch, choice, gradients=True)
+        # A budget that holds one row's gradient, and not two's, still holds the loss of two.
         with suppress(_NoRoom):
             return self._first_that_runs(batch, choice, gradients=False)
         # Rows may differ in cost. Two copies of a cheap one still show a sum that does not add up.
@@ -87,67 +99,82 @@ class SplitProof:
         raise _NoRoom
 
     def _is_due(self) -> bool:
-        since = self._batches_since
-        return since is None or bool(self._contrasts) or since >= _REPEAT_EVERY
-
-    def check_loss_only(self, batch: RowBatch) -> None:
-        """Check without gradients, for which a budget that is about to be refused has no room."""
         if self._batches_since is None:
-            self._contrasts.examine(batch)
-            with suppress(_NoRoom):
-                choice = Choice(1, 0, 0, chunks=self._passes.must_stream())
-                self._first_that_runs(batch, choice, gradients=False)
+            return True
+        has_new_differences = bool(self._contrasts)
+        return has_new_differences or self._batches_since >= _REPEAT_EVERY
 
     def _first_that_runs(
         self, batch: RowBatch, choice: Choice, *, gradients: bool
     ) -> list[int] | None:
         """Check on as many and as long rows as fit. Return them, or None if they have no loss."""
-        passes, failure = self._passes, None
+        failure = None
         for attempt in self._attempts(choice, gradients):
             rows = self._contrasts.pick(attempt.rows)
-            sample: RowBatch | None = RowBatch(batch.rows(rows))
-            if sample and attempt.length:
-                sample = _shortened(sample, attempt.length, is_host=passes.device.is_host)
+            sample = self._sample(batch, rows, attempt.length)
             if sample is None:
                 continue
+            is_shortened = attempt.length is not None
             try:
                 return rows if self._agree(sample, attempt, gradients) else None
             except CannotSplit as refusal:
-                if not attempt.length or not str(refusal).startswith("a pass over"):
+                # A model need not take shortened rows, so a failure on them shows nothing.
+                is_failure = str(refusal).startswith("a pass over")
+                if not (is_shortened and is_failure):
                     raise
             except Exception as error:
-                is_as_planned = not attempt.length and attempt.level == choice.level
+                is_as_planned = not is_shortened and attempt.level == choice.level
                 if is_as_planned and not is_out_of_memory(error):
                     failure = f"a pass over {len(rows)} of its rows fails ({described(error)})"
         if failure:
             raise CannotSplit(failure)
         raise _NoRoom
 
+    def _sample(self, batch: RowBatch, rows: list[int], length: int | None) -> RowBatch | None:
+        sample = RowBatch(batch.rows(rows))
+        if length is None:
+            return sample
+        return _shortened(sample, length, is_host=self._passes.device.is_host)
+
     def _attempts(self, choice: Choice, gradients: bool) -> Iterator[_Attempt]:
         """Yield the most telling first. Some losses tie rows together only from three up."""
-        level, chunks = choice.level, min(1, choice.chunks)
-        leanest = len(self._passes.levels) - 1 if gradients and not chunks else level
-        # The loss sees all the rows in any case, and how blocks treat them shows in short ones.
-        sizes: list[tuple[int, int | None, int]] = [(4, 16, level)] * self._of_chunks
-        sizes += [(4, None, level), (4, None, leanest), (3, None, leanest), (4, 64, level)]
-        sizes += [(2, None, leanest), (2, None, level), (4, 16, level), (2, 4, level)]
+        planned = choice.level
+        chunks = min(1, choice.chunks)
+        leanest = planned
+        if gradients and not chunks:
+            leanest = len(self._passes.levels) - 1
+        sizes: list[tuple[int, int | None, int]] = [  # rows, length and level
+            (4, None, planned),
+            (4, None, leanest),
+            (3, None, leanest),
+            (4, _SHORT, planned),
+            (2, None, leanest),
+            (2, None, planned),
+            (4, _SHORTER, planned),
+            (2, _SHORTEST, planned),
+        ]
+        if self._of_chunks:
+            # The loss sees all the rows in any case, and how blocks treat them shows in short ones.
+            sizes.insert(0, (4, _SHORTER, planned))
         # Without autocast, smaller errors show. But a model may depend on it.
         for autocast in dict.fromkeys([False, self._has_autocast]):
-            yield from (_Attempt(*size, autocast, chunks) for size in dict.fromkeys(sizes))
+            for rows, length, level in dict.fromkeys(sizes):
+                yield _Attempt(rows, length, level, autocast, chunks)
 
     def _agree(self, sample: RowBatch, attempt: _Attempt, gradients: bool) -> bool:
         """Raise `CannotSplit` if the whole and the parts differ. Return False for no loss."""
-        errors = []
-        # Rounding can tip a ReLU, which changes the gradient a little. It will not do so twice.
+        failures = []
+        # Rounding will not tip a ReLU twice, so a near miss is tried again with another split.
         for first_part in dict.fromkeys([1, sample.count - 1]):
-            if (found := self._errors(sample, first_part, attempt, gradients)) is None:
+            errors = self._errors(sample, first_part, attempt, gradients)
+            if errors is None:
                 return False
-            errors.append(found)
-            if max(found) <= 1:
+            if errors.are_allowed():
                 return True
-            if found[0] > 1 or found[1] > 100:
+            failures.append(errors)
+            if not errors.may_be_a_tipped_relu():
                 break
-        what = "loss" if errors[0][0] > 1 and errors[0][1] <= 1 else "gradient"
+        what = failures[0].culprit()
         raise CannotSplit(
             f"the {what} of {sample.count} rows together is not that of their parts, so the rows "
             f"affect each other or the loss is not a mean over what it counts; {_OVERRIDE}"
@@ -155,75 +182,63 @@ class SplitProof:
 
     def _errors(
         self, sample: RowBatch, first_part: int, attempt: _Attempt, gradients: bool
-    ) -> tuple[float, float] | None:
-        """Return the errors of the loss and of the gradient, as multiples of what is allowed.
+    ) -> Errors | None:
+        """Return the errors of one split of the sample, or None if it has no loss."""
+        passes = self._passes
+        passes.traits.forget_precision()
+        comparison = self._compare(sample, first_part, attempt, gradients)
+        if comparison.shows_nothing():
+            return None
+        has_half_precision = passes.traits.has_half_precision
+        slack = slack_of(passes.module, passes.device, has_half_precision=has_half_precision)
+        return errors_of(comparison, slack, has_gradients=gradients)
+
+    def _compare(
+        self, sample: RowBatch, first_part: int, attempt: _Attempt, gradients: bool
+    ) -> Comparison:
+        """Run the sample whole and then in parts, and undo that.
 
         The parts' gradients are added to minus the whole's, so there is never a second gradient.
         """
-        passes, snapshot = self._passes, self._passes.snapshot
-        every = slice(0, sample.count)
-        halves = slice(0, first_part), slice(first_part, sample.count)
-        spans = [(span, attempt.chunks) for span in (every, *halves)]
-        if self._of_chunks:
-            spans[1:] = [(every, first_part + 1)]
-        weights = passes.trained_weights() if gradients else []
-        dtype = torch.get_autocast_dtype(self._kind)
-        passes.traits.has_half_precision = False
-        sums, states, wholes = list[list[float]](), [], list[float]()
-        with passes.trying(), torch.autocast(self._kind, dtype, attempt.autocast):
-            for span, chunks in spans:
-                how = Pass(sample, span, attempt.level, not sums, chunks=chunks)
-                how = how._replace(is_trial=True)
-                with blaming_the_split(how), passes.forward_only(not gradients):
-                    result = passes.execute(how)
-                sums.append([_number(result.loss), _number(result.terms)])
-                states.append(snapshot.generators.state())
-                snapshot.restore()
-                if len(sums) == 1:
-                    grads = list(map(passes.trial_gradient, weights))
-                    foreach_("mul_", [g for g in grads if g is not None], -divisor(sums[0][1]))
-                    wholes = _norms(grads)
-                    del grads
-            residues = _norms(list(map(passes.trial_gradient, weights)))
-
-        (loss, terms), *parts = sums
-        if not all(same_state(states[0], state) for state in states[1:]):
-            raise CannotSplit(f"the model draws random numbers for each row; {_OVERRIDE}")
-        whole = math.hypot(*wholes)
-        if not terms or not math.isfinite(loss + whole):
-            return None
-        if weights and not whole and not any(residues) and loss == 0:
-            return None
-        scale = sum(abs(part) for part, _ in parts) + 0.01 * terms
-        loss_error = abs(loss - sum(part for part, _ in parts)) / scale
-        loss_error += abs(sum(count for _, count in parts) / terms - 1)
-        # A weight whose true gradient is zero has only rounding noise.
-        slack, allowed = self._slack(), _GRADIENT_ERROR * whole + 1e-30
-        noise = allowed / (50 if slack == 1 else 10)
-        errors = [
-            r / (_ONE_WEIGHTS_ERROR * w + noise) for r, w in zip(residues, wholes, strict=True)
-        ]
-        # With an exact loss, only the rounding of long sums is left to allow for.
-        allowed *= 10 if loss_error < _EXACT_LOSS else 1
-        gradient_error = max([math.hypot(*residues) / allowed, *errors])
-        loss_error /= slack * _LOSS_ERROR * (10 if gradients else 1)
-        return (
-            (loss_error, gradient_error / slack)
-            if math.isfinite(loss_error + gradient_error)
-            else (math.inf, math.inf)
-        )
-
-    def _slack(self) -> float:
-        """Return how many times coarser than fp32 the last pass's arithmetic was."""
         passes = self._passes
-        if passes.traits.has_half_precision:
-            return _HALF_PRECISION
-        # cuDNN uses TF32 unless it is told not to.
-        modules = () if passes.device.is_host else passes.module.modules()
-        has_cudnn = any(
-            isinstance(m, nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.RNNBase) for m in modules
-        )
-        return _TF32 if has_cudnn or passes.device.multiplies_in_tf32() else 1
+        weights = passes.trained_weights() if gradients else []
+        every_row = slice(0, sample.count)
+        summed = Pass(sample, every_row, attempt.level, is_trial=True, chunks=attempt.chunks)
+        dtype = torch.get_autocast_dtype(self._kind)
+        with passes.trying(), torch.autocast(self._kind, dtype, attempt.autocast):
+            whole, random_state = self._run(summed._replace(averages=True), gradients)
+            self._scale_gradients(weights, -divisor(whole.terms))
+            norms = self._gradient_norms(weights)
+            parts = [self._run(how, gradients) for how in self._parts(summed, first_part)]
+            residues = self._gradient_norms(weights)
+        if not all(same_state(random_state, state) for _, state in parts):
+            raise CannotSplit(f"the model draws random numbers for each row; {_OVERRIDE}")
+        return Comparison(whole, [part for part, _ in parts], norms, residues)
+
+    def _parts(self, whole: Pass, first_part: int) -> list[Pass]:
+        """Return the passes that together must give what `whole` does."""
+        if self._of_chunks:
+            return [whole._replace(chunks=first_part + 1)]
+        first = slice(0, first_part)
+        rest = slice(first_part, whole.batch.count)
+        return [whole._replace(span=first), whole._replace(span=rest)]
+
+    def _run(self, how: Pass, gradients: bool) -> tuple[Sum, Any]:
+        """Return a pass's loss and the random state after it. Undo all but its gradients."""
+        passes = self._passes
+        with blaming_the_split(how), passes.forward_only(not gradients):
+            result = passes.execute(how)
+        total = Sum(_number(result.loss), _number(result.terms))
+        random_state = passes.snapshot.generators.state()
+        passes.snapshot.restore()
+        return total, random_state
+
+    def _scale_gradients(self, weights: list[Tensor], factor: Tensor | float) -> None:
+        grads = map(self._passes.trial_gradient, weights)
+        foreach_("mul_", [grad for grad in grads if grad is not None], factor)
+
+    def _gradient_norms(self, weights: list[Tensor]) -> list[float]:
+        return [_norm(self._passes.trial_gradient(weight)) for weight in weights]
 
     @property
     def _has_autocast(self) -> bool:
@@ -235,11 +250,16 @@ class SplitProof:
 
 
 def _number(value: Tensor | float) -> float:
-    return float(value.reshape(1).tolist()[0]) if isinstance(value, Tensor) else value
+    """Avoid `item`, which a probe treats as a sign of data-dependent sizes."""
+    if isinstance(value, Tensor):
+        return float(value.reshape(1).tolist()[0])
+    return value
 
 
-def _norms(grads: list[Tensor | None]) -> list[float]:
-    return [0.0 if grad is None else _number(total_norm([grad])) for grad in grads]
+def _norm(grad: Tensor | None) -> float:
+    if grad is None:
+        return 0.0
+    return _number(total_norm([grad]))
 
 
 def _shortened(batch: RowBatch, length: int, *, is_host: bool) -> RowBatch | None:
@@ -252,10 +272,20 @@ def _shortened(batch: RowBatch, length: int, *, is_host: bool) -> RowBatch | Non
     def is_long(leaf: Any) -> bool:
         return getattr(leaf, "ndim", 0) > 1 and leaf.shape[1] >= 2 * length
 
-    if not (longest := max((leaf.shape[1] for leaf in batch.leaves if is_long(leaf)), default=0)):
+    def may_index_a_lost_position(leaf: Any) -> bool:
+        if not isinstance(leaf, Tensor) or is_long(leaf):
+            return False
+        has_integers = leaf.numel() > 0 and not leaf.is_floating_point()
+        return has_integers and length <= _number(leaf.max()) <= max(long_lengths)
+
+    def shorten(leaf: Any) -> Any:
+        if not is_long(leaf):
+            return leaf
+        return leaf[:, :: leaf.shape[1] // length]
+
+    long_lengths = [leaf.shape[1] for leaf in batch.leaves if is_long(leaf)]
+    if not long_lengths:
         return None
-    others = (leaf for leaf in batch.leaves if isinstance(leaf, Tensor) and not is_long(leaf))
-    integers = (leaf for leaf in others if leaf.numel() and not leaf.is_floating_point())
-    if not is_host and any(length <= _number(leaf.max()) <= longest for leaf in integers):
+    if not is_host and any(map(may_index_a_lost_position, batch.leaves)):
         return None
-    return batch.map(lambda leaf: leaf[:, :: leaf.shape[1] // length] if is_long(leaf) else leaf)
+    return batch.map(shorten)

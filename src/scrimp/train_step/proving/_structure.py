@@ -22,9 +22,10 @@ from scrimp.train_step.tracing._trace import CONSTANT, Entry, Signature, Structu
 
 # The made-up values that Python reads from the whole batch and from a pair of rows. They are far
 # apart, so that a threshold is likely to lie between them, and `exp` takes both.
-_WHOLE_GUESS, _PAIR_GUESS = 300.0, 1 / 300
+_WHOLE_GUESS = 300.0
+_PAIR_GUESS = 1 / 300
 _MOST_PAIRS = 6  # for one batch; kinds of rows that are left wait for the next
-_MOST_REMEMBERED = 4096  # signatures and paths
+_MOST_REMEMBERED = 4096  # signatures and paths, so that a long run does not grow
 _MOST_SURPRISES = 3  # each wastes a pass, so after these every batch is traced beforehand
 
 
@@ -43,9 +44,9 @@ class StructureProof:
         self._sizes: set[int] = set()  # of the batches that were traced
         self._signatures: set[Signature] = set()  # that a pair of rows has confirmed
         self._forms: set[Hashable] = set()  # likewise
-        self._paths: set[int] = set()
-        self._surprises = 0
-        self._varies = False
+        self._paths: set[int] = set()  # that the real passes of traced batches took
+        self._surprises = 0  # how often `NewPath` was raised
+        self._varies = False  # whether one batch's structure may say nothing of the next one's
 
     def check(self, batch: RowBatch, blocks: Sequence[Block] = ()) -> bool:
         """Make sure that the batch can be split. Return whether that took a trace of it."""
@@ -53,8 +54,10 @@ class StructureProof:
         if is_routine and batch.count in self._sizes:
             return False
         obstacle = self._obstacle(batch, blocks)
+        if obstacle and self._varies:
+            raise Unproven(obstacle)
         if obstacle:
-            raise (Unproven if self._varies else CannotSplit)(obstacle)
+            raise CannotSplit(obstacle)
         self._sizes.add(batch.count)
         return True
 
@@ -80,7 +83,7 @@ class StructureProof:
         """A batch that stays whole needs them too, to get the masks that a split one would."""
         if self.lacks_dropout_layouts(batch):
             self._obstacle(batch, (), compares=False)
-            self._passes.traits.dropout_layouts = self._passes.traits.dropout_layouts or {}
+            self._passes.traits.adopt_dropout_layouts({})  # if the trace found none
 
     def _obstacle(
         self, batch: RowBatch, blocks: Sequence[Block], *, compares: bool = True
@@ -104,6 +107,7 @@ class StructureProof:
             _forget_tables()
 
     def _obstacle_in_pairs(self, traces: "_Traces", whole: Structure) -> str | None:
+        """Return how a pair of rows is treated differently alone than in the whole batch."""
         pairs = self._pairs(whole)
         for pair in pairs:
             part = traces.afresh(pair, _PAIR_GUESS)
@@ -112,7 +116,8 @@ class StructureProof:
                 return obstacle
         if pairs:
             part = traces.after_the_last(pairs[-1], _PAIR_GUESS)
-            if obstacle := part.obstacle or _difference(whole, part):
+            obstacle = part.obstacle or _difference(whole, part)
+            if obstacle:
                 return obstacle
         if len(self._signatures) + len(self._forms) < _MOST_REMEMBERED:
             self._signatures.update(whole.signatures[row] for pair in pairs for row in pair)
@@ -120,28 +125,27 @@ class StructureProof:
         return None
 
     def _adopt_layouts(self, whole: Structure) -> None:
-        """The first are final. Later traces depend on the budget, and the masks must not."""
-        traits = self._passes.traits
-        if whole.layouts and traits.dropout_layouts is None:
-            layouts = whole.layouts.items()
-            traits.dropout_layouts = {site: each for site, each in layouts if each != ROWS_FIRST}
+        if whole.layouts:
+            unusual = {site: each for site, each in whole.layouts.items() if each != ROWS_FIRST}
+            self._passes.traits.adopt_dropout_layouts(unusual)
 
     def _pairs(self, whole: Structure) -> list[list[int]]:
         """Pick rows to trace apart from the rest: one of each new kind, with a common one.
 
         A row alone would not do, because nothing then shows which dimension has the rows.
         """
-        kinds = Counter(whole.signatures.values())
-        new = [kind for kind, _ in reversed(kinds.most_common()) if kind not in self._signatures]
-        if _form_of(whole) in self._forms and not new:
+        commonest_first = [kind for kind, _ in Counter(whole.signatures.values()).most_common()]
+        new_kinds = [kind for kind in reversed(commonest_first) if kind not in self._signatures]
+        if _form_of(whole) in self._forms and not new_kinds:
             return []
-        usual = kinds.most_common(1)[0][0]
-        common = [row for row, kind in whole.signatures.items() if kind == usual]
-        others = [*reversed(common), *whole.signatures]
-        examples = {kind: row for row, kind in whole.signatures.items()}
+        common_rows = [row for row, kind in whole.signatures.items() if kind == commonest_first[0]]
+        partners = [*reversed(common_rows), *whole.signatures]
+        example_of = {kind: row for row, kind in whole.signatures.items()}
+        examples = [example_of[kind] for kind in new_kinds[: _MOST_PAIRS - 1]]
         pairs = [[0, 1]]
-        for row in [examples[kind] for kind in new[: _MOST_PAIRS - 1]] or common[-1:]:
-            pairs.append(sorted([row, next(other for other in others if other != row)]))
+        for row in examples or common_rows[-1:]:
+            partner = next(other for other in partners if other != row)
+            pairs.append(sorted([row, partner]))
         return pairs
 
 
@@ -159,6 +163,7 @@ class _Traces:
         self._tables: set[int] = set()
 
     def afresh(self, rows: Sequence[int], guess: float) -> Structure:
+        """Trace these rows as an update's first micro-batch."""
         while True:
             self._snapshot.restore()
             _forget_tables()
@@ -181,6 +186,7 @@ class _Traces:
 
 
 def _forget_tables() -> None:
+    """Clear the caches that have kept a ghost, which a real pass could not use."""
     if TABLES:
         clear_caches_that_hold(is_table)
 
@@ -191,6 +197,7 @@ def _form_of(whole: Structure) -> Hashable:
 
 
 def _shared_difference(whole: Structure, part: Structure) -> str | None:
+    """Return what differs although every micro-batch must have it the same."""
     if part.is_empty:
         return None
     for difference in whole.shared | part.shared:
@@ -205,7 +212,10 @@ def _shared_difference(whole: Structure, part: Structure) -> str | None:
 
 
 def _difference(whole: Structure, part: Structure) -> str | None:
-    for row, signature in () if part.is_empty else part.signatures.items():
+    """Return how one of the part's rows enters the results differently than in the whole."""
+    if part.is_empty:
+        return None
+    for row, signature in part.signatures.items():
         names = _differing(signature, whole.signatures[row])
         if CONSTANT in names:
             return "a row's term uses a number that depends on the other rows"
@@ -220,7 +230,12 @@ def _differing(first: Signature, second: Signature) -> set[str]:
     uncounted = {entry.name for entry in first | second if entry.terms is None}
 
     def known(signature: Signature) -> set[Entry]:
-        defined = (entry for entry in signature if entry.name not in undefined)
-        return {e._replace(terms=None) if e.name in uncounted else e for e in defined}
+        entries = set()
+        for entry in signature:
+            if entry.name in uncounted:
+                entry = entry._replace(terms=None)
+            if entry.name not in undefined:
+                entries.add(entry)
+        return entries
 
     return {entry.name for entry in known(first) ^ known(second)}
