@@ -9,15 +9,16 @@ from numpy.typing import NDArray
 
 from scrimp.errors import InputError
 from scrimp.memory import _host
-from scrimp.memory._sizes import MIB, Size, budget_bytes, budget_too_small, check_size
+from scrimp.memory._ledger import Ledger, runtime_estimate, start_up_estimate
+from scrimp.memory._profiles import HOST
+from scrimp.memory._sizes import Size, budget_bytes, check_size
 from scrimp.memory._torch_build import exit_bytes
-from scrimp.planner._estimates import stable_estimate
 
 NEVER = -1e4  # the logit bias of banned tokens; within the range of fp16
 # Without VNNI, x86 adds two products of a weight and an activation (0 to 255) in 16 signed bits.
 # 2 × 255 × 64 is the most that fits, and larger weights make the sum saturate.
 _LARGEST_INT8 = 64
-_RESERVE = 32 * MIB
+_SMALLEST_WEIGHT = 1e-20  # keeps the scale of a row of zeros finite
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,17 @@ class ExportRequest:
 
     def require_room(self, nbytes: int, earlier_peak: int = 0) -> None:
         """Raise `BudgetTooSmall` unless the process can take `nbytes` more than it holds."""
-        runtime = stable_estimate("export", _host.resident_bytes(), 16 * MIB)
-        earlier_peak = earlier_peak and stable_estimate("export-start", earlier_peak, 32 * MIB)
-        minimum = max(runtime + max(nbytes, exit_bytes()) + _RESERVE, earlier_peak)
-        if minimum > (budget := budget_bytes(self.memory, _host.available_bytes)):
-            raise budget_too_small("This export", minimum, budget, flag=True)
+        parts = {
+            "runtime": runtime_estimate("export", _host.resident_bytes(), HOST),
+            # The work is freed before the process grows to end.
+            "working": max(nbytes, exit_bytes()),
+            "reserve": HOST.export_margin,
+        }
+        start_up = start_up_estimate("export-start", earlier_peak)
+        budget = budget_bytes(self.memory, _host.available_bytes)
+        ledger = Ledger(budget, HOST, parts).with_other_peaks(start_up)
+        if not ledger.fits:
+            raise ledger.refusal("This export", flag=True)
 
 
 def ctranslate2_specs() -> Any:
@@ -59,7 +66,8 @@ def ctranslate2_specs() -> Any:
 
 def int8_scales(matrix: NDArray[np.float32]) -> NDArray[np.float32]:
     """Return the factor by which each row becomes 8-bit integers."""
-    scales: NDArray[np.float32] = _LARGEST_INT8 / np.abs(matrix).max(1).clip(min=1e-20)
+    largest = np.abs(matrix).max(1).clip(min=_SMALLEST_WEIGHT)
+    scales: NDArray[np.float32] = _LARGEST_INT8 / largest
     return scales
 
 

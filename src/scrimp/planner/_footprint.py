@@ -15,6 +15,10 @@ class Shape(NamedTuple):
     longest_target: int
 
     @staticmethod
+    def single(source_tokens: int, target_tokens: int) -> "Shape":
+        return Shape(1, source_tokens, target_tokens, source_tokens, target_tokens)
+
+    @staticmethod
     def uniform(sentences: int, length: int) -> "Shape":
         return Shape(sentences, sentences * length, sentences * length, length, length)
 

@@ -7,11 +7,13 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from scrimp.errors import BudgetTooSmall
+from scrimp.memory._ledger import Ledger
 from scrimp.memory._profiles import DeviceProfile
 from scrimp.ops._geometry import Tiling
 from scrimp.planner._footprint import Footprint, Shape
 
-FEWEST_LOSS_ROWS = 64
+FEWEST_LOSS_ROWS = 64  # in a chunk of the loss; training pads to tiles of this many rows anyway
 _CHUNK_COST = 0.1  # the cost of one more loss chunk, relative to one more micro-batch
 _RECOMPUTE_COST = 0.25  # share of a block's forward and backward; its output projection runs once
 
@@ -32,37 +34,49 @@ class Plan:
     """The division of a memory budget between the parts of a run."""
 
     footprint: Footprint
-    profile: DeviceProfile
     tiling: Tiling
-    budget_bytes: int
-    minimum_bytes: int
-    fixed_parts: dict[str, int]
+    fixed: Ledger  # every part but the workspace
     workspace_bytes: int
-    smallest_workspace: int  # holds the worst single sentence of every phase
-    earlier_peak: int = 0  # the peak of a phase that ends before this one begins
-    measured_runtime: int = 0  # the runtime before it was rounded up for `fixed_parts`
+    leanest: Ledger  # the run at its minimum, whose workspace holds the worst single sentence
+    measured_runtime: int = 0  # the runtime before it was rounded up
     offloads: bool = False  # whether the optimizer state is offloaded, outside the budget
     in_memory_bytes: int = 0  # the smallest budget that needs no offloading
 
     @property
+    def profile(self) -> DeviceProfile:
+        return self.fixed.profile
+
+    @property
+    def budget_bytes(self) -> int:
+        return self.fixed.budget
+
+    @property
+    def minimum_bytes(self) -> int:
+        return self.leanest.minimum
+
+    @property
     def fits(self) -> bool:
-        return self.minimum_bytes <= self.budget_bytes
+        return self.leanest.fits
 
     @property
     def parts(self) -> dict[str, int]:
         """The bytes that each part of the run adds to the predicted peak."""
-        parts = self.fixed_parts | {"workspace": self.workspace_bytes}
-        beyond = self.earlier_peak - sum(parts.values())
-        return parts | ({"start-up": beyond} if beyond > 0 else {})
+        return self.fixed.adding({"workspace": self.workspace_bytes}).breakdown()
 
     @property
     def predicted_peak_bytes(self) -> int:
         return sum(self.parts.values())
 
+    def refusal(self, subject: str, *details: str) -> BudgetTooSmall:
+        """Return the error for a plan that does not fit."""
+        return self.leanest.refusal(subject, *details, flag=True)
+
     def shrunk(self) -> "Plan | None":
         """Return this plan with half the workspace, or None if the workspace cannot shrink."""
-        smaller = max(self.workspace_bytes // 2, self.smallest_workspace)
-        return replace(self, workspace_bytes=smaller) if smaller < self.workspace_bytes else None
+        smaller = max(self.workspace_bytes // 2, self.leanest.parts["workspace"])
+        if smaller >= self.workspace_bytes:
+            return None
+        return replace(self, workspace_bytes=smaller)
 
     def split_for_training(self, lengths: Lengths) -> list[MicroBatch]:
         """Split a batch into the micro-batches that train fastest.
@@ -79,8 +93,10 @@ class Plan:
             return self._micro_batches(lengths, plain)
         splits = [plain, *(greedy_split(n) for n in {blocks // 2, blocks} - {0})]
         # Equal micro-batches need less checkpointing than full ones followed by a small remainder.
-        evened = [_even_split(lengths, count) for count in sorted({*map(len, splits)})]
-        splits += [c for c in evened if all(self._trains(_shape(lengths, s), blocks) for s in c)]
+        for count in sorted({len(spans) for spans in splits}):
+            even = _even_split(lengths, count)
+            if all(self._trains(_shape(lengths, span), blocks) for span in even):
+                splits.append(even)
         options = [self._micro_batches(lengths, spans) for spans in splits]
 
         def cost(micro_batch: MicroBatch) -> float:
@@ -139,7 +155,9 @@ class Plan:
 
     def _split(self, lengths: Lengths, fits: Callable[[Shape], bool]) -> list[slice]:
         """Split a batch greedily into the longest spans that fit, of at least one sentence each."""
-        count, spans, start = len(lengths[0]), [], 0
+        count = len(lengths[0])
+        spans = []
+        start = 0
 
         def too_far(end: int) -> bool:
             shape = _shape(lengths, slice(start, end))

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from scrimp.data._batches import BatchSize
+from scrimp.memory._ledger import Ledger
 from scrimp.memory._profiles import PROFILES, DeviceProfile
-from scrimp.memory._sizes import MIB, round_up
+from scrimp.memory._sizes import MIB
 from scrimp.ops._geometry import Tiling
 from scrimp.planner._footprint import Footprint, Shape
 from scrimp.planner._plan import FEWEST_LOSS_ROWS, Plan
@@ -26,6 +27,17 @@ _TRAINING_TILINGS = (
 _SEARCH_TILINGS = (Tiling((16,)), Tiling((64, 16)), Tiling((256, 64, 16)))
 _KERNEL_SHARE = 0.3  # the share of the memory above the minimum that extra kernels may take
 _TYPICAL_LENGTH = 16  # only used to cap the workspace when the budget is more than enough
+_TYPICAL_OUTPUT_LIMIT = 3 * _TYPICAL_LENGTH  # the same, for the steps of a search
+_TRAINING_MATMULS = 3  # each matmul in the forward pass has two more in the backward pass
+# However short the training sentences are, lines of so many tokens are handled in one piece.
+_ALWAYS_SEARCHED = 256
+_ALWAYS_SCORED = 1024
+
+_TOKEN_BYTES = 256  # for each token of the vocabulary, in SentencePiece's lookup tables
+_LINE_BLOCK_BYTES = 2 * MIB  # one block of lines, with their tokens and n-grams
+_THREAD_BYTES = 2 * MIB  # a thread's stack and packing buffers
+_THREAD_TOKEN_BYTES = 16  # and what those grow by for each token of the vocabulary
+_LARGEST_PACKED_BYTES = 2 * MIB  # of an operand that MKL keeps for each thread
 
 
 @dataclass(frozen=True)
@@ -56,9 +68,15 @@ class Limits:
 
     @staticmethod
     def for_max_len(max_len: int, *, back_translates: bool = False) -> "Limits":
-        searched = max(max_len, 256) + 1
+        searched = max(max_len, _ALWAYS_SEARCHED) + 1
         source = longest_back_translation(max_len) if back_translates else max_len
-        return Limits(max_len + 1, source + 1, max(max_len, 1024) + 1, searched, 2 * searched + 10)
+        return Limits(
+            trained=max_len + 1,
+            trained_source=source + 1,
+            scored=max(max_len, _ALWAYS_SCORED) + 1,
+            searched=searched,
+            generated=2 * searched + 10,
+        )
 
     @property
     def positions(self) -> int:
@@ -68,7 +86,7 @@ class Limits:
     @property
     def worst_search(self) -> Shape:
         """The shape of the single sentence that needs the most memory in a search."""
-        return Shape(1, self.searched, self.generated, self.searched, self.generated)
+        return Shape.single(self.searched, self.generated)
 
 
 def longest_back_translation(tokens: int) -> int:
@@ -94,7 +112,7 @@ def plan_training(
     """
 
     def worst_sentence(tiling: Tiling) -> int:
-        trained = Shape(1, *(limits.trained_source, limits.trained) * 2)
+        trained = Shape.single(limits.trained_source, limits.trained)
         scored = Shape.uniform(1, limits.scored)
         return max(
             model.training_bytes(trained, tiling, model.blocks, FEWEST_LOSS_ROWS),
@@ -103,25 +121,23 @@ def plan_training(
         )
 
     def whole_batch(tiling: Tiling) -> int:
-        # A quarter more than the targets, as sources may be longer. Larger batches are split.
-        tokens = batch.count * 5 // 4 if batch.unit == "tokens" else batch.count * limits.trained
-        tokens = -(-tokens // state.ranks)
+        tokens = -(-_most_tokens(batch, limits) // state.ranks)
         sentences = -(-min(tokens, machine.profile.micro_batch_tokens) // _TYPICAL_LENGTH)
         shape = Shape.uniform(sentences, _TYPICAL_LENGTH)
         return model.training_bytes(shape, tiling, 0, machine.profile.loss_rows)
 
-    # Each matmul in the forward pass has two more in the backward pass.
-    phase = _Phase(_TRAINING_TILINGS, 3, worst_sentence, whole_batch, earlier_peak)
+    phase = _Phase(_TRAINING_TILINGS, _TRAINING_MATMULS, worst_sentence, whole_batch)
 
     def planned(*, offloaded: bool) -> Plan:
-        held = state.parts(model, is_host=machine.is_host, offloaded=offloaded)
-        parts = _common_parts(model, machine, text_bytes) | held
-        return replace(_divide_budget(model, machine, budget, parts, phase), offloads=offloaded)
+        parts = state.parts(model, machine.profile, offloaded=offloaded)
+        ledger = _common_ledger(model, machine, budget, text_bytes, parts.pop("weights"))
+        ledger = ledger.adding(parts).with_other_peaks(earlier_peak)
+        return replace(_divide_budget(model, machine, ledger, phase), offloads=offloaded)
 
     roomy = planned(offloaded=False)
     lean = min(roomy, planned(offloaded=can_offload), key=lambda plan: plan.minimum_bytes)
     chosen = roomy if roomy.fits else lean
-    return replace(chosen, minimum_bytes=lean.minimum_bytes, in_memory_bytes=roomy.minimum_bytes)
+    return replace(chosen, leanest=lean.leanest, in_memory_bytes=roomy.minimum_bytes)
 
 
 def plan_search(
@@ -141,10 +157,12 @@ def plan_search(
     def whole_batch(tiling: Tiling) -> int:
         sentences = -(-(rows or machine.profile.search_rows) // beam)
         shape = Shape.uniform(sentences, _TYPICAL_LENGTH)
-        return model.search_bytes(shape._replace(longest_target=3 * _TYPICAL_LENGTH), tiling, beam)
+        shape = shape._replace(longest_target=_TYPICAL_OUTPUT_LIMIT)
+        return model.search_bytes(shape, tiling, beam)
 
-    phase = _Phase(_SEARCH_TILINGS, 1, worst_sentence, whole_batch, 0)
-    return _divide_budget(model, machine, budget, _common_parts(model, machine, text_bytes), phase)
+    phase = _Phase(_SEARCH_TILINGS, 1, worst_sentence, whole_batch)
+    ledger = _common_ledger(model, machine, budget, text_bytes, model.weight_bytes())
+    return _divide_budget(model, machine, ledger, phase)
 
 
 @dataclass(frozen=True)
@@ -155,54 +173,57 @@ class _Phase:
     matmuls: int  # the total for each matmul in the forward pass
     least_workspace: Callable[[Tiling], int]
     most_workspace: Callable[[Tiling], int]
-    earlier_peak: int
 
 
-def _common_parts(model: Footprint, machine: Machine, text_bytes: int) -> dict[str, int]:
-    """Return the bytes of the parts that both training and search hold."""
-    parts = {"runtime": machine.runtime_bytes, "weights": model.weight_bytes()}
-    if not machine.is_host:
-        # Chunks of layer norm, and the caching allocator's rounding of them and of each buffer.
-        return parts | {"temporaries": 160 * MIB}
-    return parts | {
-        # SentencePiece's lookup tables, and one block of lines with their tokens and n-grams.
-        "text": text_bytes + 256 * model.vocab_size + 2 * MIB,
-        # Chunks of layer norm and gaps in the heap; each thread's stack and packing buffers.
-        "temporaries": 6 * MIB + machine.threads * (2 * MIB + 16 * model.vocab_size),
-    }
+def _most_tokens(batch: BatchSize, limits: Limits) -> int:
+    """Return the tokens of one side of a batch that the workspace should have room for."""
+    if batch.unit == "tokens":
+        # A quarter more than the targets, as sources may be longer. Larger batches are split.
+        return batch.count * 5 // 4
+    return batch.count * limits.trained
 
 
-def _divide_budget(
-    model: Footprint, machine: Machine, budget: int, parts: dict[str, int], phase: _Phase
-) -> Plan:
-    """Divide what `parts` leave of the budget between kernels and the workspace."""
+def _common_ledger(
+    model: Footprint, machine: Machine, budget: int, text_bytes: int, weight_bytes: int
+) -> Ledger:
+    """Return a ledger of the parts that both training and search hold."""
+    text = text_bytes + _TOKEN_BYTES * model.vocab_size + _LINE_BLOCK_BYTES
+    threads = machine.threads * (_THREAD_BYTES + _THREAD_TOKEN_BYTES * model.vocab_size)
+    ledger = Ledger(budget, machine.profile, unit=MIB)
+    ledger = ledger.adding({"runtime": machine.runtime_bytes, "weights": weight_bytes})
+    ledger = ledger.adding_on_host({"text": text, "temporaries": threads})
+    ledger = ledger.adding({"temporaries": machine.profile.temporary_bytes})
+    return ledger.with_other_peaks(machine.runtime_bytes + machine.exit_bytes)
+
+
+def _divide_budget(model: Footprint, machine: Machine, ledger: Ledger, phase: _Phase) -> Plan:
+    """Divide the room in `ledger` between kernels and the workspace."""
     tilings = phase.tilings if machine.kernel_bytes else (Tiling(),)
 
     def kernels(tiling: Tiling) -> int:
         if machine.is_host and not machine.kernel_bytes:
             # MKL compiles nothing, but keeps the buffers into which it packs operands.
             block = 4 * model.largest_block
-            return 2 * block + machine.threads * min(block, 2 * MIB)
+            return 2 * block + machine.threads * min(block, _LARGEST_PACKED_BYTES)
         return phase.matmuls * model.kernels(tiling) * machine.kernel_bytes
 
-    leanest = tilings[0]
     # Every tiling has the same smallest tile, so they all pad alike and need the same workspace.
-    least, most = phase.least_workspace(leanest), phase.most_workspace(leanest)
-    floor = sum(parts.values()) + kernels(leanest) + least
-    spare = max(0, budget - floor)
-    allowed = max(_KERNEL_SHARE * spare, spare - max(0, most - least))
-    tiling = [t for t in tilings if kernels(t) - kernels(leanest) <= allowed][-1]
-    spare -= kernels(tiling) - kernels(leanest)
-    other_peak = max(phase.earlier_peak, machine.runtime_bytes + machine.exit_bytes)
+    least = phase.least_workspace(tilings[0])
+    most = phase.most_workspace(tilings[0])
+    fewest_kernels = kernels(tilings[0])
+    leanest = ledger.adding({"kernels": fewest_kernels, "workspace": least})
+
+    spare = max(0, leanest.room)
+    useless_to_workspace = spare - max(0, most - least)
+    for_kernels = max(_KERNEL_SHARE * spare, useless_to_workspace)
+    affordable = [tiling for tiling in tilings if kernels(tiling) - fewest_kernels <= for_kernels]
+    fastest = affordable[-1]
+    spare -= kernels(fastest) - fewest_kernels
     return Plan(
         footprint=model,
-        profile=machine.profile,
-        tiling=tiling,
-        budget_bytes=budget,
-        minimum_bytes=round_up(max(floor, other_peak), MIB),
-        fixed_parts=parts | {"kernels": kernels(tiling)},
+        tiling=fastest,
+        fixed=ledger.adding({"kernels": kernels(fastest)}),
         workspace_bytes=max(least, min(least + spare, most)),
-        smallest_workspace=least,
-        earlier_peak=other_peak,
+        leanest=leanest,
         measured_runtime=machine.measured_bytes,
     )

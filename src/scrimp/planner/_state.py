@@ -3,12 +3,17 @@
 import math
 from dataclasses import dataclass
 
-from scrimp.memory._profiles import PROFILES
+from scrimp.memory._profiles import DeviceProfile
 from scrimp.memory._sizes import MIB
 from scrimp.optim._kinds import Kind, shard_sizes, state_bytes
 from scrimp.planner._footprint import Footprint
 
-_TRANSIENT = {"adamw": 0, "adamw8bit": 4 * MIB, "adafactor": 2 * MIB}
+_FP32 = 4  # bytes
+_ROW_ID = 8  # bytes
+_MOMENTS = 2  # of Adam, for each weight
+# The temporaries of a step. AdamW's is fused, and 8-bit AdamW decodes a window of each moment.
+_STEP_BYTES = {"adamw": 0, "adamw8bit": 4 * MIB, "adafactor": 2 * MIB}
+_ADAFACTOR_COPIES = 3  # it works on copies of its state
 
 
 @dataclass(frozen=True)
@@ -24,36 +29,64 @@ class State:
     @property
     def offloadable_bytes(self) -> int:
         """The bytes of one rank's optimizer state and EMA that can be offloaded."""
-        return self._bytes(self.ranks)[0]
+        offloadable, _ = self._dense_state_bytes(self.ranks)
+        return offloadable
 
-    @property
-    def saved_bytes(self) -> int:
-        """The bytes of the dense weights' optimizer state and EMA in a checkpoint."""
-        return sum(self._bytes(1))
+    def saved_bytes(self, model: Footprint) -> int:
+        """Return the bytes of the optimizer state and EMA in a checkpoint."""
+        dense = sum(self._dense_state_bytes(1))
+        return dense + self._embedding_state_bytes(model, model.vocab_size)
 
-    def parts(self, model: Footprint, *, is_host: bool, offloaded: bool) -> dict[str, int]:
+    def parts(self, model: Footprint, profile: DeviceProfile, *, offloaded: bool) -> dict[str, int]:
         """Return one rank's bytes of weights, gradients, optimizer state and exchange buffers."""
-        embeddings, row = len(self.touched_rows), 4 * model.dim
-        height = -(-model.vocab_size // self.ranks)  # the rows in a rank's shard
-        dense = 4 * model.parameters - embeddings * model.vocab_size * row
-        rows = sum((row + 8) * min(height, touched) + 8 * height for touched in self.touched_rows)
-        offloadable, held = self._bytes(self.ranks)
-        # Adafactor works on copies of its state.
-        held += max(_TRANSIENT[self.optimizer], 3 * held * (self.optimizer == "adafactor"))
-        # Each of two offloaded moments needs one buffer, or two on a GPU.
-        buffers = 8 * PROFILES["cpu" if is_host else "cuda"].window_elements * (1 if is_host else 2)
-        held += min(offloadable, buffers) if offloaded else offloadable
+        own_rows = -(-model.vocab_size // self.ranks)
+        on_other_ranks = self._embedding_bytes(model, model.vocab_size - own_rows)
+        dense_state = self._held_dense_state_bytes(profile, offloaded=offloaded)
         parts = {
-            "weights": model.weight_bytes() - embeddings * (model.vocab_size - height) * row,
-            "gradients": dense + rows,
-            "optimizer": held + (2 + self.has_ema) * embeddings * height * row,
+            "weights": model.weight_bytes() - on_other_ranks,
+            "gradients": self._gradient_bytes(model, own_rows),
+            "optimizer": dense_state + self._embedding_state_bytes(model, own_rows),
         }
-        # gloo's buffers for a reduction, and the embedding rows in transit during one round.
-        exchange = (3 if self.ranks > 1 else 0) + ((6 if is_host else 96) if embeddings else 0)
-        return parts | ({"exchange": exchange * MIB} if exchange else {})
+        exchange = 0
+        if self.ranks > 1:
+            exchange += profile.reduction_bytes
+        if self.touched_rows:
+            exchange += profile.exchange_bytes
+        if exchange:
+            parts["exchange"] = exchange
+        return parts
 
-    def _bytes(self, ranks: int) -> tuple[int, int]:
+    def _gradient_bytes(self, model: Footprint, own_rows: int) -> int:
+        nbytes = _FP32 * model.parameters - self._embedding_bytes(model, model.vocab_size)
+        for touched in self.touched_rows:
+            # `RowSums` has the values and the id of each row in use, and an index of all the rows.
+            nbytes += min(own_rows, touched) * (_FP32 * model.dim + _ROW_ID)
+            nbytes += own_rows * _ROW_ID
+        return nbytes
+
+    def _held_dense_state_bytes(self, profile: DeviceProfile, *, offloaded: bool) -> int:
+        offloadable, resident = self._dense_state_bytes(self.ranks)
+        step_bytes = _STEP_BYTES[self.optimizer]
+        if self.optimizer == "adafactor":
+            step_bytes = max(step_bytes, _ADAFACTOR_COPIES * resident)
+        if offloaded:
+            buffers = _MOMENTS * profile.window_buffers * _FP32 * profile.window_elements
+            offloadable = min(offloadable, buffers)
+        return resident + step_bytes + offloadable
+
+    def _dense_state_bytes(self, ranks: int) -> tuple[int, int]:
         """Return one rank's bytes of optimizer state and EMA as (offloadable, not offloadable)."""
-        offloadable, held = state_bytes(self.optimizer, self.dense_shapes, ranks)
-        own = shard_sizes(sum(map(math.prod, self.dense_shapes)), ranks)[0]
-        return offloadable + 4 * own * self.has_ema, held
+        offloadable, resident = state_bytes(self.optimizer, self.dense_shapes, ranks)
+        if self.has_ema:
+            elements = sum(map(math.prod, self.dense_shapes))
+            offloadable += _FP32 * shard_sizes(elements, ranks)[0]
+        return offloadable, resident
+
+    def _embedding_state_bytes(self, model: Footprint, rows: int) -> int:
+        """Sharded embeddings have Adam's moments whatever the optimizer, and may have an EMA."""
+        copies = _MOMENTS + 1 if self.has_ema else _MOMENTS
+        return copies * self._embedding_bytes(model, rows)
+
+    def _embedding_bytes(self, model: Footprint, rows: int) -> int:
+        """Return the bytes of so many rows of every sharded embedding."""
+        return len(self.touched_rows) * rows * _FP32 * model.dim

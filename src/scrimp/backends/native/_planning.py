@@ -18,7 +18,7 @@ from scrimp.distributed._launch import even_split, launch, rank_budget
 from scrimp.errors import InputError
 from scrimp.memory._devices import Device
 from scrimp.memory._offload import OffloadStorage
-from scrimp.memory._sizes import MIB, budget_too_small, where_it_goes
+from scrimp.memory._sizes import MIB, where_it_goes
 from scrimp.memory._torch_build import build_advice
 from scrimp.models._architectures import build_model, footprint_of
 from scrimp.ops.compiled._fused import FusedKernels
@@ -96,8 +96,7 @@ class NativePlanner:
             if self._ranks.is_rank_zero and self._folder.path.is_dir():
                 self._folder.warn_if_short_of(self._disk_bytes)
             return plan.parts["runtime"]
-        details = where_it_goes(plan.parts), *advice_lines(self.summary())
-        raise budget_too_small("This run", plan.minimum_bytes, self._budget, *details, flag=True)
+        raise plan.refusal("This run", where_it_goes(plan.parts), *advice_lines(self.summary()))
 
     @cached_property
     def tokenizer(self) -> Vocabulary:
@@ -124,10 +123,7 @@ class NativePlanner:
     def _saves_bytes(self, footprint: Footprint, state: State) -> int:
         """Return the most disk space that checkpoints and models will add to the folder."""
         weights = 4 * footprint.parameters
-        checkpoint = weights + state.saved_bytes
-        checkpoint += (
-            4 * (2 + state.has_ema) * len(state.touched_rows) * footprint.vocab_size * footprint.dim
-        )
+        checkpoint = weights + state.saved_bytes(footprint)
         most = MOST_CHECKPOINTS * checkpoint + MOST_MODELS * weights
         return max(0, most - self._folder.saved_bytes())
 
@@ -186,6 +182,6 @@ class NativePlanner:
             state,
             can_offload=obstacle is None,
             text_bytes=text,
-            earlier_peak=earlier if machine.is_host else 0,
+            earlier_peak=earlier,
         )
         return plan, obstacle

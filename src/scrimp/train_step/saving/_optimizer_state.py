@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from scrimp.errors import InputError
-from scrimp.memory._sizes import MIB, budget_too_small, round_up
+from scrimp.memory._ledger import Ledger
 from scrimp.train_step._runner import BatchRunner
 from scrimp.train_step.offloading._offloader import Offloader
 from scrimp.train_step.offloading._planner import OffloadPlanner
@@ -34,13 +34,18 @@ def check_optimizer_state(
             f"{path} has groups of {sizes[0]} weights, but this optimizer's have {sizes[1]}. Build "
             "the optimizer as it was when it was saved."
         )
-    if (passes := runner.passes).offloader:
+    passes = runner.passes
+    if passes.offloader:
         return
-    needed = passes.device.held_bytes() + batch_bytes(saved["state"]) - held_bytes(optimizer)
-    if needed > passes.ceiling:
-        minimum = round_up(needed + passes.budget - passes.ceiling + 32 * MIB, MIB)
+    profile = passes.device.profile
+    parts = {
+        "runtime": passes.device.held_bytes() - held_bytes(optimizer),
+        "optimizer": batch_bytes(saved["state"]),
+    }
+    ledger = Ledger(passes.budget, profile, parts).with_reserve()
+    if not ledger.fits:
         advice = "An update needs more. With offload=, a folder on a disk, both need less."
-        raise budget_too_small("Loading the optimizer's state", minimum, passes.budget, advice)
+        raise ledger.refusal("Loading the optimizer's state", advice, margin=profile.retry_margin)
 
 
 def make_room_to_load(
