@@ -1,10 +1,17 @@
-"""Exclusive locks on files and folders, which the system releases however the process ends."""
+"""Exclusive locks on files and folders, which the system releases however the process ends.
 
+Each is on the file or folder itself. `filelock.FileLock` would make a lock file beside it, which
+a read-only folder cannot take, and which a file's other names would not share.
+"""
+
+import errno
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+import filelock
 
 _log = logging.getLogger("scrimp")
 
@@ -16,15 +23,13 @@ def locked(folder: Path) -> Iterator[bool]:
     Where locks are not supported, log a warning and yield True.
     """
     with ExitStack() as stack:
-        is_ours = True
         try:
             handle = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, handle)
-            _flock(handle, wait=False)
-        except BlockingIOError:
-            is_ours = False
-        except (OSError, ImportError) as error:  # some network file systems, and Windows
+            is_ours = _lock(handle, wait=False)
+        except OSError as error:  # some network file systems, and Windows
             _log.warning(f"Cannot lock {folder} ({error}). Let no other command write in it.")
+            is_ours = True
         yield is_ours
 
 
@@ -34,15 +39,13 @@ def lock_file(handle: int, *, wait: bool) -> bool:
     Where locks are not supported, return True.
     """
     try:
-        _flock(handle, wait=wait)
-    except BlockingIOError:
-        return False
-    except (OSError, ImportError):
-        pass
-    return True
+        return _lock(handle, wait=wait)
+    except OSError:
+        return True
 
 
-def _flock(handle: int, *, wait: bool) -> None:
-    import fcntl
-
-    fcntl.flock(handle, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+def _lock(handle: int, *, wait: bool) -> bool:
+    # A lock of Windows also bars reading, and a writer compares its locked file with the old one.
+    if not filelock.has_fcntl:
+        raise OSError(errno.ENOSYS, "this system has no advisory locks")
+    return filelock.lock_descriptor(handle, blocking=wait)
