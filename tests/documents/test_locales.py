@@ -10,6 +10,7 @@ from tests.pretrained.folders import build
 def test_names_become_standard_tags():
     tags = {"French": "fr", "deu_Latn": "de", "kor_Hang": "ko", "cmn_Hans": "zh-Hans"}
     tags |= {"pob": "pt-BR", "sr@latin": "sr-Latn", "es_419": "es-419", "de_DE.UTF-8": "de-DE"}
+    tags |= {"Wolof": "wo", "cebuano": "ceb", "Cebuano_PH": "ceb-PH", "Ga": "ga"}
     tags |= dict.fromkeys(["src", "tgt", "trg", "xx", "und", "", "LANGUAGE", "fr\n"])
     assert {name: tag_of(name) for name in tags} == tags
 

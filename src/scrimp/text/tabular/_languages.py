@@ -1,4 +1,10 @@
-"""The codes and the names by which columns refer to languages."""
+"""The codes and the names by which columns refer to languages.
+
+This table decides whether a first row is a header, and which columns a run reads. A resume must
+decide the same, so a change to it needs new `TextRules`, and it cannot follow a library's releases.
+Nor would all of the registry do for guessing: Label, Even and Bench are languages too. A name that
+is known to be a language's is looked up with `text/_language_names.py`.
+"""
 
 # ISO 639-1, then 639-2 or 639-3, then the name in English and perhaps in the language itself.
 _NAMED = """

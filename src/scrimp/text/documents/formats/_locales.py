@@ -6,6 +6,7 @@ from pathlib import Path
 from langcodes import Language
 
 from scrimp.errors import InputError
+from scrimp.text._language_names import OPUS_CODES, code_named
 from scrimp.text._reading import shortened
 from scrimp.text._sources import Direction
 from scrimp.text.tabular._labels import side_of
@@ -13,7 +14,6 @@ from scrimp.text.tabular._languages import CODES
 
 UNDETERMINED = "und"
 _LONGEST = 40
-_OPUS_CODES = {"pob": "pt-BR", "zhs": "zh-Hans", "zht": "zh-Hant"}
 _GETTEXT_SCRIPTS = {"latin": "Latn", "cyrillic": "Cyrl", "devanagari": "Deva"}
 _CODE_IN_PREFIX = re.compile(r"<2([\w-]+)>|>>([\w-]+)<<")  # MADLAD-400's and Marian's
 _WORD_IN_PREFIX = re.compile(r"\w+")
@@ -81,10 +81,10 @@ def _parsed(name: str) -> Language | None:
     # Names such as src and trg are also the codes of small languages.
     if len(name) > _LONGEST or side_of(name) is not None:
         return None
-    name, _, variant = _OPUS_CODES.get(name, name).partition("@")
+    name, _, variant = OPUS_CODES.get(name, name).partition("@")
     code, *rest = re.split("[-_]", name.partition(".")[0].removesuffix("_XX"))
     try:
-        found = Language.get("-".join([CODES.get(code.lower(), code), *rest]))
+        found = Language.get("-".join([code_named(code) or code, *rest]))
     except ValueError:
         return None
     if not found.language or not found.is_valid():
