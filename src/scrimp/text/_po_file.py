@@ -1,6 +1,8 @@
 """Parsing gettext's PO in one pass, which gives each message and its place in the file.
 
-polib gives no places, leaves some escapes undecoded, and takes quadratic time on long comments.
+polib cannot write a file back as it was: it reorders the header, wraps lines anew, moves obsolete
+messages and doubles the backslash of an octal escape, which it does not decode. It also takes
+quadratic time on long comments. It serves only the runs that began with it, under text rules 2.
 """
 
 import codecs

@@ -1,4 +1,9 @@
-"""Reading JSON Lines or one JSON array. A nested column is named by its path: `translation.en`."""
+"""Reading JSON Lines or one JSON array. A nested column is named by its path: `translation.en`.
+
+An array's items go to the same decoder as lines do. ijson would read other text: it refuses the NaN
+that dataframes write, respells 1e3 as 1E+3, and turns half a character into a question mark. Nor
+does it tell the line of an item or of an error.
+"""
 
 import json
 import re

@@ -1,4 +1,8 @@
-"""Reading TMX, the XML of translation memories. No entity is expanded, and no DTD is read."""
+"""Reading TMX, the XML of translation memories. No entity is expanded, and no DTD is read.
+
+This uses expat. lxml's `iterparse` refuses files that runs have been trained on, such as one with
+an undeclared prefix or a repeated `xml:id`, and its memory grows with each `xmlns` that it passes.
+"""
 
 import codecs
 import re
