@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from scrimp.memory._estimates import stable_estimate
 from scrimp.memory._sizes import MIB
-from scrimp.planner._estimates import stable_estimate
 from scrimp.runs._folder import RunFolder
 
 # Maps two languages, as "en fr", to [subwords of the first, their guessed translations].
