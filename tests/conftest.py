@@ -9,7 +9,7 @@ import torch
 from hypothesis import settings
 
 import scrimp
-from scrimp.memory._offload import is_in_ram
+from scrimp.memory.storage._places import is_in_ram
 from tests.card import stand_in
 from tests.support import ROOT, toy_config, write_pairs
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from scrimp.memory._offload import is_in_ram
+from scrimp.memory.storage._places import is_in_ram
 from tests.support import BUILD_BYTES, MIB, events, losses, run_python, run_scrimp, write_pairs
 
 SMALL_MODEL = "--dim 48 --ffn 96 --heads 4 --n-enc-layers 1 --n-dec-layers 2"

@@ -13,7 +13,8 @@ import torch
 
 import scrimp
 from scrimp.cli import main
-from scrimp.memory import _offload, _torch_build
+from scrimp.memory import _torch_build
+from scrimp.memory.storage import _places
 from tests.support import BUILD_BYTES, MIB, as_toml, losses, run_python, run_scrimp, toy_config
 
 
@@ -56,7 +57,7 @@ def test_each_piece_of_advice_is_true(capsys, tmp_path, monkeypatch, in_ram):
 
     flags = ["--no-share-decpro-emb", "--max-len", 2000, "--share-enc", 3, "--share-dec", 1]
     flags += ["--word-swap", 0, "--out", tmp_path]
-    monkeypatch.setattr(_offload, "is_in_ram", lambda _: in_ram)
+    monkeypatch.setattr(_places, "is_in_ram", lambda _: in_ram)
     first = plan(capsys, *flags)
     words = {word for advice in first["advice"] for word in advice["flags"]}
     assert {"--share-decpro-emb", "--share-dec", "--n-enc-layers", "--max-len"} < words
@@ -75,7 +76,7 @@ def test_each_piece_of_advice_is_true(capsys, tmp_path, monkeypatch, in_ram):
 
 
 def test_state_is_not_offloaded_to_a_disk_that_has_no_room(capsys, tmp_path, monkeypatch):
-    monkeypatch.setattr(_offload, "is_in_ram", lambda _: False)
+    monkeypatch.setattr(_places, "is_in_ram", lambda _: False)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=MIB))
     found = plan(capsys, "--out", tmp_path / "run")
     assert found["minimum_bytes"] == found["in_memory_bytes"]

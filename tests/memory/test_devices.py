@@ -1,4 +1,3 @@
-import os
 import sys
 import threading
 from types import SimpleNamespace
@@ -13,6 +12,7 @@ from scrimp.memory import _allocator, _host
 from scrimp.memory._devices import Device, get_device
 from scrimp.memory._foreach import foreach_
 from tests.support import MIB, run_python, toy_config
+from tests.without_linux import turn_off
 
 
 def test_the_meter_sees_a_new_peak_and_a_lower_one_after_it():
@@ -67,9 +67,8 @@ def test_unknown_devices_are_refused(name):
 
 @pytest.mark.parametrize("missing", [(), ("fcntl", "resource")], ids=["posix", "other"])
 def test_a_run_needs_none_of_linuxs_special_calls(tmp_path, monkeypatch, caplog, missing):
-    monkeypatch.setattr(_host, "_read", lambda _: "")  # no /proc and no cgroups
+    turn_off(monkeypatch)
     monkeypatch.setattr(_allocator, "_glibc", lambda: None)
-    monkeypatch.delattr(os, "posix_fallocate")
     for name in missing:
         monkeypatch.setitem(sys.modules, name, None)
     result = scrimp.train(toy_config(tmp_path, steps=2))

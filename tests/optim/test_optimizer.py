@@ -10,10 +10,12 @@ import torch
 from torch.testing import assert_close
 
 from scrimp.distributed._group import ALONE
-from scrimp.memory import _offload
 from scrimp.memory._devices import Cuda, get_device
 from scrimp.memory._profiles import PROFILES
 from scrimp.memory._windows import windows
+from scrimp.memory.storage._places import is_in_ram
+from scrimp.memory.storage._scratch_file import ScratchFile
+from scrimp.memory.storage._store import Store
 from scrimp.optim import _adamw
 from scrimp.optim._kinds import Kind, state_bytes
 from scrimp.optim._optimizer import Optimizer
@@ -92,21 +94,21 @@ def test_in_eight_bits_a_small_momentum_dies_out_beside_a_large_one():
 
 
 @pytest.mark.parametrize("kind", ["adamw", "adamw8bit"])
-def test_offloaded_state_gives_the_same_bits_and_leaves_no_file(device, tmp_path, kind):
-    offload = _offload.OffloadStorage(get_device(device), tmp_path / "not" / "yet")
+def test_offloaded_state_gives_the_same_bits_and_leaves_no_file(device, scratch, kind):
+    offload = Store(get_device(device), ScratchFile(scratch))
     runs = make(kind, device), make(kind, device, offloaded=offload.zeros)
     for _ in range(3):
         runs[1][2].copy_(runs[0][2].normal_())
         for optimizer, _, _ in runs:
             optimizer.step(0.01)
     assert_close(*([values, *state_of(optimizer)] for optimizer, values, _ in runs), rtol=0, atol=0)
-    assert not list(tmp_path.iterdir())
+    assert not list(scratch.glob("*"))
 
 
 @pytest.mark.cuda
-def test_state_offloaded_in_many_windows_equals_torchs_adamw(monkeypatch, tmp_path):
+def test_state_offloaded_in_many_windows_equals_torchs_adamw(monkeypatch):
     monkeypatch.setitem(PROFILES, "cuda", replace(PROFILES["cuda"], window_elements=2**16))
-    offload = _offload.OffloadStorage(Cuda(torch.device("cuda", 0)), tmp_path)
+    offload = Store(Cuda(torch.device("cuda", 0)), None)
     assert_equals_torchs(*make(device="cuda", offloaded=offload.zeros), torch_adamw)
 
 
@@ -124,7 +126,7 @@ def test_a_folder_in_ram_is_known_by_its_mount(monkeypatch, mounts, in_ram):
     rows = map(str.split, mounts.split(","))
     table = [SimpleNamespace(mountpoint=at, fstype=kind, device=name) for at, kind, name in rows]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: table)
-    assert _offload.is_in_ram(Path("/x/y")) == in_ram
+    assert is_in_ram(Path("/x/y")) == in_ram
 
 
 @pytest.mark.parametrize("kind", get_args(Kind))

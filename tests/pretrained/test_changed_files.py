@@ -127,7 +127,7 @@ def test_a_file_that_keeps_its_bytes_is_still_streamed(weights, monkeypatch, cha
 @pytest.mark.parametrize("has_disk", [True, False])
 def test_a_model_in_memory_needs_its_file_only_to_stream_again(weights, monkeypatch, has_disk):
     if not has_disk:
-        monkeypatch.setattr("scrimp.memory.storage._scratch_file.is_in_ram", lambda _: True)
+        monkeypatch.setattr("scrimp.memory.storage._places.is_in_ram", lambda _: True)
     translator = Translator.load(weights.parent, device="cpu")
     expected = translated(translator)
     overwrite(weights)

@@ -290,7 +290,7 @@ def test_bf16_stays_close_to_fp32(built, tmp_path, device):
 
 
 def test_with_no_disk_for_offloading_it_trains_in_memory(built, tmp_path, monkeypatch):
-    monkeypatch.setattr("scrimp.memory.storage._scratch_file.is_in_ram", lambda _: True)
+    monkeypatch.setattr("scrimp.memory.storage._places.is_in_ram", lambda _: True)
     config = config_for(built("t5", **WIDE), tmp_path, holdout=2, steps=1)
     summary = plan(config)
     assert summary["no_streaming"] and summary["minimum_bytes"] == summary["in_memory_bytes"]

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import scrimp
-from scrimp.memory.storage import _scratch_file
+from scrimp.memory.storage import _places
 from scrimp.train_step._choosing import Cost, choose_streamed
 from scrimp.train_step.offloading import _offloader, _streamed_blocks
 from scrimp.train_step.offloading._placement import KINDS, Item, placed
@@ -237,7 +237,7 @@ def test_autocast_gives_the_plain_update(monkeypatch, scratch):
 
 
 def test_a_folder_in_memory_is_refused(monkeypatch, scratch):
-    monkeypatch.setattr(_scratch_file, "is_in_ram", lambda _: True)
+    monkeypatch.setattr(_places, "is_in_ram", lambda _: True)
     model = Tagger()
     with pytest.raises(scrimp.InputError, match="kept in RAM"):
         scrimp.TrainStep(model, sgd(model.parameters()), "90%", tagging_loss, offload=scratch)

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from scrimp.memory._sizes import MIB, round_up
+from scrimp.memory._sizes import MIB
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 _M_ARENA_MAX = -8
 _USUAL_MMAP_MAX = 65536
-_MADV_HUGEPAGE = 14
-_HUGE_PAGE = 2 * MIB
+_MOST_MMAP_THRESHOLD = 32 * MIB  # glibc's own upper limit
+_NEVER_TRIM = 2047 * MIB  # about the most that `mallopt`'s int can hold
 
 
 @cache
@@ -31,8 +31,9 @@ def tune_allocator(threads: int = 1) -> None:
     low threshold costs a page fault for every page of every temporary. The threshold set here is
     just above the scratch that kernels allocate on each call, which grows with `threads`.
     """
-    if libc := _glibc():
-        threshold = min(max(2, threads), 32) * MIB
+    libc = _glibc()
+    if libc:
+        threshold = min(max(2, threads) * MIB, _MOST_MMAP_THRESHOLD)
         libc.mallopt(_M_MMAP_THRESHOLD, threshold)
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * threshold)
         libc.mallopt(_M_ARENA_MAX, 1)  # trimming does not shrink the heaps of other threads
@@ -44,9 +45,10 @@ def keeping_freed_memory(threads: int) -> Iterator[None]:
 
     On exit, apply the settings of `tune_allocator` and trim the heap.
     """
-    if libc := _glibc():
+    libc = _glibc()
+    if libc:
         libc.mallopt(_M_MMAP_MAX, 0)  # so that the largest blocks are reused too
-        libc.mallopt(_M_TRIM_THRESHOLD, 2047 * MIB)
+        libc.mallopt(_M_TRIM_THRESHOLD, _NEVER_TRIM)
     try:
         yield
     finally:
@@ -71,24 +73,18 @@ def without_collecting() -> Iterator[None]:
             gc.enable()
 
 
-def prefer_huge_pages(address: int, nbytes: int) -> None:
-    """Request huge pages for a block that is not filled yet and will be read in random order."""
-    start = round_up(address, _HUGE_PAGE)
-    length = (address + nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
-    if (libc := _glibc()) and length > 0:
-        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_HUGEPAGE)
-
-
 def untouched_zeros(nbytes: int) -> mmap.mmap:
     """Return zeroed pages that take no memory until they are written.
 
     On Linux, this holds only for a private mapping.
     """
-    private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
-    return mmap.mmap(-1, nbytes, **private)
+    if hasattr(mmap, "MAP_PRIVATE"):
+        return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    return mmap.mmap(-1, nbytes)
 
 
 def trim_heap() -> None:
     """Return every free page of the heap to the system."""
-    if libc := _glibc():
+    libc = _glibc()
+    if libc:
         libc.malloc_trim(0)

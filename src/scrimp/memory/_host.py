@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 import psutil
 
+from scrimp.memory._linux import kernel_text
 from scrimp.memory._sizes import KIB
+
+_STATUS = Path("/proc/self/status")
 
 
 class _CgroupFiles(NamedTuple):
@@ -42,14 +45,15 @@ def resident_bytes() -> int:
 
 def heap_bytes() -> int:
     """Return the anonymous resident bytes, which unlike code pages do not vary with the cache."""
-    kib = _field(Path("/proc/self/status"), "RssAnon:")
+    kib = _field(_STATUS, "RssAnon:")
     return resident_bytes() if kib is None else kib * KIB
 
 
 def peak_resident_bytes() -> int:
     """Return the highest resident size that this process has ever had."""
     # Linux's ru_maxrss starts at the parent's size after a fork, so prefer VmHWM.
-    if (peak := _field(Path("/proc/self/status"), "VmHWM:")) is not None:
+    peak = _field(_STATUS, "VmHWM:")
+    if peak is not None:
         return peak * KIB
     try:
         import resource
@@ -67,7 +71,7 @@ def available_bytes() -> int:
 
 def cgroup_headrooms(root: Path) -> Iterator[int]:
     """Yield the bytes left under each cgroup memory limit that applies to this process."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in kernel_text(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers:
             files = _CGROUP_V2
@@ -85,9 +89,9 @@ def cgroup_headrooms(root: Path) -> Iterator[int]:
 
 def _headroom(folder: Path, files: _CgroupFiles) -> int | None:
     """Return a cgroup's lowest limit less what it cannot reclaim, or None if it has no limit."""
-    words = (_read(folder / name).strip() for name in files.limits)
+    words = (kernel_text(folder / name).strip() for name in files.limits)
     limits = [int(word) for word in words if word.isdigit()]
-    usage = _read(folder / files.usage).strip()
+    usage = kernel_text(folder / files.usage).strip()
     if not limits or not usage.isdigit():
         return None
     statistics = folder / "memory.stat"
@@ -96,14 +100,7 @@ def _headroom(folder: Path, files: _CgroupFiles) -> int | None:
     return max(0, min(limits) - int(usage) + reclaimable)
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
-
-
 def _field(path: Path, name: str) -> int | None:
     """Return the number after `name` in a file of "name value" lines, or None if it is absent."""
-    rows = map(str.split, _read(path).splitlines())
+    rows = map(str.split, kernel_text(path).splitlines())
     return next((int(row[1]) for row in rows if row[:1] == [name]), None)

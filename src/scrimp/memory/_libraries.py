@@ -6,22 +6,24 @@ that fills the room passes its budget when they return.
 """
 
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from scrimp.memory._linux import kernel_lines
 from scrimp.memory._sizes import KIB, MIB
 
 # Listing the mappings takes milliseconds, so it is done only after a change, and not too often.
-_SMALLEST_CHANGE, _SHORTEST_WAIT_SECONDS = MIB, 1.0
+_SMALLEST_CHANGE = MIB
+_SHORTEST_WAIT_SECONDS = 1.0
 
 
 class LibraryPages:
     """The high-water mark of the resident pages of this process's shared libraries."""
 
     def __init__(self) -> None:
-        self._most = self._mapped_when_listed = 0
+        self._most = 0
+        self._mapped_when_listed = 0
         self._next_listing = 0.0
 
     def evicted_bytes(self) -> int:
@@ -37,16 +39,16 @@ class LibraryPages:
 
 def _resident_library_bytes() -> int:
     """Other mapped files are left out, as a checkpoint's pages do not return once it is closed."""
-    kib, in_library = 0, False
+    kib = 0
+    in_library = False
     # psutil's `memory_maps` holds the whole listing, which is megabytes.
-    with suppress(OSError), Path("/proc/self/smaps").open("rb") as listing:
-        for line in listing:
-            if not line[:1].isupper():  # a mapping's first line starts with its address
-                in_library = b".so." in line or line.endswith(b".so\n")
-            elif in_library and line.startswith(b"Rss:"):
-                kib += int(line.split()[1])
-            elif in_library and line.startswith(b"Anonymous:"):
-                kib -= int(line.split()[1])
+    for line in kernel_lines(Path("/proc/self/smaps")):
+        if not line[:1].isupper():  # a mapping's first line starts with its address
+            in_library = b".so." in line or line.endswith(b".so\n")
+        elif in_library and line.startswith(b"Rss:"):
+            kib += int(line.split()[1])
+        elif in_library and line.startswith(b"Anonymous:"):
+            kib -= int(line.split()[1])
     return kib * KIB
 
 

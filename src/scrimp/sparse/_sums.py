@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from scrimp.memory._allocator import prefer_huge_pages
+from scrimp.memory._linux import prefer_huge_pages
 from scrimp.sparse._rows import add_rows_
 
 

@@ -17,9 +17,11 @@ from scrimp.distributed._group import Ranks
 from scrimp.distributed._launch import even_split, launch, rank_budget
 from scrimp.errors import InputError
 from scrimp.memory._devices import Device
-from scrimp.memory._offload import OffloadStorage
 from scrimp.memory._sizes import MIB, where_it_goes
 from scrimp.memory._torch_build import build_advice
+from scrimp.memory.storage._places import nearest_folder, offload_obstacle
+from scrimp.memory.storage._scratch_file import ScratchFile
+from scrimp.memory.storage._store import Store
 from scrimp.models._architectures import build_model, footprint_of
 from scrimp.ops.compiled._fused import FusedKernels
 from scrimp.planner._footprint import Footprint
@@ -52,7 +54,8 @@ class NativePlanner:
         config = run.config
         self.dtype = operand_dtype(config.precision, device, ranks)
         self._folder = RunFolder(Path(config.out or "."))
-        self.offload = OffloadStorage(device, self._folder.path)
+        # The run's folder may not exist yet, or on this machine. Only its file system matters.
+        self._scratch = nearest_folder(self._folder.path)
         self._run, self._inputs, self._device, self._ranks = run, inputs, device, ranks
         self._kernels = FusedKernels.named(run.kernels)
         self._machine = calibrate(
@@ -117,8 +120,12 @@ class NativePlanner:
             model, self.plan, tokenizer, run.limits, self._device, ranks, self._kernels
         )
         with ranks.together():
-            trainer.add_optimizer(run.update, self.offload.zeros if self.plan.offloads else None)
+            trainer.add_optimizer(run.update, self._store().zeros if self.plan.offloads else None)
         return trainer
+
+    def _store(self) -> Store:
+        file = ScratchFile(self._scratch) if self._device.is_host else None
+        return Store(self._device, file)
 
     def _saves_bytes(self, footprint: Footprint, state: State) -> int:
         """Return the most disk space that checkpoints and models will add to the folder."""
@@ -163,7 +170,8 @@ class NativePlanner:
             self._disk_bytes = self._saves_bytes(footprint, state)
         if state.offloadable_bytes:
             on_machine = launch().local_size * state.offloadable_bytes
-            obstacle = self.offload.obstacle(on_machine, self._saves_bytes(footprint, state))
+            saves = self._saves_bytes(footprint, state)
+            obstacle = offload_obstacle(self._device, self._scratch, on_machine, saves)
 
         text = inputs.reading_bytes + metric_bytes(inputs.longest_reference, chrf=False)
         text += len(run.objectives.all) * size.host_bytes(inputs.lines)

@@ -1,1 +1,1 @@
-"""Keeping whole tensors outside the budget: in host memory, or in a file."""
+"""Keeping tensors outside the budget: in host memory, or in a file."""

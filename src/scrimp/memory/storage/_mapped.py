@@ -12,13 +12,20 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
+from scrimp.memory import _linux
 from scrimp.memory._sizes import MIB
+from scrimp.memory._windows import bytes_of
 from scrimp.memory.storage._mappings import Mapping, mapping_of, unwritten_areas
-from scrimp.memory.storage._scratch_file import extent_of, release_pages, take_pages
+from scrimp.memory.storage._scratch_file import extent_of
 
 _NEW_PAGES = 2 * MIB  # a smaller tensor reuses pages of the heap, as `tune_allocator` sets it
 # A file is compared with its first state for as long as any tensor lies in it, whoever reads it.
 _watched: WeakKeyDictionary[UntypedStorage, Mapping] = WeakKeyDictionary()
+
+
+def can_release_checkpoints() -> bool:
+    """Return whether mappings can be found here. If not, a mapped tensor counts as resident."""
+    return _linux.is_available()
 
 
 class MappedCheckpoints:
@@ -35,7 +42,8 @@ class MappedCheckpoints:
         """Find the mappings that any of `tensors` lie in, and release their pages."""
         candidates = [tensor for tensor in tensors if tensor.is_cpu and not extent_of(tensor)]
         new = [tensor for tensor in candidates if tensor not in self]
-        for area in unwritten_areas() if new else ():
+        areas = unwritten_areas() if new else []  # listing them takes milliseconds
+        for area in areas:
             inside = [tensor for tensor in new if _lies_in(tensor, area.addresses)]
             if inside:
                 self._mappings[mapping_of(area)] = inside[0].untyped_storage()
@@ -68,30 +76,33 @@ class MappedCheckpoints:
             return
         offset = mapping.offset + tensor.data_ptr() - mapping.addresses.start
         if target.nbytes >= _NEW_PAGES:  # whose faults would take longer than the read
-            take_pages(target.data_ptr(), target.nbytes)
+            _linux.take_pages(target.data_ptr(), target.nbytes)
         if tensor.is_contiguous():
-            mapping.file.read(offset, _memory_of(target))
+            mapping.file.read(offset, bytes_of(target).data)
             return
         steps = zip(tensor.shape, tensor.stride(), strict=True)
         last = sum((size - 1) * stride for size, stride in steps)
         span = torch.empty(last + 1, dtype=tensor.dtype, device="cpu")
-        mapping.file.read(offset, _memory_of(span))
+        mapping.file.read(offset, bytes_of(span).data)
         target.copy_(span.as_strided(tensor.shape, tensor.stride()))
 
     def release(self) -> None:
         for mapping in self._mappings:
-            release_pages(mapping.addresses.start, len(mapping.addresses))
+            _linux.release_pages(mapping.addresses.start, len(mapping.addresses))
 
     def clear(self) -> None:
         self._mappings.clear()
 
     def _watch(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
-        if mapping := self._mapping_of(tensor):
+        mapping = self._mapping_of(tensor)
+        if mapping:
             _watched[storage] = mapping
-        elif storage in _watched and (file := _watched[storage].file):
+            return
+        earlier = _watched.get(storage)
+        if earlier and earlier.file:
             # Other code has written to this mapping, so it will be read directly.
-            file.require_unchanged()
+            earlier.file.require_unchanged()
 
     def _mapping_of(self, tensor: Tensor) -> Mapping | None:
         return next((each for each in self._mappings if _lies_in(tensor, each.addresses)), None)
@@ -100,7 +111,3 @@ class MappedCheckpoints:
 def _lies_in(tensor: Tensor, addresses: range) -> bool:
     start = tensor.data_ptr()
     return tensor.is_cpu and start in addresses and start + tensor.nbytes <= addresses.stop
-
-
-def _memory_of(tensor: Tensor) -> memoryview:
-    return tensor.view(-1).view(torch.uint8).numpy().data

@@ -1,12 +1,12 @@
 """Which file, and which part of it, lies behind an address of this process."""
 
 import re
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from scrimp.memory import _linux
 from scrimp.utils._watched_file import WatchedFile
 
 # Addresses, permissions, offset, device, inode and path.
@@ -52,7 +52,9 @@ def unwritten_areas() -> list[Area]:
     areas = []
     for heading in _HEADING.finditer(text):
         end = text.find("VmFlags:", heading.end())  # the last line about an area
-        if not _WRITTEN_PAGES.search(text, heading.end(), end if end > 0 else len(text)):
+        if end < 0:
+            end = len(text)
+        if not _WRITTEN_PAGES.search(text, heading.end(), end):
             areas.append(_area(heading))
     return areas
 
@@ -82,6 +84,4 @@ def _area(heading: re.Match[str]) -> Area:
 
 
 def _listing(name: str) -> str:
-    if sys.platform != "linux":
-        return ""
-    return Path("/proc/self", name).read_text(sys.getfilesystemencoding(), "surrogateescape")
+    return _linux.kernel_text(Path("/proc/self", name))

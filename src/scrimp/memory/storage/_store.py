@@ -1,21 +1,23 @@
-"""Moving slices of offloaded tensors to and from the device that computes."""
+"""The one place for what is offloaded, and moving it to and from the device that computes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from scrimp.memory import _host
-from scrimp.memory._allocator import trim_heap
-from scrimp.memory._devices import Cuda, Device
+from scrimp.memory._devices import Cuda, Device, get_device
+from scrimp.memory._growth import GrowthCheck
 from scrimp.memory._sizes import MIB
+from scrimp.memory._windows import Offloaded, bytes_of
+from scrimp.memory.storage._arrays import FileArray, PinnedArray
 from scrimp.memory.storage._mapped import MappedCheckpoints
+from scrimp.memory.storage._places import host_free_bytes
 from scrimp.memory.storage._scratch_file import ScratchFile, extent_of
 
 Pending = Callable[[], Tensor]  # finishes a read that has been started
 _HOST_SHARE = 0.8  # of the host's free memory, for a GPU's offloaded tensors
-_TRIM_INTERVAL = 4 * MIB  # of copies
+_GROWTH = 4 * MIB  # of freed copies that the allocator may keep
 
 
 class Store:
@@ -25,9 +27,10 @@ class Store:
     """
 
     def __init__(self, device: Device, file: ScratchFile | None) -> None:
-        self.device, self.file, self.checkpoints = device, file, MappedCheckpoints()
+        self.device = device
+        self.file = file
+        self.checkpoints = MappedCheckpoints()
         self._card = device if isinstance(device, Cuda) else None
-        self._untrimmed_bytes = 0
 
     def holds(self, tensor: Tensor) -> bool:
         if self._card:
@@ -38,7 +41,7 @@ class Store:
         """Return how many more bytes can go to host memory instead of the file."""
         if not self._card:
             return 0
-        return int(_HOST_SHARE * (_host.available_bytes() - _host.resident_bytes()))
+        return int(_HOST_SHARE * host_free_bytes())
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, *, on_host: bool = False) -> Tensor:
         """Return a new offloaded tensor."""
@@ -47,15 +50,24 @@ class Store:
         assert self.file is not None
         return self.file.empty(shape, dtype)
 
+    def zeros(self, count: int, dtype: torch.dtype) -> Offloaded:
+        """Return a new offloaded array, for code that needs no tensor and visits it in windows."""
+        if self._card:
+            return PinnedArray(count, dtype, self._card)
+        assert self.file is not None
+        return FileArray(count, dtype, self.file)
+
     def slices(self, tensor: Tensor) -> list[slice]:
         """Divide the elements into slices of a few MiB. A matrix is divided between its rows."""
-        width = tensor.shape[1] if tensor.dim() == 2 else 1
-        size = max(1, self.device.profile.slice_elements // max(1, width)) * max(1, width)
-        return [slice(at, min(at + size, tensor.numel())) for at in range(0, tensor.numel(), size)]
+        width = max(1, tensor.shape[1]) if tensor.dim() == 2 else 1
+        size = max(1, self.device.profile.slice_elements // width) * width
+        count = tensor.numel()
+        return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
     def read_ahead(self, tensor: Tensor) -> None:
         """Start to bring a tensor from the disk to the page cache, which no budget counts."""
-        if extent := extent_of(tensor):
+        extent = extent_of(tensor)
+        if extent:
             extent.file.read_ahead(extent.offset, extent.nbytes)
 
     def start_reading(self, tensor: Tensor) -> Pending:
@@ -69,23 +81,20 @@ class Store:
         """Return a tensor's values on the device. A resident one is itself."""
         if not self.holds(tensor):
             return tensor
-        if self._card:
-            return self._uploading(tensor if tensor.is_pinned() else self._copied(tensor))()
-        return self._copied(tensor)
+        if not self._card:
+            return self._copied(tensor)
+        pinned = tensor if tensor.is_pinned() else self._copied(tensor)
+        return self._uploading(pinned)()
 
     def on_host(self, tensor: Tensor) -> Tensor:
         """Return a copy in host memory. Call `finish` first, if a GPU may still be writing it."""
-        # glibc may put each copy in another of the heap's gaps, and keep the pages of them all. A
-        # pass checks for that itself, but loading and saving run outside any.
-        if self._untrimmed_bytes >= _TRIM_INTERVAL:
-            trim_heap()
-            self._untrimmed_bytes = 0
-        self._untrimmed_bytes += tensor.nbytes
+        self._check_growth()
         return self._copied(tensor)
 
     def write(self, tensor: Tensor, values: Tensor) -> None:
         """Copy `values` into a tensor, wherever it is. A GPU may do so after this returns."""
-        if extent := extent_of(tensor):
+        extent = extent_of(tensor)
+        if extent:
             values = values.to(tensor.dtype).cpu().contiguous()
             extent.file.write(extent.offset, bytes_of(values).data)
         elif self._card and values.is_cuda and tensor.is_pinned():
@@ -107,10 +116,16 @@ class Store:
         if self._card:
             self._card.finish_copies()
 
+    @cached_property
+    def _check_growth(self) -> GrowthCheck:
+        """A pass checks the process's memory itself, but loading and saving run outside any."""
+        return GrowthCheck(get_device("cpu"), _GROWTH, lasting=True)
+
     def _copied(self, tensor: Tensor) -> Tensor:
         pins = bool(self._card)
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pins)
-        if extent := extent_of(tensor):
+        extent = extent_of(tensor)
+        if extent:
             extent.file.read(extent.offset, bytes_of(copy).data)
         else:
             self.checkpoints.copy(copy, tensor)
@@ -126,8 +141,3 @@ class Store:
             return copy
 
         return arrived
-
-
-def bytes_of(tensor: Tensor) -> Any:
-    """Return a NumPy view of the bytes of a contiguous tensor on the host."""
-    return tensor.detach().reshape(-1).view(torch.uint8).numpy()

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from scrimp.memory._devices import Device
+from scrimp.memory._growth import GrowthCheck as GrowthCheck
 from scrimp.memory._sizes import MIB
 
 Check = Callable[[], None]  # a check of the process's memory
@@ -28,35 +29,21 @@ class MemoryChecks:
     """A trigger that calls `check` at the same points in every pass, forward and backward."""
 
     def __init__(self, check: Check) -> None:
-        self._check, self._since = check, 0
+        self._check = check
+        self._unchecked_bytes = 0
 
     def note(self, result: object, source: object) -> None:
         """Count the result of a forward operation on `source`, and call `check` if it is due."""
         if isinstance(result, tuple) and result:
             result = result[0]
-        if isinstance(result, Tensor) and not result.is_nested:
-            # A loss is one number, but its temporaries and gradients are as large as the logits.
-            is_loss = not result.dim() and result.grad_fn is not None
-            sized = source if is_loss and isinstance(source, Tensor) else result
-            self._since += sized.numel() * sized.element_size()
-            if self._since >= _INTERVAL:
-                self._since = 0
-                self._check()
-                if result.grad_fn is not None:
-                    result.grad_fn.register_prehook(lambda _: self._check())
-
-
-class GrowthCheck:
-    """A check that releases the cache whenever the process has grown by `nbytes` since the last.
-
-    After a pass the heap is full of gaps, so even work of a steady size keeps touching new pages.
-    """
-
-    def __init__(self, device: Device, nbytes: int) -> None:
-        self._device, self._nbytes = device, nbytes
-        self._limit = device.is_host and device.held_bytes() + nbytes
-
-    def __call__(self) -> None:
-        if self._limit and self._device.held_bytes() > self._limit:
-            self._device.release_cached()
-            self._limit = self._device.held_bytes() + self._nbytes
+        if not isinstance(result, Tensor) or result.is_nested:
+            return
+        # A loss is one number, but its temporaries and gradients are as large as the logits.
+        is_loss = not result.dim() and result.grad_fn is not None
+        sized = source if is_loss and isinstance(source, Tensor) else result
+        self._unchecked_bytes += sized.numel() * sized.element_size()
+        if self._unchecked_bytes >= _INTERVAL:
+            self._unchecked_bytes = 0
+            self._check()
+            if result.grad_fn is not None:
+                result.grad_fn.register_prehook(lambda _: self._check())

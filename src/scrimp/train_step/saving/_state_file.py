@@ -1,7 +1,6 @@
 """Files of `torch.save`, written and read a slice at a time where their tensors are offloaded."""
 
 import mmap
-import os
 import pickle
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from scrimp.checkpoint._tensor_file import DamagedFile
 from scrimp.errors import InputError
-from scrimp.memory.storage._scratch_file import release_pages
+from scrimp.memory import _linux
 from scrimp.memory.storage._store import Store
 from scrimp.utils._files import replacing
 from scrimp.utils._pytree import map_leaves, map_tensors, tensors_in
@@ -23,7 +22,10 @@ def write_state(path: Path, state: Any, store: Store) -> None:
     # A schedule that uses NumPy leaves its scalars in the optimizer's groups.
     state = map_leaves(state, np.generic.item, lambda value: isinstance(value, np.generic))
     state = map_tensors(state, lambda tensor: tensor.to_dense())  # a sparse gradient's momentum
-    in_slices = store.file is not None and any(map(store.holds, tensors := tensors_in(state)))
+    tensors = tensors_in(state)
+    is_offloaded = store.file is not None and any(map(store.holds, tensors))
+    # Slices go through a mapping of the file, which saves nothing unless its pages can be released.
+    in_slices = is_offloaded and _linux.is_available()
     with replacing(path) as file:
         try:
             if in_slices:
@@ -41,7 +43,7 @@ def write_state(path: Path, state: Any, store: Store) -> None:
             )
         if in_slices:
             # Otherwise a full disk would end the process at a write to the mapping.
-            os.posix_fallocate(file.fileno(), 0, os.fstat(file.fileno()).st_size)
+            _linux.reserve_space(file.fileno(), 0, Path(file.name).stat().st_size)
             with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
                 blanks = tensors_in(read_state(Path(file.name)))
             store.finish()
@@ -64,4 +66,4 @@ def _fill(blank: Tensor, tensor: Tensor, store: Store) -> None:
     flat = tensor.detach().view(-1)
     for part in store.slices(flat):
         blank.detach().view(-1)[part] = store.on_host(flat[part])
-        release_pages(blank.data_ptr(), blank.nbytes)
+        _linux.release_pages(blank.data_ptr(), blank.nbytes)

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from scrimp.checkpoint._tensor_file import read_metadata, write_tensors
 from scrimp.errors import InputError
-from scrimp.memory.storage._store import Store, bytes_of
+from scrimp.memory._windows import bytes_of
+from scrimp.memory.storage._store import Store
 from scrimp.train_step._hugging_face import is_hugging_face
 from scrimp.train_step.saving._description import require_same_config
 from scrimp.utils._files import write_whole
