@@ -2,6 +2,7 @@ import sys
 import threading
 from types import SimpleNamespace
 
+import filelock
 import pynvml
 import pytest
 import torch
@@ -69,6 +70,7 @@ def test_unknown_devices_are_refused(name):
 def test_a_run_needs_none_of_linuxs_special_calls(tmp_path, monkeypatch, caplog, missing):
     turn_off(monkeypatch)
     monkeypatch.setattr(_allocator, "_glibc", lambda: None)
+    monkeypatch.setattr(filelock, "has_fcntl", "fcntl" not in missing)
     for name in missing:
         monkeypatch.setitem(sys.modules, name, None)
     result = scrimp.train(toy_config(tmp_path, steps=2))

@@ -166,7 +166,7 @@ def flip_a_byte(path):
     ("fault", "message"),
     [
         ("weights", "model.safetensors is damaged"),
-        ("state", r"state-\w+.pt is damaged"),
+        ("state", r"state-\w+.safetensors is damaged"),
         ("no state", "is missing"),
         ("no folder", "There is no"),
         ("foreign", "not written by TrainStep.save"),
@@ -179,7 +179,7 @@ def test_a_save_that_does_not_fit_is_refused_before_anything_changes(tmp_path, f
     step, model, folder = step_of(build("gpt2")), build("gpt2"), tmp_path / "saved"
     step(uneven_batch())
     step.save(folder)
-    (state,) = folder.glob("*/*.pt")
+    (state,) = folder.glob("*/*.safetensors")
     {
         "weights": lambda: flip_a_byte(folder / "model.safetensors"),
         "state": lambda: flip_a_byte(state),
@@ -239,12 +239,28 @@ def test_each_rank_goes_on_with_its_own_draws(scratch):
         assert (found, offloaded) == (expected, ["optimizer"])
 
 
-def test_the_first_format_still_loads():
-    folder = ROOT / "tests/saved/step-v1"
+@pytest.mark.parametrize("version", ["step-v1", "step-v2"])
+def test_every_format_still_loads(version):
+    folder = ROOT / "tests/saved" / version
     step = step_of(Tagger(), loss=tagging_loss)
     step.load(folder)
     expected = json.loads((folder / "expected.json").read_text())
     assert [step(tagged()) for _ in range(3)] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("offloads", [True, False])
+def test_a_save_over_the_first_format_replaces_it_and_goes_on_exactly(
+    monkeypatch, tmp_path, scratch, offloads
+):
+    offload_as(monkeypatch)
+    folder = shutil.copytree(ROOT / "tests/saved/step-v1", tmp_path / "saved")
+    first, second = (step_of(Tagger(), scratch if offloads else None, tagging_loss) for _ in "12")
+    first.load(folder)
+    first.save(folder)
+    assert [path.suffix for path in files_in(folder / "training_state")] == [".safetensors"]
+    expected = [first(tagged()) for _ in range(3)]
+    second.load(folder)
+    assert [second(tagged()) for _ in range(3)] == expected
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

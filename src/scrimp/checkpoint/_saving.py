@@ -10,23 +10,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from scrimp.checkpoint._dtypes import stored_name
 from scrimp.checkpoint._tensor_file import Layout, TensorReader, write_tensors
 from scrimp.distributed._group import Ranks
-from scrimp.memory._windows import Array, window_elements, windows
-
-_TYPE_NAMES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.uint8: "U8",
-    torch.int8: "I8",
-}
+from scrimp.memory._windows import Array, bytes_of, window_elements, windows
 
 
 @dataclass(frozen=True)
@@ -44,7 +34,7 @@ class Saved:
 
 def save(path: Path, arrays: Sequence[Saved], metadata: Mapping[str, Any], ranks: Ranks) -> None:
     """Write `arrays` and `metadata` to one safetensors file. Every rank must call this."""
-    data = (_bytes(window.cpu()) for array in arrays for window in _collected(array, ranks))
+    data = (bytes_of(window.cpu()) for array in arrays for window in _collected(array, ranks))
     with ranks.together():
         try:
             if ranks.is_rank_zero:
@@ -69,7 +59,7 @@ def load(
         for owner, window in _visit(array, ranks, changing=True):
             host = window.cpu()
             if reader:
-                reader.fill(_bytes(host))
+                reader.fill(bytes_of(host))
             if array.shard_sizes is None:
                 ranks.broadcast_(host)
             else:
@@ -81,7 +71,8 @@ def _collected(array: Saved, ranks: Ranks) -> Iterator[Tensor]:
     """Yield every window of `array` on rank 0. The other ranks send theirs as they iterate."""
     if array.shard_sizes is not None or ranks.is_rank_zero:
         for owner, window in _visit(array, ranks, changing=False):
-            ranks.move_(host := window.cpu(), owner, 0)
+            host = window.cpu()
+            ranks.move_(host, owner, 0)
             yield host
 
 
@@ -102,11 +93,7 @@ def _visit(array: Saved, ranks: Ranks, *, changing: bool) -> Iterator[tuple[int,
 
 def _layout(arrays: Sequence[Saved]) -> Layout:
     return {
-        name: (_TYPE_NAMES[array.local.dtype], shape)
+        name: (stored_name(array.local.dtype), shape)
         for array in arrays
         for name, shape in array.shapes.items()
     }
-
-
-def _bytes(host: Tensor) -> NDArray[np.uint8]:
-    return host.view(torch.uint8).numpy()

@@ -17,18 +17,20 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from scrimp.checkpoint._dtypes import ITEM_BYTES
 from scrimp.errors import InputError
 from scrimp.utils._files import file_crc32, replacing
 from scrimp.utils._watched_file import WatchedFile
 
-Layout = Mapping[str, tuple[str, tuple[int, ...]]]  # each tensor's element type and shape
+Entry = tuple[str, tuple[int, ...]]  # a tensor's element type and shape
+Layout = Mapping[str, Entry]  # in the order of the tensors' bytes
 
-_ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E5M2": 1, "C64": 8}
-_ITEM_BYTES |= {"I64": 8, "I32": 4, "I16": 2, "I8": 1, "U8": 1, "BOOL": 1}
+_LENGTH_BYTES = 8  # a file starts with the length of its header
+_DATA_ALIGNMENT = 8  # the header is padded so that the data start at a multiple of this
 _LARGEST_HEADER = 2**24  # room for over 100,000 tensors
 # The header opens with the file's CRC-32, computed with its own eight digits set to zero.
 _CRC_PREFIX = b'{"__metadata__":{"crc32":"'
-_CRC_AT = 8 + len(_CRC_PREFIX)
+_CRC_AT = _LENGTH_BYTES + len(_CRC_PREFIX)
 _NO_CRC = b"0" * 8
 
 
@@ -47,15 +49,10 @@ def write_tensors(
     `data` yields the tensors' bytes in the order of `layout`. `metadata` is stored as JSON under
     the metadata key `scrimp`.
     """
-    fields = {"crc32": _NO_CRC.decode(), "format": "pt", "scrimp": json.dumps(metadata)}
-    entries: dict[str, object] = {"__metadata__": fields}
-    for name, span in _spans(layout).items():
-        entries[name] = {"dtype": layout[name][0], "shape": layout[name][1], "data_offsets": span}
-    header = json.dumps(entries, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
+    header = _header(layout, metadata)
     if len(header) > _LARGEST_HEADER:
         raise InputError(f"{path} would list too many tensors. Use fewer layers, or share more.")
-    header = len(header).to_bytes(8, "little") + header
+    header = len(header).to_bytes(_LENGTH_BYTES, "little") + header
     with replacing(path) as file:
         file.write(header)
         crc = zlib.crc32(header)
@@ -70,8 +67,9 @@ def read_metadata(path: Path, *, verify: bool = True) -> dict[str, Any]:
     """Return a file's metadata, which another tool's file may lack. `verify` reads all of it."""
     try:
         with path.open("rb") as raw:
-            start, stated = raw.read(_CRC_AT), raw.read(len(_NO_CRC))
-        if int.from_bytes(start[:8], "little") > _LARGEST_HEADER:
+            start = raw.read(_CRC_AT)
+            stated = raw.read(len(_NO_CRC))
+        if int.from_bytes(start[:_LENGTH_BYTES], "little") > _LARGEST_HEADER:
             raise ValueError(f"its header is above the limit of {_LARGEST_HEADER >> 20} MiB")
         with safe_open(path, "np") as file:
             metadata = json.loads((file.metadata() or {}).get("scrimp", "{}"))
@@ -83,6 +81,21 @@ def read_metadata(path: Path, *, verify: bool = True) -> dict[str, Any]:
     return dict(metadata) if isinstance(metadata, dict) else {}
 
 
+def layout_of(path: Path) -> Layout:
+    """Return what a verified file holds."""
+    try:
+        with safe_open(path, "np") as file:
+            stored = {name: file.get_slice(name) for name in file.offset_keys()}
+            return {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in stored.items()}
+    except SafetensorError as error:  # it has changed since it was verified
+        raise DamagedFile(path, error) from error
+
+
+def places_in(path: Path) -> dict[str, range]:
+    """Return where each tensor's bytes are in a verified file that scrimp wrote."""
+    return _places(layout_of(path), path.stat().st_size)
+
+
 class TensorReader:
     """A reader of the `wanted` tensors of a verified file, as one concatenated stream of bytes.
 
@@ -91,38 +104,49 @@ class TensorReader:
     """
 
     def __init__(self, path: Path, wanted: Layout, way_out: str, *, whole: bool) -> None:
-        try:
-            self._file = WatchedFile(path)
-            with safe_open(path, "np") as file:
-                stored = {name: file.get_slice(name) for name in file.offset_keys()}
-                found = {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in stored.items()}
-        except SafetensorError as error:  # it has changed since it was verified
-            raise DamagedFile(path, error) from error
-        foreign = [name for name, (dtype, _) in found.items() if dtype not in _ITEM_BYTES]
-        for name in (*wanted, *(found if whole else foreign)):
+        self._file = WatchedFile(path)
+        found = layout_of(path)
+        foreign = [name for name, (dtype, _) in found.items() if dtype not in ITEM_BYTES]
+        must_match = found if whole else foreign
+        for name in (*wanted, *must_match):
             if found.get(name) != wanted.get(name):
                 raise InputError(
                     f"{path} does not match: for {name!r} it has {found.get(name, 'nothing')}, "
                     f"not {wanted.get(name, 'nothing')}. {way_out}"
                 )
-        # The format has no gaps: the data are the file's last bytes, in the order of the offsets.
-        spans = _spans(found)
-        base = self._file.size - max(end for _, end in spans.values())
-        self._unread = deque((base + spans[name][0], base + spans[name][1]) for name in wanted)
+        places = _places(found, self._file.size)
+        self._unread = deque(places[name] for name in wanted)
 
     def fill(self, buffer: NDArray[np.uint8]) -> None:
         """Fill `buffer` with the next bytes of the stream."""
         while len(buffer):
-            start, end = self._unread.popleft()
-            count = min(len(buffer), end - start)
-            self._file.read(start, buffer[:count].data)
-            if start + count < end:
-                self._unread.appendleft((start + count, end))
+            place = self._unread.popleft()
+            count = min(len(buffer), len(place))
+            self._file.read(place.start, buffer[:count].data)
+            if count < len(place):
+                self._unread.appendleft(place[count:])
             buffer = buffer[count:]
+
+
+def _header(layout: Layout, metadata: Mapping[str, Any]) -> bytes:
+    fields = {"crc32": _NO_CRC.decode(), "format": "pt", "scrimp": json.dumps(metadata)}
+    entries: dict[str, object] = {"__metadata__": fields}
+    for name, span in _spans(layout).items():
+        dtype, shape = layout[name]
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": span}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    return header + b" " * (-len(header) % _DATA_ALIGNMENT)
+
+
+def _places(layout: Layout, file_size: int) -> dict[str, range]:
+    """The format has no gaps: the data are the file's last bytes, in the order of the layout."""
+    spans = _spans(layout)
+    base = file_size - max((end for _, end in spans.values()), default=0)
+    return {name: range(base + start, base + end) for name, (start, end) in spans.items()}
 
 
 def _spans(layout: Layout) -> dict[str, tuple[int, int]]:
     """Return each tensor's start and end, in bytes from the start of the data."""
-    sizes = [_ITEM_BYTES[dtype] * math.prod(shape) for dtype, shape in layout.values()]
+    sizes = [ITEM_BYTES[dtype] * math.prod(shape) for dtype, shape in layout.values()]
     bounds = list(accumulate(sizes, initial=0))
     return dict(zip(layout, pairwise(bounds), strict=True))

@@ -6,11 +6,10 @@ learned first. Rounding it up is not enough, as it may lie close to a rounding b
 estimates are also stored in the user's cache folder, and reused for as long as they are valid.
 """
 
-import os
 from contextlib import suppress
-from pathlib import Path
 
 from scrimp.memory._sizes import round_up
+from scrimp.utils._cache import user_cache_folder
 
 
 def stable_estimate(
@@ -27,8 +26,11 @@ def stable_estimate(
     valid = range(round_up(measured, step), measured + step + 2 * noise, step)
     if earlier is not None and earlier in valid:
         return earlier
-    with suppress(OSError, RuntimeError):  # with no home or cache folder, only round up
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "scrimp"
+    cache = user_cache_folder()
+    if cache is None:
+        return fresh
+    folder = cache / "scrimp"
+    with suppress(OSError):  # with no usable cache folder, only round up
         marginal = round_up(measured - noise // 2, step)
         if for_later and marginal < measured + noise // 2:
             (folder / f"{name}-{marginal}").unlink(missing_ok=True)

@@ -19,7 +19,7 @@ _FREE = re.compile(
     r"architectures|problem_type|initializer_.*|init_.*|inference_mode|target_modules|revision|"
     r"gradient_checkpointing|auto_map.*|task_specific_params"
 )
-_MOST_CONFIG_BYTES = 2**24
+_MOST_CONFIG_BYTES = 2**24  # a config is read whole, inside the budget
 
 
 def description(module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
@@ -67,8 +67,10 @@ def _fixed(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for name, value in config.items():
         if _FREE.fullmatch(name):
             continue
-        is_part = isinstance(value, dict)
-        found |= _fixed(value, f"{prefix}{name}.") if is_part else {prefix + name: value}
+        if isinstance(value, dict):
+            found |= _fixed(value, f"{prefix}{name}.")
+        else:
+            found[prefix + name] = value
     return found
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from scrimp.checkpoint._dtypes import torch_name
 from scrimp.checkpoint._tensor_file import DamagedFile
 from scrimp.errors import InputError, ScrimpError
 from scrimp.train_step._replicas import Replicas
@@ -22,11 +23,13 @@ from scrimp.train_step.saving._optimizer_state import (
     make_room_to_load,
 )
 from scrimp.train_step.saving._random_state import random_state, set_random_state
-from scrimp.train_step.saving._state_file import read_state, write_state
+from scrimp.train_step.saving._state_file import read_state
+from scrimp.train_step.saving._training_state import read_training_state, write_training_state
 from scrimp.train_step.saving._weights import WeightsFile
 from scrimp.utils._files import file_crc32, writing_to
 
-FORMAT = 1
+FORMAT = 2
+_READERS = {1: read_state, 2: read_training_state}  # of the state's file, by format
 _STATES = "training_state"  # a subfolder, as some tools take every tensor file for weights
 
 _log = logging.getLogger("scrimp")
@@ -36,7 +39,8 @@ def save(
     folder: Path, runner: BatchRunner, optimizer: Optimizer, replicas: Replicas, counters: Any
 ) -> None:
     """Save on rank 0. Every rank waits for that, and raises if it fails."""
-    randoms, failure = replicas.gather(random_state(runner.passes.device)), None
+    randoms = replicas.gather(random_state(runner.passes.device))
+    failure = None
     try:
         if replicas.rank == 0:
             _write(folder, runner, optimizer, {"counters": counters, "random": randoms})
@@ -50,8 +54,9 @@ def verified(folder: Path, runner: BatchRunner, optimizer: Optimizer) -> dict[st
     """Return a save's state, once it is certain that all of the save can be loaded."""
     module = runner.passes.module
     weights = WeightsFile(module, folder, runner.store)
-    path = _verified_state(folder, weights.verify())
-    state: dict[str, Any] = read_state(path)
+    metadata = weights.verify()
+    path = _verified_state(folder, metadata)
+    state: dict[str, Any] = _READERS[metadata["format"]](path)
     require_same_description(state, description(module, optimizer), folder)
     weights.verify_settings()
     check_optimizer_state(state["optimizer"], optimizer, runner, path)
@@ -72,29 +77,36 @@ def load(
 
 def make_room_to_save(folder: Path, runner: BatchRunner) -> None:
     runner.drop_gradients()
-    runner.passes.device.release_cached()
-    if offloader := runner.passes.offloader:
+    runner.passes.device.release_cached()  # or the gradients' pages would stay resident
+    offloader = runner.passes.offloader
+    if offloader:
         offloader.begin()
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
 
 
 def _write(folder: Path, runner: BatchRunner, optimizer: Optimizer, state: dict[str, Any]) -> None:
-    path = folder / _STATES / f"state-{secrets.token_hex(4)}.pt"
+    path = folder / _STATES / f"state-{secrets.token_hex(4)}.safetensors"
     make_room_to_save(path.parent, runner)
     weights = WeightsFile(runner.passes.module, folder, runner.store)
     state |= {"optimizer": optimizer.state_dict(), "model": weights.left_out()}
-    write_state(path, state | description(runner.passes.module, optimizer), runner.store)
+    write_training_state(path, state | description(runner.passes.module, optimizer), runner.store)
     try:
         weights.write({"format": FORMAT, "state": path.name, "state_crc32": file_crc32(path)})
     except ScrimpError:
         path.unlink()
         raise
-    for pattern in "state-????????.pt", ".state-????????.pt.*":  # the second are a killed save's
-        for old in set(path.parent.glob(pattern)) - {path}:
-            old.unlink()
-    kinds = {str(weight.dtype).split(".")[1] for weight in runner.passes.module.parameters()}
+    _remove_other_states(path)
+    kinds = {torch_name(weight.dtype) for weight in runner.passes.module.parameters()}
     _log.info(f"Saved {' and '.join(sorted(kinds))} weights in {weights.path}.")
+
+
+def _remove_other_states(path: Path) -> None:
+    """Remove the states of earlier saves in any format, and the hidden files of killed ones."""
+    for name in "state-????????.safetensors", "state-????????.pt":
+        for old in [*path.parent.glob(name), *path.parent.glob(f".{name}.*")]:
+            if old != path:
+                old.unlink()
 
 
 def _verified_state(folder: Path, metadata: dict[str, Any]) -> Path:
@@ -103,9 +115,10 @@ def _verified_state(folder: Path, metadata: dict[str, Any]) -> Path:
             f"The weights in {folder} were not written by TrainStep.save, so there is no training "
             "to go on with. To start from them, load them with from_pretrained."
         )
-    if metadata["format"] > FORMAT:
+    if metadata["format"] not in _READERS:
         raise InputError(f"{folder} was saved by a later version of scrimp. Upgrade scrimp.")
-    if not (path := folder / _STATES / Path(metadata["state"]).name).is_file():
+    path = folder / _STATES / Path(metadata["state"]).name
+    if not path.is_file():
         raise InputError(f"{path} is missing. Restore it, or start anew from the weights alone.")
     if file_crc32(path) != metadata["state_crc32"]:
         raise DamagedFile(path, "its checksum does not match")

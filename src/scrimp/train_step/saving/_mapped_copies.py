@@ -27,8 +27,10 @@ def unmapped(state: Any, store: Store) -> Any:
             return tensor
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         store.checkpoints.copy(copy, tensor)
+        if tensor.is_contiguous():
+            return copy
         # A fused optimizer needs a state to have the strides of its weight.
-        return copy if tensor.is_contiguous() else torch.empty_like(tensor).copy_(copy)
+        return torch.empty_like(tensor).copy_(copy)
 
     with store.checkpoints.including(filter(_is_mapped, tensors_in(state))):
         return map_tensors(state, copied)
@@ -52,5 +54,6 @@ class _SlicedCopies(TorchFunctionMode):
 
 
 def _is_mapped(value: object) -> bool:
-    is_plain = type(value) is Tensor and value.is_cpu and not value.is_sparse
-    return is_plain and not value.untyped_storage().resizable()  # type: ignore[attr-defined]
+    if type(value) is not Tensor or not value.is_cpu or value.is_sparse:
+        return False
+    return not value.untyped_storage().resizable()

@@ -19,20 +19,19 @@ from scrimp.train_step.stepping._masters import keep_precision_on_load
 from scrimp.utils._pytree import batch_bytes, tensors_in
 
 _WORKING_SHARE = 0.2  # of the budget, left free for the next update to measure its batch in
+_COUNTERS = "step", "mu_product"
 
 
 def check_optimizer_state(
     saved: dict[str, Any], optimizer: Optimizer, runner: BatchRunner, path: Path
 ) -> None:
     """Raise unless the `saved` state dict can be loaded exactly, and inside the budget."""
-    sizes = [
-        [len(group["params"]) for group in groups]
-        for groups in (saved["param_groups"], optimizer.param_groups)
-    ]
-    if sizes[0] != sizes[1]:
+    saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
+    own_sizes = [len(group["params"]) for group in optimizer.param_groups]
+    if saved_sizes != own_sizes:
         raise InputError(
-            f"{path} has groups of {sizes[0]} weights, but this optimizer's have {sizes[1]}. Build "
-            "the optimizer as it was when it was saved."
+            f"{path} has groups of {saved_sizes} weights, but this optimizer's have {own_sizes}. "
+            "Build the optimizer as it was when it was saved."
         )
     passes = runner.passes
     if passes.offloader:
@@ -57,16 +56,18 @@ def make_room_to_load(
     if optimizer:
         optimizer.state.clear()
         states = {weight: batch_bytes(state) for weight, _, state in _by_weight(saved, optimizer)}
-    if isinstance(runner.planner, OffloadPlanner) and (offloader := runner.passes.offloader):
+    offloader = runner.passes.offloader
+    if offloader and isinstance(runner.planner, OffloadPlanner):
         offloader.optimizer = optimizer or offloader.optimizer
         offloader.begin()
         runner.planner.make_room(int(_WORKING_SHARE * runner.passes.budget), states)
-    runner.passes.device.release_cached()
+    runner.passes.device.release_cached()  # or the old state would be resident beside the new
 
 
 def load_optimizer_state(saved: dict[str, Any], optimizer: Optimizer, runner: BatchRunner) -> None:
     """Load a state dict whose tensors are mapped from a file, after `make_room_to_load`."""
-    store, offloader = runner.store, runner.passes.offloader
+    store = runner.store
+    offloader = runner.passes.offloader
     keep_precision_on_load(optimizer)
     if offloader is None:
         optimizer.load_state_dict(unmapped(saved, store))
@@ -89,8 +90,10 @@ def _placed(
         return value
     if away and value.shape == weight.shape:
         return offloader.store.copy(offloader.empty(value.shape, value.dtype), value)
-    stays = name in ("step", "mu_product") and not (group.get("fused") or group.get("capturable"))
-    copy = torch.empty_like(value, device="cpu" if stays else offloader.store.device.torch)
+    # torch keeps its counters on the host, unless the whole step runs on the device.
+    steps_on_device = group.get("fused") or group.get("capturable")
+    stays_on_host = name in _COUNTERS and not steps_on_device
+    copy = torch.empty_like(value, device="cpu" if stays_on_host else offloader.store.device.torch)
     return copy.copy_(offloader.store.on_host(value))
 
 

@@ -104,32 +104,33 @@ class _Loader(TorchFunctionMode):
             raise
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        store = self._store
         if func is torch.asarray and _is_for_bytes_of_storage(args, kwargs):
             # safetensors makes each tensor like this, and torch would look at its first byte.
             return torch.empty(0, dtype=torch.uint8, device="cpu").set_(args[0])
-        if func is Tensor.to and len(args) == 1 and "dtype" in kwargs and args[0].is_cpu:
-            tensor, dtype = args[0].detach(), kwargs["dtype"] or args[0].dtype
-            if tensor.layout == torch.strided and not tensor.untyped_storage().resizable():
-                return self._loaded(tensor, dtype)
+        if func is Tensor.to and len(args) == 1 and "dtype" in kwargs and _may_be_mapped(args[0]):
+            return self._loaded(args[0].detach(), kwargs["dtype"] or args[0].dtype)
         if func is torch.equal and all(t.is_cpu and is_worth_offloading(t) for t in args):
-            first, second = (tensor.detach().view(-1) for tensor in args)
-            parts = store.slices(first) if args[0].shape == args[1].shape else None
-            return bool(parts) and all(
-                torch.equal(store.on_host(first[part]), store.on_host(second[part]))
-                for part in parts or ()
-            )
+            return self._are_equal(*args)
         is_rearranging = func is Tensor.contiguous and not args[0].is_contiguous()
         if func in _JOINING or is_rearranging:
             args = map_tensors(args, self._read_if_mapped)
         return func(*args, **kwargs)
+
+    def _are_equal(self, first: Tensor, second: Tensor) -> bool:
+        if first.shape != second.shape:
+            return False
+        first = first.detach().view(-1)
+        second = second.detach().view(-1)
+        read = self._store.on_host
+        parts = self._store.slices(first)
+        return all(torch.equal(read(first[part]), read(second[part])) for part in parts)
 
     def keep(self, module: nn.Module, name: str, weight: nn.Parameter) -> None:
         """Offload a weight that transformers has made in memory, as by stacking experts."""
         if weight.is_meta:
             self._slots.append((module, name))
         elif weight.is_cpu and is_worth_offloading(weight):
-            if not weight.untyped_storage().resizable():  # it may have come without `Tensor.to`
+            if _may_be_mapped(weight):  # it may have come without `Tensor.to`
                 self._store.checkpoints.add([weight.data])
             if self._file and not self._store.holds(weight.data):
                 weight.data = self._written(weight.data, weight.dtype)
@@ -168,8 +169,15 @@ class _Loader(TorchFunctionMode):
             weights = {getattr(module, name, None) for module, name in self._slots}
             self._file.require_space(sum(w.nbytes for w in weights if w is not None and w.is_meta))
             self._has_written = True
-        trim_heap()
+        trim_heap()  # of the parts that transformers has joined, and of the last weight's slices
         return self._store.copy(self._file.empty(tensor.shape, dtype), tensor)
+
+
+def _may_be_mapped(tensor: Tensor) -> bool:
+    """torch cannot resize a storage whose memory it did not allocate."""
+    if not tensor.is_cpu or tensor.layout != torch.strided:
+        return False
+    return not tensor.untyped_storage().resizable()
 
 
 def _model_in(loaded: Any) -> Any:
@@ -185,18 +193,23 @@ def _is_for_bytes_of_storage(args: Any, kwargs: dict[str, Any]) -> bool:
 
 def _one_device(device_map: Any) -> Device:
     if isinstance(device_map, dict):
-        if len(places := set(device_map.values())) != 1:
+        places = set(device_map.values())
+        if len(places) != 1:
             raise InputError('With offload=, device_map must name one device, such as "cuda".')
         device_map = places.pop()
-    return get_device(f"cuda:{device_map}" if isinstance(device_map, int) else device_map or "cpu")
+    if isinstance(device_map, int):
+        return get_device(f"cuda:{device_map}")
+    return get_device(device_map or "cpu")
 
 
 @contextmanager
 def _variable(name: str, value: str) -> Iterator[None]:
-    before = {name: os.environ[name]} if name in os.environ else {}
+    before = os.environ.get(name)
     os.environ[name] = value
     try:
         yield
     finally:
-        del os.environ[name]
-        os.environ.update(before)
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before

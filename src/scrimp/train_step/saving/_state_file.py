@@ -1,9 +1,13 @@
-"""Files of `torch.save`, written and read a slice at a time where their tensors are offloaded."""
+"""Files of `torch.save`, which frameworks expect and which the first format of a save has.
+
+They are written and read a slice at a time where their tensors are offloaded.
+"""
 
 import mmap
 import pickle
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -27,28 +31,10 @@ def write_state(path: Path, state: Any, store: Store) -> None:
     # Slices go through a mapping of the file, which saves nothing unless its pages can be released.
     in_slices = is_offloaded and _linux.is_available()
     with replacing(path) as file:
-        try:
-            if in_slices:
-                with torch.serialization.skip_data():
-                    torch.save(state, file)
-            else:
-                torch.save(state, file)
-        except RuntimeError as error:  # torch hides a full disk behind an error of its own
-            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
-        file.flush()
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
-            raise InputError(
-                f"The optimizer's state holds a {unsafe[0]}, which could only be loaded by "
-                "unpickling it. Allow it with torch.serialization.add_safe_globals."
-            )
+        with torch.serialization.skip_data() if in_slices else nullcontext():
+            _save(state, file)
         if in_slices:
-            # Otherwise a full disk would end the process at a write to the mapping.
-            _linux.reserve_space(file.fileno(), 0, Path(file.name).stat().st_size)
-            with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
-                blanks = tensors_in(read_state(Path(file.name)))
-            store.finish()
-            for blank, tensor in zip(blanks, tensors, strict=True):
-                _fill(blank, tensor, store)
+            _fill_blanks(file, tensors, store)
 
 
 def read_state(path: Path) -> Any:
@@ -57,6 +43,34 @@ def read_state(path: Path) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (OSError, RuntimeError, pickle.UnpicklingError) as error:
         raise DamagedFile(path, str(error).partition("\n")[0]) from error
+
+
+def _save(state: Any, file: BinaryIO) -> None:
+    try:
+        torch.save(state, file)
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):  # torch hides a full disk behind its own error
+            raise error.__context__ from None
+        raise
+    file.flush()
+    unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(file.name)
+    if unsafe:
+        raise InputError(
+            f"The optimizer's state holds a {unsafe[0]}, which could only be loaded by "
+            "unpickling it. Allow it with torch.serialization.add_safe_globals."
+        )
+
+
+def _fill_blanks(file: BinaryIO, tensors: list[Tensor], store: Store) -> None:
+    """Copy the tensors into a file that was saved without their data."""
+    path = Path(file.name)
+    # Otherwise a full disk would end the process at a write to the mapping.
+    _linux.reserve_space(file.fileno(), 0, path.stat().st_size)
+    with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
+        blanks = tensors_in(read_state(path))
+    store.finish()
+    for blank, tensor in zip(blanks, tensors, strict=True):
+        _fill(blank, tensor, store)
 
 
 def _fill(blank: Tensor, tensor: Tensor, store: Store) -> None:

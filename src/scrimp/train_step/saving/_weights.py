@@ -1,7 +1,7 @@
 """A model's weights and settings, in the files that transformers and PEFT read."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,29 +11,15 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from scrimp.checkpoint._tensor_file import read_metadata, write_tensors
+from scrimp.checkpoint._dtypes import is_storable
+from scrimp.checkpoint._tensor_file import Entry, Layout, layout_of, read_metadata
 from scrimp.errors import InputError
-from scrimp.memory._windows import bytes_of
 from scrimp.memory.storage._store import Store
 from scrimp.train_step._hugging_face import is_hugging_face
 from scrimp.train_step.saving._description import require_same_config
+from scrimp.train_step.saving._tensors import entry_of, write_in_slices
 from scrimp.utils._files import write_whole
 
-_TYPES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.complex64: "C64",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
 _WAY_OUT = "Build the model as it was when it was saved, with the same dtype."
 
 
@@ -42,20 +28,19 @@ class WeightsFile:
 
     def __init__(self, module: nn.Module, folder: Path, store: Store) -> None:
         self._model: Any = getattr(module, "_orig_mod", module)  # without torch.compile's prefix
-        self._store, self._is_peft = store, hasattr(type(self._model), "active_peft_config")
-        self.path = folder / f"{'adapter_' * self._is_peft}model.safetensors"
-        self._state = state = self._model.state_dict()
+        self._store = store
+        self._is_peft = hasattr(type(self._model), "active_peft_config")
+        self._state = self._model.state_dict()
         if self._is_peft:
             import peft
 
+            self.path = folder / "adapter_model.safetensors"
             adapter = self._model.active_adapter
-            state = peft.get_peft_model_state_dict(self._model, state, adapter)
-        self._tensors = {
-            name: value
-            for name, value in state.items()
-            if isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in _TYPES
-            if not name.endswith("_extra_state")
-        }
+            state = peft.get_peft_model_state_dict(self._model, self._state, adapter)
+        else:
+            self.path = folder / "model.safetensors"
+            state = self._state
+        self._tensors = {name: value for name, value in state.items() if _belongs(name, value)}
 
     def left_out(self) -> dict[str, Any]:
         """Return the part of the model's state that can change, and is not in this file."""
@@ -73,29 +58,20 @@ class WeightsFile:
         """Write the model's settings, and then replace the weights atomically."""
         for name, text in self._settings().items():
             write_whole(self.path.with_name(name), text.encode())
-        # Wide elements go first, so that all are aligned.
-        tensors = dict(sorted(self._untied().items(), key=lambda item: -item[1].element_size()))
-        layout = {name: (_TYPES[t.dtype], tuple(t.shape)) for name, t in tensors.items()}
-        self._store.finish()
-        write_tensors(self.path, layout, chain(*map(self._slices, tensors.values())), metadata)
+        write_in_slices(self.path, self._untied(), self._store, metadata)
 
     def verify(self) -> dict[str, Any]:
         """Return the file's metadata. Raise `InputError` unless it is whole and fits the model."""
         if not self.path.is_file():
             raise InputError(f"There is no {self.path}. Give a folder that scrimp has saved.")
         metadata = read_metadata(self.path)
-        with safe_open(self.path, "np") as file:
-            parts = {name: file.get_slice(name) for name in file.offset_keys()}
-            found = {name: (part.get_dtype(), part.get_shape()) for name, part in parts.items()}
-        wanted = {name: (_TYPES[t.dtype], list(t.shape)) for name, t in self._tensors.items()}
-        covered = {_identity(self._tensors[name]) for name in found if name in wanted}
-        optional = getattr(self._model, "_keys_to_ignore_on_save", None) or ()
-        missing = (n for n, t in self._tensors.items() if _identity(t) not in covered)
-        for name in (*found, *(name for name in missing if name not in optional)):
+        found = layout_of(self.path)
+        wanted = {name: entry_of(tensor) for name, tensor in self._tensors.items()}
+        for name in (*found, *self._missing(found)):
             if found.get(name) != wanted.get(name):
                 raise InputError(
                     f"{self.path} does not match the model: for {name!r} it has "
-                    f"{found.get(name, 'nothing')}, not {wanted.get(name, 'nothing')}. {_WAY_OUT}"
+                    f"{_shown(found.get(name))}, not {_shown(wanted.get(name))}. {_WAY_OUT}"
                 )
         return metadata
 
@@ -112,7 +88,8 @@ class WeightsFile:
             saved = {name: file.get_tensor(name) for name in file.offset_keys()}
         with self._store.checkpoints.including(saved.values()):
             for name, values in saved.items():
-                if (target := self._tensors[name]).is_contiguous():
+                target = self._tensors[name]
+                if target.is_contiguous():
                     self._store.copy(target, values)
                 else:
                     target.copy_(values)
@@ -123,21 +100,29 @@ class WeightsFile:
         if state:
             self._model.load_state_dict(state, strict=False)
 
+    def _missing(self, found: Layout) -> list[str]:
+        """Return the tensors that a file ought to have, and has under none of their names."""
+        covered = {_identity(self._tensors[name]) for name in found if name in self._tensors}
+        optional = getattr(self._model, "_keys_to_ignore_on_save", None) or ()
+        return [
+            name
+            for name, tensor in self._tensors.items()
+            if _identity(tensor) not in covered and name not in optional
+        ]
+
     def _untied(self) -> dict[str, Tensor]:
         """Leave out the second name of a tied weight, if loading will tie it again."""
         tied = getattr(self._model, "all_tied_weights_keys", None)
-        kept, seen = {}, set()
+        kept = {}
+        seen = set()
         for name in sorted(self._tensors, key=lambda name: name in (tied or ())):
             tensor = self._tensors[name]
-            if _identity(tensor) not in seen or (tied is not None and name not in tied):
+            # transformers ties only the names that it lists. Any other model is built tied.
+            is_tied_on_load = tied is None or name in tied
+            if _identity(tensor) not in seen or not is_tied_on_load:
                 kept[name] = tensor
             seen.add(_identity(tensor))
         return kept
-
-    def _slices(self, tensor: Tensor) -> Iterator[Any]:
-        flat = tensor.reshape(-1)
-        for part in self._store.slices(flat):
-            yield bytes_of(self._store.on_host(flat[part]))
 
     def _settings(self) -> dict[str, str]:
         """Return the text of each JSON file that goes with the weights."""
@@ -149,11 +134,26 @@ class WeightsFile:
         if not is_hugging_face(model):
             return {}
         config = copy.deepcopy(model.config)
-        config.dtype, config.architectures = model.dtype, [type(model).__name__]
+        config.dtype = model.dtype
+        config.architectures = [type(model).__name__]
         files = {"config.json": config.to_json_string()}
         if model.can_generate():
             files["generation_config.json"] = model.generation_config.to_json_string()
         return files
+
+
+def _belongs(name: str, value: object) -> bool:
+    """Return whether an entry of a state dict goes in the weights' file."""
+    if not isinstance(value, Tensor) or name.endswith("_extra_state"):
+        return False
+    return value.layout == torch.strided and is_storable(value.dtype)
+
+
+def _shown(entry: Entry | None) -> str:
+    if entry is None:
+        return "nothing"
+    dtype, shape = entry
+    return str((dtype, list(shape)))
 
 
 def _identity(tensor: Tensor) -> object:
