@@ -14,7 +14,8 @@ class Arena:
     """
 
     def __init__(self, scratch: Tensor) -> None:
-        self._scratch, self._size = scratch, scratch.numel()
+        self._scratch = scratch
+        self._size = scratch.numel()
         self._typed: dict[torch.dtype, tuple[Tensor, int]] = {}
         self._top = 0
         self.device = scratch.device
@@ -22,7 +23,8 @@ class Arena:
 
     def take(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Return an uninitialised tensor that is valid until the enclosing frame ends."""
-        strides, count = [], 1
+        strides = []
+        count = 1
         for size in reversed(shape):
             strides.append(count)
             count *= size
@@ -64,7 +66,8 @@ class _Frame:
     __slots__ = ("_arena", "_keep", "_top")
 
     def __init__(self, arena: Arena, keep: bool) -> None:
-        self._arena, self._keep = arena, keep
+        self._arena = arena
+        self._keep = keep
 
     def __enter__(self) -> None:
         self._top = self._arena._top

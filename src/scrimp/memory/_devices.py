@@ -39,7 +39,9 @@ class Device:
 
     def held_bytes(self) -> int:
         """Return the bytes that a plan must leave room for: those resident, and evicted code."""
-        return self.resident_bytes() + (LIBRARY_PAGES.evicted_bytes() if self.is_host else 0)
+        if self.is_host:
+            return self.resident_bytes() + LIBRARY_PAGES.evicted_bytes()
+        return self.resident_bytes()
 
     def peak_bytes(self) -> int:
         """Return the highest value that `resident_bytes` has ever had."""
@@ -155,7 +157,7 @@ class Cuda(Device):
             self._limit_allocator()
 
     def has_fast_bf16(self) -> bool:
-        return torch.cuda.get_device_capability(self.torch)[0] >= 8
+        return torch.cuda.get_device_capability(self.torch)[0] >= 8  # Ampere or later
 
     def identity(self) -> str:
         return f"GPU-{torch.cuda.get_device_properties(self.torch).uuid}"
@@ -171,7 +173,8 @@ class Cuda(Device):
 
     @contextmanager
     def uploading(self) -> Iterator[Upload]:
-        stream, origin = self._side_stream, torch.cuda.current_stream(self.torch)
+        stream = self._side_stream
+        origin = torch.cuda.current_stream(self.torch)
 
         def upload(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.is_cuda:  # the kernels that produce it may still be running
@@ -249,7 +252,8 @@ class Cuda(Device):
         free, total = torch.cuda.mem_get_info(self.torch)  # this also opens the context
         reserved = torch.cuda.memory_reserved(self.torch)
         processes = self._processes()
-        if own := processes.get(os.getpid()):
+        own = processes.get(os.getpid())
+        if own:
             return max(0, own - reserved)
         outside = total - free - reserved
         if len(processes) == 1:  # in a container, NVML gives this process the host's id
@@ -350,6 +354,7 @@ def upload(arrays: Sequence[NDArray[Any]], where: torch.device) -> list[torch.Te
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
     # torch's CPU allocator raises a plain RuntimeError.
-    typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return typed or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error))
+    return isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)

@@ -16,7 +16,8 @@ def foreach_(
     operand: Sequence[Tensor] | Tensor | float,
 ) -> None:
     """Call the in-place method `name` on each target, with its own operand or a common one."""
-    if targets and (fused := getattr(torch, f"_foreach_{name}", None)):
+    fused = getattr(torch, f"_foreach_{name}", None)
+    if targets and fused:
         fused(targets, operand)
         return
     operands = operand if isinstance(operand, Sequence) else [operand] * len(targets)

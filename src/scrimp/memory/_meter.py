@@ -53,7 +53,8 @@ def measure(device: DeviceName = "cpu") -> Iterator[Usage]:
         InputError: If `device` is not the CPU or an available CUDA GPU.
     """
     target = get_device(device)
-    start, earlier_peak = target.resident_bytes(), target.peak_bytes()
+    start = target.resident_bytes()
+    earlier_peak = target.peak_bytes()
     usage = Usage(start, start)
     done = threading.Event()
 
@@ -70,5 +71,6 @@ def measure(device: DeviceName = "cpu") -> Iterator[Usage]:
         done.set()
         sampler.join()
         peak = target.peak_bytes()
-        new_record = peak if peak > earlier_peak else 0
-        usage.peak_bytes = max(usage.peak_bytes, target.resident_bytes(), new_record)
+        usage.peak_bytes = max(usage.peak_bytes, target.resident_bytes())
+        if peak > earlier_peak:  # a new record was set in the block, and is exact
+            usage.peak_bytes = max(usage.peak_bytes, peak)

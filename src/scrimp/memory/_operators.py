@@ -32,7 +32,9 @@ def written_in(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 def in_place_result(func: Any, written: list[Any]) -> Any:
     """Return what an in-place operator would, given the arguments that it writes to."""
     results = written[: len(func._schema.returns)]
-    return tuple(results) if len(results) > 1 else next(iter(results), None)
+    if len(results) > 1:
+        return tuple(results)
+    return next(iter(results), None)
 
 
 def is_in_a_transform() -> bool:
@@ -60,8 +62,10 @@ def is_pointwise(func: Any) -> bool:
     """Return whether torch tags the operator so. It leaves out many in-place forms."""
     plain = getattr(torch.ops.aten, name_of(func), None)
     overloads = [getattr(plain, name) for name in plain.overloads()] if plain else []
-    reduces = takes(func, "dim") or (name_of(func) in ("max", "min") and not takes(func, "other"))
-    return not reduces and any(torch.Tag.pointwise in each.tags for each in (func, *overloads))
+    is_extreme_of_all = name_of(func) in ("max", "min") and not takes(func, "other")
+    if takes(func, "dim") or is_extreme_of_all:
+        return False
+    return any(torch.Tag.pointwise in each.tags for each in (func, *overloads))
 
 
 @cache

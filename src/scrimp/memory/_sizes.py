@@ -26,9 +26,10 @@ _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*([a-z]*|%)"
 
 def parse_size(size: Size, available: Callable[[], int]) -> int:
     """Return `size` in bytes. `available` is called only if `size` is a percentage."""
+    match = _SIZE.fullmatch(size.strip().lower()) if isinstance(size, str) else None
     if isinstance(size, Integral) and not isinstance(size, bool):
         count = int(size)
-    elif isinstance(size, str) and (match := _SIZE.fullmatch(size.strip().lower())):
+    elif match:
         count = _bytes_in(match[1], match[2], available)
     else:
         raise InputError(f"{size!r} is not a memory size. Write it like 512MiB, 2GB or 50%.")
@@ -68,9 +69,13 @@ def budget_too_small(
 
     With `flag`, the advice names `--memory` instead of `memory=`. A `budget` of None is not shown.
     """
-    size, given = format_size(minimum), format_size(budget or 0)
-    given = f"{budget:,} bytes" if given == size else given
-    had = "" if budget is None else f", but the budget is {given}"
+    size = format_size(minimum)
+    had = ""
+    if budget is not None:
+        given = format_size(budget)
+        if given == size:  # rounding would hide the difference
+            given = f"{budget:,} bytes"
+        had = f", but the budget is {given}"
     setting = f"--memory {size}" if flag else f"memory={size!r}"
     first = f"{subject} needs at least {size}{had}. Pass {setting} or more."
     return BudgetTooSmall("\n".join([first, *details]), minimum)

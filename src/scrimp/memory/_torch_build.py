@@ -22,7 +22,9 @@ _ADVICE = (
 
 def is_cuda_build() -> bool:
     package = find_spec("torch")
-    folders = (package and package.submodule_search_locations) or ()
+    if package is None:
+        return False
+    folders = package.submodule_search_locations or ()
     return any(any(Path(folder, "lib").glob("*torch_cuda.*")) for folder in folders)
 
 

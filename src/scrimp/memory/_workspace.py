@@ -83,7 +83,7 @@ class Workspace:
     def _drop(self) -> None:
         if self._block is not None:
             self._block = None
-            self._device.release_cached()
+            self._device.release_cached()  # or the allocator would keep it beside its successor
 
     def _allocate(self, nbytes: int) -> Tensor:
         with torch.inference_mode(False):  # inference tensors are read-only outside that mode

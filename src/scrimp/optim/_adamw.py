@@ -7,7 +7,7 @@ from scrimp.checkpoint._saving import Saved
 from scrimp.memory._windows import windows
 from scrimp.optim._rule import FlatParameters, Zeros
 
-BETAS = (0.9, 0.98)
+BETAS = (0.9, 0.98)  # those of the original Transformer (Vaswani et al., 2017)
 EPS = 1e-8
 
 # Building any `torch.optim` optimizer imports the compiler, which holds about 100 MiB.
@@ -24,8 +24,10 @@ class AdamW:
         self._moments = {name: zeros(count, torch.float32) for name in ("exp_avg", "exp_avg_sq")}
 
     def apply(self, rate: float, decay: float, step: int) -> None:
-        dense, (mean, square) = self._dense, self._moments.values()
-        values, grads = dense.own(dense.values), dense.own(dense.grads)
+        dense = self._dense
+        (mean, square) = self._moments.values()
+        values = dense.own(dense.values)
+        grads = dense.own(dense.grads)
         if isinstance(mean, Tensor) and isinstance(square, Tensor):
             adamw_(values, grads, mean, square, rate, decay, step)
         else:
@@ -35,7 +37,8 @@ class AdamW:
         dense.ranks.all_gather_(dense.values, dense.shard_sizes)
 
     def saved(self) -> list[Saved]:
-        shapes, sizes = self._dense.shapes, self._dense.shard_sizes
+        shapes = self._dense.shapes
+        sizes = self._dense.shard_sizes
         return [Saved(shapes, array, sizes).under(name) for name, array in self._moments.items()]
 
 
@@ -60,9 +63,10 @@ def adamw_(
             maximize=False,
         )
         return
-    first, second = (1 - beta**step for beta in BETAS)
+    mean_correction = 1 - BETAS[0] ** step
+    square_correction = 1 - BETAS[1] ** step
     for v, g, m, s in zip(*map(windows, (value, grad, mean, square)), strict=True):
         m.lerp_(g, 1 - BETAS[0])
         s.mul_(BETAS[1]).addcmul_(g, g, value=1 - BETAS[1])
-        spread = s.div(second).sqrt_().add_(EPS)
-        v.mul_(1 - rate * decay).addcdiv_(m, spread, value=-rate / first)
+        spread = s.div(square_correction).sqrt_().add_(EPS)
+        v.mul_(1 - rate * decay).addcdiv_(m, spread, value=-rate / mean_correction)

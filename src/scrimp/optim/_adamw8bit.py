@@ -9,7 +9,7 @@ from scrimp.optim._adamw import adamw_
 from scrimp.optim._kinds import BLOCK
 from scrimp.optim._rule import FlatParameters, Zeros
 
-_GOLDEN = 0.6180339887498949
+_GOLDEN = 0.6180339887498949  # its multiples spread evenly between 0 and 1, for the dither
 
 
 class _Moment:
@@ -24,8 +24,12 @@ class _Moment:
     def __init__(self, dense: FlatParameters, zeros: Zeros, dtype: torch.dtype, roots: int) -> None:
         self._blocks = [-(-count // BLOCK) for count in dense.shard_sizes]
         own = self._blocks[dense.ranks.rank]
-        self.codes, self.scales = zeros(own * BLOCK, dtype), dense.values.new_zeros(own)
-        self._top, self._roots, self._signed = torch.iinfo(dtype).max, roots, dtype.is_signed
+        self.codes = zeros(own * BLOCK, dtype)
+        self.scales = dense.values.new_zeros(own)
+        self._roots = roots
+        self._top = torch.iinfo(dtype).max
+        # Unsigned codes stay above 0: a zero second moment with a non-zero first gives a huge step.
+        self._bottom = 0 if dtype.is_signed else 1
 
     def decode(self, codes: Tensor, start: int) -> Tensor:
         """Return the fp32 values of `codes`, a window that begins at element `start`."""
@@ -36,14 +40,15 @@ class _Moment:
 
     def encode_(self, values: Tensor, codes: Tensor, start: int, step: int) -> None:
         """Quantise `values` into `codes`, and update the scales of their blocks."""
-        values, scales = values.view(-1, BLOCK), self._scales_of(codes, start)
+        values = values.view(-1, BLOCK)
+        scales = self._scales_of(codes, start)
         sizes = values.abs()
         torch.amax(sizes, 1, keepdim=True, out=scales)
         sizes.div_(scales.clamp(min=torch.finfo().tiny))
         for _ in range(self._roots):
             sizes.sqrt_()
-        # Unsigned codes stay above 0: a zero second moment with a non-zero first gives a huge step.
-        sizes.mul_(self._top).add_(step * _GOLDEN % 1).floor_().clamp_(1 - self._signed, self._top)
+        dither = step * _GOLDEN % 1
+        sizes.mul_(self._top).add_(dither).floor_().clamp_(self._bottom, self._top)
         codes.copy_(sizes.copysign_(values).view(-1))
 
     def saved(self, name: str) -> list[Saved]:
@@ -70,7 +75,8 @@ class AdamW8bit:
 
     def apply(self, rate: float, decay: float, step: int) -> None:
         dense = self._dense
-        values, grads = dense.own(dense.values), dense.own(dense.grads)
+        values = dense.own(dense.values)
+        grads = dense.own(dense.grads)
         arrays = values, grads, self._mean.codes, self._square.codes
         parts = zip(*(windows(array, changing=True) for array in arrays), strict=True)
         for index, (value, grad, mean_codes, square_codes) in enumerate(parts):

@@ -20,13 +20,16 @@ class EMA:
     def __init__(
         self, dense: FlatParameters, shards: Mapping[str, Shard], updates: int, zeros: Zeros
     ) -> None:
-        self._dense, self._shards, self._updates = dense, shards, updates
+        self._dense = dense
+        self._shards = shards
+        self._updates = updates
         self._means = zeros(len(dense.own(dense.values)), torch.float32)
         self._row_means = {name: torch.zeros_like(shard.weight) for name, shard in shards.items()}
         for value, mean in self._windows():
             mean.copy_(value)
 
     def update(self, step: int) -> None:
+        # The second term is 1 at the first update, so the random start is soon forgotten.
         share = max(1 / self._updates, 9 / (step + 8))
         for value, mean in self._windows():
             mean.lerp_(value, share)

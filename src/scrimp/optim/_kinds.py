@@ -9,6 +9,8 @@ from scrimp.distributed._launch import even_split
 Kind = Literal["adamw", "adamw8bit", "adafactor"]
 
 BLOCK = 256  # elements that share one scale in 8-bit AdamW
+_MOMENTS = 2
+_FP32 = 4  # bytes
 
 
 def shard_sizes(count: int, ranks: int) -> list[int]:
@@ -24,7 +26,9 @@ def factors(shape: tuple[int, ...]) -> int:
 def state_bytes(kind: Kind, shapes: Iterable[tuple[int, ...]], ranks: int) -> tuple[int, int]:
     """Return one rank's bytes of optimizer state as (can be offloaded, must stay in memory)."""
     if kind == "adafactor":
-        return 0, 4 * sum(map(factors, shapes))
+        return 0, _FP32 * sum(map(factors, shapes))
     own = shard_sizes(sum(map(math.prod, shapes)), ranks)[0]
-    blocks = -(-own // BLOCK)
-    return (8 * own, 0) if kind == "adamw" else (2 * BLOCK * blocks, 8 * blocks)
+    if kind == "adamw":
+        return _MOMENTS * _FP32 * own, 0
+    blocks = -(-own // BLOCK)  # each has a byte for every element, and one scale
+    return _MOMENTS * BLOCK * blocks, _MOMENTS * _FP32 * blocks

@@ -15,16 +15,20 @@ class LossWeight:
     @staticmethod
     def parse(text: str) -> "LossWeight":
         """Parse text like `0.5` or `0:1,1000:0.1`. Raise `ValueError` for anything else."""
-        parts = (part.split(":") for part in (text if ":" in text else f"0:{text}").split(","))
+        listed = text if ":" in text else f"0:{text}"
+        parts = (part.split(":") for part in listed.split(","))
         points = tuple((int(step), float(weight)) for step, weight in parts)
         rising = all(a[0] < b[0] for a, b in pairwise(points))
-        if not rising or not all(step >= 0 and 0 <= weight < math.inf for step, weight in points):
+        in_range = all(step >= 0 and 0 <= weight < math.inf for step, weight in points)
+        if not (rising and in_range):
             raise ValueError(text)
         return LossWeight(points)
 
     def __str__(self) -> str:
-        points = (f"{step}:{weight!r}".removesuffix(".0") for step, weight in self.points)
-        return ",".join(points) if len(self.points) > 1 else next(points).partition(":")[2]
+        points = [f"{step}:{weight!r}".removesuffix(".0") for step, weight in self.points]
+        if len(points) == 1:
+            return points[0].partition(":")[2]
+        return ",".join(points)
 
     @property
     def is_zero(self) -> bool:

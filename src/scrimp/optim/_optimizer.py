@@ -41,8 +41,10 @@ class Optimizer:
         ema: int = 0,
         offloaded: Zeros | None = None,
     ) -> None:
-        self._dense, self._shards = dense, shards
-        self._weight_decay, self._clip_norm = weight_decay, clip_norm
+        self._dense = dense
+        self._shards = shards
+        self._weight_decay = weight_decay
+        self._clip_norm = clip_norm
         zeros = offloaded or (lambda count, dtype: dense.values.new_zeros(count, dtype=dtype))
         self._rule = _RULES[kind](dense, zeros)
         self._row_rules = {n: RowRule(shard, "adam", BETAS, EPS) for n, shard in shards.items()}
@@ -54,7 +56,8 @@ class Optimizer:
         dense = self._dense
         dense.ranks.reduce_scatter_(dense.grads, dense.shard_sizes)
         own = [dense.own(dense.grads), *(shard.gradient.values for shard in self._shards.values())]
-        norm = math.sqrt(dense.ranks.sum(sum(map(sum_of_squares, own)))[0])
+        own_squares = sum(map(sum_of_squares, own))
+        norm = math.sqrt(dense.ranks.sum(own_squares)[0])
         if not math.isfinite(norm):
             return norm
         if 0 < self._clip_norm < norm:
@@ -74,5 +77,9 @@ class Optimizer:
 
     def saved(self) -> list[Saved]:
         """Return the optimizer and EMA state that a checkpoint stores."""
-        rows = [part for name, rule in self._row_rules.items() for part in rule.saved(name)]
-        return self._rule.saved() + rows + (self.ema.saved() if self.ema else [])
+        parts = self._rule.saved()
+        for name, rule in self._row_rules.items():
+            parts += rule.saved(name)
+        if self.ema:
+            parts += self.ema.saved()
+        return parts

@@ -4,7 +4,7 @@ import logging
 
 from scrimp.errors import ScrimpError
 
-_MOST_IN_A_ROW = 5
+_MOST_IN_A_ROW = 5  # a skipped update changes nothing, so several in a row blame the weights
 _log = logging.getLogger("scrimp")
 
 

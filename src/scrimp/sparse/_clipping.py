@@ -38,20 +38,24 @@ def clip_grad_norm_(parameters: Holder | Iterable[Holder], max_norm: float) -> T
     if not max_norm >= 0:
         raise InputError(f"max_norm must be 0 or more, but got {max_norm}.")
     holders = [parameters] if isinstance(parameters, Holder) else parameters
-    squares, grads, own_grads = 0.0, [], []
-    for leaf in {id(leaf): leaf for holder in holders for leaf in _leaves(holder)}.values():
+    distinct = {id(leaf): leaf for holder in holders for leaf in _leaves(holder)}
+    squares = 0.0
+    row_values = []
+    grads = []
+    for leaf in distinct.values():
         if isinstance(leaf, ShardedEmbedding):
-            if (own := leaf._deliver()) is not None:
+            own = leaf._deliver()
+            if own is not None:
                 squares += leaf._shard.ranks.sum(sum_of_squares(own.values))[0]
-                grads.append(own.values)
+                row_values.append(own.values)
         elif isinstance(leaf, Rows):
             squares += sum_of_squares(merge([leaf]).values)
-            grads.append(leaf.values)
-        elif (grad := leaf.grad) is not None:
-            own_grads.append(grad)
-    norm = math.sqrt(squares + float(total_norm(own_grads)) ** 2)
+            row_values.append(leaf.values)
+        elif leaf.grad is not None:
+            grads.append(leaf.grad)
+    norm = math.sqrt(squares + float(total_norm(grads)) ** 2)
     if max_norm < norm < math.inf:
-        foreach_("mul_", grads + own_grads, max_norm / norm)
+        foreach_("mul_", row_values + grads, max_norm / norm)
     return torch.tensor(norm)
 
 

@@ -22,6 +22,10 @@ from scrimp.sparse._shard import Shard
 from scrimp.sparse._sums import RowSums
 from scrimp.utils._keys import keyed_bits
 
+# torch's defaults
+_ADAM_EPS = 1e-8
+_ADAGRAD_EPS = 1e-10
+
 
 class ShardedEmbedding(nn.Module):
     """An `nn.Embedding` whose rows are sharded between the ranks of the default process group.
@@ -69,12 +73,14 @@ class ShardedEmbedding(nn.Module):
             if padding_idx is not None:
                 checked_ids(torch.tensor(padding_idx), num_embeddings)
         settings = ranks.gather(f"width {embedding_dim}, seed {seed} and sections {sections}")
-        if odd := next((rank for rank, s in enumerate(settings) if s != settings[0]), 0):
-            raise InputError(
-                f"Rank 0 makes a table with {settings[0]}, but rank {odd} with {settings[odd]}. "
-                "Give every rank the same arguments."
-            )
-        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        for rank, theirs in enumerate(settings):
+            if theirs != settings[0]:
+                raise InputError(
+                    f"Rank 0 makes a table with {settings[0]}, but rank {rank} with {theirs}. "
+                    "Give every rank the same arguments."
+                )
+        self.num_embeddings = num_embeddings
+        self.embedding_dim = embedding_dim
         self.padding_idx = padding_idx
         weight = torch.empty(sections[ranks.rank], embedding_dim, device=where)
         self._shard = Shard(weight, sections, ranks)
@@ -116,10 +122,12 @@ class ShardedEmbedding(nn.Module):
             InputError: If an id on any rank is out of range or is not an integer.
             ScrimpError: If contact with another rank is lost.
         """
+        fault = None
         try:
-            ids, fault = checked_ids(ids.to(self.weight.device), self.num_embeddings), None
-        except InputError as error:
-            ids, fault = self._shard.gradient.rows[:0], error
+            ids = checked_ids(ids.to(self.weight.device), self.num_embeddings)
+        except InputError as error:  # the other ranks wait for this one, so it joins their round
+            ids = self._shard.gradient.rows[:0]
+            fault = error
         rows, places = torch.unique(ids, return_inverse=True)
         values = self._shard.fetch(rows, fault).requires_grad_(torch.is_grad_enabled())
         found: Tensor = _Lookup.apply(values, rows, places, self)  # type: ignore[no-untyped-call]
@@ -208,8 +216,10 @@ class ShardedEmbedding(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Move or cast the shard for `to`, `cuda` and `double`. `device=` does not need this."""
-        if (moved := fn(self.weight)) is not self.weight:
-            self._shard.weight, self._shard.gradient = moved, RowSums(moved)
+        moved = fn(self.weight)
+        if moved is not self.weight:
+            self._shard.weight = moved
+            self._shard.gradient = RowSums(moved)
         return self
 
     def _deliver(self) -> RowSums | None:
@@ -229,7 +239,8 @@ class ShardedEmbedding(nn.Module):
         Each block of rows has its own generator, so a rank draws only the blocks that overlap its
         shard.
         """
-        owned, block = self.owned, max(1, WINDOW // self.embedding_dim)
+        owned = self.owned
+        block = max(1, WINDOW // self.embedding_dim)
         drawn = torch.empty(block, self.embedding_dim, dtype=torch.float32, device="cpu")
         for first in range(owned.start - owned.start % block, owned.stop, block):
             generator = torch.Generator().manual_seed(int(keyed_bits(seed, first)[0]))
@@ -262,11 +273,14 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        (rows, places), table = ctx.saved_tensors, ctx.table
+        (rows, places) = ctx.saved_tensors
+        table = ctx.table
         sums = grad.new_zeros(len(rows), table.embedding_dim)
         add_rows_(sums, places.reshape(-1), grad.reshape(-1, table.embedding_dim))
         if table.padding_idx is not None:
-            rows, sums = rows[real := rows != table.padding_idx], sums[real]
+            real = rows != table.padding_idx
+            rows = rows[real]
+            sums = sums[real]
         table._unsent.append(Rows(rows, sums, table.num_embeddings))
         return None, None, None, None
 
@@ -307,10 +321,12 @@ class RowOptimizer:
             raise InputError(f"The optimizer must be sgd, adagrad or adam, but got {kind!r}.")
         if not (lr >= 0 and all(0 <= beta < 1 for beta in betas)):
             raise InputError(f"Expected lr ≥ 0 and betas in [0, 1), but got {lr} and {betas}.")
-        eps = eps if eps is not None else 1e-8 if kind == "adam" else 1e-10  # torch's defaults
+        if eps is None:
+            eps = _ADAM_EPS if kind == "adam" else _ADAGRAD_EPS
         self.lr = lr
         self.steps = 0
-        self._table, self._rule = table, RowRule(table._shard, kind, betas, eps)
+        self._table = table
+        self._rule = RowRule(table._shard, kind, betas, eps)
 
     def step(self) -> None:
         """Apply the gradients and clear them. Every rank must call this, even with no gradient.

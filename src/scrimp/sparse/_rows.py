@@ -140,15 +140,18 @@ def merge(parts: Iterable[Rows], height: int | None = None, width: int | None = 
         if height is None or width is None:
             raise InputError("There are no parts to merge, so pass height= and width=.")
         return Rows([], torch.empty(0, width), height)
-    height = parts[0].height if height is None else height
-    shape = height, *(parts[0].values.shape[1:] if width is None else (width,))
+    if height is None:
+        height = parts[0].height
+    row_shape = parts[0].values.shape[1:] if width is None else (width,)
+    shape = height, *row_shape
     for index, part in enumerate(parts):
-        if (found := (part.height, *part.values.shape[1:])) != shape:
+        found = part.height, *part.values.shape[1:]
+        if found != shape:
             raise InputError(
                 f"Part {index} is of a matrix of {found}, not {shape}. Merge parts of one matrix."
             )
     rows, places = torch.unique(torch.cat([part.rows for part in parts]), return_inverse=True)
-    sums = parts[0].values.new_zeros(len(rows), *shape[1:])
+    sums = parts[0].values.new_zeros(len(rows), *row_shape)
     for part, place in zip(parts, places.split([len(p.rows) for p in parts]), strict=True):
         add_rows_(sums, place, part.values.to(sums.dtype))
     return Rows(rows, sums, height)
@@ -162,7 +165,9 @@ def add_rows_(total: Tensor, rows: Tensor, values: Tensor, gain: float = 1) -> T
     if total.is_cpu:
         return total.index_add_(0, rows, values, alpha=gain)
     # On CUDA, `index_add_` uses atomics, so its order of summation is not deterministic.
-    return total.index_put_((rows,), values if gain == 1 else values.mul_(gain), accumulate=True)
+    if gain != 1:
+        values.mul_(gain)
+    return total.index_put_((rows,), values, accumulate=True)
 
 
 def checked_ids(ids: Tensor, height: int) -> Tensor:

@@ -22,24 +22,31 @@ class RowRule:
     """
 
     def __init__(self, shard: Shard, kind: Kind, betas: tuple[float, float], eps: float) -> None:
-        self._shard, self._kind, self._betas, self._eps = shard, kind, betas, eps
+        self._shard = shard
+        self._kind = kind
+        self._betas = betas
+        self._eps = eps
         self.state = {
             name: scattered(torch.empty_like(shard.weight)).zero_() for name in STATE_NAMES[kind]
         }
 
     def apply(self, rate: float, step: int) -> None:
         """Update the shard from its gradient, then clear the gradient. `step` counts from 1."""
-        weight, gradient = self._shard.weight, self._shard.gradient
+        weight = self._shard.weight
+        gradient = self._shard.gradient
         chunk = max(1, WINDOW // weight.shape[1])
         for start in range(0, len(gradient.rows), chunk):
-            rows, grad = (t[start : start + chunk] for t in (gradient.rows, gradient.values))
+            rows = gradient.rows[start : start + chunk]
+            grad = gradient.values[start : start + chunk]
             state = [part.index_select(0, rows) for part in self.state.values()]
             size = rate * self._advance(grad, state, step)
             for part, new in zip(self.state.values(), state, strict=True):
                 part.index_copy_(0, rows, new)
             if state:
                 spread = state[-1].sqrt_().add_(self._eps)
-                grad = (state[0] if self._kind == "adam" else grad).div_(spread)
+                if self._kind == "adam":
+                    grad = state[0]
+                grad.div_(spread)
             weight.index_copy_(0, rows, weight.index_select(0, rows).sub_(grad, alpha=size))
         gradient.clear()
 

@@ -19,7 +19,8 @@ from scrimp.errors import InputError
 from scrimp.memory._profiles import PROFILES
 from scrimp.sparse._sums import RowSums, scattered
 
-_FETCH, _SEND = range(2)
+_FETCH = 0
+_SEND = 1
 
 _numbers = count()
 _shards: WeakValueDictionary[int, "Shard"] = WeakValueDictionary()
@@ -37,6 +38,10 @@ class _Request(NamedTuple):
     has_gradient: int
     failed: int
 
+    @property
+    def job(self) -> tuple[int, int]:
+        return self.kind, self.table
+
 
 class Shard:
     """This rank's rows of an embedding table, and their gradient.
@@ -45,12 +50,17 @@ class Shard:
     the number of gradient rows to allocate at first; the buffer grows when needed.
     """
 
-    def __init__(self, weight: Tensor, sections: Sequence[int], ranks: Ranks, room: int = 0):
-        self.weight, self.sections, self.ranks = scattered(weight), list(sections), ranks
+    def __init__(
+        self, weight: Tensor, sections: Sequence[int], ranks: Ranks, room: int = 0
+    ) -> None:
+        self.weight = scattered(weight)
+        self.sections = list(sections)
+        self.ranks = ranks
         self.gradient = RowSums(weight, room)
         self.bytes_sent = 0
         self._bounds = list(accumulate(sections, initial=0))
-        self.start, self.height = self._bounds[ranks.rank], self._bounds[-1]
+        self.start = self._bounds[ranks.rank]
+        self.height = self._bounds[-1]
         self._number = next(_numbers) if ranks.size > 1 else -1
         _shards[self._number] = self
 
@@ -93,32 +103,59 @@ class Shard:
 
         With `last`, continue until every rank is done, and return whether any had a gradient.
         """
-        ranks = self.ranks
-        most = max(1, rows_in_a_round(values) // ranks.size)
-        *starts, _ = _, *ends = torch.searchsorted(rows, rows.new_tensor(self._bounds)).tolist()
+        most = max(1, rows_in_a_round(values) // self.ranks.size)
+        bounds = torch.searchsorted(rows, rows.new_tensor(self._bounds)).tolist()
+        starts = bounds[:-1]  # of the rows that are left for each rank
+        ends = bounds[1:]
         while True:
             spans = [slice(a, min(a + most, b)) for a, b in zip(starts, ends, strict=True)]
-            starts, counts = [s.stop for s in spans], [s.stop - s.start for s in spans]
-            rest = sum(counts), starts != ends, last, has_gradient, fault is not None
-            ours = [_Request(kind, self._number, n, *rest) for n in counts]
-            told, ones = torch.tensor(ours, device="cpu"), [1] * ranks.size
-            requests = [_Request(*row) for row in self._exchange(told, ones, ones).tolist()]
-            if any(r.failed for r in requests):
-                with ranks.together():
+            starts = [span.stop for span in spans]
+            counts = [span.stop - span.start for span in spans]
+            ours = _Request(
+                kind=kind,
+                table=self._number,
+                rows=0,
+                total=sum(counts),
+                more=starts != ends,
+                last=last,
+                has_gradient=has_gradient,
+                failed=fault is not None,
+            )
+            requests = self._swap_requests([ours._replace(rows=count) for count in counts])
+            if any(request.failed for request in requests):
+                with self.ranks.together():
                     if fault:
                         raise fault
-            for job in sorted({r[:2] for r in requests if r.total}):
-                incoming = [r.rows if r[:2] == job else 0 for r in requests]
-                if job == (kind, self._number):
-                    self._trade(kind, rows, values, spans, incoming)
-                else:
-                    other = _shards[job[1]]
-                    other._trade(job[0], *other._nothing(), [slice(0, 0)] * ranks.size, incoming)
+            self._serve(requests, ours.job, rows, values, spans)
             if last:
-                if all(r.last and not r.more for r in requests):
-                    return any(r.has_gradient for r in requests)
-            elif not any(r.more and not r.last for r in requests):
+                if all(request.last and not request.more for request in requests):
+                    return any(request.has_gradient for request in requests)
+            elif not any(request.more and not request.last for request in requests):
                 return False
+
+    def _swap_requests(self, ours: list[_Request]) -> list[_Request]:
+        """Send one request to each rank, and return the one from each."""
+        ones = [1] * self.ranks.size
+        theirs = self._exchange(torch.tensor(ours, device="cpu"), ones, ones)
+        return [_Request(*row) for row in theirs.tolist()]
+
+    def _serve(
+        self,
+        requests: list[_Request],
+        own_job: tuple[int, int],
+        rows: Tensor,
+        values: Tensor,
+        spans: list[slice],
+    ) -> None:
+        """Take part in each job of a round. Every rank takes them in the same order."""
+        for job in sorted({request.job for request in requests if request.total}):
+            kind, table = job
+            incoming = [request.rows if request.job == job else 0 for request in requests]
+            if job == own_job:
+                self._trade(kind, rows, values, spans, incoming)
+            else:
+                other = _shards[table]
+                other._trade(kind, *other._nothing(), [slice(0, 0)] * self.ranks.size, incoming)
 
     def _trade(
         self, kind: int, rows: Tensor, values: Tensor, spans: list[slice], incoming: list[int]

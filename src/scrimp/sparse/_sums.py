@@ -41,11 +41,15 @@ class RowSums:
 
     def add(self, rows: Tensor, values: Tensor) -> None:
         fresh = torch.unique(rows[self._slot_of_row.index_select(0, rows) < 0])
-        start, end = self._count, self._count + len(fresh)
+        start = self._count
+        end = self._count + len(fresh)
         if end > len(self._rows):
+            # A quarter more than is needed, so that a slowly rising count seldom copies.
             room = min(end + end // 4, len(self._slot_of_row))
-            self._rows, self._values = _grown(self.rows, room), _grown(self.values, room)
-        self._rows[start:end], self._count = fresh, end
+            self._rows = _grown(self.rows, room)
+            self._values = _grown(self.values, room)
+        self._rows[start:end] = fresh
+        self._count = end
         self._slot_of_row.index_copy_(0, fresh, torch.arange(start, end, device=rows.device))
         add_rows_(self._values, self._slot_of_row.index_select(0, rows), values)
 

@@ -48,8 +48,13 @@ class NativeBackend:
         ranks: Ranks = ALONE,
         kernels: FusedKernels | None = None,
     ) -> None:
-        self.model, self.plan, self.tokenizer, self.limits = model, plan, tokenizer, limits
-        self.device, self.ranks, self._kernels = device, ranks, kernels
+        self.model = model
+        self.plan = plan
+        self.tokenizer = tokenizer
+        self.limits = limits
+        self.device = device
+        self.ranks = ranks
+        self._kernels = kernels
         self._used_bytes = 0  # the most that was ever taken from the workspace
         self._toward = cache(model.toward)
         self._own = slice(ranks.rank, None, ranks.size)
@@ -58,12 +63,19 @@ class NativeBackend:
         return self.model.weights.saved()
 
     def memory(self) -> MemoryReport:
-        plan, measured = self.plan, self._measured_parts()
+        plan = self.plan
+        measured = self._measured_parts()
         parts = {name: [plan.parts.get(name, 0), size] for name, size in measured.items()}
         rest = plan.predicted_peak_bytes - sum(planned for planned, _ in parts.values())
         parts["the rest"] = [rest, max(0, self.device.peak_bytes() - sum(measured.values()))]
-        model = plan.footprint.parameters, precision_name(self.model.dtype), plan.offloads
-        return MemoryReport(plan.budget_bytes, plan.predicted_peak_bytes, parts, *model)
+        return MemoryReport(
+            plan.budget_bytes,
+            plan.predicted_peak_bytes,
+            parts,
+            plan.footprint.parameters,
+            precision_name(self.model.dtype),
+            plan.offloads,
+        )
 
     def _measured_parts(self) -> dict[str, int]:
         weights, gradients = self.model.weights.held_bytes()
@@ -78,7 +90,8 @@ class NativeBackend:
             scratch.release()
 
     def loss(self, batch: Batch, direction: Direction) -> float:
-        model, batch = self._toward(direction), batch[self._own]
+        model = self._toward(direction)
+        batch = batch[self._own]
 
         def attempt(compute: Compute) -> float:
             micro_batches = self.plan.split_for_scoring(batch.lengths())
@@ -94,8 +107,12 @@ class NativeBackend:
         settings: SearchSettings,
         banned: ArrayLike,
     ) -> list[list[Scored]]:
-        count, sources, limits = len(sources), sources[self._own], limits[self._own]
-        model, beam, end = self._toward(direction), settings.beam, self.tokenizer.end
+        count = len(sources)
+        sources = sources[self._own]
+        limits = limits[self._own]
+        model = self._toward(direction)
+        beam = settings.beam
+        end = self.tokenizer.end
 
         def attempt(compute: Compute) -> list[list[Scored]]:
             arena = compute.arena
@@ -106,7 +123,8 @@ class NativeBackend:
                     found += beam_search(decoder, arena, limits[span], settings, [end], end, banned)
             return found
 
-        shares, size = self.ranks.gather(self._run(attempt)), self.ranks.size
+        shares = self.ranks.gather(self._run(attempt))
+        size = self.ranks.size
         return [shares[index % size][index // size] for index in range(count)]
 
     def _compute(self, arena: Arena) -> Compute:
@@ -115,7 +133,9 @@ class NativeBackend:
     def _run(self, attempt: Callable[[Compute], _Result]) -> _Result:
         """Run `attempt` in the workspace. If an allocation fails, halve it and try again."""
         while True:
-            repeatable, scratch, arena = True, None, None
+            repeatable = True
+            scratch = None
+            arena = None
             try:
                 with workspace(self.device.torch).borrow(self.plan.workspace_bytes) as scratch:
                     # Rows that were sent to another rank cannot be taken back.
@@ -129,7 +149,8 @@ class NativeBackend:
                 if not is_out_of_memory(error):
                     raise
                 del scratch, arena  # so that replanning can free the block
-            if not repeatable or (smaller := self.plan.shrunk()) is None:
+            smaller = self.plan.shrunk()
+            if smaller is None or not repeatable:
                 raise ScrimpError(
                     f"There is less free memory on {self.device.torch} than the plan "
                     "needs. Stop whatever else is using it, then run the same command again."

@@ -41,6 +41,7 @@ from scrimp.text._sources import UNNAMED
 
 _MINIATURE = TrainConfig(n_enc_layers=1, n_dec_layers=1, dim=64, ffn=64, heads=2)
 _KERNEL_BYTES = 700 * KIB  # covers oneDNN's kernels for AVX-512; larger ones are measured
+_KERNEL_STEP = 128 * KIB  # a measured kernel is rounded up to a multiple of this
 
 
 def operand_dtype(precision: str, device: Device, ranks: Ranks) -> torch.dtype:
@@ -76,10 +77,11 @@ def calibrate(
     workspace(device.torch).release()
     gc.collect()
     name = f"{device.torch.type}-{dtype.itemsize * 8}"
-    kernel = max(_kernel_bytes(device, dtype), _KERNEL_BYTES) if compiles else 0
-    if kernel > _KERNEL_BYTES:
-        kernel = stable_estimate(name, kernel, 128 * KIB)
-    name = f"{'train' if training else 'search'}-{config.arch}-{name}{'-fused' * bool(kernels)}"
+    kernel = _kernel_estimate(name, device, dtype) if compiles else 0
+    work = "train" if training else "search"
+    name = f"{work}-{config.arch}-{name}"
+    if kernels:
+        name += "-fused"
     return _measured(name, device, kernel, ranks, earlier_runtime, for_later)
 
 
@@ -104,14 +106,16 @@ def _measured(
     earlier_runtime: int | None,
     for_later: bool,
 ) -> Machine:
-    device.release_cached()
+    device.release_cached()  # the miniature's freed memory is no part of the runtime
     threads = torch.get_num_threads()
-    name += f"-{threads}{'-ranks' * (ranks.size > 1)}"
-    step = (8 if device.is_host else 16) * MIB
+    name += f"-{threads}"
+    if ranks.size > 1:
+        name += "-ranks"
     held = int(ranks.max(device.held_bytes())[0])
-    runtime = ranks.is_rank_zero and stable_estimate(
-        name, held, step, earlier_runtime, for_later=for_later
-    )
+    runtime = 0
+    if ranks.is_rank_zero:
+        step = device.profile.calibrated_runtime_step
+        runtime = stable_estimate(name, held, step, earlier_runtime, for_later=for_later)
     at_exit = exit_bytes() if device.is_host else 0
     return Machine(ranks.broadcast(runtime), kernel, threads, device.is_host, held, at_exit)
 
@@ -131,7 +135,8 @@ def _run_miniature(
     arena = Arena(torch.empty(2 * MIB, dtype=torch.uint8, device=device.torch))
     compute = Compute(arena, dtype, tiling, kernels)
     if training:
-        batch, micro_batch = Batch(np.arange(3), sentences, sentences), MicroBatch(slice(3), 0, 64)
+        batch = Batch(np.arange(3), sentences, sentences)
+        micro_batch = MicroBatch(slice(3), 0, 64)
         dropout = KeyedDropout(0.1, spec.dim, (0,), device.torch)
         model.add_gradients(batch, compute, micro_batch, dropout, smoothing=0.1, scale=1)
         weights = model.weights
@@ -150,12 +155,19 @@ def _load_metrics() -> None:
     Metrics("en", chrf=False).add("a b c d", "a b c d")
 
 
+def _kernel_estimate(name: str, device: Device, dtype: torch.dtype) -> int:
+    measured = _kernel_bytes(device, dtype)
+    if measured <= _KERNEL_BYTES:
+        return _KERNEL_BYTES
+    return stable_estimate(name, measured, _KERNEL_STEP)
+
+
 def _kernel_bytes(device: Device, dtype: torch.dtype) -> int:
     """Measure the memory that the process keeps for each new matmul shape."""
     shapes = (128, 192, 256)
     a, b, out = torch.zeros(3, 256, 256, dtype=dtype, device=device.torch)
     gemm(out[:64], a[:64], b, add=False, tiled=True)  # loads whatever all of them share
-    device.release_cached()
+    device.release_cached()  # here and below, so that only what is kept is counted
     before = heap_bytes()
     for rows in shapes:
         gemm(out[:rows], a[:rows], b, add=False, tiled=True)

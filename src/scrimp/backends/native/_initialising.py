@@ -24,20 +24,23 @@ from scrimp.text._vocabulary import Vocabulary
 from scrimp.utils._keys import Stream, keyed_uniform
 
 _log = logging.getLogger("scrimp")
-_LOW_COVERAGE = 0.5
+_LOW_COVERAGE = 0.5  # vectors that miss most subwords were probably made for another vocabulary
+_BLOCK_ELEMENTS = WINDOW // 8  # of rows at once; each is copied several times, partly in 64 bits
 
 
 def start_weights(
     model: Model, run: ResolvedRun, vocabulary: Vocabulary, lexicons: Lexicons, ranks: Ranks
 ) -> None:
     """Initialise the weights at random, then apply `--init`, pretrained vectors or lexicons."""
-    config, spec = run.config, model.spec
+    config = run.config
+    spec = model.spec
     model.initialise(config.seed)
     inputs = list(dict.fromkeys(spec.stored_as("tables.source") + spec.stored_as("tables.target")))
     embeddings = list(dict.fromkeys(inputs + spec.stored_as("tables.output")))
+    vectors = None if config.init else run.vectors
     if config.init:
         _inherit(model, run, ranks)
-    elif vectors := run.vectors:
+    elif vectors:
         pretrained = embeddings if config.pretrained_out else inputs
         _load_vectors(model, pretrained, vectors, vocabulary, ranks)
     elif lexicons:
@@ -47,16 +50,23 @@ def start_weights(
 
 def _inherit(model: Model, run: ResolvedRun, ranks: Ranks) -> None:
     """Load the weights of the run that `--init` names."""
-    path, weights = RunFolder(Path(run.config.init or "")).model, model.weights
+    path = RunFolder(Path(run.config.init or "")).model
+    weights = model.weights
+    names = {}
+    version = None
     with ranks.together():
-        names = inherited_names(run, model.spec) if ranks.is_rank_zero else {}
-        version = path.stat().st_mtime_ns if ranks.is_rank_zero else None
+        if ranks.is_rank_zero:
+            names = inherited_names(run, model.spec)
+            version = path.stat().st_mtime_ns
     names = ranks.broadcast(names)
     for name, shape in weights.shapes.items():
         if name in names:
-            shard, theirs = weights.shards.get(name), names[name]
-            split = shard and shard.saved(theirs, shard.weight)
-            array = split or Saved({theirs: shape}, weights[name].value)
+            shard = weights.shards.get(name)
+            theirs = names[name]
+            if shard:
+                array = shard.saved(theirs, shard.weight)
+            else:
+                array = Saved({theirs: shape}, weights[name].value)
             load(path, [array], ranks, FOREIGN_FILE, whole=False)
         elif name.startswith(LANGUAGE_TAG):  # so that the model starts out as its parent
             weights[name].value.zero_()
@@ -74,14 +84,16 @@ def _load_vectors(
     covered = np.zeros(len(vocabulary), bool)
     while True:
         with ranks.together():
-            latest = dict(islice(matches, max(1, WINDOW // 8 // vectors.width)))
+            latest = dict(islice(matches, max(1, _BLOCK_ELEMENTS // vectors.width)))
         block = np.array([*latest.items()], row)
         block = np.frombuffer(ranks.broadcast_bytes(block.tobytes()), row)
         if not len(block):
             break
         lengths = np.linalg.norm(block["vector"].astype(np.float64), axis=1, keepdims=True)
-        block, lengths = block[lengths[:, 0] > 0], lengths[lengths[:, 0] > 0]
-        subwords, units = block["subword"].copy(), (block["vector"] / lengths).astype(np.float32)
+        has_direction = lengths[:, 0] > 0
+        block = block[has_direction]
+        subwords = block["subword"].copy()
+        units = (block["vector"] / lengths[has_direction]).astype(np.float32)
         covered[subwords] = True
         for embedding in embeddings:
             model.weights.write_rows(embedding, torch.from_numpy(subwords), torch.from_numpy(units))
@@ -100,14 +112,16 @@ def _start_matches_alike(
 
     What the model learns about one language then applies to the other from the start.
     """
-    size, dim = model.spec.vocab_size, model.spec.dim
+    size = model.spec.vocab_size
+    dim = model.spec.dim
     twin = np.arange(size)
     for subword, match in _mutual(lexicons):
         if twin[match] == match:
             twin[match] = twin[subword]
-    for span in spans(size, max(1, WINDOW // 8 // dim)):
+    for span in spans(size, max(1, _BLOCK_ELEMENTS // dim)):
         draws = keyed_uniform(seed, Stream.EMBEDDING_INIT, twin[span, None], np.arange(dim))
-        rows = torch.from_numpy(((2 * draws - 1) * (3 / dim) ** 0.5).astype(np.float32))
+        limit = (3 / dim) ** 0.5  # gives a row a length of about 1
+        rows = torch.from_numpy(((2 * draws - 1) * limit).astype(np.float32))
         for embedding in embeddings:
             model.weights.write(embedding, span.start * dim, rows.view(-1))
 
@@ -115,5 +129,6 @@ def _start_matches_alike(
 def _mutual(lexicons: Lexicons) -> Iterator[tuple[int, int]]:
     """Yield the subword pairs that are each other's match, once for each pair of languages."""
     for key, (subwords, matches) in islice(lexicons.items(), 0, None, 2):
-        back = dict(zip(*lexicons[" ".join(key.split()[::-1])], strict=True))
+        reverse_key = " ".join(reversed(key.split()))
+        back = dict(zip(*lexicons[reverse_key], strict=True))
         yield from ((a, b) for a, b in zip(subwords, matches, strict=True) if back.get(b) == a)

@@ -56,7 +56,10 @@ class NativePlanner:
         self._folder = RunFolder(Path(config.out or "."))
         # The run's folder may not exist yet, or on this machine. Only its file system matters.
         self._scratch = nearest_folder(self._folder.path)
-        self._run, self._inputs, self._device, self._ranks = run, inputs, device, ranks
+        self._run = run
+        self._inputs = inputs
+        self._device = device
+        self._ranks = ranks
         self._kernels = FusedKernels.named(run.kernels)
         self._machine = calibrate(
             config,
@@ -97,7 +100,8 @@ class NativePlanner:
         plan = self.plan
         if plan.fits:
             if self._ranks.is_rank_zero and self._folder.path.is_dir():
-                self._folder.warn_if_short_of(self._disk_bytes)
+                sizes = self._sizes(self._run, self._inputs.vocab_size, self._ranks.size)
+                self._folder.warn_if_short_of(self._saves_bytes(*sizes))
             return plan.parts["runtime"]
         raise plan.refusal("This run", where_it_goes(plan.parts), *advice_lines(self.summary()))
 
@@ -107,8 +111,12 @@ class NativePlanner:
         return Vocabulary(self._inputs.vocabulary, self._run.text.tokens, self._machine.threads)
 
     def build(self, lexicons: Lexicons, *, resuming: bool) -> NativeTrainer:
-        run, where, ranks, tokenizer = self._run, self._device.torch, self._ranks, self.tokenizer
-        spec, sizes = run.spec(len(tokenizer)), even_split(len(tokenizer), ranks.size)
+        run = self._run
+        where = self._device.torch
+        ranks = self._ranks
+        tokenizer = self.tokenizer
+        spec = run.spec(len(tokenizer))
+        sizes = even_split(len(tokenizer), ranks.size)
         shards = {}
         for name, touched in run.sparse_embeddings(spec).items():
             rows = torch.empty(sizes[ranks.rank], spec.dim, dtype=torch.float32, device=where)
@@ -141,55 +149,72 @@ class NativePlanner:
         options = {tuple(as_flags(changes)): (changes, self._ranks.size) for changes in changed}
         if self._resuming:  # it is too late to change the model
             options.clear()
-        options[()] = {}, 2 * self._ranks.size
+        options[()] = {}, 2 * self._ranks.size  # no flags, but twice the processes
         for flags, (changes, ranks) in options.items():
             try:
                 run = self._run.changed(**changes)
             except InputError:
                 continue
             plan, _ = self._plan(run, changes.get("vocab_size", vocab_size), ranks)
-            least, in_memory = plan.minimum_bytes, plan.in_memory_bytes
+            least = plan.minimum_bytes
+            in_memory = plan.in_memory_bytes
             if least < self.plan.minimum_bytes or in_memory < self.plan.in_memory_bytes:
                 yield Advice(list(flags), ranks, least, in_memory, changes_model=bool(flags))
 
     def _plan(self, run: ResolvedRun, vocab_size: int, ranks: int) -> tuple[Plan, str | None]:
         """Return the plan, and the reason why optimizer state cannot be offloaded, or None."""
-        config, inputs, machine, size = run.config, self._inputs, self._machine, run.batch_size
-        if self._ranks.size == 1 < ranks:
+        machine = self._machine
+        if self._ranks.size == 1 < ranks:  # this process has no group whose cost it could measure
             added = self._device.profile.process_group_bytes
             machine = replace(machine, runtime_bytes=machine.runtime_bytes + added)
-        spec = run.spec(vocab_size)
-        footprint, sparse = (
-            footprint_of(spec, self.dtype, self._kernels),
-            run.sparse_embeddings(spec),
-        )
-        dense = tuple(shape for name, shape in spec.shapes.items() if name not in sparse)
-        state = State(dense, config.optimizer, ranks, tuple(sparse.values()), bool(config.average))
-        obstacle = None
-        if run is self._run and ranks == self._ranks.size:
-            self._disk_bytes = self._saves_bytes(footprint, state)
-        if state.offloadable_bytes:
-            on_machine = launch().local_size * state.offloadable_bytes
-            saves = self._saves_bytes(footprint, state)
-            obstacle = offload_obstacle(self._device, self._scratch, on_machine, saves)
+        footprint, state = self._sizes(run, vocab_size, ranks)
+        obstacle = self._offload_obstacle(footprint, state)
 
-        text = inputs.reading_bytes + metric_bytes(inputs.longest_reference, chrf=False)
-        text += len(run.objectives.all) * size.host_bytes(inputs.lines)
-        runtime = machine.runtime_bytes
-        earlier = inputs.learning.peak_bytes(runtime, halved=vocab_size < inputs.vocab_size)
-        earlier = max(earlier, runtime + text + _BUILDING + inputs.building_bytes)
-        if config.word_swap:
-            earlier = max(earlier, runtime + text + lexicon_bytes(vocab_size))
+        text = self._text_bytes(run)
+        earlier_peak = self._preparing_peak(run, vocab_size, machine.runtime_bytes, text)
+        if run.config.word_swap:
             text += LEXICON_RESIDUE
         plan = plan_training(
             footprint,
             machine,
             self._budget,
             run.limits,
-            size,
+            run.batch_size,
             state,
             can_offload=obstacle is None,
             text_bytes=text,
-            earlier_peak=earlier,
+            earlier_peak=earlier_peak,
         )
         return plan, obstacle
+
+    def _sizes(self, run: ResolvedRun, vocab_size: int, ranks: int) -> tuple[Footprint, State]:
+        config = run.config
+        spec = run.spec(vocab_size)
+        sparse = run.sparse_embeddings(spec)
+        dense = tuple(shape for name, shape in spec.shapes.items() if name not in sparse)
+        state = State(dense, config.optimizer, ranks, tuple(sparse.values()), bool(config.average))
+        return footprint_of(spec, self.dtype, self._kernels), state
+
+    def _offload_obstacle(self, footprint: Footprint, state: State) -> str | None:
+        if not state.offloadable_bytes:
+            return None
+        on_machine = launch().local_size * state.offloadable_bytes
+        saves = self._saves_bytes(footprint, state)
+        return offload_obstacle(self._device, self._scratch, on_machine, saves)
+
+    def _text_bytes(self, run: ResolvedRun) -> int:
+        """Return what reading, batching and scoring text hold during training."""
+        inputs = self._inputs
+        batches = len(run.objectives.all) * run.batch_size.host_bytes(inputs.lines)
+        return inputs.reading_bytes + batches + metric_bytes(inputs.longest_reference, chrf=False)
+
+    def _preparing_peak(self, run: ResolvedRun, vocab_size: int, runtime: int, text: int) -> int:
+        """Return the peak of learning the vocabulary, making token ids and guessing lexicons."""
+        inputs = self._inputs
+        peaks = [
+            inputs.learning.peak_bytes(runtime, halved=vocab_size < inputs.vocab_size),
+            runtime + text + _BUILDING + inputs.building_bytes,
+        ]
+        if run.config.word_swap:
+            peaks.append(runtime + text + lexicon_bytes(vocab_size))
+        return max(peaks)

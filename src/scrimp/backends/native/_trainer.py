@@ -32,20 +32,23 @@ class NativeTrainer(NativeBackend):
         )
 
     def update(self, batches: Sequence[WeightedBatch], step: int, lr: float) -> Update:
-        update = Update(self.compute_gradients(batches, step), self._optimizer.step(lr))
+        losses = self.compute_gradients(batches, step)
+        norm = self._optimizer.step(lr)
         self.model.weights.refresh_operands()
-        return update
+        return Update(losses, norm)
 
     def compute_gradients(self, batches: Sequence[WeightedBatch], step: int) -> list[float]:
         """Return each batch's mean loss, and accumulate the gradient of their weighted sum.
 
         Each rank is left with the dense gradient of its own sentences.
         """
-        rate, smoothing = self._settings.dropout, self._settings.label_smoothing
+        rate = self._settings.dropout
+        smoothing = self._settings.label_smoothing
         dropout_key = self._settings.seed, step
 
         def mean_loss(each: WeightedBatch, compute: Compute, dropout: KeyedDropout | None) -> float:
-            model, batch = self._toward(each.direction), each.batch[self._own]
+            model = self._toward(each.direction)
+            batch = each.batch[self._own]
             scale = each.weight / each.batch.target_tokens
             losses = [
                 model.add_gradients(batch[part.span], compute, part, dropout, smoothing, scale)
@@ -55,7 +58,9 @@ class NativeTrainer(NativeBackend):
 
         def attempt(compute: Compute) -> list[float]:
             widest = 2 * self.model.spec.dim  # a bidirectional layer's output
-            dropout = KeyedDropout(rate, widest, dropout_key, self.device.torch) if rate else None
+            dropout = None
+            if rate:
+                dropout = KeyedDropout(rate, widest, dropout_key, self.device.torch)
             self.model.weights.zero_gradients()
             return [mean_loss(each, compute, dropout) for each in batches]
 
