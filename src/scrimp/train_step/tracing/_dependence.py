@@ -37,8 +37,15 @@ class Along:
         """Return the labels of some indices along `dim`, which may count from its end."""
         return self.labels[indices % self.size // self.repeat]
 
+    def labels_for_each(self, indices: int) -> Labels:
+        """Return labels that each cover so many indices, which must divide `repeat`."""
+        return self.labels.repeat(self.repeat // indices)
+
     def moved(self, dim: int) -> "Along":
-        return self if self.dim is None else Along(dim, self.labels, self.repeat)
+        """Return the same labels along another dimension."""
+        if self.dim is None:
+            return self
+        return Along(dim, self.labels, self.repeat)
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,9 @@ class Summed:
         return frozenset().union(*self.gains.values()) - {PENALTY}
 
     def plus(self, other: "Summed | None") -> "Summed":
-        return added([self, other]) if other else self
+        if other is None:
+            return self
+        return added([self, other])
 
     def times(self, factor: float) -> "Summed":
         return added(Summed({gain * factor: rows}) for gain, rows in self.gains.items())
@@ -79,9 +88,11 @@ def as_sum(dependence: Along | Summed, elements: int) -> Summed:
     """Return the dependence of the sum of a tensor that has so many elements."""
     if isinstance(dependence, Summed):
         return dependence
-    rows, counts = np.unique(dependence.labels[dependence.labels != NO_ROW], return_counts=True)
-    counts *= elements // len(dependence.labels)
-    return Summed({1.0: Counter(dict(zip(rows.tolist(), counts.tolist(), strict=True)))})
+    labels = dependence.labels
+    rows, counts = np.unique(labels[labels != NO_ROW], return_counts=True)
+    counts *= elements // len(labels)
+    terms_of_row = dict(zip(rows.tolist(), counts.tolist(), strict=True))
+    return Summed({1.0: Counter(terms_of_row)})
 
 
 def added(sums: Iterable[Summed]) -> Summed:
@@ -112,7 +123,8 @@ def merged(first: Labels, second: Labels) -> Labels | None:
     """Return the row that either has in each place, or None if they disagree anywhere."""
     both = np.maximum(first, second)
     least = np.minimum(first, second)
-    return both if ((least == both) | (least == NO_ROW)).all() else None
+    agrees = (least == both) | (least == NO_ROW)
+    return both if agrees.all() else None
 
 
 def from_grid(grid: Labels) -> Along | Crossed | None:
@@ -122,10 +134,13 @@ def from_grid(grid: Labels) -> Along | Crossed | None:
     if grid.min() == grid.max():
         return of_row(int(grid.max()))
     candidates = []
-    for dim in (dim for dim, size in enumerate(grid.shape) if size > 1):
+    for dim, size in enumerate(grid.shape):
+        if size == 1:
+            continue
         others = tuple(other for other in range(grid.ndim) if other != dim)
         labels = grid.max(others, keepdims=True)
-        if ((grid == labels) | (grid == NO_ROW)).all():
+        tells_every_row = ((grid == labels) | (grid == NO_ROW)).all()
+        if tells_every_row:
             candidates.append(Along(dim, labels.ravel()))
     # With gaps in the grid, several dimensions may do. The best one fills the fewest of them.
     return min(candidates, key=lambda each: (each.labels != NO_ROW).mean(), default=Crossed())
@@ -138,12 +153,19 @@ def to_grid(along: Along, ndim: int) -> Labels:
 
 
 def _both(first: Along, second: Along) -> Along | None:
+    """Return the dependence on both, or None if some element would then depend on two rows."""
     if first.dim is None:
-        first, second = second, first
+        return _with_one_row(second, first)
     if second.dim is None:
-        return second if first.rows <= second.rows else None
+        return _with_one_row(first, second)
     if first.dim != second.dim or first.size != second.size:
         return None
     repeat = math.gcd(first.repeat, second.repeat)
-    labels = merged(*(each.labels.repeat(each.repeat // repeat) for each in (first, second)))
-    return None if labels is None else Along(first.dim, labels, repeat)
+    labels = merged(first.labels_for_each(repeat), second.labels_for_each(repeat))
+    if labels is None:
+        return None
+    return Along(first.dim, labels, repeat)
+
+
+def _with_one_row(along: Along, one_row: Along) -> Along | None:
+    return one_row if along.rows <= one_row.rows else None

@@ -37,7 +37,9 @@ class DropoutSites(RowDropout):
         used = self.found.setdefault(site, actual or ROWS_FIRST)
         if self._known is not None:
             used = self._known.get(site, ROWS_FIRST)
-        if not actual or used.runs(x, len(self.rows)) != actual.runs(x, len(self.rows)):
+        count = len(self.rows)
+        keys_the_right_rows = actual is not None and used.runs(x, count) == actual.runs(x, count)
+        if not keys_the_right_rows:
             self.obstacle = "its dropout gets the rows in an order that depends on the batch"
         return used
 
@@ -46,24 +48,38 @@ class DropoutSites(RowDropout):
         return _GhostMask()
 
     def _actual_layout(self, x: Tensor) -> Layout | None:
+        """Return where `x` has its rows, or None if no layout describes that."""
         found = self._facts.dependence(x)
-        count = len(self.rows)
         if found is None:
-            # A weight that is expanded to the batch has no rows in it yet, but has room for them.
-            if count in x.shape[: min(2, x.dim() - 1)]:
-                return Layout(x.shape.index(count))
-            has_heads_of_rows = x.dim() > 2 and len(x) % count == 0
-            return ROWS_FIRST if has_heads_of_rows else Layout(None)
+            return self._layout_from_shape(x)
         if not isinstance(found, Along):
             return ROWS_FIRST  # the rows have met already
         if found.dim is None:
             return None
-        rounds = max(1, (1 + int(np.count_nonzero(np.diff(found.labels)))) // count)
-        width = len(found.labels) // (rounds * count)
-        if not np.array_equal(found.labels, np.tile(self.rows.repeat(width), rounds)):
+        return self._layout_from_labels(found)
+
+    def _layout_from_shape(self, x: Tensor) -> Layout:
+        """A weight that is expanded to the batch has no rows in it yet, but has room for them."""
+        count = len(self.rows)
+        leading_sizes = x.shape[: min(2, x.dim() - 1)]
+        if count in leading_sizes:
+            return Layout(x.shape.index(count))
+        has_heads_of_rows = x.dim() > 2 and len(x) % count == 0
+        return ROWS_FIRST if has_heads_of_rows else Layout(None)
+
+    def _layout_from_labels(self, along: Along) -> Layout | None:
+        """The labels have to run through the rows in order, once or several times."""
+        count = len(self.rows)
+        stretches = 1 + int(np.count_nonzero(np.diff(along.labels)))
+        rounds = max(1, stretches // count)
+        width = len(along.labels) // (rounds * count)
+        in_order = np.tile(self.rows.repeat(width), rounds)
+        if not np.array_equal(along.labels, in_order):
             return None
-        is_innermost = rounds > 1 and width * found.repeat == 1
-        return Layout(found.dim, None if is_innermost else rounds)
+        is_innermost = rounds > 1 and width * along.repeat == 1
+        if is_innermost:
+            return Layout(along.dim, rounds=None)
+        return Layout(along.dim, rounds)
 
 
 class _GhostMask:

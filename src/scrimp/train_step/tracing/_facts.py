@@ -3,7 +3,8 @@
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,9 @@ from scrimp.train_step.tracing._patterns import (
     written,
 )
 
+# For each number from outside torch, the rows that it was applied to.
+Constants = dict[Hashable, set[int]]
+
 
 @dataclass
 class Fact:
@@ -29,6 +33,47 @@ class Fact:
     is_from_weights: bool = False  # or else it follows from the batch alone
     is_likely_true: bool = False  # as the result of `all` is, in a check that passes
     scale: float = 1.0  # by which a penalty on the weights alone has been multiplied
+
+    def write(self, tensor: Tensor, dependence: Dependence) -> None:
+        """Record the dependence of the part of this storage that `tensor` views."""
+        if not covers_its_storage(tensor):
+            self._write_part(tensor, dependence)
+        elif isinstance(dependence, Along):
+            self.contents = pattern_of(tensor, dependence)
+        else:
+            self.contents = dependence
+
+    def lose_values(self) -> None:
+        """A write was only traced, so what the storage holds is out of date."""
+        self.has_values = False
+
+    def note_weights(self) -> None:
+        self.is_from_weights = True
+
+    def note_result(self, *, is_from_weights: bool, scale: float, is_likely_true: bool) -> None:
+        """Record what the operator that has written to this storage says of it."""
+        self.is_from_weights |= is_from_weights
+        self.scale = scale
+        self.is_likely_true = is_likely_true
+
+    def carry_over(self) -> None:
+        """Whatever has outlived an earlier pass brings that one's rows into the next."""
+        if self.contents is not None:
+            self.contents = Crossed("through something that one pass keeps for the next")
+
+    def _write_part(self, tensor: Tensor, dependence: Dependence) -> None:
+        """The old dependence stays as well, which errs on the side of keeping a batch whole."""
+        old = self.contents
+        if dependence is None or isinstance(old, Crossed):
+            return
+        if isinstance(dependence, Along) and not isinstance(old, Summed):
+            self.contents = written(old, tensor, dependence)
+        elif isinstance(dependence, Summed) and not isinstance(old, Pattern):
+            self.contents = dependence.plus(old)
+        elif isinstance(dependence, Crossed):
+            self.contents = dependence
+        else:
+            self.contents = Crossed()
 
 
 class Facts:
@@ -57,14 +102,17 @@ class Facts:
             # A weight's values are never used: they may be on a disk.
             is_weight = isinstance(tensor, nn.Parameter)
             has_values = not is_weight and not isinstance(tensor, Ghost)
-            fact = self._facts[storage] = Fact(None, has_values, is_weight)
+            fact = Fact(has_values=has_values, is_from_weights=is_weight)
+            self._facts[storage] = fact
         return fact
 
     def total(self, value: Tensor | float) -> float | None:
-        """Return the sum of a tensor's values, or None if it has none."""
+        """Return the magnitude of the sum of a tensor's values, or None if it has none."""
         if not isinstance(value, Tensor):
             return value
-        return abs(value.sum().item()) if self.of(value).has_values else None
+        if not self.of(value).has_values:
+            return None
+        return abs(value.sum().item())
 
     def was_used(self, tensor: Tensor) -> bool:
         return twin_of(tensor).untyped_storage() in self._facts
@@ -73,32 +121,24 @@ class Facts:
         contents = self.of(tensor).contents
         if not tensor.numel():
             return None
-        return read(contents, twin_of(tensor)) if isinstance(contents, Pattern) else contents
+        if isinstance(contents, Pattern):
+            return read(contents, twin_of(tensor))
+        return contents
 
     def write(self, tensor: Tensor, dependence: Dependence) -> None:
         """Record that the elements of `tensor` now have this dependence."""
         fact = self.of(tensor)
-        tensor = twin_of(tensor)
-        if not tensor.numel():
-            return
-        if covers_its_storage(tensor):
-            is_along = isinstance(dependence, Along)
-            fact.contents = pattern_of(tensor, dependence) if is_along else dependence  # type: ignore[arg-type, assignment]
-        elif dependence is None or isinstance(fact.contents, Crossed):
-            pass
-        elif isinstance(dependence, Along) and not isinstance(fact.contents, Summed):
-            fact.contents = written(fact.contents, tensor, dependence)
-        elif isinstance(dependence, Summed) and not isinstance(fact.contents, Pattern):
-            fact.contents = dependence.plus(fact.contents)
-        else:
-            fact.contents = dependence if isinstance(dependence, Crossed) else Crossed()
+        twin = twin_of(tensor)
+        if twin.numel():
+            fact.write(twin, dependence)
+
+    def note_table(self, contents: int) -> None:
+        self.tables.add(contents)
 
     def begin_pass(self, rows: Sequence[int]) -> None:
-        """Whatever has outlived an earlier pass brings that one's rows into this one."""
         self.rows = rows
         for fact in self._facts.values():
-            if fact.contents is not None:
-                fact.contents = Crossed("through something that one pass keeps for the next")
+            fact.carry_over()
 
 
 @dataclass
@@ -115,16 +155,43 @@ class Findings:
             number of terms may then depend on the others, at no cost to the result.
     """
 
-    constants: dict[Hashable, set[int]] = field(default_factory=lambda: defaultdict(set))
+    constants: Constants = field(default_factory=lambda: defaultdict(set))
     draws: list[tuple[int, ...]] = field(default_factory=list)
     doubt: str | None = None
     varies: bool = False
     has_read_sizes: bool = False
 
-    def note(self, numbers: Iterable[float], rows: Iterable[int]) -> None:
-        self.constants[tuple(map(rounded, numbers))].update(rows)
+    def note_numbers(self, numbers: Iterable[float], rows: Iterable[int]) -> None:
+        self.note_constant(tuple(map(rounded, numbers)), rows)
+
+    def note_constant(self, constant: Hashable, rows: Iterable[int]) -> None:
+        self.constants[constant].update(rows)
+
+    def note_draw(self, shape: Sequence[int]) -> None:
+        self.draws.append(tuple(shape))
+
+    def note_doubt(self, reason: str) -> None:
+        self.doubt = reason
+
+    def note_use_of_values(self) -> None:
+        self.varies = True
+
+    def note_size_from_values(self) -> None:
+        self.has_read_sizes = True
+
+    @contextmanager
+    def constants_into(self, constants: Constants) -> Iterator[None]:
+        """Note constants there instead, inside the context."""
+        before = self.constants
+        self.constants = constants
+        try:
+            yield
+        finally:
+            self.constants = before
 
 
 def rounded(number: float) -> float | None:
     """Drop the digits that depend on the order of a sum. Return None for NaN and infinity."""
-    return float(f"{number:.5g}") if math.isfinite(number) else None
+    if not math.isfinite(number):
+        return None
+    return float(f"{number:.5g}")

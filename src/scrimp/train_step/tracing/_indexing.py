@@ -1,7 +1,7 @@
 """The rules for operators that read or write at indices."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -39,7 +39,8 @@ class _Indexed(NamedTuple):
         """The result's dimensions that come from the indices."""
         are_adjacent = max(self.indices) - min(self.indices) < len(self.indices)
         start = min(self.indices) if are_adjacent else 0
-        return range(start, start + max(index.dim() for index in self.indices.values()))
+        count = max(index.dim() for index in self.indices.values())
+        return range(start, start + count)
 
     @property
     def ndim(self) -> int:
@@ -56,21 +57,16 @@ class _Indexed(NamedTuple):
         """Return the values of one index, shaped to broadcast to the result."""
         values = op.values(self.indices[dim])
         before = [1] * (self.span.stop - values.ndim)
-        return values.reshape(*before, *values.shape, *[1] * (self.ndim - self.span.stop))
+        after = [1] * (self.ndim - self.span.stop)
+        return values.reshape(*before, *values.shape, *after)
 
 
 def selected(op: Operation) -> Dependence:
     """The rule for `index`, `index_select` and `embedding`."""
-    if op.name == "embedding":
-        source, indices = op["weight"], [op["indices"]]
-    elif op.name == "index_select":
-        source = op["self"]
-        indices = [*[None] * (op["dim"] % max(1, source.dim())), op["index"]]
-        if not op["index"].dim():  # unlike in `index`, its dimension stays
-            return Crossed()
-    else:
-        source, indices = op["self"], op["indices"]
-    indexed = _Indexed.of(source, indices)
+    if op.name == "index_select" and not op["index"].dim():
+        return Crossed()  # unlike in `index`, its dimension stays
+    source = op["weight"] if op.name == "embedding" else op["self"]
+    indexed = _Indexed.of(source, _indices_of(op, source))
     found = op.dependence(source)
     if isinstance(found, Along) and found.dim in indexed.indices:
         index = indexed.indices[found.dim]
@@ -81,29 +77,29 @@ def selected(op: Operation) -> Dependence:
     elif isinstance(found, Along) and found.dim is not None:
         found = found.moved(indexed.kept[found.dim])
     of_indices = _of_indices(op, source, indexed)
-    return joined([found, of_indices]) if of_indices else found
+    if of_indices is None:
+        return found
+    return joined([found, of_indices])
 
 
 def gathered(op: Operation) -> Dependence:
-    source, index = op["self"], op["index"]
-    dim = op["dim"] % max(1, source.dim())
+    """The rule for `gather`."""
+    source = op["self"]
+    index = op["index"]
+    dim = _dim_of(op, source)
     found = op.dependence(source)
     if isinstance(found, Along) and found.dim == dim:
         if not op.has_values(index):
             return Crossed()
         _note_moving_rows(op, index)
         found = from_grid(found.at(op.values(index)))
-    return joined([found, _of_index(op, index, source.shape[dim : dim + 1].numel())])
+    return joined([found, _of_index(op, index, _size_along(source, dim))])
 
 
 def put(op: Operation) -> Dependence:
     """The rule for `index_put`, `index_add`, `index_copy` and `index_fill`."""
     target = op["self"]
-    if "indices" in op.given:
-        indices = op["indices"]
-    else:
-        indices = [*[None] * (op["dim"] % max(1, target.dim())), op["index"]]
-    indexed = _Indexed.of(target, indices)
+    indexed = _Indexed.of(target, _indices_of(op, target))
     values = next(op[name] for name in ("values", "source", "value") if name in op.given)
     incoming = joined([aligned(op, values, indexed.ndim), _of_indices(op, target, indexed)])
     old = op.dependence(target)
@@ -112,21 +108,27 @@ def put(op: Operation) -> Dependence:
     for dim, result_dim in indexed.kept.items():
         if incoming.dim == result_dim:
             return joined([old, incoming.moved(dim)])
+    # The indices place the rows. One index that keeps them apart is enough.
     labels = to_grid(incoming, indexed.ndim)
     for dim, index in indexed.indices.items():
-        if op.has_values(index):
-            found = joined([old, _placed(labels, indexed.grid(op, dim), dim, target.shape[dim])])
-            if not isinstance(found, Crossed):
-                _note_moving_rows(op, index)
-                return found
-    return joined([old, incoming]) if incoming.dim is None else Crossed()
+        if not op.has_values(index):
+            continue
+        placed = _placed(labels, indexed.grid(op, dim), dim, target.shape[dim])
+        found = joined([old, placed])
+        if not isinstance(found, Crossed):
+            _note_moving_rows(op, index)
+            return found
+    if incoming.dim is None:
+        return joined([old, incoming])
+    return Crossed()
 
 
 def scattered(op: Operation) -> Dependence:
     """The rule for `scatter` and its forms that add or reduce."""
-    target, index = op["self"], op["index"]
-    dim = op["dim"] % max(1, target.dim())
-    size = target.shape[dim : dim + 1].numel()
+    target = op["self"]
+    index = op["index"]
+    dim = _dim_of(op, target)
+    size = _size_along(target, dim)
     incoming = joined([op.dependence(op.given.get("src")), _of_index(op, index, size)])
     if isinstance(incoming, Along) and incoming.dim == dim:
         if not op.has_values(index) or incoming.size != index.shape[dim]:
@@ -144,14 +146,18 @@ def masked_scattered(op: Operation) -> Dependence:
     mask = op["mask"].expand(op.result.shape)
     if not (isinstance(source, Along) and isinstance(found, Along)) or found.dim is None:
         return joined([found, source])
-    if (source.dim, found.dim) != (0, 0) or not op.has_values(mask):
+    has_rows_first = source.dim == 0 and found.dim == 0
+    if not has_rows_first or not op.has_values(mask):
         return Crossed()
-    op.findings.varies = True
-    distinct = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+    op.findings.note_use_of_values()
+    distinct = _unexpanded(mask)
     each = op.values(distinct.reshape(len(distinct), -1).sum(1))
-    taken = np.broadcast_to(each, len(mask)) * (mask[0].numel() // distinct[0].numel())
+    copies = mask[0].numel() // distinct[0].numel()
+    taken = np.broadcast_to(each, len(mask)) * copies
     given = np.full(source.size, op["source"][0].numel())
-    return found if _totals(found, taken) == _totals(source, given) else Crossed()
+    if _totals(found, taken) != _totals(source, given):
+        return Crossed()
+    return found
 
 
 def found_at(op: Operation) -> Dependence:
@@ -172,11 +178,38 @@ def repeated(op: Operation) -> Dependence:
     return joined([found])
 
 
+def _indices_of(op: Operation, source: Tensor) -> Sequence[Tensor | None]:
+    """Return an operator's indices as `index` takes them: one for each leading dimension."""
+    if op.name == "embedding":
+        return [op["indices"]]
+    if "indices" in op.given:
+        return list(op["indices"])
+    untouched = [None] * _dim_of(op, source)
+    return [*untouched, op["index"]]
+
+
+def _dim_of(op: Operation, source: Tensor) -> int:
+    """Return the operator's `dim`, counted from the start. A scalar may be indexed along 0."""
+    dim: int = op["dim"]
+    return dim % max(1, source.dim())
+
+
+def _size_along(tensor: Tensor, dim: int) -> int:
+    """Return the size of a dimension, which is 1 for a scalar."""
+    return tensor.shape[dim : dim + 1].numel()
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    """Return the tensor with one element of each dimension that `expand` has made."""
+    spans = (slice(None) if stride else slice(1) for stride in tensor.stride())
+    return tensor[tuple(spans)]
+
+
 def _of_indices(op: Operation, source: Tensor, indexed: _Indexed) -> Dependence:
     """Return what the indices bring into the result."""
     found: list[Dependence] = []
     for dim, index in indexed.indices.items():
-        own = _of_index(op, index, source.shape[dim : dim + 1].numel())
+        own = _of_index(op, index, _size_along(source, dim))
         if isinstance(own, Along) and own.dim is not None:
             own = own.moved(own.dim + indexed.span.stop - index.dim())
         found.append(own)
@@ -186,13 +219,15 @@ def _of_indices(op: Operation, source: Tensor, indexed: _Indexed) -> Dependence:
 def _of_index(op: Operation, index: Tensor, size: int) -> Dependence:
     """An order that comes from sorting the batch's data loses no row, so it only moves them."""
     found = op.dependence(index)
-    is_of_data = op.has_values(index) and not op.facts.of(index).is_from_weights
-    if isinstance(found, Crossed) and is_of_data:
-        distinct: Any = index[tuple(slice(None if stride else 1) for stride in index.stride())]
-        count = len(np.unique(op.values(distinct)))
-        # A library takes the first few of that order, such as the rows that are still running.
-        if count == distinct.numel() and (count == size or not op.is_the_users):
-            return None
+    is_of_data = op.has_values(index) and not op.is_from_weights(index)
+    if not (isinstance(found, Crossed) and is_of_data):
+        return found
+    distinct = _unexpanded(index)
+    count = len(np.unique(op.values(distinct)))
+    has_no_repeats = count == distinct.numel()
+    # A library takes the first few of that order, such as the rows that are still running.
+    if has_no_repeats and (count == size or not op.is_the_users):
+        return None
     return found
 
 
@@ -207,17 +242,22 @@ def _placed(labels: Labels, places: Labels, dim: int, size: int) -> Dependence:
 
 def _note_moving_rows(op: Operation, index: Tensor) -> None:
     """Other indices could pair the rows. `torch.arange` will always give the same."""
-    is_a_range = op.dependence(index) is None and index.numel() >= _BY_CHANCE
-    if not (is_a_range and torch.equal(index.flatten().cpu(), torch.arange(index.numel()))):
+    may_be_a_range = op.dependence(index) is None and index.numel() >= _BY_CHANCE
+    is_a_range = may_be_a_range and torch.equal(index.flatten().cpu(), torch.arange(index.numel()))
+    if not is_a_range:
         op.note_use_of_values()
 
 
 def _totals(along: Along, counts: Labels) -> list[tuple[int, int]]:
     """Return each run of one row, in order, with the sum of its counts."""
     runs: list[tuple[int, int]] = []
-    for row, count in zip(along.at(np.arange(along.size)).tolist(), counts.tolist(), strict=True):
-        if count and runs and runs[-1][0] == row:
-            runs[-1] = row, runs[-1][1] + count
-        elif count:
-            runs.append((row, count))
+    rows = along.at(np.arange(along.size))
+    for row, count in zip(rows.tolist(), counts.tolist(), strict=True):
+        if not count:
+            continue
+        continues_a_run = bool(runs) and runs[-1][0] == row
+        if continues_a_run:
+            _, earlier = runs.pop()
+            count += earlier
+        runs.append((row, count))
     return runs

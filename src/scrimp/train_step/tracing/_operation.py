@@ -31,7 +31,8 @@ class Operation:
         self.given = arguments_of(func, args, kwargs)
         self.facts = facts
         self.findings = findings
-        self.operands = tensors_in([args, [v for key, v in kwargs.items() if key != "out"]])
+        keyword_inputs = [value for key, value in kwargs.items() if key != "out"]
+        self.operands = tensors_in([args, keyword_inputs])
         self._dependences = {id(tensor): facts.dependence(tensor) for tensor in self.operands}
 
     def __getitem__(self, name: str) -> Any:
@@ -54,8 +55,15 @@ class Operation:
         return self.facts.of(tensor).has_values
 
     def values(self, tensor: Tensor) -> NDArray[Any]:
-        wide = tensor.double() if tensor.is_floating_point() else tensor
-        return np.asarray(wide.detach().cpu().numpy())
+        if tensor.is_floating_point():
+            tensor = tensor.double()  # NumPy has no bf16
+        return np.asarray(tensor.detach().cpu().numpy())
+
+    def is_from_weights(self, tensor: Tensor) -> bool:
+        return self.facts.of(tensor).is_from_weights
+
+    def set_result(self, result: Tensor) -> None:
+        self.result = result
 
     def call_with(self, **changes: Any) -> Any:
         """Call the operator again, with some other arguments."""
@@ -63,4 +71,5 @@ class Operation:
 
     def note_use_of_values(self) -> None:
         """The structure followed from the batch's values here, so the next batch's may differ."""
-        self.findings.varies |= self.is_the_users
+        if self.is_the_users:
+            self.findings.note_use_of_values()

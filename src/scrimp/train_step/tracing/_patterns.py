@@ -43,10 +43,12 @@ class _Axis(NamedTuple):
 
     @property
     def reach(self) -> int:
+        """The bytes from its first index to its last."""
         return (self.size - 1) * self.stride
 
 
 def covers_its_storage(tensor: Tensor) -> bool:
+    """Return whether every byte of the storage is in the tensor, in any order of dimensions."""
     extent = tensor.element_size()
     for axis in _axes(tensor):
         if axis.stride != extent:
@@ -71,6 +73,7 @@ def read(pattern: Pattern, tensor: Tensor) -> Along | Crossed | None:
     if len(pattern.labels) == 1:
         return from_grid(pattern.labels)
     start = _start(tensor) % pattern.period
+    # A step of whole periods leads to the same label again.
     axes = [axis for axis in _axes(tensor) if axis.stride % pattern.period]
     # The finest axes usually stay inside one block, and then need no labels of their own.
     for fine in reversed(range(len(axes) + 1)):
@@ -87,20 +90,24 @@ def written(old: Pattern | None, tensor: Tensor, along: Along) -> Pattern | Cros
     axes = _axes(tensor)
     run = _run_of(axes, along, tensor.element_size())
     outer = [axis for axis in axes if axis.stride > run.stride]
-    reach = sum(axis.reach for axis in axes if axis.stride < run.stride)
-    start = _start(tensor) - _start(tensor) % run.stride
-    if _start(tensor) + reach >= start + run.stride:
+    inner_reach = sum(axis.reach for axis in axes if axis.stride < run.stride)
+    offset = _start(tensor) % run.stride
+    spills_into_the_next_index = offset + inner_reach >= run.stride
+    if spills_into_the_next_index:
         return _TANGLED
 
+    # The new blocks are the largest that have an edge wherever a label may change.
+    start = _start(tensor) - offset
     total = tensor.untyped_storage().nbytes()
-    step = run.stride * run.size // len(along.labels)
-    block = math.gcd(total, start, step, old.block if old else 0, *(a.stride for a in outer))
+    label_bytes = run.stride * run.size // len(along.labels)
+    block = math.gcd(total, start, label_bytes, *(axis.stride for axis in outer))
+    if old:
+        block = math.gcd(block, old.block)
     if total // block > MOST_LABELS:
         return _TANGLED
-    labels = np.full(total // block, NO_ROW)
-    if old:
-        labels = np.resize(old.labels.repeat(old.block // block), len(labels))
-    new = along.labels.repeat(step // block)
+
+    labels = _spelled_out(old, block, total // block)
+    new = along.labels.repeat(label_bytes // block)
     places = start // block + np.arange(len(new))
     for axis in outer:
         places = np.add.outer(np.arange(axis.size) * (axis.stride // block), places)
@@ -109,6 +116,13 @@ def written(old: Pattern | None, tensor: Tensor, along: Along) -> Pattern | Cros
         return Crossed()
     labels[places] = both
     return Pattern(block, labels)
+
+
+def _spelled_out(pattern: Pattern | None, block: int, count: int) -> Labels:
+    """Return the labels of a storage's first `count` blocks of this size."""
+    if pattern is None:
+        return np.full(count, NO_ROW)
+    return np.resize(pattern.labels.repeat(pattern.block // block), count)
 
 
 def _read_along(
@@ -120,17 +134,22 @@ def _read_along(
         finest = axes[0]
         repeats[0] = math.gcd(pattern.block // finest.stride, start // finest.stride, finest.size)
         reach += (repeats[0] - 1) * finest.stride
-    if math.prod(a.size // repeat for a, repeat in zip(axes, repeats, strict=True)) > MOST_LABELS:
+    label_counts = (axis.size // repeat for axis, repeat in zip(axes, repeats, strict=True))
+    if math.prod(label_counts) > MOST_LABELS:
         return _TANGLED
     places = np.array(start)
     for axis, repeat in zip(axes, repeats, strict=True):
         places = np.add.outer(places, np.arange(0, axis.size, repeat) * axis.stride)
-    if (places % pattern.block + reach >= pattern.block).any():
+    leaves_its_block = places % pattern.block + reach >= pattern.block
+    if leaves_its_block.any():
         return _TANGLED
-    found = from_grid(np.asarray(pattern.labels[places // pattern.block % len(pattern.labels)]))
+    blocks = places // pattern.block % len(pattern.labels)
+    found = from_grid(np.asarray(pattern.labels[blocks]))
     if isinstance(found, Along) and found.dim is not None:
         return Along(axes[found.dim].dim, found.labels, repeats[found.dim])
-    return _TANGLED if isinstance(found, Crossed) else found
+    if isinstance(found, Crossed):
+        return _TANGLED
+    return found
 
 
 def _run_of(axes: list[_Axis], along: Along, itemsize: int) -> _Axis:
@@ -138,7 +157,7 @@ def _run_of(axes: list[_Axis], along: Along, itemsize: int) -> _Axis:
     for axis in axes:
         if axis.dim == along.dim:
             return axis
-    run = _Axis(itemsize, 1, -1)
+    run = _Axis(stride=itemsize, size=1, dim=-1)  # one element, along no dimension
     for axis in axes:
         if axis.stride == run.stride * run.size:
             run = axis
@@ -148,9 +167,11 @@ def _run_of(axes: list[_Axis], along: Along, itemsize: int) -> _Axis:
 def _axes(tensor: Tensor) -> list[_Axis]:
     """Return the dimensions along which the tensor moves through its storage, finest first."""
     itemsize = tensor.element_size()
-    sizes = enumerate(zip(tensor.stride(), tensor.shape, strict=True))
-    moving = ((dim, stride, size) for dim, (stride, size) in sizes if stride and size > 1)
-    return sorted(_Axis(stride * itemsize, size, dim) for dim, stride, size in moving)
+    axes = []
+    for dim, (stride, size) in enumerate(zip(tensor.stride(), tensor.shape, strict=True)):
+        if stride and size > 1:
+            axes.append(_Axis(stride * itemsize, size, dim))
+    return sorted(axes)
 
 
 def _start(tensor: Tensor) -> int:

@@ -15,44 +15,62 @@ from scrimp.memory._operators import is_mutable
 from scrimp.train_step.interception._recurrent import RnnCall
 from scrimp.train_step.tracing._operation import Operation
 
-_NONE, _MEAN = 0, 1  # ATen's codes for a loss's `reduction`
-_MASKS = torch.bool, torch.uint8
-_ELEMENTWISE_LOSSES = ["mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss"]
-_ELEMENTWISE_LOSSES += ["binary_cross_entropy", "binary_cross_entropy_with_logits"]
-_ELEMENTWISE_LOSSES += ["multi_margin_loss"]
+# ATen's codes for a loss's `reduction`.
+_NONE = 0
+_MEAN = 1
+_MASKS = (torch.bool, torch.uint8)  # an index of these types selects, and does not number
+_ELEMENTWISE_LOSSES = [
+    "mse_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "soft_margin_loss",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "multi_margin_loss",
+]
 
 
 def _elementwise_loss(op: Operation) -> Any:
     if op["reduction"] == _NONE:
         return NotImplemented
     each = op.call_with(reduction=_NONE)
-    return each.mean() if op["reduction"] == _MEAN else each.sum()
+    if op["reduction"] == _MEAN:
+        return each.mean()
+    return each.sum()
 
 
 def _class_loss(op: Operation) -> Any:
-    scores, target, weights = op["self"], op["target"], op["weight"]
+    scores = op["self"]
+    target = op["target"]
+    weights = op["weight"]
     if op.has_values(scores):
         return NotImplemented
     shares = target != op["ignore_index"]
     if weights is not None:
-        # A class that is rare, and weighs more, shows only in the batches that have it.
-        op.findings.varies |= op["reduction"] == _MEAN
-        shares = shares * weights[target * shares]
-    each = scores.sum(min(1, scores.dim() - 1)) * shares
+        if op["reduction"] == _MEAN:
+            # A class that is rare, and weighs more, shows only in the batches that have it.
+            op.findings.note_use_of_values()
+        shares = shares * weights[target * shares]  # an ignored label looks up class 0
+    class_dim = min(1, scores.dim() - 1)
+    each = scores.sum(class_dim) * shares
     total = shares.sum()
     if op["reduction"] != _NONE:
-        each = each.sum() / total if op["reduction"] == _MEAN else each.sum()
+        each = each.sum()
+    if op["reduction"] == _MEAN:
+        each = each / total
     return each.to(scores.dtype), total.to(scores.dtype)
 
 
 def _class_loss_gradient(op: Operation) -> Any:
-    scores, target = op["self"], op["target"]
+    scores = op["self"]
+    target = op["target"]
     if op.has_values(scores):
         return NotImplemented
     each = op["grad_output"] * (target != op["ignore_index"])
     if op["reduction"] == _MEAN:
         each = each / op["total_weight"]
-    return each.unsqueeze(min(1, each.dim())) * torch.ones_like(scores)
+    class_dim = min(1, each.dim())
+    return each.unsqueeze(class_dim) * torch.ones_like(scores)
 
 
 def _select_gradient(op: Operation) -> Any:
@@ -68,21 +86,33 @@ def _distances(op: Operation) -> Any:
 
 
 def _with_masks_as_indices(op: Operation) -> Any:
+    """The rules for indexing know only numbers."""
     indices = op["indices"]
-    masks = [index for index in indices if index is not None and index.dtype in _MASKS]
-    if not masks:
+    if not any(map(_is_a_mask, indices)):
         return NotImplemented
-    fills = "values" in op.given and op["values"].numel() == 1 and not op["accumulate"]
-    if fills and len(indices) == 1:
-        x = op["self"]
-        mask = masks[0].view(*masks[0].shape, *[1] * (x.dim() - masks[0].dim()))
-        fill = x.masked_fill_ if is_mutable(op.func) else x.masked_fill
-        return fill(mask.bool(), op["values"].reshape(()))
+    sets_one_value = "values" in op.given and op["values"].numel() == 1 and not op["accumulate"]
+    if sets_one_value and len(indices) == 1:
+        return _masked_fill(op, indices[0])
     numbers: list[Tensor | None] = []
     for index in indices:
-        is_mask = index is not None and index.dtype in _MASKS
-        numbers += index.nonzero().unbind(1) if is_mask else [index]
+        if _is_a_mask(index):
+            numbers.extend(index.nonzero().unbind(1))
+        else:
+            numbers.append(index)
     return op.call_with(indices=numbers)
+
+
+def _is_a_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in _MASKS
+
+
+def _masked_fill(op: Operation, mask: Tensor) -> Any:
+    """`x[mask] = value` is pointwise, so the mask's values do not matter."""
+    x = op["self"]
+    trailing = [1] * (x.dim() - mask.dim())
+    mask = mask.view(*mask.shape, *trailing)
+    fill = x.masked_fill_ if is_mutable(op.func) else x.masked_fill
+    return fill(mask.bool(), op["values"].reshape(()))
 
 
 def _masked_select(op: Operation) -> Any:
@@ -128,10 +158,11 @@ def recurrent(*args: Any) -> tuple[Tensor, ...]:
     if call.batch_sizes is not None:  # its first time step has every sequence
         last = x[: len(first)] + first
     else:
-        time = int(call.is_batch_first)
+        time = 1 if call.is_batch_first else 0
         x = x.cumsum(time) + first.unsqueeze(time)
         last = x.select(time, -1)
-    width = call.states[0].shape[2] * (1 + call.is_bidirectional)
+    directions = 2 if call.is_bidirectional else 1
+    width = call.states[0].shape[2] * directions
     finals = (last.expand(state.shape).contiguous() for state in call.states)
     return x.expand(*x.shape[:-1], width).contiguous(), *finals
 
@@ -156,7 +187,9 @@ def embedding_bag(
     if offsets is None:
         return vectors.sum(1)
     starts = np.array(offsets.tolist())
-    bags = len(starts) - bool(options.get("include_last_offset"))
+    bags = len(starts)
+    if options.get("include_last_offset"):
+        bags -= 1
     owners = np.searchsorted(starts[:bags], np.arange(len(ids)), "right") - 1
     totals = vectors.new_zeros(bags, vectors.shape[1])
     return totals.index_add(0, _constant(owners).to(ids.device), vectors)

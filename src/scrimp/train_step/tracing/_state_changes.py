@@ -25,15 +25,13 @@ class StateChanges:
         attributes = self._state.attributes
         for name, old, new in attributes.changed():
             # An output that is only put by, such as attention weights, is no state.
-            if self._has_rows(new) and isinstance(old, Tensor) and self._facts.was_used(old):
+            if self._has_rows(new) and self._was_used(old):
                 return f"{name} follows the batch's values"
         for name, tensor in self._state.named_tensors():
             if self._has_rows(tensor):
                 return f"{name} follows the batch's values"
         for name, items, length in attributes.lists:
-            added: list[Any] = []
-            map_leaves(items[length:], added.append, lambda leaf: isinstance(leaf, Tensor | float))
-            if not all(map(self._is_by_row, added)):
+            if not all(map(self._is_by_row, _numbers_in(items[length:]))):
                 return f"{name} collects a number for each batch"
         return None
 
@@ -42,18 +40,36 @@ class StateChanges:
         found: dict[str, Any] = dict(self._state.named_tensors())
         for name, _, new in self._state.attributes.changed():
             if not isinstance(new, Tensor):
-                found[name] = found.get(name, ()), self._summary(new)
+                # Modules of one class have the same names, so their values are chained.
+                earlier = found.get(name, ())
+                found[name] = (earlier, self._summary(new))
         return {f"{name} follows the batch": self._summary(value) for name, value in found.items()}
 
     def _summary(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            total = self._facts.total(value) if value.layout == torch.strided else None
-            return total and rounded(total)
-        return value.tobytes() if isinstance(value, np.ndarray) else value
+        """Return something that `==` can compare."""
+        if isinstance(value, np.ndarray):
+            return value.tobytes()
+        if not isinstance(value, Tensor):
+            return value
+        if value.layout != torch.strided:
+            return None
+        total = self._facts.total(value)
+        return None if total is None else rounded(total)
+
+    def _was_used(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and self._facts.was_used(value)
 
     def _has_rows(self, value: Any) -> bool:
         is_plain = isinstance(value, Tensor) and value.layout == torch.strided
         return is_plain and self._facts.dependence(value) is not None
 
     def _is_by_row(self, value: Tensor | float) -> bool:
-        return isinstance(value, Tensor) and isinstance(self._facts.dependence(value), Along | None)
+        if not isinstance(value, Tensor):
+            return False
+        return isinstance(self._facts.dependence(value), Along | None)
+
+
+def _numbers_in(items: list[Any]) -> list[Tensor | float]:
+    numbers: list[Tensor | float] = []
+    map_leaves(items, numbers.append, lambda leaf: isinstance(leaf, Tensor | float))
+    return numbers

@@ -17,10 +17,16 @@ from scrimp.train_step._passes import Passes
 from scrimp.train_step._rows import RowBatch, copy_of
 from scrimp.train_step.interception._layouts import Layouts
 from scrimp.train_step.interception._noise import Noise
-from scrimp.train_step.restoring._snapshot import replaced
-from scrimp.train_step.tracing._dependence import PENALTY, Along, Crossed, Summed, as_sum
+from scrimp.train_step.tracing._dependence import (
+    PENALTY,
+    Along,
+    Crossed,
+    Dependence,
+    Summed,
+    as_sum,
+)
 from scrimp.train_step.tracing._dropout_sites import DropoutSites
-from scrimp.train_step.tracing._facts import Facts, Findings, rounded
+from scrimp.train_step.tracing._facts import Constants, Facts, Findings, rounded
 from scrimp.train_step.tracing._ghosts import Ghost, ghost_like
 from scrimp.train_step.tracing._reads import Reads
 from scrimp.train_step.tracing._state_changes import StateChanges
@@ -29,6 +35,7 @@ from scrimp.utils._context import IS_TRACING, setting
 from scrimp.utils._pytree import tensors_in
 
 CONSTANT = "a constant"
+_LOSS = "its loss"  # the name of the first sum, as a refusal gives it
 
 
 class Entry(NamedTuple):
@@ -77,12 +84,21 @@ class Trace:
     ) -> None:
         self._passes = passes
         self._facts = facts
-        self._batch = batch if len(rows) == batch.count else RowBatch(batch.rows(rows))
+        self._batch = batch
+        if len(rows) != batch.count:
+            self._batch = RowBatch(batch.rows(rows))
         self._rows = rows
         self._findings = Findings()
-        self._reads = Reads(facts, self._findings, passes.device.torch, guess)
+        self._reads = Reads(
+            facts,
+            self._findings,
+            passes.device.torch,
+            guess,
+            has_python_data=self._batch.has_python_data,
+        )
+        # What is found inside the blocks, if the question is about those.
         self._block_obstacle: str | None = None
-        self._block_constants: dict[Hashable, set[int]] = defaultdict(set)
+        self._block_constants: Constants = defaultdict(set)
         self._block_places: set[Hashable] = set()
 
     def run(self, blocks: Sequence[Block] = ()) -> Structure:
@@ -90,7 +106,8 @@ class Trace:
 
         With `blocks`, the structure is that of those blocks alone.
         """
-        passes, findings = self._passes, self._findings
+        passes = self._passes
+        findings = self._findings
         self._facts.begin_pass(self._rows)
         rows = self._labelled_rows()
         known = passes.traits.dropout_layouts
@@ -100,17 +117,23 @@ class Trace:
         with self._on_ghosts(), checkpointing(blocks, self._through_block):
             result = passes.forward(rows, Noise(passes.device, sites))
             self._reads.follow_backward()
-        sums = {} if blocks else {"its loss": result.loss, **result.sums}
+        sums: dict[str, Any]
+        if blocks:
+            sums = {}
+            constants = self._block_constants
+            places = self._block_places
+        else:
+            sums = {_LOSS: result.loss, **result.sums}
+            constants = findings.constants
+            places = self._reads.places
         obstacle = self._block_obstacle or self._crossing(sums) or state.obstacle()
         terms = self._facts.total(result.terms)
         return Structure(
             obstacle=obstacle or findings.doubt or sites.obstacle,
-            signatures=self._signatures(
-                sums, self._block_constants if blocks else findings.constants
-            ),
+            signatures=self._signatures(sums, constants),
             shared=self._shared(sums) | state.values(),
-            branches=frozenset(self._block_places if blocks else self._reads.places),
-            penalty=self._penalty(sums.get("its loss"), terms),
+            branches=frozenset(places),
+            penalty=self._penalty(sums.get(_LOSS), terms),
             is_empty=terms == 0 and not blocks,
             varies=findings.varies or self._reads.has_python_data,
             layouts=sites.found,
@@ -164,7 +187,6 @@ class Trace:
             first = leaf[0].copy()  # it stands for all the rows
             return np.lib.stride_tricks.as_strided(first, leaf.shape, (0, *first.strides))
 
-        self._reads.has_python_data = self._batch.has_python_data
         return copy_of(self._batch.batch, labelled, small)
 
     def _through_block(
@@ -172,47 +194,60 @@ class Trace:
     ) -> Any:
         guesses = self._reads.guesses
         with (
-            replaced(self._findings, "constants", self._block_constants),
-            replaced(self._reads, "places", self._block_places),
+            self._findings.constants_into(self._block_constants),
+            self._reads.places_into(self._block_places),
         ):
             result = forward(*args, **kwargs)
         if self._reads.guesses > guesses:
             self._block_obstacle = "a block reads a value that several rows give"
         for found in map(self._facts.dependence, tensors_in(result)):
-            if found is not None and not (isinstance(found, Along) and found.dim == 0):
+            has_rows_first = isinstance(found, Along) and found.dim == 0
+            if found is not None and not has_rows_first:
                 self._block_obstacle = "a block does not keep its rows apart"
         return result
 
+    def _dependence(self, value: object) -> Dependence:
+        if isinstance(value, Tensor):
+            return self._facts.dependence(value)
+        return None
+
     def _crossing(self, sums: dict[str, Any]) -> str | None:
+        """Say where the rows meet on the way to one of the sums, if they do."""
         for name, value in sums.items():
-            if isinstance(value, Tensor):
-                found = self._facts.dependence(value)
-                if isinstance(found, Crossed):
-                    return f"on the way to {name}, its rows meet {found.where}".strip()
+            found = self._dependence(value)
+            if isinstance(found, Crossed):
+                return f"on the way to {name}, its rows meet {found.where}".strip()
         return None
 
     def _penalty(self, loss: object, terms: float | None) -> tuple[float | None, ...]:
-        found = self._facts.dependence(loss) if isinstance(loss, Tensor) else None
-        gains = found.gains.items() if isinstance(found, Summed) else ()
-        total = sum(gain * counts[PENALTY] for gain, counts in gains if counts[PENALTY])
-        return rounded(total / len(self._rows)), rounded(total / terms) if terms else None
+        found = self._dependence(loss)
+        gains = found.gains if isinstance(found, Summed) else {}
+        total = sum(gain * counts[PENALTY] for gain, counts in gains.items() if counts[PENALTY])
+        for_each_row = rounded(total / len(self._rows))
+        for_each_term = rounded(total / terms) if terms else None
+        return for_each_row, for_each_term
 
-    def _signatures(
-        self, sums: dict[str, Any], constants: dict[Hashable, set[int]]
-    ) -> dict[int, Signature]:
-        has_read_sizes = self._findings.has_read_sizes or self._batch.has_python_data
+    def _signatures(self, sums: dict[str, Any], constants: Constants) -> dict[int, Signature]:
         entries: dict[int, set[Entry]] = {row: set() for row in self._rows}
         for constant, rows in constants.items():
             for row in rows:
                 entries[row].add(Entry(CONSTANT, constant))
         for name, value in sums.items():
-            found = self._facts.dependence(value) if isinstance(value, Tensor) else None
-            if isinstance(found, Along | Summed):
-                for gain, terms in as_sum(found, value.numel()).gains.items():
-                    for row, count in terms.items():
-                        counted = None if has_read_sizes else count
-                        entries.get(row, set()).add(Entry(name, rounded(gain), counted))
+            for row, entry in self._factors_in(name, value):
+                if row in entries:  # and not `PENALTY`
+                    entries[row].add(entry)
         return {row: frozenset(own) for row, own in entries.items()}
+
+    def _factors_in(self, name: str, total: Any) -> Iterator[tuple[int, Entry]]:
+        """Yield each row with each factor that its terms have in one sum."""
+        found = self._dependence(total)
+        if not isinstance(found, Along | Summed):
+            return
+        has_read_sizes = self._findings.has_read_sizes or self._batch.has_python_data
+        for gain, terms in as_sum(found, total.numel()).gains.items():
+            for row, count in terms.items():
+                counted = None if has_read_sizes else count
+                yield row, Entry(name, rounded(gain), counted)
 
     def _shared(self, sums: dict[str, Any]) -> dict[str, Hashable]:
         if not sums:
@@ -220,11 +255,17 @@ class Trace:
         shared: dict[str, Hashable] = {
             "the model draws random numbers for each row": tuple(self._findings.draws)
         }
-        for name, value in list(sums.items())[1:]:
-            if not isinstance(value, Tensor) or self._facts.dependence(value) is None:
-                total = self._facts.total(value)
-                each = total and rounded(total / len(self._rows))
-                # What NumPy makes of made-up arrays can be the same for any number of rows.
-                is_opaque = self._reads.has_read_arrays and total is not None
-                shared[f"{name} is not a mean over the rows"] = object() if is_opaque else each
+        for name, value in sums.items():
+            if name != _LOSS and self._dependence(value) is None:
+                shared[f"{name} is not a mean over the rows"] = self._share_of_a_row(value)
         return shared
+
+    def _share_of_a_row(self, value: Tensor | float) -> Hashable:
+        """A sum that shows no rows can only add up if it grows with their number."""
+        total = self._facts.total(value)
+        if total is None:
+            return None
+        if self._reads.has_read_arrays:
+            # What NumPy makes of made-up arrays can be the same for any number of rows.
+            return object()  # equal to no other
+        return rounded(total / len(self._rows))
