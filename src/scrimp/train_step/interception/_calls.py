@@ -18,7 +18,8 @@ from scrimp.train_step.restoring._values import WriteGuard
 
 BATCH_NORM = "BatchNorm takes its statistics over all of it"
 # These give a tensor's values to Python without an operation that a probe would see.
-READS = "tolist", "numpy", "__array__"
+READS = ("tolist", "numpy", "__array__")
+_HALF_PRECISION = (torch.bfloat16, torch.float16)
 
 
 class CannotSplit(BaseException):
@@ -41,6 +42,19 @@ class Traits:
     has_instance_norm: bool = False
     depends_on_values: bool = False
     has_half_precision: bool = False
+
+    def note_dropout(self) -> None:
+        self.has_dropout = True
+
+    def note_instance_norm(self) -> None:
+        self.has_instance_norm = True
+
+    def note_dependence_on_values(self) -> None:
+        """Rows of one shape may differ in cost, because their values or a draw choose a size."""
+        self.depends_on_values = True
+
+    def note_half_precision(self) -> None:
+        self.has_half_precision = True
 
     def forget_precision(self) -> None:
         """Let `has_half_precision` describe only the passes that follow."""
@@ -83,33 +97,40 @@ class Calls(TorchFunctionMode):
         self.path = hash((self.path, name))
         if func is F.batch_norm and kwargs["training"] and self._is_split:
             raise CannotSplit(BATCH_NORM)
-        self._traits.has_instance_norm |= func is F.instance_norm
+        if func is F.instance_norm:
+            self._traits.note_instance_norm()
         self._guard.before(func, args, kwargs)
-        result = func(*args, **kwargs) if is_in_a_transform() else self._result(func, args, kwargs)
+        result = self._result(func, args, kwargs)
         may_choose_a_size = name in READS or (name in DRAWS and result.numel() == 1)
         if may_choose_a_size and not is_from_a_library():
-            self._traits.depends_on_values = True
-        if isinstance(result, Tensor) and result.dtype in (torch.bfloat16, torch.float16):
-            self._traits.has_half_precision = True
+            self._traits.note_dependence_on_values()
+        if isinstance(result, Tensor) and result.dtype in _HALF_PRECISION:
+            self._traits.note_half_precision()
         self._checks.note(result, args[0] if args else None)
         return result
 
     def _result(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        hides_dropout = func is F.multi_head_attention_forward and dropout_rate(func, args, kwargs)
-        if hides_dropout and (inner := transparent(func)):
-            with self:
-                return inner(*args, **kwargs)
+        """Make the call in its keyed form, or in its leaner form, or else as it is."""
+        if is_in_a_transform():  # torch.func cannot run the autograd Functions that replace calls
+            return func(*args, **kwargs)
+        hides_dropout = (
+            func is F.multi_head_attention_forward and dropout_rate(func, args, kwargs) != 0
+        )
+        if hides_dropout:
+            inner = transparent(func)
+            if inner is not None:
+                with self:
+                    return inner(*args, **kwargs)
         result = self._noise.call(func, args, kwargs)
         if result is not None:
-            self._traits.has_dropout = True
+            self._traits.note_dropout()
             self.path = hash((self.path, "with dropout"))
             return result
         result = self._in_place.call(func, args, kwargs)
         if result is not None:
             return result
-        adds = self._in_place.adds
-        self._in_place.adds &= func is not torch.autograd.grad and func is not Tensor.backward
-        try:
-            return func(*args, **kwargs)
-        finally:
-            self._in_place.adds = adds
+        asks_for_gradients = func is torch.autograd.grad or func is Tensor.backward
+        if asks_for_gradients:
+            with self._in_place.returning_gradients():
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)

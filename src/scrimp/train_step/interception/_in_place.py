@@ -4,6 +4,8 @@ Autograd would allocate a new gradient for every micro-batch. For an embedding, 
 embedding table of zeros, and often sets the peak.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from scrimp.train_step._precision import exact_dtype, is_half
 from scrimp.train_step.restoring._hooks import has_hooks
 
 _SMALLEST = 2**16  # the fewest elements in a weight that justify the overhead of Python
+_UNSUPPORTED_IN_A_LOOKUP = ("max_norm", "scale_grad_by_freq", "sparse")
 
 
 def gradient_of(weight: Tensor) -> Tensor:
@@ -46,19 +49,44 @@ class InPlace:
     def __init__(self) -> None:
         self.adds = True  # False while the model asks autograd for gradients of its own
 
+    @contextmanager
+    def returning_gradients(self) -> Iterator[None]:
+        """Hand weights' gradients to autograd inside the context, and leave `.grad` to it."""
+        before = self.adds
+        self.adds = False
+        try:
+            yield
+        finally:
+            self.adds = before
+
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run the call with in-place weight gradients, or return None if it is unsupported."""
-        if func is F.embedding and _is_large(args[1]):
-            options = (kwargs.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse"))
-            if not any(options):
-                return _Lookup.apply(*args, kwargs.get("padding_idx"), self)  # type: ignore[no-untyped-call]
-        elif func is F.linear and not kwargs and _is_plain_matmul(args[0], args[1]):
-            return _Linear.apply(*(*args, None)[:3], False, self)  # type: ignore[no-untyped-call]
-        elif func is torch.addmm and not kwargs and _is_plain_matmul(*args[1:3]):
-            bias, x, weight = args
-            if bias.shape == weight.shape[1:]:
-                return _Linear.apply(x, weight, bias, True, self)  # type: ignore[no-untyped-call]
+        if func is F.embedding:
+            return self._embedding(*args, **kwargs)
+        if func is F.linear and not kwargs:
+            return self._linear(*args)
+        if func is torch.addmm and not kwargs:
+            return self._addmm(*args)
         return None
+
+    def _embedding(self, ids: Tensor, weight: Tensor, **options: Any) -> Any:
+        if not _is_large(weight) or any(map(options.get, _UNSUPPORTED_IN_A_LOOKUP)):
+            return None
+        return _Lookup.apply(ids, weight, options.get("padding_idx"), self)  # type: ignore[no-untyped-call]
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        if not _is_plain_matmul(x, weight):
+            return None
+        return _Linear.apply(x, weight, bias, False, self)  # type: ignore[no-untyped-call]
+
+    def _addmm(self, *args: Any) -> Any:
+        """GPT-2's layers call this, with their weights flipped."""
+        if not _is_plain_matmul(*args[1:3]):
+            return None
+        bias, x, weight = args
+        if bias.shape != weight.shape[1:]:
+            return None
+        return _Linear.apply(x, weight, bias, True, self)  # type: ignore[no-untyped-call]
 
 
 def _is_large(weight: Any) -> bool:
@@ -84,14 +112,18 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None, how: InPlace) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.weight, ctx.padding, ctx.how = weight, padding, how
+        ctx.weight = weight
+        ctx.padding = padding
+        ctx.how = how
         return F.embedding(ids, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        ids, rows = ctx.saved_tensors[0].reshape(-1).long(), grad.reshape(-1, grad.shape[-1])
-        if ctx.padding is not None:
-            rows = rows * (ids != ctx.padding % len(ctx.weight))[:, None]
+        ids = ctx.saved_tensors[0].reshape(-1).long()
+        rows = grad.reshape(-1, grad.shape[-1])
+        if ctx.padding is not None:  # the vector for padding does not learn
+            padding = ctx.padding % len(ctx.weight)
+            rows = rows * (ids != padding)[:, None]
         if not ctx.how.adds:
             return None, torch.zeros_like(ctx.weight).index_add(0, ids, rows), None, None
         add_rows_(gradient_of(ctx.weight), ids, rows.to(exact_dtype(ctx.weight)))
@@ -106,15 +138,25 @@ class _Linear(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool, how: InPlace
     ) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.weight, ctx.flipped, ctx.how = weight, flipped, how
+        ctx.weight = weight
+        ctx.flipped = flipped
+        ctx.how = how
         # Detached, because the model could not modify a view in place.
         return F.linear(x, weight.T if flipped else weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), weight = ctx.saved_tensors, ctx.weight
-        grad, rows = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
-        left, right = (rows.T, grad) if ctx.flipped else (grad.T, rows)
+        (x,) = ctx.saved_tensors
+        weight = ctx.weight
+        grad = grad.reshape(-1, grad.shape[-1])
+        rows = x.reshape(-1, x.shape[-1])
+        # The weight's gradient is `left @ right`.
+        if ctx.flipped:
+            left = rows.T
+            right = grad
+        else:
+            left = grad.T
+            right = rows
         weight_grad = None
         if not ctx.how.adds:
             weight_grad = left @ right
@@ -125,5 +167,9 @@ class _Linear(torch.autograd.Function):
         else:
             weight.grad.addmm_(left, right)
         wants_x, _, wants_bias, *_ = ctx.needs_input_grad
-        x_grad = (grad @ (weight.T if ctx.flipped else weight)).view(x.shape) if wants_x else None
-        return x_grad, weight_grad, grad.sum(0) if wants_bias else None, None, None
+        x_grad = None
+        if wants_x:
+            matrix = weight.T if ctx.flipped else weight
+            x_grad = (grad @ matrix).view(x.shape)
+        bias_grad = grad.sum(0) if wants_bias else None
+        return x_grad, weight_grad, bias_grad, None, None

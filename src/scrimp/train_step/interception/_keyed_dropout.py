@@ -52,20 +52,24 @@ class RowDropout:
             result = self._without_channels(x, rate)
         else:
             return None
-        return x.copy_(result) if kwargs.get("inplace") or func is torch.dropout_ else result
+        if kwargs.get("inplace") or func is torch.dropout_:
+            return x.copy_(result)
+        return result
 
     def recurrent(self, func: Any, call: RnnCall, order: Tensor | None) -> tuple[Tensor, ...]:
         """Run a stacked RNN. `order` gives the rows of a packed sequence, if it has sorted them."""
         if call.batch_sizes is None:
             return by_layers(func, call, partial(self._dropped, rate=call.rate))
         sizes = call.batch_sizes.tolist()
-        if sizes[0] % len(self.rows):
+        divides_among_the_rows = sizes[0] % len(self.rows) == 0
+        if not divides_among_the_rows:
             return by_layers(func, call, partial(F.dropout, p=call.rate))
         places = SequenceRows(sizes, order, self.rows).places(slice(None))
 
         def drop(x: Tensor) -> Tensor:
             pool = self._pool(call.rate, x.shape[1], x.device)
-            return dropped(x, Mask(pool, pool.offsets(pool.token_keys(*places), drawn_number())))
+            offsets = pool.offsets(pool.token_keys(*places), drawn_number())
+            return dropped(x, Mask(pool, offsets))
 
         return by_layers(func, call, drop)
 
@@ -79,21 +83,27 @@ class RowDropout:
     @contextmanager
     def narrowed(self, span: slice) -> Iterator[None]:
         """Inside the context, calls cover only this span of the pass's rows."""
-        before = self.rows, self._vector_keys
-        self.rows = self.rows[span]
+        rows = self.rows
+        vector_keys = self._vector_keys
+        self.rows = rows[span]
         self._vector_keys = {}
         try:
             yield
         finally:
-            self.rows, self._vector_keys = before
+            self.rows = rows
+            self._vector_keys = vector_keys
 
     def layout_of(self, x: Tensor) -> Layout:
         # Finding the site takes time, and most models have their rows first everywhere.
-        return self._layouts.get(site_of(x), ROWS_FIRST) if self._layouts else ROWS_FIRST
+        if not self._layouts:
+            return ROWS_FIRST
+        return self._layouts.get(site_of(x), ROWS_FIRST)
 
     def _dropped(self, x: Tensor, rate: float) -> Tensor:
         mask = self._mask(x, rate, self.layout_of(x))
-        return F.dropout(x, rate) if mask is None else dropped(x, mask)
+        if mask is None:
+            return F.dropout(x, rate)
+        return dropped(x, mask)
 
     def _dropped_product(self, weights: Tensor, values: Tensor, rate: float) -> Tensor:
         mask = self._mask(weights, rate, self.layout_of(weights))
@@ -105,16 +115,19 @@ class RowDropout:
         channels = x.new_empty(x.shape[:2])
         mask = self._mask(channels, rate, self.layout_of(x))
         gains = F.dropout(channels.fill_(1), rate) if mask is None else mask.like(channels)
-        return x * gains.view(*gains.shape, *[1] * (x.dim() - 2))
+        positions = [1] * (x.dim() - 2)
+        return x * gains.view(*gains.shape, *positions)
 
     def _mask(self, x: Tensor, rate: float, layout: Layout) -> Mask | None:
+        """Return the next site's mask, or None if `x` has no room for the rows in this layout."""
         runs = layout.runs(x, len(self.rows))
         if runs is None:
             return None
+        # A vector is masked as a whole, so it must lie within one row.
         has_vectors = x.dim() > 0 and layout.dim != x.dim() - 1
         width = x.shape[-1] if has_vectors else 1
         pool = self._pool(rate, width, x.device)
-        shape = runs, x.numel() // width
+        shape = (runs, x.numel() // width)
         if shape not in self._vector_keys:
             self._vector_keys[shape] = pool.token_keys(*self._places(*shape))
         return Mask(pool, pool.offsets(self._vector_keys[shape], drawn_number()))
@@ -123,9 +136,10 @@ class RowDropout:
         """Return the row of each of `count` things, and its place among that row's."""
         if not runs:
             return np.full(count, _SHARED_ROW), np.arange(count)
-        shape = runs, len(self.rows), count // (runs * len(self.rows))
+        in_a_run = count // (runs * len(self.rows))  # things of one row
+        shape = (runs, len(self.rows), in_a_run)
         rows = np.broadcast_to(self.rows[:, None], shape)
-        places = np.broadcast_to(np.arange(runs * shape[2]).reshape(runs, 1, -1), shape)
+        places = np.broadcast_to(np.arange(runs * in_a_run).reshape(runs, 1, -1), shape)
         return rows.ravel(), places.ravel()
 
     def _pool(self, rate: float, width: int, device: torch.device) -> KeyedDropout:

@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-_PASSING_ON = "scrimp.", "torch.overrides", "torch.nn.functional", "torch.autograd", "torch._tensor"
+# Modules that lie between the code that asks for dropout and `site_of`.
+_PASSING_ON = (
+    "scrimp.",
+    "torch.overrides",
+    "torch.nn.functional",
+    "torch.autograd",
+    "torch._tensor",
+)
 
 
 class Layout(NamedTuple):
@@ -24,7 +31,9 @@ class Layout(NamedTuple):
             return None
         size = x.shape[self.dim]
         rounds = self.rounds or max(1, size // rows)
-        return None if size % (rounds * rows) else x.shape[: self.dim].numel() * rounds
+        if size % (rounds * rows):
+            return None
+        return x.shape[: self.dim].numel() * rounds
 
 
 ROWS_FIRST = Layout()
@@ -36,4 +45,5 @@ def site_of(x: Tensor) -> Hashable:
     frame: FrameType = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(_PASSING_ON):
         frame = frame.f_back
-    return frame.f_code, frame.f_lineno, id(frame.f_locals.get("self")), x.dim()
+    module = frame.f_locals.get("self")  # all instances of `nn.Dropout` run the same line
+    return frame.f_code, frame.f_lineno, id(module), x.dim()

@@ -18,15 +18,36 @@ from scrimp.train_step.interception._recurrent import RNNS, RnnCall
 from scrimp.train_step.restoring._snapshot import replaced
 from scrimp.utils._context import PASS_ROWS, setting
 
-_LAYERS = F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout
+_LAYERS = (
+    F.dropout,
+    F.dropout1d,
+    F.dropout2d,
+    F.dropout3d,
+    F.alpha_dropout,
+    F.feature_alpha_dropout,
+)
 # Where each function that applies dropout takes its rate: the position, and the keyword.
 _RATES: dict[Any, tuple[int, str]] = {
     **dict.fromkeys((*_LAYERS, torch.dropout, torch.dropout_), (1, "p")),
     F.scaled_dot_product_attention: (4, "dropout_p"),
     F.multi_head_attention_forward: (10, "dropout_p"),
 }
-DRAWS = {"rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "randperm"}
-DRAWS |= {"bernoulli", "bernoulli_", "normal", "normal_", "uniform_", "multinomial"}
+# The names of the other functions that draw random numbers.
+DRAWS = {
+    "rand",
+    "randn",
+    "randint",
+    "rand_like",
+    "randn_like",
+    "randint_like",
+    "randperm",
+    "bernoulli",
+    "bernoulli_",
+    "normal",
+    "normal_",
+    "uniform_",
+    "multinomial",
+}
 
 
 class Noise:
@@ -48,15 +69,23 @@ class Noise:
         """Make a call that draws random numbers. Return None for one that can run as it is."""
         if func in RNNS:
             call = RnnCall.of(args)
-            return self.keyed.recurrent(func, call, self._order) if call.has_dropout else None
-        if rate := dropout_rate(func, args, kwargs):
+            if not call.has_dropout:
+                return None
+            return self.keyed.recurrent(func, call, self._order)
+        rate = dropout_rate(func, args, kwargs)
+        if rate:
             result = self.keyed.call(func, args, kwargs, rate)
-            return self._apart(func, args, kwargs) if result is None else result
+            if result is None:
+                return self._apart(func, args, kwargs)
+            return result
         if self._is_in_stochastic_depth:
             return self._kept_paths(func, args, kwargs)
         if self._stream is not None and getattr(func, "__name__", "") in DRAWS:
             result = func(*args, **kwargs)
-            return self._apart(func, args, kwargs) if result.numel() > 1 else result
+            may_be_for_each_row = result.numel() > 1
+            if may_be_for_each_row:
+                return self._apart(func, args, kwargs)
+            return result
         return None
 
     @contextmanager
@@ -88,13 +117,18 @@ class Noise:
         if func is torch.rand and "generator" not in kwargs:
             out = torch.empty(*args, **kwargs)
             numbers = self.keyed.uniform(out)
-            return None if numbers is None else out.copy_(numbers)
-        if func is Tensor.bernoulli_ and len(args) == 2 and not kwargs:
-            numbers = self.keyed.uniform(args[0])
-            return None if numbers is None else args[0].copy_(numbers < args[1])
+            if numbers is not None:
+                return out.copy_(numbers)
+        elif func is Tensor.bernoulli_ and len(args) == 2 and not kwargs:
+            out = args[0]
+            probability = args[1]
+            numbers = self.keyed.uniform(out)
+            if numbers is not None:
+                return out.copy_(numbers < probability)
         return None
 
     def _apart(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Make a call with this stream's own numbers. Return None if there is no stream."""
         if self._stream is None:
             return None
         seed = drawn_number() + self._stream
@@ -112,9 +146,16 @@ def dropout_rate(func: Any, args: Any, kwargs: dict[str, Any]) -> float:
         return 0
     position, keyword = _RATES[func]
     rate: float = args[position] if position < len(args) else kwargs.get(keyword, 0)
-    is_builtin = func is torch.dropout or func is torch.dropout_
-    training = (*args, kwargs.get("train"))[2] if is_builtin else kwargs.get("training", True)
-    return rate if training else 0
+    return rate if _is_training(func, args, kwargs) else 0
+
+
+def _is_training(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    is_builtin = func is torch.dropout or func is torch.dropout_  # (input, p, train)
+    if not is_builtin:
+        return bool(kwargs.get("training", True))
+    if len(args) > 2:
+        return bool(args[2])
+    return bool(kwargs.get("train"))
 
 
 @cache
@@ -135,4 +176,7 @@ def _is_stochastic_depth(module: nn.Module) -> bool:
     kind = type(module)
     name = kind.__name__.lower()
     is_named_so = ("drop" in name or "stochasticdepth" in name) and "layerdrop" not in name
-    return is_named_so and not kind.__module__.startswith("torch.nn") and not any(module.children())
+    if not is_named_so:
+        return False
+    is_torchs_dropout = kind.__module__.startswith("torch.nn")
+    return not is_torchs_dropout and not any(module.children())

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-RNNS = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
+RNNS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
 class RnnCall(NamedTuple):
@@ -30,8 +30,11 @@ class RnnCall(NamedTuple):
 
     @staticmethod
     def of(args: tuple[Any, ...]) -> "RnnCall":
-        is_packed = not isinstance(args[3], bool)
-        return RnnCall(*args) if is_packed else RnnCall(args[0], None, *args[1:])
+        is_packed = not isinstance(args[3], bool)  # `batch_sizes` moves the weights to that place
+        if is_packed:
+            return RnnCall(*args)
+        x, *others = args
+        return RnnCall(x, None, *others)
 
     @property
     def has_dropout(self) -> bool:
@@ -39,10 +42,15 @@ class RnnCall(NamedTuple):
 
     @property
     def states(self) -> list[Tensor]:
-        return [self.state] if isinstance(self.state, Tensor) else list(self.state)
+        if isinstance(self.state, Tensor):
+            return [self.state]
+        return list(self.state)
 
     def arguments(self) -> tuple[Any, ...]:
-        return (self.x, *self[2:]) if self.batch_sizes is None else self[:-1]
+        x, batch_sizes, *common, is_batch_first = self
+        if batch_sizes is None:
+            return x, *common, is_batch_first
+        return x, batch_sizes, *common
 
 
 def by_layers(func: Any, call: RnnCall, drop: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:

@@ -8,8 +8,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _DIVISIONS = {"__truediv__", "div"}
-_MEANS = {"mean", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
-_MEANS |= {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
+# By default, these average over all the elements of their first argument.
+_MEANS = {
+    "mean",
+    "mse_loss",
+    "l1_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+}
 # A mean is still one over the same terms after these, if any other operand is a plain number.
 _KEEPING = {"detach", "clone", "cpu", "float", "double", "to", "neg", "mul", "__mul__", "__rmul__"}
 _KEEPING |= _DIVISIONS
@@ -46,20 +54,34 @@ class Reductions(TorchFunctionMode):
     def terms_in(self, mean: Tensor | None, *, or_else: Terms) -> Terms:
         """Return the likely denominator of `mean`."""
         if id(mean) in self._terms:
-            return self._terms[id(mean)][1]
-        return or_else if self._labels is None else self._labels
+            return self._known_terms(mean)
+        if self._labels is not None:
+            return self._labels
+        return or_else
 
     def source_of(self, number: Any) -> Any:
         """Return the tensor whose `item` gave this number, or else the number."""
-        return self._sources.get(id(number), (None, number))[1]
+        if id(number) not in self._sources:
+            return number
+        _, source = self._sources[id(number)]
+        return source
+
+    def _known_terms(self, mean: Tensor | None) -> Terms:
+        _, terms = self._terms[id(mean)]
+        return terms
 
     def _counted_labels(self, targets: Tensor, options: dict[str, Any]) -> Tensor | None:
+        """Return what a cross-entropy divides by, or None if it is no mean."""
         weights = options["weight"]
-        self.treats_classes_apart |= weights is not None or options["ignore_index"] >= 0
+        ignores_a_class = options["ignore_index"] >= 0
+        if weights is not None or ignores_a_class:
+            self.treats_classes_apart = True
         if options["reduction"] != "mean":
             return None
         counted = targets != options["ignore_index"]
-        shares = counted if weights is None else weights[targets * counted] * counted
+        shares = counted
+        if weights is not None:  # an ignored label looks up class 0, and is then masked out
+            shares = weights[targets * counted] * counted
         count: Tensor = shares.sum().detach()
         if self._labels is None:
             self._labels = count
@@ -72,5 +94,5 @@ class Reductions(TorchFunctionMode):
         if name in _DIVISIONS and isinstance(other, Tensor) and not other.requires_grad:
             return other
         if name in _KEEPING and not torch.is_tensor(other) and id(args[0]) in self._terms:
-            return self._terms[id(args[0])][1]
+            return self._known_terms(args[0])
         return None
