@@ -19,19 +19,23 @@ def clear_caches_that_hold(is_stand_in: Callable[[Tensor], bool]) -> None:
     if gc.get_freeze_count():  # the collector does not list what `gc.freeze` has set aside
         caches |= _named_caches(len(sys.modules))
     for cache in caches:
-        if cache.cache_info().currsize and any(map(is_stand_in, _tensors_held_by(cache))):
+        is_in_use = cache.cache_info().currsize > 0
+        if is_in_use and any(map(is_stand_in, _tensors_held_by(cache))):
             cache.cache_clear()
 
 
 @functools.lru_cache(maxsize=1)
 def _named_caches(_module_count: int) -> set[Any]:
-    """Return the caches among the modules' functions and their classes' methods."""
+    """Return the caches among the modules' functions and their classes' methods.
+
+    The argument only makes the search run again after an import.
+    """
     modules = (each for each in list(sys.modules.values()) if type(each) is ModuleType)
-    names = [each for module in modules for each in vars(module).values()]
-    classes = {id(each): each for each in names if issubclass(type(each), type)}
-    names += [each for kind in classes.values() for each in vars(kind).values()]
-    names += [each.__func__ for each in names if type(each) in (staticmethod, classmethod)]
-    return {each for each in names if type(each) is _CACHE}
+    values = [each for module in modules for each in vars(module).values()]
+    classes = {id(each): each for each in values if issubclass(type(each), type)}
+    values += [each for kind in classes.values() for each in vars(kind).values()]
+    values += [each.__func__ for each in values if type(each) in (staticmethod, classmethod)]
+    return {each for each in values if type(each) is _CACHE}
 
 
 def _tensors_held_by(cache: object) -> list[Tensor]:

@@ -9,16 +9,14 @@ import torch
 
 from scrimp.memory._devices import Device
 
-_KINDS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 class Generators:
     """The global generators, and those among `values`."""
 
     def __init__(self, values: Iterable[object], device: Device) -> None:
-        own = (
-            v for v in values if isinstance(v, _KINDS) and not isinstance(v, random.SystemRandom)
-        )
+        own = filter(_has_state, values)
         self._generators: list[Any] = [random, np.random, *own]
         self._device = device
 
@@ -26,9 +24,10 @@ class Generators:
         return [self._device.random_state(), self.own_state()]
 
     def restore(self, state: list[Any], *, only_torchs: bool = False) -> None:
-        self._device.set_random_state(state[0])
+        torchs, own = state
+        self._device.set_random_state(torchs)
         if not only_torchs:
-            self.restore_own(state[1])
+            self.restore_own(own)
 
     def own_state(self) -> list[Any]:
         """Return the state of all but torch's global generators."""
@@ -56,4 +55,11 @@ def same_state(first: Any, second: Any) -> bool:
 def _state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    return generator.get_state()
+
+
+def _has_state(value: object) -> bool:
+    """Return whether this is a generator that can be rewound. The system's cannot."""
+    return isinstance(value, _KINDS) and not isinstance(value, random.SystemRandom)

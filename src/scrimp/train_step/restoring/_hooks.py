@@ -6,6 +6,7 @@ be suspended.
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +35,8 @@ def has_step_hooks(optimizer: object) -> bool:
 
 def run_first(optimizer: object, handle: RemovableHandle) -> None:
     """Move a hook that runs after the optimizer's step ahead of the others, if that is possible."""
-    if hooks := getattr(optimizer, "_optimizer_step_post_hooks", None):
+    hooks = getattr(optimizer, "_optimizer_step_post_hooks", None)
+    if hooks:
         hooks.move_to_end(handle.id, last=False)
 
 
@@ -46,9 +48,13 @@ def global_hooks() -> list[object]:
 @contextmanager
 def suspended_hooks(weights: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     """Turn off the weights' gradient hooks inside the block. Yield the weights that have any."""
-    found = [(w, getattr(w, name, None)) for w in weights for name in _OF_WEIGHTS]
-    saved = [(hooks, dict(hooks)) for _, hooks in found if hooks]
-    hooked = list(dict.fromkeys(weight for weight, hooks in found if hooks))
+    saved = []  # each dict of hooks, with a copy
+    hooked = []
+    for weight in dict.fromkeys(weights):
+        tables: list[Any] = [getattr(weight, name, None) for name in _OF_WEIGHTS]
+        saved += [(hooks, dict(hooks)) for hooks in tables if hooks]
+        if any(tables):
+            hooked.append(weight)
     for hooks, _ in saved:
         hooks.clear()
     try:
@@ -61,6 +67,7 @@ def suspended_hooks(weights: Iterable[Tensor]) -> Iterator[list[Tensor]]:
 def run_hooks(weights: Iterable[Tensor]) -> None:
     """Send each weight's finished gradient through its hooks, as a plain backward pass would."""
     for weight in weights:
-        if (grad := weight.grad) is not None:
+        grad = weight.grad
+        if grad is not None:
             weight.grad = None
             torch.autograd.backward([weight], [grad])

@@ -14,10 +14,12 @@ class ModelState:
 
     Attributes:
         attributes: The copy of the attributes.
+        copied: The tensors whose values are copied.
     """
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._modules = list(dict.fromkeys(m for module in modules for m in module.modules()))
+        with_descendants = (each for module in modules for each in module.modules())
+        self._modules = list(dict.fromkeys(with_descendants))
         self.attributes = Attributes(self._modules)
         # The public listing leaves out a buffer that is still None.
         self._buffers = [
@@ -51,5 +53,7 @@ class ModelState:
         yield from filter(needs_copy, self.attributes.tensors())
         for module in self._modules:
             is_hidden = isinstance(module, torch.jit.ScriptModule)  # no mode sees its calls
-            yield from (b for b in module.buffers(recurse=False) if is_hidden or needs_copy(b))
+            for buffer in module.buffers(recurse=False):
+                if is_hidden or needs_copy(buffer):
+                    yield buffer
             yield from filter(is_changing, module.parameters(recurse=False))

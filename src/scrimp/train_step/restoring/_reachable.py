@@ -10,10 +10,12 @@ from typing import Any
 
 from torch import nn
 
-CONTAINERS = dict, list, set, deque
-_MOST_KEYS, _MOST_ITEMS = 500, 32  # a larger dict, or other container, is data and is not searched
+CONTAINERS = (dict, list, set, deque)
+# A larger dict, or other container, is data and is not searched.
+_MOST_KEYS = 500
+_MOST_ITEMS = 32
 _DEPTH = 5  # references followed from a module or a root
-_PLAIN = {int, float, bool, str, bytes, type(None)}
+_PLAIN = {int, float, bool, str, bytes, type(None)}  # these never change, and refer to nothing
 
 
 def reachable(roots: Iterable[object]) -> Iterator[object]:
@@ -26,12 +28,13 @@ def reachable(roots: Iterable[object]) -> Iterator[object]:
     waiting = deque((root, _DEPTH) for root in roots)
     while waiting:
         value, depth = waiting.popleft()
-        if id(value) not in seen:
-            seen[id(value)] = value
-            yield value
-            depth = _DEPTH if isinstance(value, nn.Module) else depth - 1
-            if depth >= 0:
-                waiting.extend((v, depth) for v in _referents(value) if type(v) not in _PLAIN)
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value  # held, so that no other object can get its id
+        yield value
+        depth = _DEPTH if isinstance(value, nn.Module) else depth - 1
+        if depth >= 0:
+            waiting.extend((each, depth) for each in _referents(value) if type(each) not in _PLAIN)
 
 
 def globals_of(function: FunctionType) -> list[str]:
@@ -43,12 +46,9 @@ def globals_of(function: FunctionType) -> list[str]:
 
 def _referents(value: Any) -> Iterable[object]:
     if isinstance(value, (*CONTAINERS, tuple)):
-        if isinstance(value, dict):
-            return list(value.values()) if len(value) <= _MOST_KEYS else ()
-        return list(value) if len(value) <= _MOST_ITEMS else ()
+        return _in_container(value)
     if isinstance(value, FunctionType):
-        named = (value.__globals__[name] for name in globals_of(value))
-        return *(value.__closure__ or ()), *(value.__defaults__ or ()), *named
+        return _in_function(value)
     if isinstance(value, MethodType):
         return value.__self__, value.__func__
     if isinstance(value, partial):
@@ -58,16 +58,44 @@ def _referents(value: Any) -> Iterable[object]:
     if isinstance(value, staticmethod | classmethod):
         return [value.__func__]
     if isinstance(value, type):
-        is_the_users = issubclass(value, nn.Module) and not _is_library(value.__module__)
-        return [*vars(value).values(), *value.__bases__] if is_the_users else ()
-    if not hasattr(value, "__dict__"):
+        return _in_class(value)
+    if hasattr(value, "__dict__"):
+        return _in_instance(value)
+    return ()
+
+
+def _in_container(container: Any) -> Iterable[object]:
+    if isinstance(container, dict):
+        if len(container) <= _MOST_KEYS:
+            return list(container.values())
+    elif len(container) <= _MOST_ITEMS:
+        return list(container)
+    return ()
+
+
+def _in_function(function: FunctionType) -> Iterable[object]:
+    cells = function.__closure__ or ()
+    defaults = function.__defaults__ or ()
+    named = (function.__globals__[name] for name in globals_of(function))
+    return *cells, *defaults, *named
+
+
+def _in_class(kind: type) -> Iterable[object]:
+    is_the_users_module = issubclass(kind, nn.Module) and not _is_library(kind.__module__)
+    if not is_the_users_module:
         return ()
+    return [*vars(kind).values(), *kind.__bases__]
+
+
+def _in_instance(value: object) -> Iterable[object]:
     package = type(value).__module__
-    is_hook = callable(value) and not package.startswith("scrimp.")
-    entered = isinstance(value, nn.Module | SimpleNamespace) or is_hook or not _is_library(package)
-    if isinstance(value, nn.Module) and not _is_library(package):
+    is_the_users = not _is_library(package)
+    if is_the_users and isinstance(value, nn.Module):
         return vars(value), type(value)  # for its tables, and the globals that its methods use
-    return [vars(value)] if entered else ()
+    is_a_hook = callable(value) and not package.startswith("scrimp.")
+    if is_the_users or is_a_hook or isinstance(value, nn.Module | SimpleNamespace):
+        return [vars(value)]
+    return ()
 
 
 def cell_contents(cell: Any) -> list[object]:

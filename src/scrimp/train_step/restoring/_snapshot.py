@@ -19,7 +19,7 @@ from scrimp.train_step.restoring._reachable import (
 )
 from scrimp.train_step.restoring._values import Values, WriteGuard, needs_copy
 
-_MOST_ITEMS = 10_000  # in a container that is copied
+_MOST_ITEMS = 10_000  # in a container that is copied; a larger one is data or a log
 
 
 class Snapshot:
@@ -41,14 +41,8 @@ class Snapshot:
         self.guard = WriteGuard(tensors, self._tensors)
         self._containers = [(v, _items(v)) for v in found if isinstance(v, CONTAINERS)]
         self._cells = [(v, cell_contents(v)) for v in found if isinstance(v, CellType)]
-        self._globals = [
-            (
-                function.__globals__,
-                {name: function.__globals__[name] for name in globals_of(function)},
-            )
-            for function in found
-            if isinstance(function, FunctionType)
-        ]
+        functions = (value for value in found if isinstance(value, FunctionType))
+        self._globals = [(each.__globals__, _global_values(each)) for each in functions]
 
     def restore(self) -> None:
         for container, items in self._containers:
@@ -63,27 +57,41 @@ class Snapshot:
         self.generators.restore(self.random_state)
 
 
+def _global_values(function: FunctionType) -> dict[str, object]:
+    return {name: function.__globals__[name] for name in globals_of(function)}
+
+
 def _items(container: Any) -> list[Any] | int:
     """Return a dict's keys and then its values, or other items, or the length if that is large."""
     if len(container) > _MOST_ITEMS:
         return len(container)
-    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+    if isinstance(container, dict):
+        return [*container, *container.values()]
+    return [*container]
 
 
 def _refill(container: Any, items: list[Any] | int) -> None:
+    """Give a container back what `_items` found in it."""
     if isinstance(items, int):
         if isinstance(container, list):  # a long log can still lose what was appended
             del container[items:]
         return
-    now = _items(container)
-    if isinstance(now, list) and len(now) == len(items) and all(map(operator.is_, now, items)):
+    if _still_holds(container, items):
         return
     container.clear()
     if isinstance(container, dict):
-        for key, value in zip(items, items[len(items) // 2 :], strict=False):
+        count = len(items) // 2
+        for key, value in zip(items[:count], items[count:], strict=True):
             container[key] = value
+    elif isinstance(container, set):
+        container.update(items)
     else:
-        (container.update if isinstance(container, set) else container.extend)(items)
+        container.extend(items)
+
+
+def _still_holds(container: Any, items: list[Any]) -> bool:
+    now = _items(container)
+    return isinstance(now, list) and len(now) == len(items) and all(map(operator.is_, now, items))
 
 
 @contextmanager

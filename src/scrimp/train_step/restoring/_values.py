@@ -32,9 +32,16 @@ def is_changing(tensor: Tensor) -> bool:
 
 
 def needs_copy(tensor: Tensor) -> bool:
-    is_small = not isinstance(tensor, nn.Parameter) and tensor.numel() <= _ALWAYS_COPIED
-    is_small = is_small and tensor.layout == torch.strided and tensor.nbytes <= _ALWAYS_COPIED
-    return (is_small and not tensor.requires_grad) or (bool(_changing) and tensor in _changing)
+    if _is_always_copied(tensor):
+        return True
+    return bool(_changing) and tensor in _changing  # the lookup is slow, and the table mostly empty
+
+
+def _is_always_copied(tensor: Tensor) -> bool:
+    if isinstance(tensor, nn.Parameter) or tensor.numel() > _ALWAYS_COPIED:
+        return False
+    is_small = tensor.layout == torch.strided and tensor.nbytes <= _ALWAYS_COPIED
+    return is_small and not tensor.requires_grad
 
 
 class Values:
@@ -57,7 +64,7 @@ class Values:
 
     def restore(self) -> None:
         for tensor, memory in zip(self._tensors, self._memories, strict=True):
-            if _changing and _changing.get(tensor):
+            if _changing and _changing.get(tensor):  # a pass gives it other memory
                 tensor.data = memory
         foreach_("copy_", self._memories, self._values)
 
@@ -76,8 +83,9 @@ class WriteGuard(TorchFunctionMode):
         self._has_copied = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.before(func, args, kwargs or {})
-        return func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        self.before(func, args, kwargs)
+        return func(*args, **kwargs)
 
     def before(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         targets = written_by(func, args, kwargs)
@@ -106,5 +114,7 @@ class WriteGuard(TorchFunctionMode):
 
 
 def _is_writable(tensor: Tensor) -> bool:
-    is_frozen = tensor.is_inference() and not torch.is_inference_mode_enabled()
-    return tensor.layout == torch.strided and 0 not in tensor.stride() and not is_frozen
+    """torch refuses to write to an expanded tensor, or to an inference tensor outside that mode."""
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        return False
+    return tensor.layout == torch.strided and 0 not in tensor.stride()
