@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from scrimp.errors import InputError
 from scrimp.text._reading import read_lines
@@ -13,7 +13,15 @@ from scrimp.text._reading import read_lines
 Point = tuple[float, float]
 
 MEMORY_NAMES = {"budget_bytes": "budget", "peak_bytes": "peak so far", "held_bytes": "held"}
-_MOST_POINTS = 400
+_MOST_POINTS = 400  # about one for each unit of a chart's width
+
+
+class _Bin(NamedTuple):
+    """Neighbouring points that are drawn as one."""
+
+    last_step: float
+    size: int
+    value: float  # their sum, or their peak
 
 
 class Curve:
@@ -24,27 +32,34 @@ class Curve:
     """
 
     def __init__(self, *, peaks: bool = False) -> None:
-        self._peaks, self._width = peaks, 1
-        self._bins: list[list[float]] = []  # the last step, the count, and the sum or the peak
+        self._peaks = peaks
+        self._width = 1  # the points in a full bin
+        self._bins: list[_Bin] = []
 
     def add(self, step: float, value: object) -> None:
         """Add a point, unless `value` is not a finite number."""
         if not isinstance(value, int | float) or not math.isfinite(value):
             return
-        if self._bins and self._bins[-1][1] < self._width:
-            self._bins[-1] = self._joined(self._bins[-1], [step, 1, value])
+        point = _Bin(step, 1, value)
+        if self._bins and self._bins[-1].size < self._width:
+            self._bins[-1] = self._joined(self._bins[-1], point)
             return
         if len(self._bins) == _MOST_POINTS:
             self._bins = list(map(self._joined, self._bins[::2], self._bins[1::2]))
             self._width *= 2
-        self._bins.append([step, 1, value])
+        self._bins.append(point)
 
     @property
     def points(self) -> list[Point]:
-        return [(step, value if self._peaks else value / n) for step, n, value in self._bins]
+        if self._peaks:
+            return [(each.last_step, each.value) for each in self._bins]
+        return [(each.last_step, each.value / each.size) for each in self._bins]
 
-    def _joined(self, a: list[float], b: list[float]) -> list[float]:
-        return [b[0], a[1] + b[1], max(a[2], b[2]) if self._peaks else a[2] + b[2]]
+    def _joined(self, first: _Bin, second: _Bin) -> _Bin:
+        size = first.size + second.size
+        if self._peaks:
+            return _Bin(second.last_step, size, max(first.value, second.value))
+        return _Bin(second.last_step, size, first.value + second.value)
 
 
 class Curves:
@@ -55,7 +70,9 @@ class Curves:
         self.loss = {"training": Curve(), "validation": Curve()}
         self.bleu: dict[str, Curve] = defaultdict(Curve)
         self.speed = Curve()
-        self.updates = self.tokens = self.seconds = 0.0
+        self.updates = 0.0
+        self.tokens = 0.0
+        self.seconds = 0.0
         self.best: dict[str, Any] | None = None
         self.on_seen_text = False  # whether the model trained on what validation translates
         for line, event in _events(log):

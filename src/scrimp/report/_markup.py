@@ -18,5 +18,9 @@ def tag(name: str, *children: object, **attributes: object) -> Markup:
         f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"'
         for key, value in attributes.items()
     )
-    inside = "".join(c if isinstance(c, Markup) else escape(str(c)) for c in children)
+    inside = "".join(map(_escaped, children))
     return Markup(f"<{name}{spelled}>{inside}</{name}>")
+
+
+def _escaped(child: object) -> str:
+    return child if isinstance(child, Markup) else escape(str(child))

@@ -33,7 +33,8 @@ def page(
         MEMORY_NAMES[key]: [(step, value / MIB) for step, value in curve.points]
         for key, curve in curves.memory.items()
     }
-    loss, bleu = ({n: c.points for n, c in each.items()} for each in (curves.loss, curves.bleu))
+    loss = {name: curve.points for name, curve in curves.loss.items()}
+    bleu = {name: curve.points for name, curve in curves.bleu.items()}
     label = _label(curves)
     loss[f"validation{label}"] = loss.pop("validation")
     sections = [
@@ -57,15 +58,21 @@ def _label(curves: Curves) -> str:
 def _figures(curves: Curves, memory: Mapping[str, Sequence[tuple[float, float]]]) -> Markup:
     """Render the headline figures: updates, peak memory, best BLEU, speed and time."""
     figures = {"Updates": f"{curves.updates:,.0f}"}
-    if peaks := memory["peak so far"]:
-        budget = f" of {memory['budget'][-1][1]:,.0f}" if memory["budget"] else ""
-        figures["Peak memory"] = f"{peaks[-1][1]:,.0f}{budget} MiB"
-    if best := curves.best:
+    if memory["peak so far"]:
+        _, peak = memory["peak so far"][-1]
+        used = f"{peak:,.0f}"
+        if memory["budget"]:
+            _, budget = memory["budget"][-1]
+            used += f" of {budget:,.0f}"
+        figures["Peak memory"] = f"{used} MiB"
+    best = curves.best
+    if best:
         figures[f"Best BLEU{_label(curves)}, at update {best['step']:,.0f}"] = f"{best['bleu']:.2f}"
     if curves.seconds:
         figures["Target tokens a second"] = f"{curves.tokens / curves.seconds:,.0f}"
         figures["Time in updates"] = str(timedelta(seconds=round(curves.seconds)))
-    return tag("dl", *(tag("div", tag("dt", k), tag("dd", v)) for k, v in figures.items()))
+    items = (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items())
+    return tag("dl", *items)
 
 
 def _parts(parts: Mapping[str, Sequence[int]]) -> Markup:
@@ -74,18 +81,20 @@ def _parts(parts: Mapping[str, Sequence[int]]) -> Markup:
         return Markup("")
     largest = max(1, *(size for sizes in parts.values() for size in sizes))
 
-    def row(name: str, sizes: Sequence[int], *, bars: bool = True) -> Markup:
-        drawn = (
-            tag("div", class_=f"bar {style}", style=f"width: {100 * size / largest:.1f}%")
-            for style, size in zip(("planned", "c0"), sizes, strict=True)
-        )
+    def row(name: str, sizes: Sequence[int], bars: Sequence[Markup]) -> Markup:
         numbers = (tag("td", f"{size / MIB:,.0f}", class_="number") for size in sizes)
-        picture = tag("td", *drawn if bars else (), class_="bars")
-        return tag("tr", tag("td", name), *numbers, picture)
+        return tag("tr", tag("td", name), *numbers, tag("td", *bars, class_="bars"))
 
     columns = [tag("th", name, class_="number") for name in ("predicted", "measured")]
-    rows = [tag("tr", tag("th", "part"), *columns, tag("th")), *(row(*p) for p in parts.items())]
-    rows.append(row("peak", list(map(sum, zip(*parts.values(), strict=True))), bars=False))
+    rows = [tag("tr", tag("th", "part"), *columns, tag("th"))]
+    for name, sizes in parts.items():
+        bars = [
+            tag("div", class_=f"bar {style}", style=f"width: {100 * size / largest:.1f}%")
+            for style, size in zip(("planned", "c0"), sizes, strict=True)
+        ]
+        rows.append(row(name, sizes, bars))
+    totals = [sum(column) for column in zip(*parts.values(), strict=True)]
+    rows.append(row("peak", totals, bars=[]))
     keys = tag("span", "predicted", class_="key planned"), tag("span", "measured", class_="key c0")
     return tag("section", tag("h2", "The peak by part, in MiB", *keys), tag("table", *rows))
 

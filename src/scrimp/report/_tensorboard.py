@@ -25,12 +25,14 @@ class TensorBoard:
                 "--tensorboard needs the tensorboard package. "
                 "Install it, or scrimp's tensorboard extra: pip install tensorboard"
             ) from None
-        self._event, self._writer = Event, RecordWriter
+        self._event = Event
+        self._writer = RecordWriter
         self._path = folder / f"events.out.tfevents.{int(time.time())}.{os.getpid()}"
 
     def record(self, event: Mapping[str, Any]) -> None:
         """Append one event of the run's log to the file."""
-        kind, step = event["event"], event["step"]
+        kind = event["event"]
+        step = event["step"]
         if kind == "start":
             # START makes TensorBoard drop what a killed run logged after its last checkpoint.
             restart = {"step": step + 1, "session_log": {"status": "START"}}

@@ -16,6 +16,7 @@ from scrimp.errors import InputError, ScrimpError
 from scrimp.utils._locking import lock_file
 
 PARTIAL_SUFFIX = ".scrimp-partial"
+_CHECKSUM_BLOCK = 2**18  # bytes
 
 
 @contextmanager
@@ -78,7 +79,8 @@ def remove_abandoned(partial: Path, *, wait: bool) -> bool:
                 partial.unlink()
                 return True
             # NFS locks only a file that is open for writing.
-            handle = os.open(partial, os.O_RDWR if os.access(partial, os.W_OK) else os.O_RDONLY)
+            mode = os.O_RDWR if os.access(partial, os.W_OK) else os.O_RDONLY
+            handle = os.open(partial, mode)
         except FileNotFoundError:
             return True
         except PermissionError:  # another user's; if it is alive, it notices the loss and fails
@@ -116,7 +118,7 @@ def file_crc32(path: Path, head: bytes = b"") -> int:
     crc = zlib.crc32(head)
     with path.open("rb") as file:
         file.seek(len(head))
-        while block := file.read(2**18):
+        while block := file.read(_CHECKSUM_BLOCK):
             crc = zlib.crc32(block, crc)
     return crc
 

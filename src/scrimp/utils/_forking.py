@@ -13,6 +13,7 @@ from scrimp.errors import ScrimpError
 
 _log = logging.getLogger("scrimp")
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, in the flags of /proc/PID/stat
+_FLAGS_FIELD = 6  # in that file, counted from 0 after the program's name
 _IMPORTER = os.getpid()
 _torch_loader: int | None = None  # a process that is known to have loaded torch itself
 # The process of each thread that has a turn or waits for one. A fork copies this as it is.
@@ -76,7 +77,8 @@ def _is_a_fork() -> bool:
         after_name = Path("/proc/self/stat").read_bytes().rpartition(b")")[2]
     except OSError:
         return False
-    return bool(int(after_name.split()[6]) & _FORKED_WITHOUT_EXEC)
+    flags = int(after_name.split()[_FLAGS_FIELD])
+    return bool(flags & _FORKED_WITHOUT_EXEC)
 
 
 @cache

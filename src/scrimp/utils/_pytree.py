@@ -34,8 +34,9 @@ def map_leaves(batch: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any]
     if not children:
         return batch
     if isinstance(batch, tuple | list):
-        values = children.values()
-        return type(batch)(*values) if hasattr(batch, "_fields") else type(batch)(values)
+        if hasattr(batch, "_fields"):  # a named tuple takes its items one by one
+            return type(batch)(*children.values())
+        return type(batch)(children.values())
     if isinstance(batch, Mapping) and not isinstance(batch, MutableMapping):
         return children
     changed = copy.copy(batch)
