@@ -10,6 +10,14 @@ from numpy.typing import NDArray
 from scrimp.data._corpus import Batch, Corpus
 from scrimp.utils._keys import Stream, keyed_bits, keyed_order
 
+# The size of a pool decides the batches, so changing these changes how saved runs continue.
+_SMALLEST_POOL = 2**15  # pairs
+_POOL_PAIRS_PER_UNIT = {"tokens": 2, "sentences": 32}
+
+_SHORTEST_SENTENCE = 2  # one token, and the end token
+_POOL_BYTES_PER_PAIR = 64  # its number, its record and the keys that sort it
+_BATCH_BYTES_PER_PAIR = 1024  # its ids, and the arrays that hold them
+
 
 @dataclass(frozen=True)
 class BatchSize:
@@ -21,20 +29,26 @@ class BatchSize:
     @property
     def pool_pairs(self) -> int:
         """The number of pairs that are sorted by length together: enough for dozens of batches."""
-        return max(2**15, self.count * (2 if self.unit == "tokens" else 32))
+        return max(_SMALLEST_POOL, self.count * _POOL_PAIRS_PER_UNIT[self.unit])
 
     @property
     def most_sentences(self) -> int:
-        return max(1, self.count // 2) if self.unit == "tokens" else self.count
+        if self.unit == "sentences":
+            return self.count
+        return max(1, self.count // _SHORTEST_SENTENCE)
 
     def most_targets(self, longest: int) -> int:
         """Return the most target tokens in a batch, if no sentence has more than `longest`."""
-        return max(self.count, longest) if self.unit == "tokens" else self.count * longest
+        if self.unit == "sentences":
+            return self.count * longest
+        return max(self.count, longest)
 
     def host_bytes(self, pairs: int | None) -> int:
         """Return the host bytes of one sorted pool and one batch, for a corpus of `pairs`."""
         most = pairs or self.pool_pairs
-        return 64 * min(self.pool_pairs, most) + 1024 * min(self.most_sentences, most)
+        pool = _POOL_BYTES_PER_PAIR * min(self.pool_pairs, most)
+        batch = _BATCH_BYTES_PER_PAIR * min(self.most_sentences, most)
+        return pool + batch
 
     def splits(self, lengths: NDArray[np.integer]) -> list[int]:
         """Return the batch boundaries for consecutive pairs with these target `lengths`."""
@@ -42,7 +56,8 @@ class BatchSize:
             return [*range(0, len(lengths), self.count), len(lengths)]
         before = np.concatenate([[0], np.cumsum(lengths)])
         splits = [0]
-        while (start := splits[-1]) < len(lengths):
+        while splits[-1] < len(lengths):
+            start = splits[-1]
             end = int(np.searchsorted(before, before[start] + self.count, side="right")) - 1
             splits.append(max(end, start + 1))
         return splits
@@ -75,8 +90,10 @@ class Batches:
         turn = int(np.searchsorted(ends, place, side="right"))
         pool = int(pools[turn])
         if self._open != (epoch, pool):
-            self._open, self._open_batches = (epoch, pool), self._split(epoch, pool)
-        return self._corpus.batch(self._open_batches[place - ends[turn]])  # a negative index
+            self._open_batches = self._split(epoch, pool)
+            self._open = epoch, pool
+        from_the_end = place - ends[turn]  # a negative index
+        return self._corpus.batch(self._open_batches[from_the_end])
 
     def _split(self, epoch: int, pool: int) -> list[NDArray[np.int64]]:
         """Return the pair numbers of each batch in `pool`, in the shuffled order of `epoch`."""

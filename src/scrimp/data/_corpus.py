@@ -19,10 +19,15 @@ from scrimp.utils._files import file_crc32, replacing, write_whole
 # A line with no translation has a source of length 0, and is read back as its own source.
 _RECORD = struct.Struct("<qii")
 _RECORD_DTYPE = np.dtype([("start", "<i8"), ("source", "<i4"), ("target", "<i4")])
-_IDS, _INDEX, _MANIFEST = ".ids", ".index", ".json"
+_ID_BYTES = 4  # int32
+_IDS = ".ids"
+_INDEX = ".index"
+_MANIFEST = ".json"
 _BLOCK_TOKENS = 2**14
 _BLOCK_CHARS = 2**16
-_STRETCH, _WORTH_ONE_READ = 2**13, 32  # records, and how many of them must be wanted
+# The index is read a stretch of records at a time, if enough of each are wanted on average.
+_STRETCH = 2**13
+_WORTH_ONE_READ = 32
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,8 @@ class Counts:
 
     def add(self, lengths: list[int]) -> bytes:
         """Count a pair that is kept, and return its record."""
-        source, target = [0, *lengths][-2:]
+        source = lengths[0] if len(lengths) == 2 else 0
+        target = lengths[-1]
         record = _RECORD.pack(self.source_tokens + self.target_tokens, source, target)
         self.pairs += 1
         self.source_tokens += source
@@ -81,7 +87,8 @@ class Corpus:
     """Encoded sentences in three files, named `stem` plus `.ids`, `.index` and `.json`."""
 
     def __init__(self, stem: Path, counts: Counts) -> None:
-        self._ids, self._index = stem.with_suffix(_IDS), stem.with_suffix(_INDEX)
+        self._ids = stem.with_suffix(_IDS)
+        self._index = stem.with_suffix(_INDEX)
         self.counts = counts
 
     @staticmethod
@@ -137,7 +144,8 @@ class Corpus:
                     raw += index.read(_RECORD.size)
             else:  # one read for all that lie in the same stretch of the file
                 for start, stop in pairwise([0, *stretches.tolist(), len(numbers)]):
-                    wanted = numbers[start:stop] - (first := int(numbers[start:stop].min()))
+                    first = int(numbers[start:stop].min())
+                    wanted = numbers[start:stop] - first
                     index.seek(first * _RECORD.size)
                     read = index.read((int(wanted.max()) + 1) * _RECORD.size)
                     raw += np.frombuffer(read, _RECORD_DTYPE)[wanted].tobytes()
@@ -147,8 +155,8 @@ class Corpus:
         batch = Batch(numbers, [], [])
         with self._ids.open("rb", buffering=0) as file:
             for start, source, target in self.records(numbers).tolist():
-                file.seek(4 * start)
-                ids = np.frombuffer(file.read(4 * (source + target)), np.int32)
+                file.seek(_ID_BYTES * start)
+                ids = np.frombuffer(file.read(_ID_BYTES * (source + target)), np.int32)
                 batch.sources.append(ids[: source or target])
                 batch.targets.append(ids[source:])
         return batch
@@ -156,14 +164,15 @@ class Corpus:
     def sample(self, tokens: int) -> Iterator[list[Ids]]:
         """Yield blocks of evenly spaced target sentences, about `tokens` tokens in all."""
         counts = self.counts
-        numbers = range(0, counts.pairs, -(-counts.target_tokens // tokens))
+        stride = -(-counts.target_tokens // tokens)
+        numbers = range(0, counts.pairs, stride)
         step = max(1, _BLOCK_TOKENS * counts.pairs // counts.target_tokens)
         for start in range(0, len(numbers), step):
             yield self.batch(np.array(numbers[start : start + step])).targets
 
     def occurrences(self, tokens: Sequence[int]) -> int:
         with self._ids.open("rb") as file:
-            blocks = iter(lambda: file.read(4 * _BLOCK_TOKENS), b"")
+            blocks = iter(lambda: file.read(_ID_BYTES * _BLOCK_TOKENS), b"")
             return sum(
                 int(np.isin(np.frombuffer(block, np.int32), tokens).sum()) for block in blocks
             )

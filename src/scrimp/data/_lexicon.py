@@ -24,16 +24,21 @@ Places = NDArray[np.intp]
 
 LEXICON_RESIDUE = 6 * MIB  # code and buffers that stay in the process
 _SAMPLE_TOKENS = 1_000_000  # of each language
-_SUBWORDS, _NEIGHBOURS = 3000, 600  # how many subwords are matched, and how many are context
-_WINDOW = 8
-_CHANNEL_WEIGHTS = (0.4, 0.4, 1.0)  # the previous subword, the next one, and the whole window
+_SUBWORDS = 3000  # the commonest, which are matched
+_NEIGHBOURS = 600  # the commonest, which serve as context
+_WINDOW = 8  # subwords on each side
+# The channels of a subword's context: the subword before it, the one after, and the whole window.
+_PREVIOUS, _NEXT, _NEARBY = range(3)
+_CHANNEL_WEIGHTS = (0.4, 0.4, 1.0)
 _ROUNDS = (60,) * 6 + (120,) * 6 + (250,) * 6 + (_NEIGHBOURS,) * 6  # subwords matched per round
 _SEED_GAP = 1.2  # in log frequency
-_FREQUENCY_WEIGHT, _SPELLING_WEIGHT = 0.05, 0.2
-_SPELLING_WIDTH = 256
-_RIVALS = 3
+# These weigh against the cosine of two subwords' contexts.
+_FREQUENCY_WEIGHT = 0.05
+_SPELLING_WEIGHT = 0.2
+_SPELLING_WIDTH = 256  # the buckets that character bigrams are hashed into
+_RIVALS = 3  # the nearest subwords whose mean score tells how crowded a subword's region is
 _COMMON = 20  # with this many occurrences, a subword's best match need not be mutual
-_CHUNK = 128
+_CHUNK = 128  # rows at a time, so that no whole table of scores is held
 
 
 def lexicon_bytes(vocab_size: int) -> int:
@@ -57,13 +62,15 @@ def match_subwords(first: Corpus, second: Corpus, tokenizer: Tokenizer) -> list[
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # so that neither the memory nor the result depends on the threads
     try:
-        a, b = _profile(first, tokenizer), _profile(second, tokenizer)
+        a = _profile(first, tokenizer)
+        b = _profile(second, tokenizer)
         anchors = _seeds(a, b)
         if not len(anchors[0]):
             return [[[], []], [[], []]]
         for count in _ROUNDS:
             forth, back = _best_matches(a, b, anchors, count)
-            if len(mutual := np.flatnonzero(back[forth] == np.arange(len(forth)))):
+            mutual = np.flatnonzero(_is_mutual(forth, back))
+            if len(mutual):
                 anchors = mutual, forth[mutual]
         forth, back = _best_matches(a, b, anchors, _SUBWORDS)
     finally:
@@ -81,7 +88,8 @@ def subword_counts(corpus: Corpus, vocab_size: int, tokens: int) -> NDArray[np.i
 
 def _profile(corpus: Corpus, tokenizer: Tokenizer) -> _Profile:
     counts = subword_counts(corpus, len(tokenizer), _SAMPLE_TOKENS)
-    subwords = np.argsort(-counts, kind="stable")[: min(_SUBWORDS, int((counts >= 2).sum()))]
+    repeated = int((counts >= 2).sum())
+    subwords = np.argsort(-counts, kind="stable")[: min(_SUBWORDS, repeated)]
     place = np.full(len(tokenizer), _SUBWORDS)
     place[subwords] = np.arange(len(subwords))
     near = np.zeros((3, len(subwords), min(_NEIGHBOURS, len(subwords))), np.float32)
@@ -94,12 +102,13 @@ def _profile(corpus: Corpus, tokenizer: Tokenizer) -> _Profile:
     for block in corpus.sample(_SAMPLE_TOKENS):
         places = place[np.concatenate(block)]
         sentence = np.repeat(np.arange(len(block)), list(map(len, block)))
-        count(0, places, np.roll(places, 1))  # the end token stands for both edges of a sentence
-        count(1, places[:-1], places[1:])
+        # The end token stands for both edges of a sentence.
+        count(_PREVIOUS, places, np.roll(places, 1))
+        count(_NEXT, places[:-1], places[1:])
         for gap in range(1, _WINDOW + 1):
             together = sentence[:-gap] == sentence[gap:]
-            count(2, places[:-gap][together], places[gap:][together])
-            count(2, places[gap:][together], places[:-gap][together])
+            count(_NEARBY, places[:-gap][together], places[gap:][together])
+            count(_NEARBY, places[gap:][together], places[:-gap][together])
     for channel in near:
         shares = channel.sum(0) / max(1, channel.sum())
         for rows in spans(len(channel), _CHUNK):
@@ -135,17 +144,20 @@ def _best_matches(
 
     A subword that is close to many others is penalised (CSLS).
     """
-    ours, theirs = _described(a, anchors[0], count), _described(b, anchors[1], count)
+    ours = _described(a, anchors[0], count)
+    theirs = _described(b, anchors[1], count)
 
     def scores() -> Iterator[tuple[slice, Floats]]:
         for rows in spans(len(ours), _CHUNK):
             yield rows, _product(ours[rows], theirs) + _prior(a, b, rows, slice(len(theirs)))
 
-    crowd_a, nearest = np.zeros(len(ours)), np.zeros((0, len(theirs)), np.float32)
+    crowd_a = np.zeros(len(ours))
+    nearest = np.zeros((0, len(theirs)), np.float32)
     for rows, block in scores():
         crowd_a[rows] = _largest(block.T).mean(0)
         nearest = _largest(np.concatenate([nearest, block]))
-    forth, back = np.zeros(len(ours), np.intp), np.zeros(len(theirs), np.intp)
+    forth = np.zeros(len(ours), np.intp)
+    back = np.zeros(len(theirs), np.intp)
     best = np.full(len(theirs), -np.inf)
     for rows, block in scores():
         forth[rows] = (2 * block - nearest.mean(0)).argmax(1)
@@ -181,9 +193,15 @@ def _trusted(
 ) -> list[list[int]]:
     """Return [subwords, matches] for the matches that are mutual or of a common subword."""
     pairs = np.stack([a.subwords, b.subwords[forth]])
-    sure = (back[forth] == np.arange(len(forth))) | (a.counts >= _COMMON)
-    sure &= (pairs[0] != pairs[1]) & (pairs != tokenizer.end).all(0)
-    return list(pairs[:, sure].tolist())
+    is_sure = _is_mutual(forth, back) | (a.counts >= _COMMON)
+    is_useful = (pairs[0] != pairs[1]) & (pairs != tokenizer.end).all(0)
+    return list(pairs[:, is_sure & is_useful].tolist())
+
+
+def _is_mutual(forth: Places, back: Places) -> NDArray[np.bool_]:
+    """Return whether each subword is the best match of its own best match."""
+    is_mutual: NDArray[np.bool_] = back[forth] == np.arange(len(forth))
+    return is_mutual
 
 
 def _largest(block: Floats) -> Floats:

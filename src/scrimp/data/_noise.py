@@ -40,9 +40,12 @@ class Noise:
 
         order = np.lexsort((word + self.shuffle * draws(Stream.WORD_SHUFFLE), sentence))
         draw = draws(Stream.WORD_DROP)
-        kept = draw >= np.minimum(self.dropout, np.maximum.reduceat(draw, firsts))[sentence]
+        # The word with a sentence's highest draw always stays, so that no source is empty.
+        threshold = np.minimum(self.dropout, np.maximum.reduceat(draw, firsts))
+        kept = draw >= threshold[sentence]
         ids = np.where(draws(Stream.WORD_BLANK) < self.blank, np.int32(self.blank_id), ids)
         bounds = np.add.reduceat(kept, firsts, dtype=np.int64).cumsum()
         parts = np.split(ids[order[kept[order]]], bounds[:-1])
-        sources: list[Ids] = [np.append(part, batch.sources[0][-1]) for part in parts]
+        end_token = batch.sources[0][-1]
+        sources: list[Ids] = [np.append(part, end_token) for part in parts]
         return Batch(batch.numbers, sources, batch.targets)

@@ -14,7 +14,7 @@ from scrimp.utils._pytree import batch_bytes, map_tensors
 
 _Batch = TypeVar("_Batch")
 _MOST_BATCHES = 256  # a cap on the count, because only tensors, arrays and text have a known size
-_FINALISER_WAIT_SECONDS = 5
+_FINALISER_WAIT_SECONDS = 5  # so that a source that is stuck cannot hang collection, or the exit
 
 
 class Prefetcher(Generic[_Batch]):
@@ -73,10 +73,13 @@ class _Queue(Generic[_Batch]):
     """The loading thread and the batches that it has ready."""
 
     def __init__(self, batches: Iterable[_Batch], device: Device, budget: int) -> None:
-        self._device, self._budget = device, budget
+        self._device = device
+        self._budget = budget
         self._changed = threading.Condition()
         self._ready: deque[tuple[_Batch, int, list[Tensor]]] = deque()
-        self._held = self._largest = self._waiting = 0
+        self._held = 0  # bytes in the batches that are ready
+        self._largest = 0  # bytes in the largest batch so far
+        self._waiting = 0  # consumers
         self._ended = False
         self._failure: BaseException | None = None
         self._thread = threading.Thread(
@@ -99,13 +102,15 @@ class _Queue(Generic[_Batch]):
                 self._changed.notify_all()
                 self._device.adopt(uploaded)
                 return batch
-            failure, self._failure = self._failure, None
+            failure = self._failure
+            self._failure = None
         self._thread.join()
         raise failure or StopIteration
 
     def close(self, timeout: float | None = None) -> None:
         with self._changed:
-            self._ended, self._failure = True, None
+            self._ended = True
+            self._failure = None
             self._ready.clear()
             self._changed.notify_all()
         if self._thread is not threading.current_thread():  # a finaliser may run on any thread
@@ -124,7 +129,9 @@ class _Queue(Generic[_Batch]):
         except BaseException as error:
             failure = error
         with self._changed:
-            self._ended, self._failure = True, None if self._ended else failure
+            if not self._ended:  # or else the queue was closed, and nobody wants the error
+                self._failure = failure
+            self._ended = True
             self._changed.notify_all()
 
     def _wait_for_room(self) -> bool:
@@ -143,7 +150,8 @@ class _Queue(Generic[_Batch]):
 
     def _put(self, batch: _Batch) -> None:
         """Move the tensors of `batch` to the device, and add it to the queue."""
-        size, uploaded = batch_bytes(batch), []
+        size = batch_bytes(batch)
+        uploaded = []
         with self._device.uploading() as upload:
 
             def move(tensor: Tensor) -> Tensor:
@@ -154,5 +162,6 @@ class _Queue(Generic[_Batch]):
         with self._changed:
             if not self._ended:
                 self._ready.append((batch, size, uploaded))
-                self._held, self._largest = self._held + size, max(self._largest, size)
+                self._held += size
+                self._largest = max(self._largest, size)
                 self._changed.notify_all()
