@@ -17,14 +17,20 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 
 _REACH = 16  # the largest offset that is tried, in lines, in each direction
-_WINDOW = 512
+_WINDOW = 512  # lines
 _FEWEST = 8  # the fewest pairs that a window needs
 # Length mismatch is scaled so that unrelated lines score 1. Translations score about a third.
 _MOST_EVIDENCE = 1.5  # the most that one line can contribute
 # Subtracted from each line's evidence: a large drift detects a shift, a small one finds its start.
 _DRIFTS = np.array([0.3, 0.05])[:, None, None]
-_AGREEING, _UNRELATED = 0.55, 0.7
-_LEAST_SPREAD = 0.1
+_DETECTING = 0
+_LOCATING = 1
+# Jumps in the length ratio, as a share of the mean jump over all offsets (the spread).
+_AGREEING = 0.55  # lengths agree in a window whose mean is below this
+_UNRELATED = 0.7  # a line above this is evidence that they have stopped agreeing
+_LARGEST_JUMP = 2  # the most that one line counts for
+_LEAST_SPREAD = 0.1  # below this, all offsets fit alike, so agreement tells nothing
+_SORTED_SPREAD = 0.7  # of the last agreeing window's; text with less is taken as sorted by length
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,8 @@ class MisalignmentFinder:
         """
         shifted = sliding_window_view(targets, len(sources))
         usable = (sources > 0) & (shifted > 0) & (shifted[_REACH] > 0)
-        if (own := usable[_REACH]).sum() < _FEWEST:
+        own = usable[_REACH]
+        if own.sum() < _FEWEST:
             return np.zeros((len(_DRIFTS), *shifted.shape))
         ratios = sliding_window_view(np.log1p(targets), len(sources)) - np.log1p(sources)
         misfits = np.abs(ratios - np.median(ratios[_REACH, own]))
@@ -90,11 +97,12 @@ class MisalignmentFinder:
         """
         jumps = np.abs(np.diff(ratios, prepend=ratios[:, :1]))
         spread = jumps[usable].mean() + 1e-9
-        if spread > _LEAST_SPREAD and jumps[_REACH, usable[_REACH]].mean() < _AGREEING * spread:
+        own_spread = jumps[_REACH, usable[_REACH]].mean()
+        if spread > _LEAST_SPREAD and own_spread < _AGREEING * spread:
             self._agreeing_spread = spread
-        if spread < 0.7 * self._agreeing_spread:  # sorted by length, or lengths never agreed
+        if spread < _SORTED_SPREAD * self._agreeing_spread:  # also if lengths have never agreed
             return np.full(jumps.shape[1], -1.0)
-        evidence: Floats = np.minimum(jumps[_REACH] / spread, 2) - _UNRELATED
+        evidence: Floats = np.minimum(jumps[_REACH] / spread, _LARGEST_JUMP) - _UNRELATED
         return evidence
 
     def _accumulate(self, numbers: Floats, evidence: Floats) -> None:
@@ -102,12 +110,18 @@ class MisalignmentFinder:
         self._seen += len(numbers)
         totals = self._sums + evidence.cumsum(2)
         sums = totals - np.minimum(0, np.minimum.accumulate(totals, axis=2))
-        before = np.concatenate([self._sums[1], sums[1, :, :-1]], axis=1)
+        before = np.concatenate([self._sums[_LOCATING], sums[_LOCATING, :, :-1]], axis=1)
         starts = np.maximum.accumulate(np.where(before <= 0, numbers, self._starts), axis=1)
-        self._sums, self._starts = sums[..., -1:], starts[:, -1:]
+        self._sums = sums[..., -1:]
+        self._starts = starts[:, -1:]
         # A longer corpus has more chances of a false alarm, so the threshold grows with it.
         enough = 1.5 * math.log(2 * _REACH * self._seen) + 6
-        if len(over := np.flatnonzero(sums[0].max(0) > enough)):
-            offsets = np.where(np.arange(2 * _REACH + 1) == _REACH, enough / 2, sums[0, :, over[0]])
-            row = int(offsets.argmax())  # prefer a definite offset if it reached half the threshold
-            self._found = Misalignment(int(starts[row, over[0]]), row - _REACH or None)
+        alarms = np.flatnonzero(sums[_DETECTING].max(0) > enough)
+        if not len(alarms):
+            return
+        first = alarms[0]
+        by_offset = sums[_DETECTING, :, first].copy()
+        by_offset[_REACH] = enough / 2  # a definite offset wins if it reached half the threshold
+        row = int(by_offset.argmax())
+        offset = None if row == _REACH else row - _REACH
+        self._found = Misalignment(int(starts[row, first]), offset)

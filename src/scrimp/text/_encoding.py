@@ -22,7 +22,11 @@ _BOMS = (  # UTF-32 comes first, as its little-endian mark begins with UTF-16's
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
     ((codecs.BOM_UTF8,), "utf-8-sig"),
 )
-_BZ2_BYTES = 4 * MIB
+_LONGEST_BOM = 4
+_BOM_STARTS = b"\x00\xef\xfe\xff"
+_BYTES_PER_CHAR = 4  # the most in any UTF
+_BZ2_BYTES = 4 * MIB  # for its largest block, of 900 kB
+_BZ2_BYTES_PER_BYTE = 5  # of a smaller block
 _XZ_WINDOWS = [(1 << power) * MIB + MIB // 8 for power in range(8)]  # `xz -9` uses 64 MiB
 _NUL = (
     "there is a NUL character, so this is not a text file. If it is compressed, end its name with "
@@ -53,9 +57,10 @@ def opened(path: Path) -> Iterator[io.BufferedIOBase]:
 
 def decompressor_bytes(path: Path, chars: int) -> int:
     """Return the bytes that the decompressor needs to read `chars` characters of a file."""
-    kind, most = path.suffix.lower(), 4 * chars + BLOCK
+    kind = path.suffix.lower()
+    most = _BYTES_PER_CHAR * chars + BLOCK
     if kind == ".bz2":
-        return min(_BZ2_BYTES, 5 * most)
+        return min(_BZ2_BYTES, _BZ2_BYTES_PER_BYTE * most)
     if kind != ".xz" or not path.is_file():
         return 0
     with path.open("rb") as file:
@@ -75,10 +80,14 @@ def reader_bytes(path: Path) -> int:
 
     The file is read only as far as that figure can still grow.
     """
-    count, most = 0, decompressor_bytes(path, 2**40)
+    most = decompressor_bytes(path, chars=2**40)  # for a file of any length
+    count = 0
     if most and path.is_file():
         with opened(path) as stream:
-            while count < most and (data := stream.read1(BLOCK)):
+            while count < most:
+                data = stream.read1(BLOCK)
+                if not data:
+                    break
                 count += len(data)
     return min(most, decompressor_bytes(path, count))
 
@@ -88,11 +97,10 @@ def decode(stream: io.BufferedIOBase, encoding: str) -> Iterator[tuple[str, str 
 
     An empty chunk marks the end of the stream. A byte order mark overrides `encoding`.
     """
-    data = stream.read1(BLOCK)
-    while 0 < len(data) < 4 and data[0] in b"\x00\xef\xfe\xff" and (more := stream.read1(BLOCK)):
-        data += more  # a pipe may deliver a byte order mark in parts
+    data = _first_block(stream)
     encoding = next((name for marks, name in _BOMS if data.startswith(marks)), encoding)
-    decoder, name = codecs.getincrementaldecoder(encoding)(), codecs.lookup(encoding).name
+    decoder = codecs.getincrementaldecoder(encoding)()
+    name = codecs.lookup(encoding).name
     doubted = not name.startswith("utf")  # check the first non-ASCII block for UTF-8
     while True:
         text, fault = _decode_block(decoder, data, encoding)
@@ -104,15 +112,29 @@ def decode(stream: io.BufferedIOBase, encoding: str) -> Iterator[tuple[str, str 
                     f"this is UTF-8, which --encoding {encoding} would garble. "
                     "Save the other files as UTF-8 too, and drop the flag."
                 )
-        if name == "iso8859-1" and (control := _CP1252_ONLY.search(text)):
-            text, fault = text[: control.start()], "this is not Latin-1. Try --encoding cp1252."
+        control = _CP1252_ONLY.search(text) if name == "iso8859-1" else None
+        if control:
+            text = text[: control.start()]
+            fault = "this is not Latin-1. Try --encoding cp1252."
         if "\0" in text:
-            text, fault = text[: text.index("\0")], _NUL
+            text = text[: text.index("\0")]
+            fault = _NUL
         if text or fault or not data:
             yield text, fault
         if not data:
             return
         data = stream.read1(BLOCK)
+
+
+def _first_block(stream: io.BufferedIOBase) -> bytes:
+    """Read enough to see a whole byte order mark, which a pipe may deliver in parts."""
+    data = stream.read1(BLOCK)
+    while 0 < len(data) < _LONGEST_BOM and data[0] in _BOM_STARTS:
+        more = stream.read1(BLOCK)
+        if not more:
+            break
+        data += more
+    return data
 
 
 def _is_surely_utf8(data: bytes) -> bool:

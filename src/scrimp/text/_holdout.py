@@ -50,10 +50,10 @@ class Holdout:
             elif self._by_source:  # a hash, unlike the first or the least, favours no translation
                 pairs[key] = min(pairs[key], pair, key=_hash)
         if is_short:
+            counted = "sources" if self._by_source else "pairs"
             raise InputError(
                 f"--holdout {self._count} leaves nothing to train on, as there are only "
-                f"{len(pairs)} different {'sources' if self._by_source else 'pairs'}. "
-                "Give a smaller number."
+                f"{len(pairs)} different {counted}. Give a smaller number."
             )
         return dict.fromkeys(pairs[key] for key in sorted(pairs))
 

@@ -16,6 +16,8 @@ Words = list[tuple[str, int]]  # each word with its count
 
 SAMPLE_CHARS = 5_000_000
 _SPECIAL_TOKENS = 3  # unknown, begin and end
+_BYTE_TOKENS = 256
+_SPARES_BYTE_TOKENS = 1000  # in a smaller vocabulary, they would take over a quarter
 _LONGEST_WORD = 128  # text without spaces is split into chunks of this many characters
 _COUNTING_BYTES = 24  # per character of the sample, if no word in it repeats
 # SentencePiece's peak bytes per character of the distinct words: the worst measured on English,
@@ -30,7 +32,9 @@ def _distinct_chars(size: int) -> int:
 
 def _byte_tokens(kind: str, size: int) -> int:
     """A token for each byte lets a vocabulary spell any character, if it can spare so many."""
-    return 256 if kind in ("bpe", "unigram") and size >= 1000 else 0
+    if kind in ("bpe", "unigram") and size >= _SPARES_BYTE_TOKENS:
+        return _BYTE_TOKENS
+    return 0
 
 
 def counting_bytes(sample: Sequence[str]) -> int:
@@ -88,33 +92,51 @@ def count_words(sample: Sequence[str], kind: str, size: int, rules: TextRules = 
     its count, takes a fraction of the memory of whole lines. Earlier `rules` are for making an old
     run's vocabulary again, which has no tokens for bytes or no-break spaces.
     """
-    words, characters = Counter[str](), Counter[str]()
-    for line in map(clean, sample):
-        runs = [
-            run
-            for run in line.split(None if kind == "word" or not rules.spells_with_bytes else " ")
-            if run
-        ]
-        if len(line) > _LONGEST_WORD:
-            starts = ((run, start) for run in runs for start in range(0, len(run), _LONGEST_WORD))
-            runs = [run[start : start + _LONGEST_WORD] for run, start in starts]
-        words.update(runs)
+    keeps_no_break_spaces = kind != "word" and rules.spells_with_bytes
+    separator = " " if keeps_no_break_spaces else None
+    words = Counter[str]()
+    for line in sample:
+        words.update(_words_in(clean(line), separator))
+
+    characters = Counter[str]()
     for word, count in words.items():
         for character in word:
             characters[character] += count
     if kind != "word":
         # Each character and the space need a token. If there are too many, the rarest are unknown.
-        reserved = (
-            _SPECIAL_TOKENS + 1 + (_byte_tokens(kind, size) if rules.spells_with_bytes else 0)
-        )
+        reserved = _SPECIAL_TOKENS + 1
+        if rules.spells_with_bytes:
+            reserved += _byte_tokens(kind, size)
         characters = Counter(dict(characters.most_common(size - reserved)))
 
-    kept, room = {}, _distinct_chars(size)
-    # Break ties by hash, since the order of arrival would favour the first language.
-    for word in sorted(words, key=lambda word: zlib.crc32(word.encode()) - (words[word] << 32)):
+    kept = _commonest(words, characters, room=_distinct_chars(size))
+    if kind != "word":
+        in_no_word = set(characters).difference(*kept)
+        kept |= dict.fromkeys(sorted(in_no_word), 1)
+    return list(kept.items())
+
+
+def _words_in(line: str, separator: str | None) -> list[str]:
+    words = [word for word in line.split(separator) if word]
+    if len(line) <= _LONGEST_WORD:
+        return words
+    return [
+        word[start : start + _LONGEST_WORD]
+        for word in words
+        for start in range(0, len(word), _LONGEST_WORD)
+    ]
+
+
+def _commonest(words: Counter[str], characters: Counter[str], room: int) -> dict[str, int]:
+    """Return the commonest words that `characters` can spell, up to `room` characters in all."""
+
+    def rank(word: str) -> int:
+        """Break ties by hash, since the order of arrival would favour the first language."""
+        return zlib.crc32(word.encode()) - (words[word] << 32)  # smaller than a tuple for each
+
+    kept = {}
+    for word in sorted(words, key=rank):
         if room > len(word) and all(character in characters for character in word):
             kept[word] = words[word]
             room -= len(word) + 1
-    if kind != "word":
-        kept |= dict.fromkeys(sorted(set(characters).difference(*kept)), 1)
-    return list(kept.items())
+    return kept

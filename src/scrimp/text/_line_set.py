@@ -30,7 +30,10 @@ class LineSet:
             self._file.write(key)
 
     def __contains__(self, line: str) -> bool:
-        return bool(self._hints[hash(line) % _HINTS]) and self._find(_key(line))[1]
+        if not self._hints[hash(line) % _HINTS]:
+            return False
+        _, is_there = self._find(_key(line))
+        return is_there
 
     def _find(self, key: bytes) -> tuple[int, bool]:
         """Return the slot that has `key` or else should get it, and whether it has it."""

@@ -5,16 +5,19 @@ from typing import Any
 from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.tokenizers.tokenizer_re import TokenizerRegexp
 
-from scrimp.text.tabular._languages import CODES
+from scrimp.text.tabular._languages import short_code
 
 _BYTES_PER_CHAR = {"bleu": 400, "chrf": 1000}  # per reference character, for both sides' n-grams
 _UNSPACED = {"zh": "zh", "ja": "char", "th": "char", "km": "char", "lo": "char", "my": "char"}
-_CACHED_CHARS = 2**15
+_ALLOWED_CHARS = 2000  # the planner's fixed allowance covers a line of this length
+_CACHED_CHARS = 2**15  # that the tokenizers' caches may hold before they are cleared
+_CACHE_ENTRY_CHARS = 64  # what an entry counts for beyond its text, so that short lines count too
 
 
 def metric_bytes(longest_line: int, *, chrf: bool) -> int:
     """Return the peak bytes for scoring one line, beyond the planner's fixed allowance for text."""
-    return max(0, longest_line - 2000) * _BYTES_PER_CHAR["chrf" if chrf else "bleu"]
+    metric = "chrf" if chrf else "bleu"
+    return max(0, longest_line - _ALLOWED_CHARS) * _BYTES_PER_CHAR[metric]
 
 
 class _RunningMetric:
@@ -51,8 +54,7 @@ class Metrics:
     """Cased BLEU, and optionally chrF, on detokenised text."""
 
     def __init__(self, language: str, *, chrf: bool) -> None:
-        code = language.lower().replace("_", "-").split("-")[0]
-        tokenize = _UNSPACED.get(CODES.get(code, code), "13a")
+        tokenize = _UNSPACED.get(short_code(language), "13a")
         self._running = {"bleu": _RunningMetric(BLEU(tokenize=tokenize, force=True))}
         if chrf:
             self._running["chrf"] = _RunningMetric(CHRF())
@@ -61,7 +63,7 @@ class Metrics:
     def add(self, hypothesis: str, reference: str) -> None:
         for running in self._running.values():
             running.add(hypothesis, reference)
-        self._cached_chars += len(hypothesis) + len(reference) + 64
+        self._cached_chars += len(hypothesis) + len(reference) + _CACHE_ENTRY_CHARS
         if self._cached_chars > _CACHED_CHARS:
             self._clear_tokenizer_caches()
 

@@ -31,10 +31,12 @@ def by_language(
     Exactly two files are taken as `src` and `tgt` if no file of the run names a language.
     """
     files = [TextFile.named(name, reading.rules) for name in names]
-    all_unnamed = len(files) == 2 and not others_named and not any(f.language for f in files)
+    any_named = others_named or any(file.language for file in files)
+    are_two_sides = len(files) == 2 and not any_named
     groups: dict[str, tuple[TextFile, ...]] = {}
     for index, file in enumerate(files):
-        if not (language := UNNAMED[index] if all_unnamed else file.language):
+        language = UNNAMED[index] if are_two_sides else file.language
+        if not language:
             raise unnamed_language(file)
         groups[language] = (*groups.get(language, ()), file)
     return {language: MonolingualText(found, reading) for language, found in groups.items()}

@@ -46,32 +46,16 @@ class ParallelText:
         pairs = self._pairs()
         if any(_misfit(pair, directions[0]) for pair in pairs):
             directions = [(a.language, b.language) for a, b in pairs if a.language and b.language]
-            if unnamed := [file for file in self.files if not file.language]:
-                raise unnamed_language(unnamed[0])
+            for file in self.files:
+                if not file.language:
+                    raise unnamed_language(file)
         return self.sorted_into(list(dict.fromkeys(directions)))
 
     def sorted_into(self, directions: Sequence[Direction]) -> dict[Direction, "ParallelText"]:
         """Group the files by a model's `directions`, and refuse a pair that fits none of them."""
         groups: dict[Direction, tuple[TextFile, ...]] = {}
         for pair in self._pairs():
-            misfits = {direction: _misfit(pair, direction) for direction in directions}
-            fitting = [direction for direction, misfit in misfits.items() if not misfit]
-            if not fitting:
-                file, expected = next(filter(None, misfits.values()))
-                prefix = ",".join(directions[0]) if file.tabular else expected
-                raise InputError(
-                    f"{file.path} looks like {file.language}, but stands where {expected} belongs: "
-                    f"the model translates {listed(directions)}. Give each source before its "
-                    f"target, or state the language, as in {prefix}:{file.path}."
-                )
-            exact = [
-                each
-                for each in fitting
-                if all(map(is_same_code, each, (file.language for file in pair)))
-            ]
-            if not exact and len(fitting) > 1 and not set(UNNAMED) >= set(fitting[0]):
-                raise unnamed_language(pair[bool(pair[0].language)])
-            direction = (exact or fitting)[0]
+            direction = _direction_of(pair, directions)
             groups[direction] = groups.get(direction, ()) + pair
         return {key: ParallelText(files, self.encoding) for key, files in groups.items()}
 
@@ -100,18 +84,43 @@ def listed(directions: Sequence[Direction]) -> str:
     return ", ".join(f"{source} to {target}" for source, target in directions)
 
 
+def _direction_of(pair: tuple[TextFile, TextFile], directions: Sequence[Direction]) -> Direction:
+    """Return the one of `directions` that a source and its target belong to."""
+    misfits = {direction: _misfit(pair, direction) for direction in directions}
+    fitting = [direction for direction, misfit in misfits.items() if not misfit]
+    if not fitting:
+        file, expected = next(filter(None, misfits.values()))
+        prefix = ",".join(directions[0]) if file.tabular else expected
+        raise InputError(
+            f"{file.path} looks like {file.language}, but stands where {expected} belongs: "
+            f"the model translates {listed(directions)}. Give each source before its "
+            f"target, or state the language, as in {prefix}:{file.path}."
+        )
+    source, target = pair
+    for direction in fitting:
+        if all(map(is_same_code, direction, (source.language, target.language))):
+            return direction
+    names_a_language = any(language not in UNNAMED for language in fitting[0])
+    if len(fitting) > 1 and names_a_language:
+        raise unnamed_language(target if source.language else source)
+    return fitting[0]
+
+
 def _misfit(pair: tuple[TextFile, TextFile], direction: Direction) -> tuple[TextFile, str] | None:
     """Return a file whose language contradicts `direction`, and the expected language, or None."""
     for file, expected, other in zip(pair, direction, direction[::-1], strict=True):
-        unnamed = expected in UNNAMED and file.language != other
-        if file.language and not is_same_code(file.language, expected) and not unnamed:
+        if not file.language or is_same_code(file.language, expected):
+            continue
+        # A side with no name takes any language but the other side's.
+        if expected not in UNNAMED or file.language == other:
             return file, expected
     return None
 
 
 def unnamed_language(file: TextFile) -> InputError:
     """Return the error for a file whose language is needed but is not in its name."""
+    example = "en,fr" if file.tabular else "en"
     return InputError(
         f"The name of {file.path} does not tell its language, and there are several. "
-        f"State it, as in {'en,fr' if file.tabular else 'en'}:{file.path}."
+        f"State it, as in {example}:{file.path}."
     )

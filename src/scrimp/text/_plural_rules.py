@@ -2,6 +2,7 @@
 
 import gettext
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 from scrimp.text._po_file import PoFile
@@ -44,11 +45,10 @@ def stated_rule(file: PoFile) -> PluralRule | None:
     stated = file.stated("Plural-Forms")
     if not file.header or not stated or _BLANK.search(stated):
         return None
-    try:
-        if found := _STATED.search(stated):
+    found = _STATED.search(stated)
+    if found:
+        with suppress(ValueError):
             return PluralRule.of(int(found[1]), found[2].strip())
-    except ValueError:
-        pass
     raise file.fault(
         file.header.source.start,
         f"Plural-Forms is not a rule of up to {_MOST_FORMS} forms, such as {ENGLISH} Correct it.",

@@ -76,6 +76,10 @@ class Entry:
         return not self.is_obsolete and self.context is None and not self.source.text
 
     @property
+    def is_message(self) -> bool:
+        return not self.is_obsolete and not self.is_header
+
+    @property
     def has_translation(self) -> bool:
         return any(form.text for form in self.forms)
 
@@ -93,7 +97,7 @@ class PoFile:
         self._is_utf8 = is_utf8
         self.entries = list(self._entries())
         self.header = next((each for each in self.entries if each.is_header), None)
-        self.messages = [e for e in self.entries if not e.is_obsolete and not e.is_header]
+        self.messages = [each for each in self.entries if each.is_message]
 
     @classmethod
     def read(cls, path: Path, encoding: str) -> "PoFile":
@@ -142,7 +146,8 @@ class PoFile:
         """Yield each keyword with its strings, and each comment under the keyword "#"."""
         keyword = ""
         strings: list[str] = []
-        start = end = 0
+        start = 0
+        end = 0
         mark = None  # the place of a "#~" just before this token
         for token in _TOKEN.finditer(self.text):
             kind = token.lastgroup
@@ -182,7 +187,8 @@ def unescaped(string: str, *, is_utf8: bool = True) -> str:
     def meaning(escape: re.Match[bytes]) -> bytes:
         if escape["letter"]:
             return _BY_LETTER.get(escape["letter"], escape[0])
-        code = int(escape["octal"], 8) if escape["octal"] else int(escape["hex"], 16)
+        base = 8 if escape["octal"] else 16
+        code = int(escape["octal"] or escape["hex"], base)
         if code > 127 and not is_utf8:
             raise ValueError(code)
         return bytes([code])

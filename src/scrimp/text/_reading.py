@@ -15,7 +15,9 @@ from scrimp.text._encoding import BLOCK, decode, opened
 LONGEST_LINE = MIB
 LANGUAGE = r"[A-Za-z]{2,3}(?:[-_][A-Za-z0-9]{2,8})?"  # a language code in a file or column name
 _Item = TypeVar("_Item")
-_USUAL_LINE = 1000
+_USUAL_LINE = 1000  # characters. A longer line is normalised in runs of this length.
+_LINE_BYTES_PER_CHAR = 64  # for a line's copies, words and tokens
+_ITEM_CHARS = 64  # what an item counts for beyond its text, so that short lines count too
 _RUN = re.compile(rf"(?s).{{1,{_USUAL_LINE}}}(?:\s|$)|.{{1,{_USUAL_LINE}}}")
 NO_BREAK_SPACES = "\u00a0\u202f"
 _ODD_SPACE = re.compile(rf"\s{{2,}}|[^\S {NO_BREAK_SPACES}]")
@@ -36,7 +38,9 @@ def clean(line: str) -> str:
 
 def shortened(text: str, chars: int = 60) -> str:
     """Clean a user's text and truncate it to `chars` characters, for quoting in a message."""
-    return clean(text) if len(text) <= chars else clean(text[: chars - 1]) + "…"
+    if len(text) <= chars:
+        return clean(text)
+    return clean(text[: chars - 1]) + "…"
 
 
 def printable(text: str) -> str:
@@ -51,7 +55,7 @@ def fault(file: Path | str, line: int, message: str) -> InputError:
 
 def line_bytes(longest_line: int) -> int:
     """Return the peak bytes of a line's copies, words and tokens, beyond those of a usual block."""
-    return 64 * max(0, longest_line - BLOCK // 4)
+    return _LINE_BYTES_PER_CHAR * max(0, longest_line - BLOCK // 4)
 
 
 def windows(
@@ -65,10 +69,11 @@ def windows(
     held = 0
     for item in items:
         window.append(item)
-        held += chars(item) + 64  # per-item overhead, so that short lines count too
+        held += chars(item) + _ITEM_CHARS
         if held >= most:
             yield window
-            window, held = [], 0
+            window = []
+            held = 0
     if window:
         yield window
 
@@ -88,7 +93,10 @@ def first_characters(path: Path, encoding: str) -> str:
     found = ""
     with opened(path) as stream:
         for text, problem in decode(stream, encoding):
-            found += "".join(text.replace("\ufeff", "").split(maxsplit=2))[:2] + "?" * bool(problem)
+            words = text.replace("\ufeff", "").split(maxsplit=2)
+            found += "".join(words)[:2]
+            if problem:  # so that a file that cannot be decoded does not pass for an empty one
+                found += "?"
             if len(found) > 1 or problem:
                 break
     return found[:2]
@@ -106,7 +114,9 @@ def stream_blocks(stream: io.BufferedIOBase, name: str, encoding: str) -> Iterat
     Only LF ends a line, so that a stray CR or a Unicode separator cannot shift one side of a corpus
     against the other. CR ends lines only in a file that has no LF in its first MiB.
     """
-    count, pending, ending = 0, "", ""
+    count = 0
+    pending = ""  # the start of a line that has not ended yet
+    ending = ""  # until the file shows which it has
     for text, problem in decode(stream, encoding):
         pending += text
         last = not text
@@ -120,10 +130,15 @@ def stream_blocks(stream: io.BufferedIOBase, name: str, encoding: str) -> Iterat
         if last and pending:
             lines.append(pending)
         # Only a line that began in an earlier block can be too long.
-        for number, line in ((1, lines[0] if lines else ""), (len(lines) + 1, pending)):
-            if len(line) > LONGEST_LINE:
-                reason = f"this line is longer than the limit of {LONGEST_LINE:,} characters"
-                raise fault(name, count + number, f"{reason}. Put one sentence on each line.")
+        if lines:
+            _require_short(lines[0], name, count + 1)
+        _require_short(pending, name, count + len(lines) + 1)
         if lines:
             count += len(lines)
             yield [line.removesuffix("\r") for line in lines]
+
+
+def _require_short(line: str, name: str, number: int) -> None:
+    if len(line) > LONGEST_LINE:
+        reason = f"this line is longer than the limit of {LONGEST_LINE:,} characters"
+        raise fault(name, number, f"{reason}. Put one sentence on each line.")

@@ -44,8 +44,9 @@ class Reading:
     def table(
         self, path: Path, asked: Sequence[str], languages: Sequence[str], count: int
     ) -> TabularFile:
-        names = tuple(asked), tuple(languages)
-        return TabularFile(path, self.encoding, *names, count, self.rules, self.header)
+        return TabularFile(
+            path, self.encoding, tuple(asked), tuple(languages), count, self.rules, self.header
+        )
 
 
 @dataclass(frozen=True)
@@ -63,21 +64,24 @@ class TextFile:
         name = os.fspath(name)
         if name.startswith(_LINES):
             return TextFile(Path(name.removeprefix(_LINES)).expanduser(), None)
-        if match := re.fullmatch(f"({LANGUAGE}):(.+)", name):
-            return TextFile(Path(match[2]).expanduser(), in_usual_case(match[1], rules))
+        prefixed = re.fullmatch(f"({LANGUAGE}):(.+)", name)
+        if prefixed:
+            return TextFile(Path(prefixed[2]).expanduser(), in_usual_case(prefixed[1], rules))
         path = Path(name)
         suffix = uncompressed_name(path).suffix[1:]
-        known = re.fullmatch(LANGUAGE, suffix) and suffix.lower() not in _NOT_LANGUAGES
-        return TextFile(path, in_usual_case(suffix, rules) if known else None)
+        if re.fullmatch(LANGUAGE, suffix) and suffix.lower() not in _NOT_LANGUAGES:
+            return TextFile(path, in_usual_case(suffix, rules))
+        return TextFile(path, None)
 
     def absolute_name(self) -> str:
         """Return a name that gives the same file and language in any working directory."""
         name = str(self.path.absolute())
-        if {self.named(name, rules).language for rules in RULES_BY_VERSION.values()} != {
-            self.language
-        }:
-            return f"{self.language}:{name}" if self.language else _LINES + name
-        return as_lines(name)
+        implied = {self.named(name, rules).language for rules in RULES_BY_VERSION.values()}
+        if implied == {self.language}:
+            return as_lines(name)
+        if self.language:
+            return f"{self.language}:{name}"
+        return _LINES + name
 
     def as_one_column(self, reading: Reading, *, warn: bool = True) -> "TextFile":
         """Return this file as one column if it is tabular, for text that has no pairs.
@@ -85,12 +89,10 @@ class TextFile:
         Lines of prose can pass for CSV, so a CSV or TSV file is read as whole lines unless
         --columns is given.
         """
-        is_later = (
-            not reading.rules.reads_catalogues
-            and is_read_whole(self.path)
-            and self.path.suffix != ".xlsx"
-        )
-        if not has_tabular_suffix(self.path) or not self.path.is_file() or is_later:
+        if not has_tabular_suffix(self.path) or not self.path.is_file():
+            return self
+        is_catalogue = is_read_whole(self.path) and self.path.suffix != ".xlsx"
+        if is_catalogue and not reading.rules.reads_catalogues:
             return self
         # Two names in --columns are meant for parallel text, so choose by language instead.
         asked = reading.columns if len(reading.columns) == 1 else ()
@@ -119,12 +121,16 @@ def is_same_code(first: str | None, second: str | None) -> bool:
 def as_lines(name: str) -> str:
     """Return a name for the same file that is not taken for a tabular file's name."""
     file = TextFile.named(name)
-    return _LINES + str(file.path) if has_tabular_suffix(file.path) and not file.language else name
+    if has_tabular_suffix(file.path) and not file.language:
+        return _LINES + str(file.path)
+    return name
 
 
 def marked_as_lines(name: Path) -> Path | None:
     """Return the file that a name such as `text:app.yml` stands for, or None for other names."""
-    return TextFile.named(name).path if os.fspath(name).startswith(_LINES) else None
+    if os.fspath(name).startswith(_LINES):
+        return TextFile.named(name).path
+    return None
 
 
 def under_first_rules(name: FileName) -> FileName:
@@ -135,7 +141,9 @@ def under_first_rules(name: FileName) -> FileName:
         return name
     if suffix.lower() not in (*LATER_SUFFIXES, ".srt", ".vtt"):
         return name
-    return f"{suffix[1:]}:{text}" if re.fullmatch(LANGUAGE, suffix[1:]) else _LINES + text
+    if re.fullmatch(LANGUAGE, suffix[1:]):
+        return f"{suffix[1:]}:{text}"
+    return _LINES + text
 
 
 def paired_files(
@@ -150,15 +158,19 @@ def paired_files(
     for index, name in enumerate(names):
         if not languages and len(files) > 1 and files[0].language and files[1].language:
             languages = files[0].language, files[1].language
-        alone = index == len(names) - 1 and not len(files) % 2
+        awaits_target = len(files) % 2 == 1
+        alone = index == len(names) - 1 and not awaits_target
         sides = _tabular_sides(os.fspath(name), reading, tuple(languages), alone=alone)
-        if len(files) % 2 and sides and sides[0].path.exists():
+        if awaits_target and sides and sides[0].path.exists():
             _refuse_if_empty(files[-1].path, reading)
             raise InputError(
                 f"{files[-1].path} in {flag} has no partner, as {name} holds both sides. "
                 "Give files in pairs, a source and then its target, or tabular files."
             )
-        files += sides if sides and not len(files) % 2 else [TextFile.named(name, reading.rules)]
+        if sides and not awaits_target:
+            files += sides
+        else:
+            files.append(TextFile.named(name, reading.rules))
     if len(files) % 2:
         _refuse_if_empty(files[-1].path, reading)
         raise InputError(
@@ -194,13 +206,17 @@ def _tabular_sides(
 ) -> list[TextFile]:
     """Return the source and target columns of a tabular file, or [] if `name` is not tabular."""
     languages: Sequence[str | None] = None, None
-    if stated := re.fullmatch(f"({LANGUAGE}),({LANGUAGE}):(.+)", name):
+    stated = re.fullmatch(f"({LANGUAGE}),({LANGUAGE}):(.+)", name)
+    if stated:
         codes = (in_usual_case(each, reading.rules) for each in stated.group(1, 2))
         languages = [None if each in UNNAMED else each for each in codes]
-        path, hint = Path(stated[3]).expanduser(), tuple(filter(None, languages)) or hint
+        path = Path(stated[3]).expanduser()
+        hint = tuple(filter(None, languages)) or hint
     else:
         file = TextFile.named(name)
-        if file.language or name.startswith(_LINES) or not (alone or has_tabular_suffix(file.path)):
+        is_named_as_plain = file.language is not None or name.startswith(_LINES)
+        may_be_tabular = alone or has_tabular_suffix(file.path)
+        if is_named_as_plain or not may_be_tabular:
             return []
         path = file.path
     tabular = reading.table(path, reading.columns, hint, 2)
@@ -216,7 +232,8 @@ def input_blocks(path: Path, language: str, reading: Reading) -> Iterator[list[s
     if (reading.columns or reading.header) and not has_tabular_suffix(path):
         name = "--columns" if reading.columns else "--header"
         raise InputError(f"{name} is for a table or a .tmx file, which {path} is not.")
-    if (file := TextFile(path, language).as_one_column(reading)).tabular:
+    file = TextFile(path, language).as_one_column(reading)
+    if file.tabular:
         return (block.sides[0] for block in read_together([file], reading.encoding))
     return read_blocks(path, reading.encoding)
 
@@ -240,7 +257,8 @@ def read_together(files: Sequence[TextFile], encoding: str) -> Iterator[Block]:
 
 def _examples(files: Sequence[TextFile], encoding: str) -> Iterator[tuple[int, int, Sequence[str]]]:
     """Yield each example as (line number, size in characters, the text of each side)."""
-    if tabular := files[0].tabular:
+    tabular = files[0].tabular
+    if tabular:
         keys = [tabular.layout().keys[file.side] for file in files]
         for line, chars, cells in tabular.rows():
             if cells or len(keys) == 1:  # skip a blank row, unless reading a single column
@@ -258,11 +276,15 @@ def _require_only_blanks(
     files: Sequence[TextFile], paired: int, rest: Iterator[tuple[str | None, ...]]
 ) -> None:
     """Raise `InputError` unless the longer side's extra lines are blank, which shifts nothing."""
-    counts, has_text = [paired, paired], False
+    counts = [paired, paired]
+    has_text = False
     for example in rest:
-        longer = int(example[0] is None)
-        counts[longer] += 1
-        has_text = has_text or bool((example[longer] or "").strip())
+        for side, line in enumerate(example):
+            if line is None:
+                continue
+            counts[side] += 1
+            if line.strip():
+                has_text = True
     if has_text:
         raise InputError(
             f"{files[0].path} has {counts[0]} lines but {files[1].path} has {counts[1]}. Each line "

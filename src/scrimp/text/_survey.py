@@ -4,6 +4,7 @@ import logging
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from scrimp.errors import InputError
 from scrimp.text._alignment import Misalignment, MisalignmentFinder
@@ -15,6 +16,8 @@ from scrimp.text.tabular._file import is_read_whole
 
 _log = logging.getLogger("scrimp")
 _SHOWN_CHARS = 100
+_LINE_CHARS = 8  # what a sampled line counts for beyond its text, so that blank lines count
+_FILE_CHARS_PER_CHAR = 8  # of a tabular file's text, as TMX is mostly markup
 
 
 @dataclass
@@ -45,7 +48,8 @@ class Survey:
             self.sample += picked
             self._weight += _weight(picked)
             while self._weight > sample_chars and len(self.sample) > 1:
-                self.sample, self._stride = self.sample[::2], 2 * self._stride
+                self.sample = self.sample[::2]
+                self._stride *= 2
                 self._weight = _weight(self.sample)
         self.lines += len(lines)
 
@@ -55,26 +59,40 @@ def survey(files: Sequence[TextFile], encoding: str, sample_chars: int = 0) -> l
     for file in files:
         require_regular(file.path)
         _refuse_contradiction(file)
-    found, finder, longest, chars = [Survey() for _ in files], MisalignmentFinder(), 0, 0
+    found = [Survey() for _ in files]
+    finder = MisalignmentFinder()
+    longest = 0
+    chars = 0
     for block in read_together(files, encoding):
         for side, lines in zip(found, block.sides, strict=True):
             side.add(lines, sample_chars)
         if len(files) == 2:
             finder.add(block.numbers, *block.sides)
         _record_first_and_last(block, found)
-        longest, chars = max(longest, block.longest), chars + block.chars
+        longest = max(longest, block.longest)
+        chars += block.chars
     paths = list(dict.fromkeys(file.path for file in files))
     names = " and ".join(map(str, paths))
     if not found[0].lines:
         raise InputError(f"There is no text in {names}. Give files that are not empty.")
-    if tabular := files[0].tabular:
+    tabular = files[0].tabular
+    if tabular:
         _log.info(f"{names}: reading {tabular.layout().described}.")
-        chars *= 8  # TMX is mostly markup
-    found[0].held_bytes = line_bytes(longest) + sum(decompressor_bytes(p, chars) for p in paths)
-    found[0].held_bytes += parsed_bytes(paths[0]) if tabular and is_read_whole(paths[0]) else 0
-    if misalignment := finder.finish():
+    found[0].held_bytes = line_bytes(longest) + _file_bytes(paths, chars, is_tabular=bool(tabular))
+    misalignment = finder.finish()
+    if misalignment:
         _log.warning(_misalignment_warning(names, misalignment))
     return found
+
+
+def _file_bytes(paths: list[Path], chars: int, *, is_tabular: bool) -> int:
+    """Return the memory that decompressing and parsing take, for `chars` characters of text."""
+    if is_tabular:
+        chars *= _FILE_CHARS_PER_CHAR
+    held = sum(decompressor_bytes(path, chars) for path in paths)
+    if is_tabular and is_read_whole(paths[0]):
+        held += parsed_bytes(paths[0])
+    return held
 
 
 def _refuse_contradiction(file: TextFile) -> None:
@@ -90,19 +108,30 @@ def _refuse_contradiction(file: TextFile) -> None:
 
 def _record_first_and_last(block: Block, found: list[Survey]) -> None:
     """Update `Survey.shown` with the first and the last example that has no blank side."""
+
+    def is_whole(place: int) -> bool:
+        return all(lines[place].strip() for lines in block.sides)
+
+    def shown(lines: list[str], place: int) -> tuple[int, str]:
+        return block.numbers[place], shortened(lines[place], _SHOWN_CHARS)
+
     places = range(len(block.numbers))
-    for order, end in ((places, 0), (reversed(places), 1)):
-        whole = next((p for p in order if all(side[p].strip() for side in block.sides)), None)
-        if whole is not None and (end or not found[0].shown):
-            for side, lines in zip(found, block.sides, strict=True):
-                side.shown[end:] = [(block.numbers[whole], shortened(lines[whole], _SHOWN_CHARS))]
+    first = next(filter(is_whole, places), None)
+    if first is None:
+        return
+    last = next(filter(is_whole, reversed(places)))
+    for side, lines in zip(found, block.sides, strict=True):
+        earliest = side.shown[0] if side.shown else shown(lines, first)
+        side.shown = [earliest, shown(lines, last)]
 
 
 def _misalignment_warning(names: str, misalignment: Misalignment) -> str:
     sign = "the lengths of sources and targets stop agreeing"
     if misalignment.offset:
-        count, where = abs(misalignment.offset), "below" if misalignment.offset > 0 else "above"
-        sign = f"each source's length fits the target {count} line{'s' * (count > 1)} {where} it"
+        count = abs(misalignment.offset)
+        unit = "lines" if count > 1 else "line"
+        where = "below" if misalignment.offset > 0 else "above"
+        sign = f"each source's length fits the target {count} {unit} {where} it"
     return (
         f"The sides of {names} may have slipped against each other at about line "
         f"{misalignment.line}: from there, {sign}. Look there for a missing or an extra line."
@@ -111,4 +140,4 @@ def _misalignment_warning(names: str, misalignment: Misalignment) -> str:
 
 def _weight(lines: list[str]) -> int:
     """Return how many characters `lines` count for against the sample's limit."""
-    return sum(map(len, lines)) + 8 * len(lines)  # per-line overhead, so that blank lines count
+    return sum(map(len, lines)) + _LINE_CHARS * len(lines)

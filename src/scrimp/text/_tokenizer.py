@@ -69,8 +69,10 @@ def stretches(line: str) -> Iterator[str]:
     start = 0
     while start < len(line):
         end = start + ENCODE_CHARS
-        if end < len(line) and (space := line.rfind(" ", start + 1, end)) > 0:
-            end = space
+        if end < len(line):
+            space = line.rfind(" ", start + 1, end)
+            if space > 0:
+                end = space
         yield line[start:end]
         start = end
 
@@ -83,13 +85,19 @@ def in_parts(
     A long line is split after a sentence if one ends late enough, or else between words.
     """
     pending = list[int]()
-    while pending := pending + list(islice(ids, limit + 1 - len(pending))):
-        split = len(pending) if len(pending) <= limit else _best_split(subwords_of(pending))
+    while True:
+        pending += islice(ids, limit + 1 - len(pending))  # one more shows whether the line goes on
+        if len(pending) <= limit:
+            break
+        split = _best_split(subwords_of(pending))
         yield pending[:split]
         pending = pending[split:]
+    if pending:
+        yield pending
 
 
 def _best_split(subwords: list[str]) -> int:
+    """Return the latest good place to split, past the first quarter so that no part is tiny."""
     splits = range(len(subwords) - 1, len(subwords) // 4, -1)
     between_words = [i for i in splits if subwords[i].startswith(WORD_STARTS)] or list(splits)
     after_stop = (i for i in between_words if subwords[i - 1].endswith(_SENTENCE_ENDS))

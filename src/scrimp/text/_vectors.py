@@ -20,7 +20,8 @@ from scrimp.text._vocabulary import Vocabulary
 
 _FASTTEXT_MAGIC = (793712314).to_bytes(4, "little")
 _HEADER = re.compile(r"([0-9]{1,12})[ \t]+([0-9]{1,12})")
-_CONTINUATION = "@@"
+_CONTINUATION = "@@"  # fastBPE's mark on a subword that does not end its word
+_LARGEST_NUMBER = 1e18  # its square still fits in float32
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,11 @@ class VectorFile:
 
     def fingerprint(self) -> str:
         """Check the shape of the whole file, and return its vector count and checksum."""
-        count = crc = 0
+        count = 0
+        crc = 0
         for _, token, numbers in self._rows():
-            count, crc = count + 1, zlib.crc32(f"{token} {numbers}".encode(), crc)
+            count += 1
+            crc = zlib.crc32(f"{token} {numbers}".encode(), crc)
         return f"{count}:{crc:08x}"
 
     def matches(self, vocabulary: Vocabulary) -> Iterator[tuple[int, NDArray[np.float32]]]:
@@ -46,25 +49,29 @@ class VectorFile:
         best = np.zeros(len(vocabulary), np.int8)
         for line, token, numbers in self._rows():
             for spelling, fit in _spellings(unicodedata.normalize("NFC", token)):
-                if (index := vocabulary.find(spelling)) is not None and fit > best[index]:
+                index = vocabulary.find(spelling)
+                if index is not None and fit > best[index]:
                     best[index] = fit
                     yield index, self._parsed(line, numbers)
 
     def _rows(self) -> Iterator[tuple[int, str, str]]:
         """Yield (line number, token, unparsed numbers) for each vector, checking the shape."""
         self._refuse_binary()
-        count, stated = 0, None
+        count = 0
+        stated = None  # the count in the header
         for line, text in enumerate(read_lines(self.path, self.encoding), start=1):
-            if not (text := text.replace("\t", " ").rstrip(" ")):
+            text = text.replace("\t", " ").rstrip(" ")
+            if not text:
                 continue
-            if not count and stated is None and (header := _HEADER.fullmatch(text.strip())):
+            is_first = not count and stated is None
+            header = _HEADER.fullmatch(text.strip()) if is_first else None
+            if header:
                 stated, width = map(int, header.groups())
                 self._check_width(line, width, is_first=True)
                 continue
             token, _, numbers = text.partition(" ")
             gaps = f" {numbers}".count(" ")  # much quicker than splitting every line
             if gaps != self.width or "  " in text or not numbers:
-                is_first = not count and stated is None
                 self._check_width(line, len(numbers.split()), is_first=is_first)
             count += 1
             yield line, token, numbers
@@ -89,7 +96,8 @@ class VectorFile:
         except ValueError as error:
             found = str(error).rpartition(": ")[2][:40]
         else:
-            if (usable := np.abs(vector) < 1e18).all():
+            usable = np.abs(vector) < _LARGEST_NUMBER
+            if usable.all():
                 return vector.astype(np.float32)
             found = words[int(usable.argmin())][:40]
         raise fault(self.path, line, f"expected a finite number, but found {found}. Fix the line.")

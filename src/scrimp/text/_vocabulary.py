@@ -15,7 +15,9 @@ from scrimp.text._reading import NO_BREAK_SPACES, clean
 from scrimp.text._tokenizer import ENCODE_CHARS, WORD_START, in_parts, stretches
 
 _LARGEST_MODEL = 64 * MIB
-_WORTH_THREADS = 16  # lines
+# Starting a thread costs more than encoding a few lines.
+_LINES_PER_THREAD = 8
+_WORTH_THREADS = 2 * _LINES_PER_THREAD
 
 # Thai, Lao, Burmese, Khmer, kana and Chinese characters, which have no spaces between words.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff]")
@@ -27,7 +29,8 @@ class Vocabulary:
     def __init__(self, model: bytes, kind: str, threads: int = 2) -> None:
         self._threads = threads
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
-        self._model, self._whole_words = model, kind == "word"
+        self._model = model
+        self._whole_words = kind == "word"
         self.unknown: int = self._processor.unk_id()
         self.end: int = self._processor.eos_id()
         # No sentence has a begin token, so denoising can use that id to hide a subword.
@@ -96,7 +99,8 @@ class Vocabulary:
         """Encode each line. SentencePiece is several times faster when given them all at once."""
         if self._whole_words or len(lines) < _WORTH_THREADS or max(map(len, lines)) > ENCODE_CHARS:
             return [self.encode(line, limit) for line in lines]
-        texts, threads = list(map(self._spaced, lines)), min(self._threads, len(lines) // 8)
+        texts = list(map(self._spaced, lines))
+        threads = min(self._threads, len(lines) // _LINES_PER_THREAD)
         return [ids[:limit] for ids in self._processor.encode(texts, num_threads=threads)]
 
     def encode_parts(self, line: str, limit: int) -> Iterator[list[int]]:

@@ -2,6 +2,8 @@
 
 import re
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,8 +14,10 @@ from scrimp.text._encoding import decode, opened
 from scrimp.text._reading import fault
 
 LARGEST = 32 * MIB
-_BYTES_PER_BYTE, _BYTES_PER_TEXT = 48, 400  # once parsed; a text is a line or a quoted string
-_LIBRARY_BYTES = 16 * MIB
+# What a file takes once it is parsed.
+_BYTES_PER_BYTE = 48
+_BYTES_PER_TEXT = 400  # a text is a line or a quoted string
+_LIBRARY_BYTES = 16 * MIB  # for importing the parser
 _CHARSET = re.compile(rb'^"?Content-Type:[^\n]*charset=([\w.-]+)', re.MULTILINE)
 
 
@@ -29,13 +33,17 @@ def library(name: str, path: Path) -> Any:
 
 def parsed_bytes(path: Path) -> int:
     """Return the memory that a file takes once it is parsed. Refuse one that is too large."""
-    size = texts = 0
+    size = 0
+    texts = 0
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
     else:
         with opened(path) as stream:
-            while size <= LARGEST and (block := stream.read(MIB)):
+            while size <= LARGEST:
+                block = stream.read(MIB)
+                if not block:
+                    break
                 size += len(block)
                 texts += max(block.count(b"\n"), block.count(b'"') // 2)
     if size > LARGEST:
@@ -86,10 +94,9 @@ def parsed_by_polib(path: Path, encoding: str) -> Any:
         lines = re.sub("[\x0b\x0c\x1c-\x1e\x85\u2028\u2029]", " ", text)
         return polib.pofile(f"{lines}\n\n", encoding="utf-8")
     except (OSError, ValueError) as error:
-        line = re.search(r"line (\d+)", str(error))
-        raise fault(
-            path, int(line[1]) if line else 1, "this is not PO. msgfmt can show why."
-        ) from None
+        stated = re.search(r"line (\d+)", str(error))
+        line = int(stated[1]) if stated else 1
+        raise fault(path, line, "this is not PO. msgfmt can show why.") from None
 
 
 def parsed_xliff(path: Path) -> Any:
@@ -105,7 +112,9 @@ def parsed_xliff(path: Path) -> Any:
             path, error.lineno or 1, f"{reason}. Check that the file is complete."
         ) from None
     rules = root.getroottree().docinfo.internalDTD
-    if (rules is not None and rules.entities()) or next(root.iter(etree.Entity), None) is not None:
+    declares_entities = rules is not None and bool(rules.entities())
+    uses_entities = next(root.iter(etree.Entity), None) is not None
+    if declares_entities or uses_entities:
         raise fault(
             path, 1, "it has entities, and none is expanded. Write their text in their place."
         )
@@ -116,14 +125,21 @@ def parsed_xliff(path: Path) -> Any:
 
 def parsed_workbook(path: Path, **options: bool) -> Any:
     openpyxl = library("openpyxl", path)
-    try:
+    with refusing_damage(path):
         parsed_bytes(path)
         with zipfile.ZipFile(path) as archive:
             parts = (archive.read(n) for n in archive.namelist() if n.endswith((".xml", ".rels")))
             if any(b"<!DOCTYPE" in part.replace(b"\0", b"") for part in parts):
                 raise InputError(f"{path} has a DOCTYPE, and no entity is expanded. Save it again.")
         return openpyxl.load_workbook(path, **options)
-    except InputError:
+
+
+@contextmanager
+def refusing_damage(path: Path) -> Iterator[None]:
+    """Report whatever goes wrong in the block as damage to the workbook at `path`."""
+    try:
+        yield
+    except (InputError, MemoryError):
         raise
     except Exception as error:  # of many kinds, from zipfile, the XML parser and openpyxl
         reason = f"{type(error).__name__}: {str(error)[:100]}"

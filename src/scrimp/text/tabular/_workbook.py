@@ -6,17 +6,16 @@ openpyxl makes an object for each cell of a merged range, and for each empty one
 import posixpath
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from scrimp.errors import InputError
 from scrimp.text._reading import LONGEST_LINE, fault
-from scrimp.text._whole_files import library, parsed_bytes
+from scrimp.text._whole_files import library, parsed_bytes, refusing_damage
 from scrimp.text.tabular._cell_values import CellValues
 from scrimp.text.tabular._xml_parts import Element, elements, first_element, may_have
 
+# Excel's limits.
 LAST_ROW = 2**20
 LAST_COLUMN = 2**14
 
@@ -137,7 +136,10 @@ class Worksheet:
         for cell in row.named("c"):
             previous = column
             address = cell.attributes.get("r")
-            column = self._addresses.coordinate_to_tuple(address)[1] if address else previous + 1
+            if address:
+                _, column = self._addresses.coordinate_to_tuple(address)
+            else:
+                column = previous + 1
             if not previous < column <= LAST_COLUMN:
                 raise ValueError(f"cell {address or column} is out of place")
             cells[column] = cell
@@ -169,17 +171,6 @@ class Merges:
     def _begin(self, merged: Range) -> None:
         self._latest += [None] * (merged.right + 1 - len(self._latest))
         self._latest[merged.left : merged.right + 1] = [merged] * (merged.right + 1 - merged.left)
-
-
-@contextmanager
-def refusing_damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # of many kinds, from zipfile, expat and openpyxl
-        reason = f"{type(error).__name__}: {str(error)[:100]}"
-        raise InputError(f"{path} is not an .xlsx workbook ({reason}). Save it again.") from None
 
 
 def _members_of(links: dict[str, _Link], kind: str) -> list[str]:

@@ -9,12 +9,13 @@ from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
 
+from scrimp.text._whole_files import refusing_damage
 from scrimp.text.documents.formats.tables._room import Room
 from scrimp.text.documents.formats.tables._sheet_edits import SheetEdit
 from scrimp.text.documents.formats.tables._sheet_grids import sheet_grids
 from scrimp.text.documents.formats.tables._target import Wanted
 from scrimp.text.tabular._file import TabularFile
-from scrimp.text.tabular._workbook import Workbook, refusing_damage
+from scrimp.text.tabular._workbook import Workbook
 from scrimp.text.tabular._xml_parts import first_element, is_utf16
 
 
