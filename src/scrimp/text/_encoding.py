@@ -38,7 +38,14 @@ _CP1252_ONLY = re.compile("[\x80-\x84\x86-\x9f]")  # in Latin-1 these are unused
 
 def uncompressed_name(path: Path) -> Path:
     """Return `path` without its compression suffix, if it has one."""
-    return path.with_suffix("") if path.suffix.lower() in _OPENERS else path
+    if path.suffix.lower() in _OPENERS:
+        return path.with_suffix("")
+    return path
+
+
+def suffix_of(path: Path) -> str:
+    """Return the suffix that tells a file's format, in lower case: `.csv` for `a.CSV.gz`."""
+    return uncompressed_name(path).suffix.lower()
 
 
 @contextmanager

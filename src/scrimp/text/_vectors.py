@@ -83,7 +83,9 @@ class VectorFile:
 
     def _check_width(self, line: int, found: int, *, is_first: bool) -> None:
         if found != self.width:
-            way_out = f"Pass --dim {found}, or use other vectors" if is_first else "Fix the line"
+            way_out = "Fix the line"
+            if is_first:
+                way_out = f"Pass --dim {found}, or use other vectors"
             expected = f"expected vectors of {self.width} numbers (--dim)"
             raise fault(self.path, line, f"{expected}, but found {found}. {way_out}.")
 

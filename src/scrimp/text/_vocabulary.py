@@ -73,7 +73,9 @@ class Vocabulary:
 
     def find(self, subword: str) -> int | None:
         index = int(self._processor.piece_to_id(subword))
-        return None if index == self.unknown or self._processor.is_control(index) else index
+        if index == self.unknown or self._processor.is_control(index):
+            return None
+        return index
 
     def word_starts(self) -> NDArray[np.bool_]:
         """Return whether each subword begins a word. In a script without spaces, all do."""

@@ -47,7 +47,8 @@ def with_accelerator(translation: str, accelerator: Accelerator, protect: Patter
     if not _UNSPACED.search(prose):  # nobody can type one of those with a single key
         wanted += ["[A-Za-z]", r"\p{L}"]
     for pattern in wanted:
-        if found := regex.search(pattern, prose):
+        found = regex.search(pattern, prose)
+        if found:
             return translation[: found.start()] + accelerator.mark + translation[found.start() :]
     suffix = f"({accelerator.mark}{accelerator.key.upper()})"
     return _ENDING.sub(lambda ending: suffix + ending[0], translation, count=1)

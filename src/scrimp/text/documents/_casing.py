@@ -15,8 +15,14 @@ _WORD = regex.compile(
     r"(?<![\w%$@#&\\=~^|]|\w[.:])\p{L}[\p{L}\p{M}]*+(?:['\u2019]\p{L}+)?(?![\w@\\=|]|[.:]\w)"
 )
 _LOWER_WORD = regex.compile(r"(?<![\w'\u2019-])\p{Ll}\p{L}{4}")  # no title leaves so long a one
-_UNKNOWN_COST = 20.0
+_LONGEST_ABBREVIATION = 3  # capitals
+_TITLE_SHARE = 0.6  # of the words after the first, as a title leaves short words in lower case
+_UNKNOWN_COST = 20.0  # in nats, far above that of any token that is known
+_RANK_OFFSET = 10  # so that the first tokens are not nearly free
+# Each is a share of the cost of the text as it stands.
 _CLEARLY_BETTER = 0.95
+_FAR_BETTER = 0.75
+_CACHED_WORDS = 2**12
 _MOST_SHARP = 3  # double s in one word
 _CAPITALISE_NOUNS = ("de", "lb")
 _LONGEST_FUNCTION_WORD = 3
@@ -25,14 +31,15 @@ _NOUN_ODDS = 2.0  # in nats
 
 def in_capitals(text: str) -> bool:
     """A short word alone is more likely an abbreviation. Some writers leave ß as it is."""
-    return text.replace("ß", "").isupper() and sum(map(str.isupper, text)) > 3
+    return text.replace("ß", "").isupper() and sum(map(str.isupper, text)) > _LONGEST_ABBREVIATION
 
 
 def _in_title_case(text: str) -> bool:
     if _LOWER_WORD.search(text):
         return False
-    starts = [word[0] for word in _WORD.findall(text)]
-    return len(starts) > 1 and sum(map(str.isupper, starts[1:])) >= 0.6 * len(starts[1:])
+    later_words = _WORD.findall(text)[1:]
+    capitalised = sum(word[0].isupper() for word in later_words)
+    return bool(later_words) and capitalised >= _TITLE_SHARE * len(later_words)
 
 
 class Truecaser:
@@ -44,7 +51,7 @@ class Truecaser:
     def __init__(self, tokenizer: Tokenizer, language: str) -> None:
         self._tokenizer = tokenizer
         self._capitalises_nouns = short_code(language) in _CAPITALISE_NOUNS
-        self._cost = lru_cache(2**12)(self._cost_of)
+        self._cost = lru_cache(_CACHED_WORDS)(self._cost_of)
 
     def __call__(self, text: str, spans: list[Span]) -> tuple[str, list[Span]] | None:
         """Return the normal form and its spans, or None if `text` should stay."""
@@ -66,7 +73,7 @@ class Truecaser:
         """Return whether the model knows the two far better as one word than as two."""
         if min(len(first), len(second)) > 2:  # file_name is a name, though filename is a word
             return False
-        return self._cost(first + second) < 0.75 * (self._cost(first) + self._cost(second))
+        return self._cost(first + second) < _FAR_BETTER * (self._cost(first) + self._cost(second))
 
     def _cost_in_a_sentence(self, word: str) -> float:
         """Two languages may share a vocabulary, so a token's rank alone favours "hand" over "Hand".
@@ -86,8 +93,12 @@ class Truecaser:
     def _cost_of(self, word: str) -> float:
         """Estimate the negative log-probability. By Zipf's law, it is the log of the rank."""
         (ids,) = self._tokenizer.encode_all([f" {word}"], None)
-        lacks = self._tokenizer.lacks
-        return sum(_UNKNOWN_COST if lacks([token]) else math.log(token + 10) for token in ids)
+        return sum(map(self._token_cost, ids))
+
+    def _token_cost(self, token: int) -> float:
+        if self._tokenizer.lacks([token]):
+            return _UNKNOWN_COST
+        return math.log(token + _RANK_OFFSET)
 
 
 def _forms(word: str, *, shouts: bool) -> list[str]:

@@ -18,6 +18,12 @@ _UNSPACED = regex.compile(UNSPACED)
 _LETTER = regex.compile(r"\p{L}")
 _LOWER_WORD = regex.compile(r"(?<!\S)\p{Ll}+(?=[\s.,:!?]|$)")
 _DIGIT = regex.compile(r"\d")
+# A translation's length is doubted outside these multiples of its source's. The length of a short
+# text varies too much to judge, so it is never too short, and it has some characters to spare.
+_SHORTEST_RATIO = 0.4
+_LONGEST_RATIO = 2
+_SHORT_SOURCE = 40
+_SPARE_CHARS = 15
 
 
 def keeps_spans(
@@ -62,9 +68,9 @@ def faults(source: str, translation: str, language: str, length_ratio: float) ->
         yield _reasons.MAYBE_A_PATH
     given = _size(source)
     found = _size(translation)
-    if given > 40 and found < 0.4 * given * min(1, length_ratio):
+    if given > _SHORT_SOURCE and found < _SHORTEST_RATIO * given * min(1, length_ratio):
         yield _reasons.SHORT
-    if found > 2 * given * max(1, length_ratio) + 15:
+    if found > _LONGEST_RATIO * given * max(1, length_ratio) + _SPARE_CHARS:
         yield _reasons.LONG
 
 
@@ -86,4 +92,6 @@ def _with_numbers(text: str, spans: list[Span]) -> str:
 
 def _size(text: str) -> int:
     """Count the characters, and more for those of scripts in which one is a whole syllable."""
-    return len(text) if text.isascii() else len(text) + 2 * len(_UNSPACED.findall(text))
+    if text.isascii():
+        return len(text)
+    return len(text) + 2 * len(_UNSPACED.findall(text))

@@ -17,7 +17,9 @@ def _pairs(marks: tuple[str, ...], *, is_quote: bool) -> str:
     for opening, closing in (map(regex.escape, pair) for pair in marks):
         pattern = f"(?P<open>{opening}{{1,2}}){_INNER.format(opening + closing)}"
         pattern += f"(?P<close>{closing}{{1,2}})"
-        patterns.append(rf"(?<![\p{{Latin}}]){pattern}(?![\p{{Latin}}])" if is_quote else pattern)
+        if is_quote:
+            pattern = rf"(?<![\p{{Latin}}]){pattern}(?![\p{{Latin}}])"
+        patterns.append(pattern)
     return "|".join(patterns)
 
 

@@ -11,6 +11,7 @@ from scrimp.text.documents._protected import Span
 
 MOST_CHARS = 2**20
 _BYTES_PER_BYTE = 100  # of its file, for the shortest terms
+_COMPRESSION = 8  # allowed for in any file but a plain table, as it may be compressed
 
 
 class Glossary:
@@ -28,7 +29,8 @@ class Glossary:
                 raise fault(
                     str(name), line, f"a glossary may have {MOST_CHARS:,} characters. Shorten it."
                 )
-            key = _words(clean(term)) if term.isupper() else _key(clean(term))
+            spelled = _words if term.isupper() else _key
+            key = spelled(clean(term))
             translation = clean(translation)
             if not key or not translation:
                 raise fault(str(name), line, "a term or its translation is missing. Add it.")
@@ -77,9 +79,10 @@ class Glossary:
 def glossary_bytes(path: Path | None) -> int:
     if path is None or not path.is_file():
         return 0
-    return _BYTES_PER_BYTE * min(
-        MOST_CHARS, path.stat().st_size * (1 if path.suffix in (".tsv", ".csv") else 8)
-    )
+    size = path.stat().st_size
+    if path.suffix not in (".tsv", ".csv"):
+        size *= _COMPRESSION
+    return _BYTES_PER_BYTE * min(MOST_CHARS, size)
 
 
 def has_term(translation: str, term: str, count: int) -> bool:

@@ -26,13 +26,15 @@ def keeps_numbers(source: str, translation: str, languages: tuple[str, str]) -> 
     wanted, found = _compared(source, translation)
     if any(found[number] > count for number, count in wanted.items()):
         return False
-    # "One" is also an article in many languages, so finding it would prove nothing.
-    return all(
-        number != "1"
-        and _in_words(number, translation, languages[1]) - _in_words(number, source, languages[0])
-        >= count
-        for number, count in (wanted - found).items()
-    )
+    source_language, target_language = languages
+    for number, missing in (wanted - found).items():
+        if number == "1":  # "One" is also an article in many languages, so it would prove nothing.
+            return False
+        spelled = _in_words(number, translation, target_language)
+        spelled_already = _in_words(number, source, source_language)
+        if spelled - spelled_already < missing:
+            return False
+    return True
 
 
 def adds_a_number(source: str, translation: str, language: str) -> bool:
@@ -54,7 +56,9 @@ def _compared(source: str, translation: str) -> tuple[Counter[str], Counter[str]
     if (joined & wanted).total() > (found & wanted).total():
         found = joined
     joined = _numbers(_SPACED.sub(".", source))
-    return joined if joined <= found else wanted, found
+    if joined <= found:
+        wanted = joined
+    return wanted, found
 
 
 def _signs(text: str) -> list[bool]:
@@ -72,9 +76,9 @@ def _in_words(number: str, text: str, language: str) -> int:
     if not number.isdecimal() or len(number) > _LONGEST_SPELLED or number.startswith("0"):
         return 0
     forms = _spellings(int(number), language)
-    return (
-        len(regex.findall(r"(?i)(?<![\w-])\L<forms>(?![\w-])", text, forms=forms)) if forms else 0
-    )
+    if not forms:
+        return 0
+    return len(regex.findall(r"(?i)(?<![\w-])\L<forms>(?![\w-])", text, forms=forms))
 
 
 @lru_cache(256)

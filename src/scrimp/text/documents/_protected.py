@@ -75,8 +75,7 @@ def _with_kept_contents(text: str, spans: list[Span]) -> list[Span]:
     elements = []
     for first, last in partners(spans).items():
         if first < last and _KEEPS_ITS_CONTENTS.match(spans[first].text):
-            start, end = spans[first].start, spans[last].end
-            elements.append(Span(start, end, "placeholder", ""))
+            elements.append(Span(spans[first].start, spans[last].end, "placeholder", ""))
     return _united(text, spans, elements)
 
 
@@ -140,10 +139,11 @@ def between(text: str, spans: list[Span]) -> Iterator[str]:
 
 def merged(spans: list[Span], others: list[Span]) -> list[Span]:
     """Add those of `others` that overlap none of `spans`."""
-    taken = {place for span in spans for place in range(span.start, span.end)} if others else set()
-    return sorted(
-        spans + [span for span in others if taken.isdisjoint(range(span.start, span.end))]
-    )
+    if not others:
+        return sorted(spans)
+    taken = {place for span in spans for place in range(span.start, span.end)}
+    free = [span for span in others if taken.isdisjoint(range(span.start, span.end))]
+    return sorted(spans + free)
 
 
 def rewritten(

@@ -20,8 +20,11 @@ _TEXT = regex.compile(r"(?:[-*•\u2013\u2014]\s{1,80}(?=\S))?(\S(?:.*\S)?)", re
 _LETTER = regex.compile(r"\p{L}")
 _CHOICE = regex.compile(r"\{\s*\w+\s*,\s*(?:plural|select|selectordinal)\s*,\s*(?:offset:\d+)?")
 _BRANCH = regex.compile(r"\s*=?\w+\s*\{")
-_BRACE, _CHOICE_END = regex.compile("[{}]"), regex.compile(r"\s*\}?")
+_BRACE = regex.compile("[{}]")
+_CHOICE_END = regex.compile(r"\s*\}?")
 _AT_ONCE = 2**14  # characters
+_MASKS = "X0"  # what `masked` fills a span with
+_MOST_OVERRUN = 4  # how many times too long a part may grow, so as not to cut a span
 
 
 class Sentence(NamedTuple):
@@ -89,7 +92,9 @@ def _stretches(line: str, start: int, end: int, how: Dividing) -> Iterator[tuple
         text = line[start : start + _AT_ONCE]
         spans = protected(text, how.protect)
         prose = masked(text, spans)[:last]
-        stop = max([0, *_sentence_ends(prose, how.language)[:-1]]) or prose.rfind(" ") + 1 or last
+        after_sentence = max(_sentence_ends(prose, how.language)[:-1], default=0)
+        after_word = prose.rfind(" ") + 1
+        stop = after_sentence or after_word or last
         stop = next((span.end for span in spans if span.start < stop < span.end), stop)
         yield start, start + stop
         start += stop
@@ -104,7 +109,8 @@ def _bounds(text: str, prose: str, how: Dividing) -> Iterator[tuple[int, int, bo
         is_cut = end - start > how.longest
         while start < end:
             stop = _cut(prose, start, end, how.longest)
-            if found := _TEXT.search(prose, start, stop):
+            found = _TEXT.search(prose, start, stop)
+            if found:
                 yield *found.span(1), is_cut
             start = stop
 
@@ -120,10 +126,12 @@ def _cut(prose: str, start: int, end: int, longest: int) -> int:
     """Return where to stop: at a space if there is one, and never inside a protected span."""
     if end - start <= longest:
         return end
-    if (space := prose.rfind(" ", start + longest // 2, start + longest)) > 0:
+    space = prose.rfind(" ", start + longest // 2, start + longest)
+    if space > 0:
         return space
     stop = start + longest
-    while stop < end and prose[stop] == prose[stop - 1] in "X0" and stop - start < 4 * longest:
+    latest = min(end, start + _MOST_OVERRUN * longest)
+    while stop < latest and prose[stop] in _MASKS and prose[stop] == prose[stop - 1]:
         stop += 1
     return stop
 
@@ -139,21 +147,30 @@ def _messages(line: str) -> Iterator[tuple[int, int, bool]]:
     if "{" not in line or not _CHOICE.search(line):
         yield 0, len(line), False
         return
-    start = at = branches = 0
+    start = 0  # of the text that has not been yielded
+    at = 0
+    branches = 0  # that are open
     opened: list[bool] = []  # for each open brace, whether it began a branch
     while found := _BRACE.search(line, at):
-        at, syntax, in_choice = found.end(), None, branches > 0
+        at = found.end()
+        in_choice = branches > 0
+        syntax = None
         if found[0] == "{":
             choice = _CHOICE.match(line, found.start())
-            syntax = choice and _BRANCH.match(line, choice.end())
-            opened.append(bool(syntax))
-            branches += bool(syntax)
+            if choice:
+                syntax = _BRANCH.match(line, choice.end())
+            opened.append(syntax is not None)
+            if syntax:
+                branches += 1
         elif opened and opened.pop():
             syntax = _BRANCH.match(line, at)
-            opened += [True] * bool(syntax)
-            branches -= not syntax
-            syntax = syntax or _CHOICE_END.match(line, at)
+            if syntax:  # the choice's next branch opens
+                opened.append(True)
+            else:
+                branches -= 1
+                syntax = _CHOICE_END.match(line, at)
         if syntax:
             yield start, found.start(), in_choice
-            start = at = syntax.end()
+            start = syntax.end()
+            at = start
     yield start, len(line), False

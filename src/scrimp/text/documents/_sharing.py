@@ -23,9 +23,11 @@ def shared_out(translation: str, parts: list[str]) -> list[str]:
         target = len(translation) * ends[index] / ends[-1]
         costs = []
         for place in places[: len(places) - later_cuts]:
+            cost = abs(place - target)
             has_pause = _ends_in_a_pause(translation[max(0, place - 4) : place])
-            is_alike = has_pause and _ends_in_a_pause(part)
-            costs.append(abs(place - target) - (_PAUSE_WORTH if is_alike else 0))
+            if has_pause and _ends_in_a_pause(part):
+                cost -= _PAUSE_WORTH
+            costs.append(cost)
         best = costs.index(min(costs))
         cuts.append(places[best])
         places = places[best + 1 :]

@@ -130,7 +130,9 @@ def xliff_languages(root: Any) -> set[tuple[str, str]]:
 
 def local_name(element: Any) -> str:
     """Return an element's name without its namespace. A comment has none."""
-    return element.tag.rpartition("}")[2] if isinstance(element.tag, str) else ""
+    if not isinstance(element.tag, str):
+        return ""
+    return element.tag.rpartition("}")[2]
 
 
 def _text(element: Any, numbers: dict[object, int]) -> str:
@@ -169,9 +171,7 @@ def _sheet(path: Path, pairs: _Pairs, source: str, target: str) -> Sheet:
             "the one for the source language."
         )
     labels = {"source": source, "target": target}
-    if not all(map(language_of, labels.values())) or source == target:
-        labels = {
-            side: name if language_of(name) and source != target else side
-            for side, name in labels.items()
-        }
+    for side, name in labels.items():
+        if source == target or not language_of(name):  # only its role tells this side apart
+            labels[side] = side
     return Sheet(labels, sample, every)

@@ -66,7 +66,8 @@ class CellValues:
         return unescaped(saved)
 
     def _number(self, saved: str, style: int) -> str:
-        number = int(saved) if saved.lstrip("-").isdecimal() else float(saved)
+        is_whole = saved.lstrip("-").isdecimal()
+        number = int(saved) if is_whole else float(saved)
         if style in self._date_styles:
             is_duration = style in self._duration_styles
             with suppress(OverflowError, ValueError):  # no date is that far away

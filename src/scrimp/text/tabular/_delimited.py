@@ -24,7 +24,8 @@ from scrimp.text.tabular._dialects import (
 from scrimp.text.tabular._headers import below_title, find_header
 from scrimp.text.tabular._rows import SAMPLE_CHARS, SAMPLE_ROWS, Row, Sheet, sampled
 
-_MOST_CELLS = 2**21
+_MOST_CELLS = 2**21  # openpyxl makes an object for each cell that a sheet spans, even an empty one
+_PROSE_SHARE = 0.9  # if more of its delimiters have a space after them, a file may be prose
 EXCELS_HINT = re.compile(r'"?sep=([\t;|,:])\W*')
 
 
@@ -69,19 +70,23 @@ def form_of(
     """
     head = _head(path, encoding)
     stated = EXCELS_HINT.fullmatch(head[0]) if head else None
+    delimiters = DELIMITERS
+    start = 1
     if stated:
+        delimiters = stated[1]
+        start = 2
         head[0] = ""
-    dialect = _dialect(path, encoding, head, stated[1] if stated else DELIMITERS, usual)
+    dialect = _dialect(path, encoding, head, delimiters, usual)
     records = dialect.readable(path, head)
     place, is_unclear = find_header(records, dialect, names, has_header, rules)
     if place is None:
         body = below_title(records, dialect)
         width = usual_width(body)
-        start = 2 if stated else 1
         if body is not records:
             start = body[0].line
-        prose = dialect.delimiter != "\t" and share_in_prose(dialect.delimiter, head) > 0.9
-        return Form(dialect, start, (), width, prose or width < 2, body[0] if is_unclear else None)
+        prose = dialect.delimiter != "\t" and share_in_prose(dialect.delimiter, head) > _PROSE_SHARE
+        unclear = body[0] if is_unclear else None
+        return Form(dialect, start, (), width, prose or width < 2, unclear)
     header = records[place].cells
     body = records[place + 1 :]
     width = max(usual_width(body), min(2, len(header)))
@@ -115,9 +120,12 @@ def read_delimited(path: Path, encoding: str, form: Form) -> Sheet:
             if form.header and tuple(cells) == form.header:  # concatenated files repeat the header
                 continue
             extra = cells[form.width :]
-            if any(extra) or (extra and not may_trail and any(cells)):
+            if not any(cells):
+                yield Row(line, chars, {})
+            elif any(extra) or (extra and not may_trail):
                 raise fault(path, line, _too_many_cells(len(cells), form, path))
-            yield Row(line, chars, dict(zip(keys, cells, strict=False)) if any(cells) else {})
+            else:
+                yield Row(line, chars, dict(zip(keys, cells, strict=False)))
 
     return Sheet(dict(form.labels), *sampled(rows()))
 
@@ -148,7 +156,9 @@ def _dialect(path: Path, encoding: str, head: list[str], delimiters: str, usual:
 
 
 def _lines(path: Path, encoding: str) -> Iterator[str]:
-    return _first_sheet(path) if is_workbook(path) else read_lines(path, encoding)
+    if is_workbook(path):
+        return _first_sheet(path)
+    return read_lines(path, encoding)
 
 
 def _first_sheet(path: Path) -> Iterator[str]:
@@ -157,13 +167,16 @@ def _first_sheet(path: Path) -> Iterator[str]:
     if sheet.max_row * sheet.max_column > _MOST_CELLS:
         raise InputError(f"{path} spans over {_MOST_CELLS:,} cells. Save its text as CSV.")
     for row in sheet.iter_rows(min_row=1, min_col=1, values_only=True):
-        yield "\t".join("" if cell is None else str(cell).replace("\t", " ") for cell in row)
+        texts = ("" if cell is None else str(cell) for cell in row)
+        yield "\t".join(text.replace("\t", " ") for text in texts)
 
 
 def _too_many_cells(found: int, form: Form, path: Path) -> str:
     """Return the error message for a row that has more cells than the others."""
     delimiter = form.dialect.delimiter
-    fix = "Remove the stray tab" if delimiter == "\t" else f"Quote cells that have a {delimiter!r}"
+    fix = f"Quote cells that have a {delimiter!r}"
+    if delimiter == "\t":
+        fix = "Remove the stray tab"
     return (
         f"this row has {found} cells where the others have {form.width}, so its columns are "
         f"ambiguous. {fix}. If each line is one sentence, give it as text:{path}."

@@ -15,6 +15,10 @@ from scrimp.text.tabular._rows import MOST_COLUMNS
 
 DELIMITERS = "\t;|,"  # the least likely to be in a sentence comes first, and wins a tie
 _PART_OF_QUOTED = re.compile(r'("?)((?:[^"]|"")*+)("?)')
+# These adjust a dialect's share of rows that are of the usual width.
+_TAB_BONUS = 0.3  # a tab is hardly ever part of a sentence
+_PROSE_PENALTY = 0.4  # for a delimiter that is always followed by a space
+_PROSE_PENALTY_IN_TSV = 1  # where the suffix speaks against that delimiter too
 
 
 class Record(NamedTuple):
@@ -92,13 +96,15 @@ def sniffed(path: Path, head: list[str], delimiters: str, usual: str) -> Dialect
 
     def fitness(dialect: Dialect) -> float:
         records = dialect.readable(path, head)
-        if (width := usual_width(records)) < 2:
+        width = usual_width(records)
+        if width < 2:
             return 0
         share = sum(len(each.cells) == width for each in records) / len(records)
         share *= min(1, 0.5 + (records[-1].line + 1) / len(head))  # penalise a malformed row
         if dialect.delimiter == "\t":
-            return share + 0.3
-        return share - (1 if usual == "\t" else 0.4) * share_in_prose(dialect.delimiter, head)
+            return share + _TAB_BONUS
+        penalty = _PROSE_PENALTY_IN_TSV if usual == "\t" else _PROSE_PENALTY
+        return share - penalty * share_in_prose(dialect.delimiter, head)
 
     dialects = [Dialect(each) for each in delimiters]
     if "\t" in delimiters:
@@ -131,19 +137,24 @@ def quotes_its_cells(lines: Iterable[str], width: int) -> bool:
     evidence may come anywhere, and a quote misread as opening a cell would swallow later rows. So
     this reads on until it meets a quote that no quoting writer would produce.
     """
-    count = whole = 0
-    needed = False
+    count = 0  # of lines
+    whole = 0  # cells with a quote at both ends
+    needed = False  # whether a cell has something that a writer would have had to quote
     for line in lines:
         count += 1
-        cells = line.split("\t") if '"' in line else []
+        if '"' not in line:
+            continue
+        cells = line.split("\t")
         for cell in (cell.strip() for cell in cells if '"' in cell):
             if cell == '""':
                 continue
-            if not (parts := _PART_OF_QUOTED.fullmatch(cell)):
+            parts = _PART_OF_QUOTED.fullmatch(cell)
+            if not parts:
                 return False
-            if parts[1] and parts[3]:
+            opening, inside, closing = parts.groups()
+            if opening and closing:
                 whole += 1
-                needed |= '"' in parts[2] or "," in parts[2]
+                needed |= '"' in inside or "," in inside
             else:
                 needed |= len(cells) != width
     return needed or whole > count

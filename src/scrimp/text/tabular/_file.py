@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar, cast
 
-from scrimp.text._encoding import uncompressed_name
+from scrimp.text._encoding import suffix_of
 from scrimp.text._reading import LANGUAGE, first_characters, require_regular, shortened
 from scrimp.text._rules import RULES, TextRules
 from scrimp.text.tabular._catalogues import read_po, read_xliff
@@ -21,10 +21,14 @@ from scrimp.text.tabular._tmx import read_tmx
 from scrimp.text.tabular._workbook import Workbook
 from scrimp.text.tabular._worksheets import Worksheets, sheets_named
 
-_STRUCTURED: dict[str, Callable[[Path, str], Sheet]] = {}
-_STRUCTURED |= dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json_lines)
-_BY_RULES: dict[str, Callable[[Path, str, TextRules], Sheet]] = {".tmx": read_tmx}
-_BY_RULES |= {".po": read_po, ".pot": read_po, ".xlf": read_xliff, ".xliff": read_xliff}
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_BILINGUAL: dict[str, Callable[[Path, str, TextRules], Sheet]] = {
+    ".tmx": read_tmx,
+    ".po": read_po,
+    ".pot": read_po,
+    ".xlf": read_xliff,
+    ".xliff": read_xliff,
+}
 _DELIMITED = (".tsv", ".tab", ".csv", ".xlsx")
 # Rules 1 take these files for plain text.
 LATER_SUFFIXES = (".po", ".pot", ".xlf", ".xliff", ".xlsx")
@@ -34,11 +38,11 @@ _Result = TypeVar("_Result")
 
 
 def has_tabular_suffix(path: Path) -> bool:
-    return _suffix(path) in (*_STRUCTURED, *_BY_RULES, *_DELIMITED)
+    return suffix_of(path) in (*JSON_SUFFIXES, *_BILINGUAL, *_DELIMITED)
 
 
 def is_read_whole(path: Path) -> bool:
-    return _suffix(path) in LATER_SUFFIXES
+    return suffix_of(path) in LATER_SUFFIXES
 
 
 @dataclass(frozen=True)
@@ -65,16 +69,16 @@ class TabularFile:
     @property
     def is_structured(self) -> bool:
         """Whether the suffix means a format whose raw lines cannot be sentences."""
-        return _suffix(self.path) in (*_STRUCTURED, *_BY_RULES, ".xlsx")
+        return suffix_of(self.path) in (*JSON_SUFFIXES, *_BILINGUAL, ".xlsx")
 
     @property
     def is_json_array(self) -> bool:
         """Whether the file is one array of rows. Arrays of arrays can be JSON Lines too."""
-        if _STRUCTURED.get(_suffix(self.path)) is not read_json_lines:
+        if suffix_of(self.path) not in JSON_SUFFIXES:
             return False
         start = first_characters(self.path, self.encoding)
         if start in ("[[", "[]"):
-            return _suffix(self.path) == ".json" and self.rules.reads_arrays
+            return suffix_of(self.path) == ".json" and self.rules.reads_arrays
         return start == "[{"
 
     @property
@@ -88,7 +92,7 @@ class TabularFile:
         With `if_it_can_be`, a file that could be either plain or tabular counts as plain.
         """
         if self.is_structured:
-            is_json = _suffix(self.path) == ".json"
+            is_json = suffix_of(self.path) == ".json"
             return if_it_can_be and is_json and not _cached(self, _opens_as_json)
         if self.header:
             return False
@@ -113,26 +117,32 @@ class TabularFile:
         return Worksheets(Workbook(self.path), self.asked, self.languages, self.header, self.rules)
 
     def sheet(self) -> Sheet:
-        """Open the file. A name such as `news.de-en.tsv` labels two unnamed text columns."""
-        if by_rules := _BY_RULES.get(_suffix(self.path)):
-            return by_rules(self.path, self.encoding, self.rules)
+        """Open the file."""
+        suffix = suffix_of(self.path)
+        if suffix in _BILINGUAL:
+            return _BILINGUAL[suffix](self.path, self.encoding, self.rules)
         if self.is_json_array:
             return read_json_array(self.path, self.encoding)
-        if reader := _STRUCTURED.get(_suffix(self.path)):
-            return reader(self.path, self.encoding)
+        if suffix in JSON_SUFFIXES:
+            return read_json_lines(self.path, self.encoding)
         if self.has_worksheets:
             sheet = self.worksheets().sheet()
         else:
             sheet = read_delimited(self.path, self.encoding, self.form())
-        pair = _PAIR_IN_NAME.search(self.path.name)
-        named = pair and CODES.keys() >= set(pair.groups()) and not any(sheet.labels.values())
-        if pair and named and len(texts := text_columns(sheet)) == 2:
-            sheet.labels.update(zip(texts, pair.groups(), strict=True))
+        _label_by_name(sheet, self.path)
         return sheet
 
 
-def _suffix(path: Path) -> str:
-    return uncompressed_name(path).suffix.lower()
+def _label_by_name(sheet: Sheet, path: Path) -> None:
+    """Let a name such as `news.de-en.tsv` label two text columns, if no column has a name."""
+    pair = _PAIR_IN_NAME.search(path.name)
+    if not pair or any(sheet.labels.values()):
+        return
+    if not all(code in CODES for code in pair.groups()):
+        return
+    texts = text_columns(sheet)
+    if len(texts) == 2:
+        sheet.labels.update(zip(texts, pair.groups(), strict=True))
 
 
 def _cached(file: TabularFile, inspect: Callable[[TabularFile], _Result]) -> _Result:
@@ -153,7 +163,7 @@ def _cached_by_version(
 
 
 def _form(file: TabularFile) -> Form:
-    usual = "," if _suffix(file.path) == ".csv" else "\t"
+    usual = "," if suffix_of(file.path) == ".csv" else "\t"
     return form_of(file.path, file.encoding, usual, file.asked, file.header, file.rules)
 
 
@@ -187,7 +197,8 @@ def _layout(file: TabularFile) -> Layout:
 
 
 def _column_name(sheet: Sheet, key: str) -> str:
-    if label := sheet.labels[key]:
+    label = sheet.labels[key]
+    if label:
         return repr(shortened(label))
     return f"column {list(sheet.labels).index(key) + 1}"
 
@@ -197,5 +208,7 @@ def _which_sheets(worksheets: Worksheets, keys: list[str]) -> str:
     left_out = worksheets.left_out(tables)
     if len(tables) == 1 and not left_out:
         return ""
-    read = f", in {sheets_named([table.worksheet.name for table in tables])}"
-    return f"{read}, and not in {sheets_named(left_out)}" if left_out else read
+    described = f", in {sheets_named([table.worksheet.name for table in tables])}"
+    if left_out:
+        described += f", and not in {sheets_named(left_out)}"
+    return described

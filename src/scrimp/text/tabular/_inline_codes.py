@@ -38,10 +38,18 @@ def numbered(segments: list[list[str | Code]]) -> list[str]:
         for identity in own:
             if identity not in numbers:
                 numbers[identity] = next(unused)
-        ours = (numbers[identity] for identity in own)
-        parts = (p if isinstance(p, str) else as_placeholder(p.native, next(ours)) for p in segment)
-        texts.append("".join(parts))
+        texts.append(_text(segment, (numbers[identity] for identity in own)))
     return texts
+
+
+def _text(segment: list[str | Code], numbers: Iterator[int]) -> str:
+    parts = []
+    for part in segment:
+        if isinstance(part, Code):
+            parts.append(as_placeholder(part.native, next(numbers)))
+        else:
+            parts.append(part)
+    return "".join(parts)
 
 
 def _identities(segment: list[str | Code]) -> Iterator[_Identity]:

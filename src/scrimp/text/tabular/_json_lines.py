@@ -17,6 +17,7 @@ from scrimp.text.tabular._rows import DEEPEST, MOST_COLUMNS, Row, Sheet, keys_in
 
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL and surrogates, which only an escape can produce
 _LONGEST_PATH = 1000
+_LONGEST_TOKEN = 16  # an error this near the end of a text may be a token that was cut in two
 _ONE_EACH = "Put one object on each line, or make the file one array of objects."
 _TOO_LONG = f"no pair ends within the limit of {LONGEST_LINE:,} characters. Close or shorten it."
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
@@ -30,7 +31,7 @@ def read_json_lines(path: Path, encoding: str) -> Sheet:
 
 def read_json_array(path: Path, encoding: str) -> Sheet:
     """Open a file that is one array, and hold only a block of its text at a time."""
-    return _sheet(_items(path, encoding))
+    return _sheet(_Array(path).items(encoding))
 
 
 def _sheet(every_row: Iterator[Row]) -> Sheet:
@@ -49,54 +50,80 @@ def row_decoder() -> json.JSONDecoder:
 def _lines(path: Path, encoding: str) -> Iterator[Row]:
     decoder = row_decoder()
     for number, line in enumerate(read_lines(path, encoding), start=1):
-        if line := line.removeprefix("\ufeff").strip():
+        line = line.removeprefix("\ufeff").strip()
+        if line:
             try:
                 yield Row(number, len(line), cells_of(decoder.decode(line)))
             except (ValueError, RecursionError) as error:
                 raise _fault(path, number, error) from None
 
 
-def _items(path: Path, encoding: str) -> Iterator[Row]:
-    """Yield each item of an array. One that does not parse is tried again with more text."""
-    decoder = row_decoder()
-    text = ""
-    line = 1
-    allowed = "["
-    with opened(path) as stream:
-        for more, problem in decode(stream, encoding):
-            text += more
-            at = 0
-            if problem:
-                raise fault(path, line + text.count("\n"), problem)
-            while found := _NOT_SPACE.search(text, at):
-                line += text.count("\n", at, found.start())
-                at = found.start()
-                if found[0] in allowed:
-                    at += 1
-                    allowed = _ALLOWED_AFTER[found[0]]
-                    continue
-                if _ITEM not in allowed:
-                    raise fault(path, line, f"this is not one JSON array. {_ONE_EACH}")
-                try:
-                    value, end = decoder.raw_decode(text, at)
-                    yield Row(line, end - at, cells_of(value))
-                except json.JSONDecodeError as error:
-                    if more and len(text) - at <= LONGEST_LINE:
-                        break
-                    if more and (error.pos > len(text) - 16 or "Unterminated" in error.msg):
-                        raise fault(path, line, _TOO_LONG) from None
-                    raise _fault(path, line + text.count("\n", at, error.pos), error) from None
-                except (ValueError, RecursionError) as error:
-                    raise _fault(path, line, error) from None
-                line += text.count("\n", at, end)
-                at = end
-                allowed = ",]"
-            else:
-                line += text.count("\n", at)
-                at = len(text)
-            text = text[at:]
-    if allowed:
-        raise fault(path, line, "the array does not end. Check that the file is complete.")
+class _Array:
+    """Finds the items of an array. One that does not parse is tried again with more text."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._decoder = row_decoder()
+        self._text = ""
+        self._at = 0  # how much of the text has been read
+        self._line = 1  # of that place
+        self._allowed = "["  # what may come next
+
+    def items(self, encoding: str) -> Iterator[Row]:
+        with opened(self._path) as stream:
+            for more, problem in decode(stream, encoding):
+                self._text = self._text[self._at :] + more
+                self._at = 0
+                if problem:
+                    raise fault(self._path, self._line_of(len(self._text)), problem)
+                yield from self._whole_items(is_last=not more)
+        if self._allowed:
+            reason = "the array does not end. Check that the file is complete."
+            raise fault(self._path, self._line, reason)
+
+    def _whole_items(self, *, is_last: bool) -> Iterator[Row]:
+        while found := _NOT_SPACE.search(self._text, self._at):
+            if found.start() > self._at:
+                self._advance(found.start())
+            mark = found[0]
+            if mark in self._allowed:
+                self._at += 1
+                self._allowed = _ALLOWED_AFTER[mark]
+                continue
+            if _ITEM not in self._allowed:
+                raise fault(self._path, self._line, f"this is not one JSON array. {_ONE_EACH}")
+            row = self._item(is_last=is_last)
+            if row is None:
+                return
+            yield row
+            self._advance(self._at + row.chars)
+            self._allowed = ",]"
+        self._advance(len(self._text))
+
+    def _item(self, *, is_last: bool) -> Row | None:
+        """Return the item that starts here, or None if more text may complete it."""
+        try:
+            value, end = self._decoder.raw_decode(self._text, self._at)
+            return Row(self._line, end - self._at, cells_of(value))
+        except json.JSONDecodeError as error:
+            if not is_last and len(self._text) - self._at <= LONGEST_LINE:
+                return None
+            if not is_last and _ends_too_soon(error):
+                raise fault(self._path, self._line, _TOO_LONG) from None
+            raise _fault(self._path, self._line_of(error.pos), error) from None
+        except (ValueError, RecursionError) as error:
+            raise _fault(self._path, self._line, error) from None
+
+    def _advance(self, offset: int) -> None:
+        self._line += self._text.count("\n", self._at, offset)
+        self._at = offset
+
+    def _line_of(self, offset: int) -> int:
+        return self._line + self._text.count("\n", self._at, offset)
+
+
+def _ends_too_soon(error: json.JSONDecodeError) -> bool:
+    return error.pos > len(error.doc) - _LONGEST_TOKEN or "Unterminated" in error.msg
 
 
 def cells_of(value: object) -> dict[str, str]:
@@ -110,7 +137,9 @@ def cells_of(value: object) -> dict[str, str]:
 
 def key_within(key: str, name: str | int) -> str:
     """Return the key of a member of the value at `key`. An array's items count from 1."""
-    return f"{key[: _LONGEST_PATH + 1]}.{name}" if key else str(name)
+    if not key:
+        return str(name)
+    return f"{key[: _LONGEST_PATH + 1]}.{name}"
 
 
 def _fault(path: Path, line: int, error: Exception) -> InputError:
@@ -125,7 +154,8 @@ def _fault(path: Path, line: int, error: Exception) -> InputError:
 
 def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
     """Build a JSON object from its pairs, and refuse duplicate keys."""
-    if len(found := dict(pairs)) < len(pairs):
+    found = dict(pairs)
+    if len(found) < len(pairs):
         raise ValueError("an object has the same key twice. Remove one.")
     return found
 
@@ -144,5 +174,6 @@ def _flatten(value: object, key: str, cells: dict[str, str], levels: int) -> Non
     elif isinstance(value, dict | list):
         if not levels:
             raise RecursionError
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value, start=1):
+        members = value.items() if isinstance(value, dict) else enumerate(value, start=1)
+        for name, item in members:
             _flatten(item, key_within(key, name), cells, levels - 1)

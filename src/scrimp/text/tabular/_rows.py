@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 DEEPEST = 64  # levels of nesting
 MOST_COLUMNS = 10_000
-SAMPLE_ROWS, SAMPLE_CHARS = 1000, 2**17  # limits on the sample that a layout is inferred from
+# Limits on the sample that a layout is inferred from.
+SAMPLE_ROWS = 1000
+SAMPLE_CHARS = 2**17
 JOIN = "\0"  # between the keys of columns that are read as one
 
 
@@ -34,7 +36,9 @@ def cell_of(cells: Mapping[str, str], key: str) -> str:
 
 def sampled(rows: Iterable[Row]) -> tuple[list[Row], Iterator[Row]]:
     """Return the first non-blank rows, and an iterator over all rows from the start."""
-    rows, first, chars = iter(rows), [], 0
+    rows = iter(rows)
+    first = []
+    chars = 0
     for row in rows:
         first.append(row)
         chars += row.chars

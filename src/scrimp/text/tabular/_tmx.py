@@ -53,9 +53,11 @@ def _declared_encoding(path: Path) -> str | None:
     """
     with opened(path) as stream:
         declared = _DECLARED.match(stream.read(200))
+    if not declared:
+        return None
     try:
-        name = codecs.lookup(declared[1].decode()).name if declared else "utf"
-        "".encode(name)
+        name = codecs.lookup(declared[1].decode()).name
+        "".encode(name)  # some codecs, such as base64, are not for text
     except (LookupError, UnicodeError):
         raise fault(path, 1, "its encoding is unknown. Save and declare it as UTF-8.") from None
     return None if name.startswith("utf") else name
@@ -84,7 +86,7 @@ class _Units:
 
     def read(self, encoding: str) -> Iterator[Row]:
         parser = self._parser
-        unfinished = 0
+        unfinished = 0  # characters since the last block in which a unit ended
         parser.buffer_text = True
         parser.StartElementHandler = self._start
         parser.EndElementHandler = self._end
@@ -93,18 +95,20 @@ class _Units:
         parser.SkippedEntityHandler = self._entity
         with opened(self._path) as stream:
             for index, (text, problem) in enumerate(decode(stream, encoding)):
-                if not index and (blank := text[: len(text) - len(text.lstrip())]):
-                    # XML allows nothing before its declaration. Moving blanks keeps line numbers.
-                    text = text.lstrip().replace(">", f">{blank}", 1) or text
+                if index == 0:
+                    text = _with_blanks_moved(text)
+                is_final = not text and not problem
                 try:
-                    parser.Parse(text, not text and not problem)
+                    parser.Parse(text, is_final)
                 except expat.ExpatError as error:
                     reason = f"this is not XML ({expat.ErrorString(error.code)})"
                     way_out = "Write & as &amp; and < as &lt;, and check the file is complete."
                     raise fault(self._path, error.lineno, f"{reason}. {way_out}") from None
                 if problem:
                     self._refuse(problem)
-                unfinished = 0 if self._done else unfinished + len(text)
+                unfinished += len(text)
+                if self._done:
+                    unfinished = 0
                 if unfinished > LONGEST_LINE:
                     self._refuse(f"no unit ends within {LONGEST_LINE:,} characters. Shorten it.")
                 yield from self._done
@@ -189,6 +193,15 @@ class _Units:
 
     def _refuse(self, message: str) -> NoReturn:
         raise fault(self._path, self._parser.CurrentLineNumber, message)
+
+
+def _with_blanks_moved(start: str) -> str:
+    """XML allows nothing before its declaration. Blanks go after it, which keeps line numbers."""
+    rest = start.lstrip()
+    if not rest:
+        return start
+    blanks = start[: len(start) - len(rest)]
+    return rest.replace(">", f">{blanks}", 1)
 
 
 def _language(tag: str) -> str:

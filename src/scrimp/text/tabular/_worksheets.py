@@ -84,10 +84,13 @@ class Worksheets:
             return leading
         labels = leading.form.labels
         names = ["+".join(labels[part] for part in key.split(JOIN)) for key in leading.keys]
-        form = self._form(worksheet, names if all(names) else ())
+        are_named = all(names)
+        form = self._form(worksheet, names if are_named else ())
         if not form:
             return None
-        keys = leading.keys if form.labels == labels else _keys_of(names, form)
+        keys = leading.keys
+        if form.labels != labels:
+            keys = _keys_of(names, form)
         if not keys:
             return None
         require_clear(worksheet.where, form)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from scrimp.errors import InputError
+from scrimp.text._encoding import suffix_of
 from scrimp.text._reading import first_characters, read_lines, require_regular
 from scrimp.text._sources import Direction, Reading
 from scrimp.text._whole_files import parsed_bytes
@@ -15,7 +16,7 @@ from scrimp.text.documents.formats._document import Document
 from scrimp.text.documents.formats._json import JsonMessages
 from scrimp.text.documents.formats._po import Po
 from scrimp.text.documents.formats._subtitles import Subtitles
-from scrimp.text.documents.formats._tables import GRIDS, JSON_LINES, Table, suffix_of
+from scrimp.text.documents.formats._tables import GRIDS, Table
 from scrimp.text.documents.formats._unsupported import (
     FORMATS,
     is_unsupported,
@@ -23,7 +24,7 @@ from scrimp.text.documents.formats._unsupported import (
     unsupported,
 )
 from scrimp.text.documents.formats._xliff import Xliff
-from scrimp.text.tabular._file import has_tabular_suffix
+from scrimp.text.tabular._file import JSON_SUFFIXES, has_tabular_suffix
 
 _CatalogueKind = type[Po] | type[Xliff] | type[JsonMessages]
 _CATALOGUES: dict[str, _CatalogueKind] = {
@@ -35,7 +36,7 @@ _CATALOGUES: dict[str, _CatalogueKind] = {
     ".json": JsonMessages,
 }
 _SUBTITLES = ".srt", ".vtt"
-_TABLES = *GRIDS, *JSON_LINES
+_TABLES = *GRIDS, *JSON_SUFFIXES
 
 
 @dataclass(frozen=True)

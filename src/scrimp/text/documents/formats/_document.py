@@ -46,7 +46,8 @@ def encoded_like(text: str, path: Path) -> bytes:
         has_mark = stream.read(3).startswith(
             (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         )
-    return text.encode("utf-8-sig" if has_mark else "utf-8", "backslashreplace")
+    encoding = "utf-8-sig" if has_mark else "utf-8"
+    return text.encode(encoding, "backslashreplace")
 
 
 class LineCounter:

@@ -27,6 +27,7 @@ _DIRECTIVES = {
     "qt-plural": "%L?n",
     "sh": r"\$(?:\{[^{}]*+\}?|\w*)",
 }
+_MOST_KINDS = 8  # each is one more pass over the message, and no real one has more than a few
 _LITERALS = "%%", "''"
 _NAMES_ITS_ARGUMENT = re.compile(r"%\d+\$.*|%\(.*|%L?\d+|\{\w[^{}]*\}|\$.+")
 _BY_NUMBER = re.compile(r"%\d+\$")
@@ -43,8 +44,7 @@ def formats_of(flags: Iterable[str]) -> list[str]:
     """Return the kinds of format string that the flags claim, such as "c" for `c-format`."""
     claims = (flag for flag in flags if not flag.startswith(("no-", "impossible-")))
     found = (re.fullmatch("(?:possible-)?([a-z+-]{1,20})-format", flag) for flag in claims)
-    # Each kind is one more pass over the message, and no real one has more than a few.
-    return list(dict.fromkeys(each[1] for each in found if each))[:8]
+    return list(dict.fromkeys(each[1] for each in found if each))[:_MOST_KINDS]
 
 
 def directives(kind: str, text: str) -> Directives:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from scrimp.errors import InputError
-from scrimp.text._encoding import uncompressed_name
+from scrimp.text._encoding import suffix_of, uncompressed_name
 from scrimp.text._sources import Direction, Reading
 from scrimp.text.documents.formats._catalogue import Catalogue, Finding, Translation, read_earlier
 from scrimp.text.documents.formats._document import (
@@ -41,7 +41,7 @@ class JsonMessages(Catalogue):
     ) -> None:
         tree = _read(path, reading.encoding)
         require_languages(path, (_locale(tree), ""), direction)
-        self._is_arb = uncompressed_name(path).suffix.lower() == ".arb"
+        self._is_arb = suffix_of(path) == ".arb"
         self._language = tag_of(direction[1])
         self._keeps_locale = False
         added = [range(len(tree.text))]

@@ -13,6 +13,7 @@ from scrimp.text.tabular._rows import DEEPEST
 
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}]|[^\s,:\[\]{}"]+')
 _TOO_DEEP = f"it is nested over {DEEPEST} deep. Flatten it."
+_LONGEST_INDENT = 8 * DEEPEST  # each new member repeats it, so a longer one could swell the file
 
 Kind = Literal["object", "list", "string", "other"]
 _KINDS: dict[str, Kind] = {"{": "object", "[": "list", '"': "string"}
@@ -57,14 +58,18 @@ class JsonTree:
 
     def string(self, node: Node | None) -> str:
         """Return the text of a string, or "" for anything else."""
-        return str(json.loads(self.raw(node))) if node and node.kind == "string" else ""
+        if node is None or node.kind != "string":
+            return ""
+        return str(json.loads(self.raw(node)))
 
     def separator(self, parent: Node) -> str:
         """Return what stands between the members of an object that has some."""
-        space = (
-            self.text[parent.start + 1 : parent.children[0].key_start] if parent.children else ""
-        )
-        return "," + (space if len(space) < 8 * DEEPEST else " ")
+        if not parent.children:
+            return ","
+        space = self.text[parent.start + 1 : parent.children[0].key_start]
+        if len(space) >= _LONGEST_INDENT:
+            space = " "
+        return f",{space}"
 
     def _parsed(self) -> Node:
         opened: list[Node] = []
@@ -93,8 +98,11 @@ def _node(token: re.Match[str], key: re.Match[str] | None, parent: Node | None) 
     if parent is None:
         return node
     siblings = parent.children if isinstance(parent.children, list) else []
-    node.key = json.loads(key[0]) if key else len(siblings)
-    node.key_start = key.start() if key else start
+    if key:
+        node.key = json.loads(key[0])
+        node.key_start = key.start()
+    else:
+        node.key = len(siblings)
     siblings.append(node)
     parent.children = siblings
     return node

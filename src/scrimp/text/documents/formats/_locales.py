@@ -54,18 +54,24 @@ def require_languages(path: Path, stated: Direction, direction: Direction) -> No
 
 def with_prefix(direction: Direction, prefix: str) -> Direction:
     """Return the languages of a translation. A prefix that names one decides what is written."""
-    source, target = (
-        named if named and (differ(named, own) or not tag_of(own)) else own
-        for named, own in zip(_named_in(prefix), direction, strict=True)
-    )
+    source, target = map(_decided, _named_in(prefix), direction)
     return source, target
+
+
+def _decided(named: str, own: str) -> str:
+    """Keep the model's own name if it agrees with the prefix's, as it may add a region."""
+    if named and (differ(named, own) or not tag_of(own)):
+        return named
+    return own
 
 
 def _named_in(prefix: str) -> Direction:
     """Return the languages of a prefix such as "translate English to French: ", or blanks."""
-    if code := _CODE_IN_PREFIX.search(prefix):
+    code = _CODE_IN_PREFIX.search(prefix)
+    if code:
         return "", tag_of(code[1] or code[2]) or ""
-    source = target = ""
+    source = ""
+    target = ""
     is_target = False
     for word in _WORD_IN_PREFIX.findall(prefix.lower()):
         if word in ("to", "into", "from"):

@@ -135,7 +135,8 @@ def _joined(source: str, entry: Entry, translations: Iterator[str]) -> str:
     doubles = _doubles_apostrophes(source, entry)
     parts = _CONTROL.split(source)
     for index in range(0, len(parts), 2):
-        if text := parts[index].strip():
+        text = parts[index].strip()
+        if text:
             translation = next(translations).strip() or text
             if doubles:
                 translation = re.sub("'+", "''", translation)

@@ -54,8 +54,9 @@ class Header:
         stated = stated_rule(file)
         translated = [e for e in file.messages if e.plural is not None and e.has_translation]
         # Tools give a template English's rule, which says nothing of the target language.
-        is_default = stated is not None and stated.forms == ENGLISH.forms
-        if stated and not (is_default and is_template and not translated):
+        is_english = stated is not None and stated.forms == ENGLISH.forms
+        is_a_default = is_english and is_template and not translated
+        if stated and not is_a_default:
             return stated
         usual = usual_rule(language, file) if language else None
         if usual is None:
@@ -78,9 +79,11 @@ def target_of(file: PoFile, direction: Direction) -> str:
     """Return the language that a file is for, or "" for a template. Refuse other languages."""
     stated = file.stated("Language")
     # A project's en.po with no translations is a template under another name.
-    is_sources = tag_of(stated) and tag_of(direction[0]) and not differ(stated, direction[0])
+    source, target = direction
+    are_known = tag_of(stated) is not None and tag_of(source) is not None
+    is_sources = are_known and not differ(stated, source)
     is_blank = not any(entry.has_translation for entry in file.messages)
-    if stated == "LANGUAGE" or (is_sources and is_blank and differ(stated, direction[1])):
+    if stated == "LANGUAGE" or (is_sources and is_blank and differ(stated, target)):
         stated = ""
     require_languages(file.path, (file.stated("X-Source-Language"), stated), direction)
     return stated

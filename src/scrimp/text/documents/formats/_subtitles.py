@@ -31,6 +31,7 @@ _ENDED = regex.compile(r"(?r)[\p{Sentence_Terminal}…♪♫#)\]][\"'\p{Pf}\p{Pe
 _GOES_ON = regex.compile(r"\W{0,4}\p{Ll}")
 _BREAK = regex.compile(r"[ \t]{0,80}[\r\n]\s*")
 _UNSPACED = regex.compile(UNSPACED)
+_LINES_PER_STOP = 4  # a file with fewer stops than this is taken to use none
 _LONGEST_PAUSE = 3.0  # seconds between two cues of one sentence
 _MOST_LINES = 8  # in one sentence; speech that a machine has written down may have no stops
 
@@ -121,10 +122,11 @@ def _seconds(time: str) -> float:
 
 def _sentences(lines: list[_Line]) -> list[list[_Line]]:
     # Lyrics and Chinese subtitles have no stops, so there a missing one means nothing.
-    has_stops = 4 * sum(bool(_ENDED.search(x.prose)) for x in lines) >= len(lines)
+    stops = sum(bool(_ENDED.search(line.prose)) for line in lines)
+    has_stops = _LINES_PER_STOP * stops >= len(lines)
     sentences: list[list[_Line]] = []
     for line in lines:
-        is_open = sentences and len(sentences[-1]) < _MOST_LINES
+        is_open = bool(sentences) and len(sentences[-1]) < _MOST_LINES
         if is_open and _goes_on(sentences[-1][-1], line, has_stops=has_stops):
             sentences[-1].append(line)
         else:
@@ -149,6 +151,7 @@ def _goes_on(last: _Line, line: _Line, *, has_stops: bool) -> bool:
 def _joined(lines: list[_Line]) -> str:
     text = lines[0].text
     for line in lines[1:]:
-        is_unspaced = _UNSPACED.match(text[-1]) and _UNSPACED.match(line.text)
-        text += line.text if is_unspaced else f" {line.text}"
+        if not (_UNSPACED.match(text[-1]) and _UNSPACED.match(line.text)):
+            text += " "
+        text += line.text
     return text

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from scrimp.errors import InputError
-from scrimp.text._encoding import uncompressed_name
+from scrimp.text._encoding import suffix_of
 from scrimp.text._sources import Direction, Reading
 from scrimp.text.documents.formats._document import Document
 from scrimp.text.documents.formats.tables._converting import ToDelimited, ToWorkbook
@@ -13,11 +13,10 @@ from scrimp.text.documents.formats.tables._json_rows import JsonTable
 from scrimp.text.documents.formats.tables._sheet_grids import only_grid
 from scrimp.text.documents.formats.tables._target import Wanted
 from scrimp.text.documents.formats.tables._workbooks import WorkbookTable
-from scrimp.text.tabular._file import TabularFile
+from scrimp.text.tabular._file import JSON_SUFFIXES, TabularFile
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 GRIDS = (*_DELIMITERS, ".xlsx")
-JSON_LINES = (".jsonl", ".ndjson", ".json")
 
 
 class Table:
@@ -34,20 +33,18 @@ class Table:
 
     def sheet_of(self, index: int) -> str | None:
         """Return the name of a message's sheet, if its row alone could be in several."""
-        return self._table.sheet_of(index) if isinstance(self._table, WorkbookTable) else None
+        if isinstance(self._table, WorkbookTable):
+            return self._table.sheet_of(index)
+        return None
 
     def written(self, translations: list[str]) -> bytes:
         return self._table.written(translations)
 
 
-def suffix_of(path: Path) -> str:
-    return uncompressed_name(path).suffix.lower()
-
-
 def _opened(file: TabularFile, wanted: Wanted, output: str) -> Document:
     """Return the table, to be written in the format of the suffix `output`."""
     given = suffix_of(file.path)
-    if given in JSON_LINES and output in JSON_LINES:
+    if given in JSON_SUFFIXES and output in JSON_SUFFIXES:
         return JsonTable(file, wanted, as_lines=output != ".json")
     if given not in GRIDS or output not in GRIDS:
         raise InputError(

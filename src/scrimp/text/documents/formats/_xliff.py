@@ -123,7 +123,8 @@ def _require_languages(path: Path, root: Any, direction: Direction) -> None:
 
 def _serialised(tree: Any) -> bytes:
     standalone = tree.docinfo.standalone or None  # lxml cannot tell "no" from none
-    tree.write(file := io.BytesIO(), encoding="UTF-8", xml_declaration=True, standalone=standalone)
+    file = io.BytesIO()
+    tree.write(file, encoding="UTF-8", xml_declaration=True, standalone=standalone)
     return file.getvalue() + b"\n"
 
 

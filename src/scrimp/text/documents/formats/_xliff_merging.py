@@ -8,6 +8,7 @@ from scrimp.text.documents.formats._xliff_inline import Tagged
 from scrimp.text.tabular._catalogues import is_translatable, is_translated
 
 _UNITS = "{*}trans-unit", "{*}unit"
+_LONGEST_INDENT = 200  # each new child repeats it, so a longer one could swell the file
 
 _Key = tuple[str | None, int]
 
@@ -80,5 +81,5 @@ def _append(parent: Any, child: Any) -> None:
     last = next(parent.iterchildren(reversed=True), None)
     if last is not None:
         child.tail = last.tail
-        last.tail = (parent.text or "")[-200:]
+        last.tail = (parent.text or "")[-_LONGEST_INDENT:]
     parent.append(child)

@@ -37,7 +37,8 @@ class _Converted:
             self._height = row.number
             self._filled_rows += 1
             room.take(sum(map(len, row.texts.values())))
-            if source := self._plan.untranslated(row):
+            source = self._plan.untranslated(row)
+            if source:
                 self.messages.append(Message(row.number, source))
 
     def _check(self, row: GridRow) -> None:

@@ -57,8 +57,9 @@ class DelimitedGrid:
             cells = self._cells(at)
             number += 1
             # A header with no cell above the rows' names starts in the second column.
-            is_header = self.form.header and line == self.form.start - 1
-            first = 1 + len(self.form.header) - len(cells) if is_header else 1
+            first = 1
+            if self.form.header and line == self.form.start - 1:
+                first += len(self.form.header) - len(cells)
             texts = {n: self._text_of(cell) for n, cell in enumerate(cells, first) if cell[0]}
             spans = {n: cell.span() for n, cell in enumerate(cells, first)}
             yield GridRow(line, number, {n: text for n, text in texts.items() if text}), spans
@@ -78,8 +79,11 @@ class DelimitedGrid:
         return cells
 
     def _text_of(self, cell: re.Match[str]) -> str:
-        text = cell[1].replace('""', '"') if cell.lastindex else cell[0]
-        return _STRAY_CR.sub("\n" if self._ending == "\r" else " ", text)
+        text = cell[0]
+        if cell.lastindex:  # it is quoted
+            text = cell[1].replace('""', '"')
+        meaning = "\n" if self._ending == "\r" else " "
+        return _STRAY_CR.sub(meaning, text)
 
 
 class DelimitedTable:
@@ -92,7 +96,8 @@ class DelimitedTable:
         room = Room(file.path)
         for row, spans in self._grid.placed_rows():
             change = _change_in(spans, plan.column)
-            if source := plan.untranslated(row):
+            source = plan.untranslated(row)
+            if source:
                 self.messages.append(Message(row.number, source))
             elif plan.needs_label(row):
                 change = change._replace(text=plan.label)
@@ -108,7 +113,9 @@ class DelimitedTable:
         remaining = iter(translations)
         changes = []
         for start, end, delimiters, text in self._changes:
-            cell = as_text_cell(next(remaining) if text is None else text, dialect)
+            if text is None:
+                text = next(remaining)
+            cell = as_text_cell(text, dialect)
             changes.append((start, end, dialect.delimiter * delimiters + cell))
         return encoded_like(spliced(self._grid.text, changes), self._path)
 

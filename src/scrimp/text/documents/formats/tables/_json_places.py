@@ -56,7 +56,8 @@ def members(text: str, at: int = 0, *, named: bool = False) -> Iterator[Member]:
 def leaves(value: object, key: str = "", steps: Steps = ()) -> Iterator[tuple[str, Steps]]:
     """Yield the key of each value that holds no others, even null, with the way to it."""
     if isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value, start=1):
+        items = value.items() if isinstance(value, dict) else enumerate(value, start=1)
+        for name, item in items:
             yield from leaves(item, key_within(key, name), (*steps, name))
     else:
         yield key, steps

@@ -52,7 +52,8 @@ class JsonTable:
         return encoded_like(text, self._path)
 
     def _rows(self, text: str) -> Iterator[Member]:
-        return members(text, text.index("[") + 1 if self._is_array else 0)
+        start = text.index("[") + 1 if self._is_array else 0
+        return members(text, start)
 
     def _target(self, file: TabularFile, wanted: Wanted) -> Steps:
         """Return the way to the target in a row. A column counts even if it is always null."""
@@ -66,7 +67,8 @@ class JsonTable:
                     ways.setdefault(key, steps)
             cells = cells_of(row.value)
             filled.update(key for key, text in cells.items() if key in labels and text.strip())
-        if target := target_key(str(self._path), labels, filled, self._source, wanted):
+        target = target_key(str(self._path), labels, filled, self._source, wanted)
+        if target:
             return ways[target]
         *parent, name = ways[self._source.partition(JOIN)[0]]
         if name == wanted.label:  # a model that keeps to one language
@@ -98,10 +100,14 @@ class JsonTable:
             self._slots.append(slot)
             added_lines += slot.before.count(ending)
             written_on = line + added_lines + self._text.count(ending, row.start, slot.start)
-            self.messages.append(Message(number if self._becomes_lines else written_on, source))
+            if self._becomes_lines:
+                written_on = number
+            self.messages.append(Message(written_on, source))
 
     def _no_place(self, line: int, key: str, steps: Steps) -> InputError:
-        holder = repr(shortened(".".join(map(str, steps)))) if steps else "this row"
+        holder = "this row"
+        if steps:
+            holder = repr(shortened(".".join(map(str, steps))))
         source = shortened(self._source.replace(JOIN, "+"))
         return fault(
             self._path,

@@ -39,7 +39,9 @@ class SheetEdit:
         if is_utf16(self.worksheet.data):
             raise InputError(f"{grid.where} is stored as UTF-16. Save the workbook again.")
         self.plan = Plan(grid, wanted)
-        self._column = self._free_column(grid) if self.plan.is_new else self.plan.column
+        self._column = self.plan.column
+        if self.plan.is_new:
+            self._column = self._free_column(grid)
         self._column_style = self._style_of_column()
         self._slots: list[_Slot] = []
         self.messages: list[Message] = []
@@ -105,7 +107,8 @@ class SheetEdit:
 
     def _slot(self, row: SheetRow, *, is_label: bool) -> _Slot:
         prefix = row.element.prefix
-        if empty := row.cells.get(self._column):
+        empty = row.cells.get(self._column)
+        if empty:
             style = int(empty.attributes.get("s") or 0)
             return _Slot(empty.start, empty.end, row.number, style, prefix, is_label)
         before = [cell.end for column, cell in row.cells.items() if column < self._column]

@@ -46,7 +46,8 @@ def sheet_grids(file: TabularFile) -> tuple[Workbook, list[SheetGrid]]:
     keys = file.layout().keys
     worksheets = file.worksheets()
     tables = worksheets.having(keys)
-    if left_out := worksheets.left_out(tables):
+    left_out = worksheets.left_out(tables)
+    if left_out:
         _log.warning(f"{file.path}: the column to translate is not in {sheets_named(left_out)}.")
     return worksheets.book, [SheetGrid(table) for table in tables]
 

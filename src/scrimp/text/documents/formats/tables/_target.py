@@ -8,7 +8,7 @@ from scrimp.errors import InputError
 from scrimp.text._reading import shortened
 from scrimp.text._sources import UNNAMED
 from scrimp.text.tabular._columns import find_all
-from scrimp.text.tabular._labels import language_of, side_of
+from scrimp.text.tabular._labels import TARGET, language_of, side_of
 from scrimp.text.tabular._rows import JOIN, Sheet
 
 # Other names of a target, such as `answer` and `output`, may stand above text of another kind.
@@ -60,7 +60,7 @@ def target_key(
 def _may_take(label: str, wanted: Wanted) -> bool:
     """Return whether a label names a target, and not one in another language."""
     languages = {language_of(label), language_of(wanted.language)} - {None}
-    return side_of(label) == 1 and len(languages) < 2
+    return side_of(label) == TARGET and len(languages) < 2
 
 
 def _unclear(where: str, source: str, target: str, wanted: Wanted) -> InputError:
