@@ -120,11 +120,11 @@ class Noise:
             if numbers is not None:
                 return out.copy_(numbers)
         elif func is Tensor.bernoulli_ and len(args) == 2 and not kwargs:
-            out = args[0]
+            kept: Tensor = args[0]
             probability = args[1]
-            numbers = self.keyed.uniform(out)
+            numbers = self.keyed.uniform(kept)
             if numbers is not None:
-                return out.copy_(numbers < probability)
+                return kept.copy_(numbers < probability)
         return None
 
     def _apart(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
