@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-_TORCHS_OWN = frozenset(vars(nn.Module()))
-_PLAIN = int, float, str, type(None), np.generic, np.ndarray, Tensor
+_TORCHS_OWN = frozenset(vars(nn.Module()))  # its tables of weights, buffers, children and hooks
+_PLAIN = (int, float, str, type(None), np.generic, np.ndarray, Tensor)
 _LARGEST_ARRAY = 2**16  # bytes; a larger one is data
 _MOST_KEYS = 500  # likewise
 
@@ -30,7 +30,8 @@ class Attributes:
                 self._add(type(module).__name__, vars(module), is_a_module=True)
 
     def tensors(self) -> Iterator[Tensor]:
-        return (v for _, _, saved in self.tables for v in saved.values() if isinstance(v, Tensor))
+        for _, _, saved in self.tables:
+            yield from (value for value in saved.values() if isinstance(value, Tensor))
 
     def changed(self) -> Iterator[tuple[str, Any, Any]]:
         """Yield the name, the old value and the new value of each that has changed."""
@@ -69,14 +70,17 @@ class Attributes:
 
 
 def _changed_keys(table: dict[Any, Any], saved: dict[Any, Any]) -> list[Any]:
+    """Return the keys of the plain values that were added, removed or replaced."""
     if len(table) == len(saved) and all(map(operator.is_, table.values(), saved.values())):
         return []
-    return [
-        key
-        for key in saved | table
-        if key not in saved or key not in table or table[key] is not saved[key]
-        if isinstance(table.get(key), _PLAIN) and isinstance(saved.get(key), _PLAIN)
-    ]
+    changed = []
+    for key in saved | table:
+        is_the_same = key in saved and key in table and table[key] is saved[key]
+        if is_the_same:
+            continue
+        if isinstance(table.get(key), _PLAIN) and isinstance(saved.get(key), _PLAIN):
+            changed.append(key)
+    return changed
 
 
 def _is_state(array: Any) -> bool:

@@ -1,6 +1,6 @@
 """Finding the tensors that a step function closes over."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from scrimp.memory._devices import get_device
 from scrimp.recompute._effects import Effects
 from scrimp.recompute._writes import written_by
 
-_RNNS = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
+_RNNS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
 class Captures(TorchFunctionMode):
@@ -28,7 +28,7 @@ class Captures(TorchFunctionMode):
         self.originals: list[Tensor] = []
         self.stand_ins: list[Tensor] = []
         self.operations = 0  # how many tensors the latest step's operations returned
-        self._places: dict[int, int] = {}
+        self._places: dict[int, int] = {}  # in those two lists, by the original's id
         # Ids of the step's own tensors. A captured tensor predates them, so its id cannot clash.
         self._own: set[int] = set()
         self.effects = Effects()
@@ -50,12 +50,14 @@ class Captures(TorchFunctionMode):
         named = {name: self.inside(value) for name, value in (kwargs or {}).items()}
         args = self.inside(args)
         for target in written_by(func, args, named):
-            if (outside := self._outside.get(target.untyped_storage())) is not None:
+            outside = self._outside.get(target.untyped_storage())
+            if outside is not None:
                 self.effects.before_writing(outside)
         if func in _RNNS and args[0].is_cuda:
             _reseed_cudnn(args)
         result = func(*args, **named)
-        for value in result if isinstance(result, tuple | list) else (result,):
+        results = result if isinstance(result, tuple | list) else (result,)
+        for value in results:
             if isinstance(value, Tensor):
                 self._own.add(id(value))
                 self.operations += 1
@@ -87,18 +89,27 @@ class Captures(TorchFunctionMode):
         others = [tensor for tensor in self.originals if tensor is not bypassed]
         nodes = {tensor.grad_fn for tensor in others} - {None}
         leaves = set(map(id, others))
-        pending, seen = [bypassed.grad_fn], set()
-        while pending:
-            if (node := pending.pop()) is None or node in seen:
-                continue
-            seen.add(node)
-            earlier = node is not bypassed.grad_fn and node in nodes
-            if earlier or id(getattr(node, "variable", None)) in leaves:
+        for node in _graph_behind(bypassed):
+            made_another = node is not bypassed.grad_fn and node in nodes
+            is_anothers_leaf = id(getattr(node, "variable", None)) in leaves
+            if made_another or is_anothers_leaf:
                 raise InputError(
                     "The step function gives a custom autograd.Function a tensor that was computed "
                     "from another one it closes over. Compute that tensor inside the step."
                 )
-            pending += [parent for parent, _ in node.next_functions]
+
+
+def _graph_behind(tensor: Tensor) -> Iterator[Any]:
+    """Yield each autograd node that the tensor's gradient passes through, once."""
+    pending = [tensor.grad_fn]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        yield node
+        pending += [parent for parent, _ in node.next_functions]
 
 
 def _reseed_cudnn(args: tuple[Any, ...]) -> None:

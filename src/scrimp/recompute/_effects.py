@@ -40,7 +40,7 @@ class Effects:
 
     def before_writing(self, tensor: Tensor) -> None:
         if tensor not in self._initial.copies:
-            self._initial.copies[tensor] = tensor.data, tensor.clone()
+            self._initial.copies[tensor] = (tensor.data, tensor.clone())
 
     def watching_buffers(self) -> AbstractContextManager[object]:
         """Return a context that notices a module's buffer being replaced."""
@@ -71,21 +71,24 @@ class Effects:
     def nbytes(self) -> int:
         """Return the size of one result of `values`."""
         copies, buffers, attributes, host_random = self._initial
+        written = [copy for _, copy in copies.values()]
+        replaced = list(buffers.values())
         named = [new for saved in attributes.values() for _, _, new in saved.changed()]
-        nbytes = batch_bytes([[copy for _, copy in copies.values()], [*buffers.values()], named])
-        return nbytes + (_HOST_RANDOM_BYTES if host_random else 0)
+        nbytes = batch_bytes([written, replaced, named])
+        if host_random:
+            nbytes += _HOST_RANDOM_BYTES
+        return nbytes
 
     def values(self) -> Values:
+        """Copy, as it is now, all that the steps are known to change."""
         initial = self._initial
         copies = WeakTensorKeyDictionary()
         for tensor in initial.copies:
-            copies[tensor] = tensor.data, tensor.clone()
-        return Values(
-            copies,
-            {slot: getattr(*slot) for slot in initial.buffers},
-            {module: Attributes([module]) for module in initial.attributes},
-            initial.host_random and _host_random(),
-        )
+            copies[tensor] = (tensor.data, tensor.clone())
+        buffers = {slot: getattr(*slot) for slot in initial.buffers}
+        attributes = {module: Attributes([module]) for module in initial.attributes}
+        host_random = _host_random() if initial.host_random else None
+        return Values(copies, buffers, attributes, host_random)
 
     def restore(self, values: Values) -> None:
         """Go back to `values`. What was first changed after them gets its initial value."""
@@ -97,11 +100,14 @@ class Effects:
             setattr(*slot, buffer)
         for attributes in (initial.attributes | values.attributes).values():
             attributes.restore()
-        if host_random := values.host_random or initial.host_random:
-            random.setstate(host_random[0])
-            np.random.set_state(host_random[1])
+        host_random = values.host_random or initial.host_random
+        if host_random:
+            pythons, numpys = host_random
+            random.setstate(pythons)
+            np.random.set_state(numpys)
 
 
 def _host_random() -> tuple[Any, Any]:
+    """Return the state of Python's and NumPy's generators, in a form that `==` can compare."""
     kind, keys, *rest = np.random.get_state()
     return random.getstate(), (kind, np.asarray(keys).tolist(), *rest)

@@ -24,11 +24,15 @@ def flatten(tree: object, name: str) -> tuple[list[Tensor], Nesting | None]:
     signature: list[object] = []
 
     def is_tensor(node: object) -> bool:
-        if isinstance(node, dict | tuple | list):
-            signature.append(list(node) if isinstance(node, dict) else (type(node), len(node)))
-        elif isinstance(node, Tensor) or node is None:
-            signature.append(node is None)
-            leaves.extend([] if node is None else [node])
+        if isinstance(node, Tensor):
+            signature.append(Tensor)
+            leaves.append(node)
+        elif isinstance(node, dict):
+            signature.append(list(node))
+        elif isinstance(node, tuple | list):
+            signature.append((type(node), len(node)))
+        elif node is None:
+            signature.append(None)
         else:
             raise InputError(
                 f"{name} may hold tensors, None, and tuples, lists or dicts of them, but it holds "
@@ -38,10 +42,14 @@ def flatten(tree: object, name: str) -> tuple[list[Tensor], Nesting | None]:
         return isinstance(node, Tensor)
 
     template = map_leaves(tree, lambda _: Tensor, is_tensor)
-    return leaves, None if tree is None else Nesting(signature, template)
+    if tree is None:
+        return leaves, None
+    return leaves, Nesting(signature, template)
 
 
 def unflatten(leaves: Iterable[Tensor], nesting: Nesting | None) -> Any:
     """Rebuild the pytree that `nesting` describes from its tensors."""
+    if nesting is None:
+        return None
     rest = iter(leaves)
-    return map_leaves(nesting and nesting.template, lambda _: next(rest), lambda n: n is Tensor)
+    return map_leaves(nesting.template, lambda _: next(rest), lambda node: node is Tensor)

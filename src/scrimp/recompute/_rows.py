@@ -20,13 +20,13 @@ class Rows:
     ) -> None:
         self.steps = time
         self.ragged = lengths is not None
-        self._order: Tensor | None = None
-        self._ascending: list[int] = []
+        self._order: Tensor | None = None  # that sorts the rows, unless they came sorted
+        self._ascending: list[int] = []  # the lengths
         if lengths is None:
             return
         given = torch.as_tensor(lengths, device="cpu")
-        whole = given.shape == (batch,) and not given.is_floating_point()
-        if not whole or bool(((given < 0) | (given > time)).any()):
+        are_whole_numbers = given.shape == (batch,) and not given.is_floating_point()
+        if not are_whole_numbers or ((given < 0) | (given > time)).any():
             raise InputError(
                 f"lengths must be {batch} whole numbers from 0 to {time}, one for each row, "
                 f"but got {given}."
@@ -45,26 +45,40 @@ class Rows:
         """Return the slice of sorted rows that are still running at `step`."""
         if not self.ragged:
             return slice(None)
-        return slice(len(self._ascending) - bisect_right(self._ascending, step))
+        finished = bisect_right(self._ascending, step)
+        return slice(len(self._ascending) - finished)
 
     def places(self, step: int) -> Tensor | slice:
         """Return the positions of the running rows in the caller's order."""
-        return self.running(step) if self._order is None else self._order[self.running(step)]
+        if self._order is None:
+            return self.running(step)
+        return self._order[self.running(step)]
 
     def trim(self, tensor: Tensor, step: int) -> Tensor:
         """Return the running rows of a sorted tensor."""
-        return tensor[self.running(step)] if self.ragged else tensor
+        if self.ragged:
+            return tensor[self.running(step)]
+        return tensor
 
     def at(self, sequence: Tensor, step: int) -> Tensor:
         """Return the running rows at `step` of an unsorted (time, batch, ...) tensor."""
-        return sequence[step, self.places(step)] if self.ragged else sequence[step]
+        if self.ragged:
+            return sequence[step, self.places(step)]
+        return sequence[step]
 
     def put(self, sequence: Tensor, step: int, rows: Tensor) -> None:
         """Write the running rows at `step` into an unsorted (time, batch, ...) tensor."""
-        sequence[(step, self.places(step)) if self.ragged else step] = rows.to(sequence.dtype)
+        if self.ragged:
+            sequence[step, self.places(step)] = rows.to(sequence.dtype)
+        else:
+            sequence[step] = rows.to(sequence.dtype)
 
     def sort(self, tensor: Tensor) -> Tensor:
-        return tensor if self._order is None else tensor[self._order]
+        if self._order is None:
+            return tensor
+        return tensor[self._order]
 
     def unsort(self, tensor: Tensor) -> Tensor:
-        return tensor if self._order is None else tensor[self._order.argsort()]
+        if self._order is None:
+            return tensor
+        return tensor[self._order.argsort()]

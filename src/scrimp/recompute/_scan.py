@@ -1,7 +1,7 @@
 """`scrimp.scan`: a differentiable loop that runs within a memory budget."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from scrimp.errors import InputError
 from scrimp.memory._devices import get_device
 from scrimp.memory._sizes import Size, budget_bytes, require_bytes
-from scrimp.memory._tracking import TensorTracker
+from scrimp.recompute._cost import measure
 from scrimp.recompute._loop import Loop
 from scrimp.recompute._nesting import flatten, unflatten
 from scrimp.recompute._rows import Rows
@@ -19,7 +19,6 @@ from scrimp.recompute._step import Step
 from scrimp.utils._context import IS_TRACING
 
 _Carry = TypeVar("_Carry")
-_NODE_BYTES = 768  # the size of one autograd node, which outweighs very small tensors
 
 
 def scan(
@@ -64,107 +63,84 @@ def scan(
             raises it if a recomputed step gives a different result.
         BudgetTooSmall: If gradients are enabled and `memory` is too small for this loop.
     """
-    flat = flatten(carry, "carry"), flatten(xs, "xs"), flatten(context, "context")
-    carries, sequences, contexts = (leaves for leaves, _ in flat)
-    nestings = [nesting for _, nesting in flat]
+    carries, carry_nesting = flatten(carry, "carry")
+    sequences, x_nesting = flatten(xs, "xs")
+    contexts, context_nesting = flatten(context, "context")
+    time = _time_steps(sequences)
+    batch = 0  # without lengths, the tensors need not have rows
+    if lengths is not None:
+        batch = _batch_size(carries, sequences, contexts)
+    device = get_device((carries or sequences)[0].device)
+    budget = budget_bytes(memory, device.available_bytes)
+    rows = Rows(lengths, batch, time, device.torch)
+    if not time:
+        return carry, None
+
+    is_differentiable = torch.is_grad_enabled() and not IS_TRACING.get()
+    nestings = (carry_nesting, x_nesting, context_nesting)
+    step = Step(fn, nestings, device.torch, is_differentiable=is_differentiable)
+    carries = [rows.sort(tensor) for tensor in carries]
+    contexts = [rows.sort(tensor) for tensor in contexts]
+    loop = Loop(step, rows, device, carries, sequences, contexts)
+    if not rows.steps:
+        ys = _zero_ys(loop, time)
+        return carry, unflatten(ys, step.y_nesting)
+    if is_differentiable:
+        final, ys = _run_with_gradients(loop, budget)
+    else:
+        final, ys = loop.forward(None)
+    return unflatten(map(rows.unsort, final), carry_nesting), unflatten(ys, step.y_nesting)
+
+
+def _zero_ys(loop: Loop, time: int) -> list[Tensor]:
+    """Return the ys when every length is 0. One step runs, only to show their shapes."""
+    before = loop.effects.values()
+    with torch.no_grad():
+        ys = loop.step.run(loop.carry, [x[0] for x in loop.xs], loop.context).y
+    loop.effects.restore(before)
+    return [y.new_zeros(time, *y.shape) for y in ys]
+
+
+def _run_with_gradients(loop: Loop, budget: int) -> tuple[list[Tensor], list[Tensor]]:
+    """Return the final carry and the ys, whose backward pass will keep to the budget."""
+    schedule = _schedule(loop, budget)
+    with torch.no_grad():
+        final, ys = loop.forward(schedule)
+    inputs = [*loop.carry, *loop.xs, *loop.context, *loop.step.captures.originals]
+    outputs = list(_Attach.apply(loop, schedule, [*final, *ys], *inputs))  # type: ignore[no-untyped-call]
+    return outputs[: len(final)], outputs[len(final) :]
+
+
+def _schedule(loop: Loop, budget: int) -> Schedule:
+    """Return the schedule that recomputes least within the budget, or raise `BudgetTooSmall`."""
+    cost = measure(loop)
+    steps = loop.rows.steps
+    for_one_step = cost.fixed + cost.graph
+    # With fewer than log₂(steps) stored states, time would grow far faster than length.
+    least = for_one_step + fewest_states(steps) * cost.state
+    require_bytes(budget, least, "This scan")
+    return Schedule(steps, budget - for_one_step, cost.state, cost.graph)
+
+
+def _time_steps(sequences: list[Tensor]) -> int:
+    """Return the length that all the xs share, or raise `InputError`."""
     times = {x.shape[:1] for x in sequences}
     if len(times) != 1 or () in times:
         found = [tuple(x.shape) for x in sequences]
         raise InputError(f"xs must hold (time, batch, ...) tensors of one length, but got {found}.")
-    batch = _batch_size(carries, sequences, contexts) if lengths is not None else 0
-    device = get_device((carries or sequences)[0].device)
-    budget = budget_bytes(memory, device.available_bytes)
-    rows = Rows(lengths, batch, len(sequences[0]), device.torch)
-    if not len(sequences[0]):
-        return carry, None
-    is_differentiable = torch.is_grad_enabled() and not IS_TRACING.get()
-    step = Step(fn, nestings, device.torch, is_differentiable=is_differentiable)
-    carries, contexts = ([rows.sort(tensor) for tensor in part] for part in (carries, contexts))
-    loop = Loop(step, rows, device, [carries, sequences, contexts])
-
-    if not rows.steps:  # every length is 0, so run one step only to learn the shape of y
-        before = loop.effects.values()
-        with torch.no_grad():
-            ys = step.run(carries, [x[0] for x in sequences], contexts).y
-        loop.effects.restore(before)
-        zeros = (y.new_zeros(len(sequences[0]), *y.shape) for y in ys)
-        return carry, unflatten(zeros, step.y_nesting)
-    if not is_differentiable:
-        final, ys = loop.forward(None)
-    else:
-        cost = _measure(loop)
-        # With fewer than log₂(steps) stored states, time would grow far faster than length.
-        least = cost.fixed + cost.graph + fewest_states(rows.steps) * cost.state
-        require_bytes(budget, least, "This scan")
-        schedule = Schedule(rows.steps, budget - cost.fixed - cost.graph, cost.state, cost.graph)
-        with torch.no_grad():
-            final, ys = loop.forward(schedule)
-        inputs = *carries, *sequences, *contexts, *step.captures.originals
-        outputs = _Attach.apply(loop, schedule, [*final, *ys], *inputs)  # type: ignore[no-untyped-call]
-        final, ys = outputs[: len(final)], outputs[len(final) :]
-    return unflatten(map(rows.unsort, final), nestings[0]), unflatten(ys, step.y_nesting)
+    return len(sequences[0])
 
 
 def _batch_size(carries: list[Tensor], sequences: list[Tensor], contexts: list[Tensor]) -> int:
     """Return the batch size that all the tensors share, or raise `InputError`."""
-    sizes = {t.shape[:1] for t in (*carries, *contexts)} | {x.shape[1:2] for x in sequences}
+    sizes = {tensor.shape[:1] for tensor in (*carries, *contexts)}
+    sizes |= {x.shape[1:2] for x in sequences}
     if len(sizes) > 1 or () in sizes:
         raise InputError(
             "With lengths, carry and context must be (batch, ...) and xs (time, batch, ...), but "
             f"their batch sizes are {sorted(map(tuple, sizes))}."
         )
     return sizes.pop()[0]
-
-
-class _Cost(NamedTuple):
-    """The measured memory costs of a loop, in bytes."""
-
-    state: int  # for each stored state
-    graph: int  # for each step whose activations are saved
-    fixed: int  # needed under any schedule
-
-
-def _measure(loop: Loop) -> _Cost:
-    """Measure the first step, which has the most rows, forward and backward.
-
-    The random state is restored afterwards, and no gradient is accumulated. What else the step
-    changes is restored when the loop starts.
-    """
-    device, tracker = loop.device, TensorTracker()
-    random = device.random_state()
-    with loop.effects.watching_python(), tracker.watch():
-        graph = loop.run_step(0, loop.carry)
-    saved, operations = tracker.live_bytes, loop.step.captures.operations
-    draws = not all(map(torch.equal, random, device.random_state()))
-    device.set_random_state(random)
-    carry = [tensor.detach() for tensor in graph.carry]
-    with tracker.watch():
-        loop.step.reverse(graph, [*map(torch.zeros_like, carry)], [*map(torch.zeros_like, graph.y)])
-    del graph
-
-    # A view keeps its whole storage alive, and a carry returned unchanged allocates nothing.
-    state = max(tracker.live_bytes, _bytes(carry))
-    transient = tracker.peak_bytes - saved
-    if not tracker.sees_everything:
-        saved *= 4
-        transient = 2 * saved + 2 * _bytes([*loop.step.captures.originals, *loop.context])
-    random_bytes = _bytes(random)
-    # The carry that enters the saved steps, and three random states: initial, latest, to restore.
-    fixed = transient + state + 3 * random_bytes + 64
-    effects = loop.effects.nbytes()
-    fixed += 2 * effects  # their initial values, and those to restore
-    if loop.rows.ragged:  # the final carry and its gradient, while their rows are merged
-        fixed += 2 * state
-    if loop.rows.reordered:  # sorted copies and their gradients
-        fixed += 2 * (2 * state + _bytes(loop.context)) + 24 * loop.xs[0].shape[1]
-    stored = state + effects
-    if draws:
-        stored += random_bytes
-    return _Cost(stored, max(saved, state) + _NODE_BYTES * operations, fixed)
-
-
-def _bytes(tensors: Sequence[Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors)
 
 
 class _Attach(torch.autograd.Function):
@@ -177,7 +153,8 @@ class _Attach(torch.autograd.Function):
     def forward(
         ctx: Any, loop: Loop, schedule: Schedule, outputs: list[Tensor], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.loop, ctx.schedule = loop, schedule
+        ctx.loop = loop
+        ctx.schedule = schedule
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
@@ -187,4 +164,6 @@ class _Attach(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors  # raises if one was changed in place since
         count = len(ctx.loop.carry)
-        return (None, None, None, *ctx.loop.backward(ctx.schedule, grads[:count], grads[count:]))
+        carry_grads = grads[:count]
+        y_grads = grads[count:]
+        return None, None, None, *ctx.loop.backward(ctx.schedule, carry_grads, y_grads)

@@ -42,10 +42,10 @@ class Schedule:
     def __init__(self, steps: int, spare_bytes: int, state_bytes: int, graph_bytes: int) -> None:
         self._steps = steps
         slots = min(spare_bytes // max(1, state_bytes), steps)
-        graphs = [
-            min(steps, 1 + (spare_bytes - stored * state_bytes) // max(1, graph_bytes))
-            for stored in range(slots, -1, -1)
-        ]
+        graphs = []  # that fit beside the stored states, from the most of those to none
+        for stored in range(slots, -1, -1):
+            room = spare_bytes - stored * state_bytes
+            graphs.append(min(steps, 1 + room // max(1, graph_bytes)))
         # `_reach[r][s + 1]` is N(r, s). With no slot left, each pass saves another run of steps.
         self._reach = [[graphs[0], *graphs]]
         while slots and self._reach[-1][-1] < steps:
@@ -54,12 +54,18 @@ class Schedule:
 
     def legs(self) -> Iterator[Leg]:
         """Yield legs that backpropagate every step, last first. The first is the forward pass."""
-        graphs, stored, end = self._reach[0], [0], self._steps
+        graphs = self._reach[0]
+        stored = [0]  # the steps whose states are held
+        end = self._steps  # all steps from this one on have been backpropagated
         while end:
-            start, stores = stored[-1], []
-            while self._worth_storing(end - stored[-1], free := len(graphs) - len(stored)):
-                stored.append(stored[-1] + self._left_part(end - stored[-1], free))
-                stores.append(stored[-1])
+            start = stored[-1]
+            stores = []
+            free = len(graphs) - len(stored)  # s + 1, as `_reach` is indexed
+            while self._worth_storing(end - stored[-1], free):
+                step = stored[-1] + self._left_part(end - stored[-1], free)
+                stored.append(step)
+                stores.append(step)
+                free -= 1
             first = max(stored[-1], end - graphs[free])
             yield Leg(start, stores, range(first, end))
             end = first
@@ -73,7 +79,11 @@ class Schedule:
         state would leave room for fewer graphs in the last leg.
         """
         graphs = self._reach[0]
-        return free > 1 and steps > graphs[free] * (1 + (graphs[free - 1] < graphs[free]))
+        if free <= 1:
+            return False
+        displaces_a_graph = graphs[free - 1] < graphs[free]
+        legs = 2 if displaces_a_graph else 1
+        return steps > legs * graphs[free]
 
     def _left_part(self, steps: int, free: int) -> int:
         """Return how many steps to run before storing the next state.

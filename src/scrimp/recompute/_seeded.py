@@ -27,12 +27,16 @@ def gradients(
     outputs: Sequence[Tensor], grads: Sequence[Tensor | None], inputs: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """Return each input's gradient, or None if it needs none or does not affect the outputs."""
-    given = zip(outputs, grads, strict=True)
-    pairs = [(y, g) for y, g in given if g is not None and y.requires_grad]
+    seeded_outputs = []
+    seeds = []
+    for output, grad in zip(outputs, grads, strict=True):
+        if grad is not None and output.requires_grad:
+            seeded_outputs.append(output)
+            seeds.append(grad)
     wanted = [x for x in inputs if x.requires_grad]
-    if not pairs or not wanted:
+    if not seeds or not wanted:
         return [None] * len(inputs)
     with torch.enable_grad():
-        seed = _Seed.apply([g for _, g in pairs], *(y for y, _ in pairs))  # type: ignore[no-untyped-call]
+        seed = _Seed.apply(seeds, *seeded_outputs)  # type: ignore[no-untyped-call]
     found = iter(torch.autograd.grad(seed, wanted, allow_unused=True))
     return [next(found) if x.requires_grad else None for x in inputs]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,13 @@ class Graph:
     y: list[Tensor]
 
 
+class _Form(NamedTuple):
+    """What must be the same in every step's y. Its number of rows may change."""
+
+    nesting: Nesting | None
+    row_shapes: list[tuple[int, ...]]
+
+
 class Step:
     """Calls the user's step function on flat lists of tensors, and checks what it returns."""
 
@@ -41,12 +48,14 @@ class Step:
         self._device_type = device.type
         self._autocast = torch.is_autocast_enabled(device.type)
         self._autocast_dtype = torch.get_autocast_dtype(device.type)
-        self._y_form: tuple[Nesting | None, list[Any]] | None = None
+        self._y_form: _Form | None = None  # as the first step gave it
         self.captures = Captures()
 
     @property
     def y_nesting(self) -> Nesting | None:
-        return self._y_form[0] if self._y_form else None
+        if self._y_form is None:
+            return None
+        return self._y_form.nesting
 
     def run(self, carry: list[Tensor], x: list[Tensor], context: list[Tensor]) -> Graph:
         """Run one step on detached inputs.
@@ -56,6 +65,7 @@ class Step:
         """
         if not self._differentiable:
             return self._call(carry, x, context)
+        # A carry may depend on earlier steps, so it needs a gradient whenever it can have one.
         carry = [t.detach().requires_grad_(t.is_floating_point() or t.is_complex()) for t in carry]
         x = [t.detach().requires_grad_(t.requires_grad) for t in x]
         context = [t.detach().requires_grad_(t.requires_grad) for t in context]
@@ -67,21 +77,26 @@ class Step:
         with torch.enable_grad(), autocast:
             with self.captures.effects.watching_buffers(), self.captures:
                 graph = self._call(carry, x, context)
-            return Graph(graph.inputs, *self.captures.inside([graph.carry, graph.y]))
+            # The step may have returned a captured tensor as it is.
+            new_carry = self.captures.inside(graph.carry)
+            y = self.captures.inside(graph.y)
+        return Graph(graph.inputs, new_carry, y)
 
     def reverse(self, graph: Graph, carry_grads: Grads, y_grads: Grads) -> tuple[Grads, Grads]:
         """Return the gradients of the step's inputs and of captured tensors. Free its graph."""
         captures = self.captures
         wanted = [*graph.inputs, *captures.stand_ins, *captures.originals]
         grads = gradients([*graph.carry, *graph.y], [*carry_grads, *y_grads], wanted)
-        inputs, count = len(graph.inputs), len(captures.originals)
-        captured = grads[inputs : inputs + count]
-        for place, direct in enumerate(grads[inputs + count :]):
+        first_stand_in = len(graph.inputs)
+        first_original = first_stand_in + len(captures.stand_ins)
+        captured = grads[first_stand_in:first_original]
+        # An original has a gradient of its own only if it has bypassed its stand-in.
+        for place, direct in enumerate(grads[first_original:]):
             if direct is not None:
                 captures.refuse_double_counting(captures.originals[place])
                 indirect = captured[place]
                 captured[place] = direct if indirect is None else direct + indirect
-        return grads[:inputs], captured
+        return grads[:first_stand_in], captured
 
     def _call(self, carry: list[Tensor], x: list[Tensor], context: list[Tensor]) -> Graph:
         arguments = [unflatten(carry, self._carry_nesting), unflatten(x, self._x_nesting)]
@@ -101,12 +116,14 @@ class Step:
 
     def _same_form(self, y: list[Tensor], nesting: Nesting | None) -> list[Tensor]:
         """Return `y` after checking that its nesting and row shapes match the first step's."""
-        form = nesting, [tuple(t.shape[1:]) for t in y]
-        self._y_form = self._y_form or form
+        form = _Form(nesting, [tuple(tensor.shape[1:]) for tensor in y])
+        if self._y_form is None:
+            self._y_form = form
         if form != self._y_form:
             raise InputError(
                 f"The step function changed the shape or nesting of y, from rows of "
-                f"{self._y_form[1]} to rows of {form[1]}. Return the same form at every step."
+                f"{self._y_form.row_shapes} to rows of {form.row_shapes}. "
+                "Return the same form at every step."
             )
         return y
 

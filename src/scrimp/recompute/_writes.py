@@ -16,8 +16,9 @@ _NORMS = F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm
 def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """Return the tensors that a call, as a torch function mode sees it, may write to."""
     name = getattr(func, "__name__", "")
-    is_in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
-    if is_in_place or name in _ASSIGNMENTS or kwargs.get("inplace") or assigns_data(func):
+    is_named_in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+    is_an_assignment = name in _ASSIGNMENTS or assigns_data(func)
+    if is_named_in_place or is_an_assignment or kwargs.get("inplace"):
         targets = args[0] if args else kwargs.get("tensor")
     elif func in _NORMS:
         targets = _running_statistics(func, args, kwargs)
@@ -36,5 +37,6 @@ def assigns_data(func: Any) -> bool:
 def _running_statistics(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     if not kwargs.get("training", True):
         return []
+    # torch's own functions take the weight and the bias before the statistics.
     first = 1 if func in (F.batch_norm, F.instance_norm) else 3
     return [*args[first : first + 2], kwargs.get("running_mean"), kwargs.get("running_var")]
