@@ -1,7 +1,7 @@
 """`linear_cross_entropy`: the chunked loss as an autograd Function, sized to a memory budget."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,10 @@ from scrimp.utils._context import IS_TRACING
 _TILING = Tiling((256, 64))
 # For each element of a block of classes: its sum, and the product that is added in both types.
 _CLASS_BYTES = 10
+_LOGIT_BYTES = 6  # in half precision and in fp32
+_PADDING_BYTES = 8 * ALIGNMENT  # each tensor in the arena may waste up to one alignment
+_NUMBERS_IN_A_CHUNKS_ROW = 16  # an allowance for the likes of its loss, its scale and its class
+_IGNORE_INDEX = -100  # torch's default, and what transformers' labels use
 _Inputs = tuple[Tensor, Tensor, Tensor | None, Tensor]  # hidden, weight, bias and target
 _Grads = list[Tensor | None]  # of hidden, weight and bias
 
@@ -63,13 +67,15 @@ def linear_cross_entropy(
             `label_smoothing`, `reduction` or `memory` is invalid, or the device is unsupported.
         BudgetTooSmall: If `memory` cannot hold a chunk of one row.
     """
-    if IS_TRACING.get():
+    if IS_TRACING.get():  # a trace takes no memory, and knows how rows flow through these
         logits = F.linear(hidden.reshape(-1, hidden.shape[-1]), weight, bias)
         losses = F.cross_entropy(
             logits, target.flatten().long(), ignore_index=ignore_index, reduction=reduction
         )
-        return losses.view(target.shape) if reduction == "none" else losses
-    inputs = hidden, weight, bias, target
+        if reduction == "none":
+            return losses.view(target.shape)
+        return losses
+    inputs = (hidden, weight, bias, target)
     _check(inputs, label_smoothing, ignore_index, reduction)
     budget = parse_size(memory, get_device(hidden.device).available_bytes)
     job = _Job.fitting(budget, inputs, label_smoothing, ignore_index)
@@ -88,10 +94,11 @@ def loss_and_gradients(
     `hidden` is overwritten. The other two are added to, which avoids a second weight-sized tensor.
     They are in fp32 or better, and `budget` must leave room for `staging_bytes`.
     """
-    if inputs[0].is_cpu:  # the host would have to wait for a GPU, whose kernels check the targets
-        _check(inputs, smoothing, -100, "sum")
-    scales = None if scale is None else scale.expand(inputs[3].numel())
-    job = _Job.fitting(budget, inputs, smoothing, -100, has_accumulator=True)
+    hidden, _, _, target = inputs
+    if hidden.is_cpu:  # the host would have to wait for a GPU, whose kernels check the targets
+        _check(inputs, smoothing, _IGNORE_INDEX, "sum")
+    scales = None if scale is None else scale.expand(target.numel())
+    job = _Job.fitting(budget, inputs, smoothing, _IGNORE_INDEX, has_accumulator=True)
     return job.run_into(inputs, scales, grads).sum()
 
 
@@ -101,7 +108,8 @@ def staging_bytes(weight: Tensor) -> int:
         return 0
     classes, width = weight.shape
     block = weight_block(classes) * width * weight.element_size()
-    return block + 4 * min(UPCAST_ELEMENTS, classes * width)
+    upcast = 4 * min(UPCAST_ELEMENTS, classes * width)
+    return block + upcast
 
 
 def _check(inputs: _Inputs, smoothing: float, ignore_index: int, reduction: str) -> None:
@@ -127,6 +135,48 @@ def _check(inputs: _Inputs, smoothing: float, ignore_index: int, reduction: str)
         )
 
 
+class _Needs(NamedTuple):
+    """The bytes that a loss needs, in the scratch memory and outside it."""
+
+    scratch: int
+    outside: int
+    scratch_per_row: int  # of a chunk
+    per_row: int  # of a chunk, in all
+
+    @staticmethod
+    def of(inputs: _Inputs) -> "_Needs":
+        hidden, weight, _, target = inputs
+        classes, width = weight.shape
+        rows = target.numel()
+        size = weight.element_size()
+        exact = max(size, 4)  # the softmax is in fp32 or better
+        is_half = size < exact
+
+        logit = size + exact if is_half else size
+        scratch_per_row = classes * logit + 2 * width * size  # with its input and its gradient
+        per_row = scratch_per_row + _NUMBERS_IN_A_CHUNKS_ROW * exact
+
+        scratch = _PADDING_BYTES
+        # An int64 and three more numbers for each row, three for each class, and any copied input.
+        outside = rows * (8 + 3 * exact) + 3 * classes * exact
+        outside += sum(each.nbytes for each in (hidden, weight) if not each.is_contiguous())
+        if is_half:  # for `by_classes`: one class twice over, and three numbers for each row
+            scratch += 2 * _CLASS_BYTES * width + _PADDING_BYTES
+            outside += 3 * exact * rows
+        return _Needs(scratch, outside, scratch_per_row, per_row)
+
+
+def _chunk_rows(fitting: int, rows: int, *, is_cpu: bool) -> int:
+    """Return how many of the rows to take at once, if there is room for `fitting` of them."""
+    chunk = min(fitting, rows)
+    if is_cpu:  # larger chunks gain nothing, because they do not fit in the cache
+        chunk = min(chunk, 2 * _TILING.tiles[0])
+    smallest_tile = _TILING.tiles[-1]
+    if smallest_tile < chunk < rows:  # so that a chunk is whole tiles
+        chunk -= chunk % smallest_tile
+    return max(1, chunk)
+
+
 @dataclass(frozen=True)
 class _Job:
     """The settings of one loss computation, with its chunk size and scratch memory."""
@@ -150,36 +200,28 @@ class _Job:
         has_accumulator: bool = False,
     ) -> "_Job":
         """Choose the tiling and chunk size that fit in `budget`, or raise `BudgetTooSmall`."""
-        hidden, weight, _, target = inputs
-        (classes, width), rows = weight.shape, target.numel()
-        size = weight.element_size()
-        exact = max(size, 4)
-        scratch_per_row = classes * (size if size == exact else size + exact) + 2 * width * size
-        per_row = scratch_per_row + 16 * exact  # plus a few numbers for each row of a chunk
-        scratch = 8 * ALIGNMENT
-        # Outside the scratch: a few numbers for each row and class, and any copy of an input.
-        outside = rows * (8 + 3 * exact) + 3 * classes * exact
-        if size < exact:  # for `by_classes`: one class twice over, and three numbers for each row
-            scratch += 2 * _CLASS_BYTES * width + 8 * ALIGNMENT
-            outside += 3 * exact * rows
-        outside += sum(t.nbytes for t in (hidden, weight) if not t.is_contiguous())
-        tiling, kernel_bytes = choose_tiling(_TILING, weight, budget - scratch - outside - per_row)
-        outside += kernel_bytes
-        minimum = scratch + outside + per_row
-        require_bytes(budget, minimum, f"A loss over {classes} classes")
+        _, weight, _, target = inputs
+        needs = _Needs.of(inputs)
+        minimum = needs.scratch + needs.outside + needs.per_row
+        tiling, kernel_bytes = choose_tiling(_TILING, weight, budget - minimum)
+        minimum += kernel_bytes
+        require_bytes(budget, minimum, f"A loss over {len(weight)} classes")
+        spare = budget - minimum
+
+        # A half-precision weight's gradient is summed in an fp32 accumulator, through the staging.
+        needs_accumulator = weight.element_size() < 4 and not has_accumulator
+        accumulator = 4 * weight.numel() if needs_accumulator else 0
         staging = staging_bytes(weight)
-        accumulator = 4 * weight.numel() if size < exact and not has_accumulator else 0
         # They may take half of the spare room, as the chunks need the rest to be fast.
-        by_classes = accumulator > 0 and 2 * (accumulator + staging) > budget - minimum
+        by_classes = accumulator > 0 and 2 * (accumulator + staging) > spare
+        scratch = needs.scratch
         if not by_classes:
             scratch += staging
-            outside += accumulator
-        # On a CPU, larger chunks gain nothing, because they do not fit in the cache.
-        most = 2 * _TILING.tiles[0] if weight.is_cpu else rows
-        chunk = max(1, min((budget - scratch - outside) // per_row, most, rows))
-        if _TILING.tiles[-1] < chunk < rows:
-            chunk -= chunk % _TILING.tiles[-1]
-        scratch += chunk * scratch_per_row
+            spare -= accumulator + staging
+
+        fitting = 1 + spare // needs.per_row  # the minimum has room for one
+        chunk = _chunk_rows(fitting, target.numel(), is_cpu=weight.is_cpu)
+        scratch += chunk * needs.scratch_per_row
         return _Job(smoothing, ignore_index, tiling, chunk, scratch, by_classes)
 
     def run(
@@ -188,33 +230,37 @@ class _Job:
         """Return each row's loss and, if each row's `scale` is given, the `wanted` gradients."""
         hidden, weight = inputs[:2]
         exact = torch.promote_types(weight.dtype, torch.float32)
-        dtypes = hidden.dtype, weight.dtype if self.by_classes else exact, exact
-        grads = [
-            like.new_zeros(like.shape, dtype=dtype) if scale is not None and want else None
-            for like, dtype, want in zip(inputs, dtypes, wanted, strict=False)
-        ]
+        weight_dtype = weight.dtype if self.by_classes else exact
+        dtypes = (hidden.dtype, weight_dtype, exact)
+        grads: _Grads = []
+        for like, dtype, is_wanted in zip(inputs, dtypes, wanted, strict=False):
+            if scale is not None and is_wanted:
+                grads.append(like.new_zeros(like.shape, dtype=dtype))
+            else:
+                grads.append(None)
         return self.run_into(inputs, scale, grads), grads
 
     def run_into(self, inputs: tuple[Any, ...], scale: Tensor | None, grads: _Grads) -> Tensor:
         """Return each row's loss, and put the gradients in the existing buffers `grads`."""
         hidden, weight, bias, target = inputs
-
-        def parameter(value: Tensor, grad: Tensor | None) -> Weight:
-            operand = value.contiguous().to(weight.dtype)
-            return Weight(value, operand, value.new_empty(0) if grad is None else grad)
-
-        later_grad = grads[1] if self.by_classes else None
+        hidden_grad, weight_grad, bias_grad = grads
+        later_grad = None  # the weight's, if a second pass fills it
+        if self.by_classes:
+            later_grad = weight_grad
+            weight_grad = None
         loss = ChunkedLoss(
-            parameter(weight, None if self.by_classes else grads[1]),
-            None if bias is None else parameter(bias, grads[2]),
+            _as_weight(weight, weight_grad, weight.dtype),
+            None if bias is None else _as_weight(bias, bias_grad, weight.dtype),
             self.smoothing,
             self.ignore_index,
             self.chunk_rows,
         )
         rows = hidden.reshape(-1, weight.shape[1])
         target = target.reshape(-1).long()
-        rows_grad = None if grads[0] is None else grads[0].view(rows.shape)
-        log_totals = None if later_grad is None else rows.new_empty(len(rows), dtype=torch.float32)
+        rows_grad = None if hidden_grad is None else hidden_grad.view(rows.shape)
+        log_totals = None
+        if later_grad is not None:
+            log_totals = rows.new_empty(len(rows), dtype=torch.float32)
         with (
             workspace(weight.device).borrow(self.scratch_bytes) as scratch,
             torch.autocast(weight.device.type, enabled=False),
@@ -233,11 +279,20 @@ class _Job:
 
     def _tile(self, classes: int, width: int) -> tuple[int, int]:
         """Return the classes and the rows in a tile of `by_classes`. Each has half the scratch."""
-        half = (self.scratch_bytes - 8 * ALIGNMENT) // 2
-        most = min(half // (_CLASS_BYTES * width), (half - 2 * width) // 6)
-        block = max(1, min(classes, most))
-        row_bytes = 6 * block + 2 * width  # its logits in both types, and its input
+        half = (self.scratch_bytes - _PADDING_BYTES) // 2
+        input_bytes = 2 * width  # of one row, in half precision
+        most_in_a_block = half // (_CLASS_BYTES * width)
+        most_in_a_row = (half - input_bytes) // _LOGIT_BYTES
+        block = max(1, min(classes, most_in_a_block, most_in_a_row))
+        row_bytes = _LOGIT_BYTES * block + input_bytes
         return block, max(1, min(half // row_bytes, self.chunk_rows))
+
+
+def _as_weight(value: Tensor, grad: Tensor | None, dtype: torch.dtype) -> Weight:
+    operand = value.contiguous().to(dtype)
+    if grad is None:
+        grad = value.new_empty(0)  # the mark of a weight that needs no gradient
+    return Weight(value, operand, grad)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -255,21 +310,27 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ctx.job = job
         ctx.factor = 1.0
         if reduction == "mean":
-            ctx.factor /= max(1, int((target != job.ignore_index).sum()))
+            counted = int((target != job.ignore_index).sum())
+            ctx.factor /= max(1, counted)
         eager = eager and any(ctx.needs_input_grad)
         factor = torch.tensor(ctx.factor, dtype=torch.float64, device=hidden.device)
         scale = factor.expand(target.numel()) if eager else None
         losses, grads = job.run(inputs, scale, ctx.needs_input_grad[3:])
         ctx.grads = grads if eager else None
-        return losses.view(target.shape) if reduction == "none" else losses.sum() * ctx.factor
+        if reduction == "none":
+            return losses.view(target.shape)
+        loss: Tensor = losses.sum() * ctx.factor
+        return loss
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
         if ctx.grads is not None:
-            grads, ctx.grads = [g if g is None else g.mul_(grad) for g in ctx.grads], None
+            grads = [None if each is None else each.mul_(grad) for each in ctx.grads]
+            ctx.grads = None
         else:
-            scale = (grad * ctx.factor).expand(inputs[3].shape).reshape(-1)
-            grads = ctx.job.run(inputs, scale, ctx.needs_input_grad[3:])[1]
+            *_, target = inputs
+            scale = (grad * ctx.factor).expand(target.shape).reshape(-1)
+            _, grads = ctx.job.run(inputs, scale, ctx.needs_input_grad[3:])
         return (None, None, None, *grads, None)

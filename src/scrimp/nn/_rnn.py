@@ -12,13 +12,14 @@ from scrimp.memory._devices import get_device
 from scrimp.memory._sizes import Size, check_size, parse_size, require_bytes
 from scrimp.nn._rnn_function import Recurrence, RnnJob
 from scrimp.nn._rnn_network import Timeline
-from scrimp.nn._rnn_plan import RnnShape, least_rnn_bytes, plan_rnn
+from scrimp.nn._rnn_plan import RnnPlan, RnnShape, least_rnn_bytes, plan_rnn
 from scrimp.ops._dropout import KeyedDropout, SequenceRows, drawn_number
 from scrimp.ops._gemm import choose_tiling
 from scrimp.ops._geometry import Tiling
 from scrimp.utils._context import IS_TRACING, PASS_ROWS
 
 _TILING = Tiling((512, 256, 64, 16))
+_States = list[Tensor]  # h, and then c for an LSTM
 
 
 class _Budgeted(nn.RNNBase):
@@ -55,14 +56,14 @@ class _Budgeted(nn.RNNBase):
             BudgetTooSmall: If `memory` is too small for this input.
         """
         given = input.data if isinstance(input, PackedSequence) else input
+        # A trace takes no memory, and knows how rows flow through torch's own layer.
         if self.memory is None or not given.numel() or IS_TRACING.get():
             return super().forward(input, hx)
-        first = None if hx is None else list(hx) if self.mode == "LSTM" else [hx]
+        first = self._as_states(hx)
         if isinstance(input, PackedSequence):
             out, last = self._packed(input, first)
         elif input.dim() == 2:
-            out, last = self._dense(input[:, None], first and [part[:, None] for part in first])
-            out, last = out[:, 0], [part[:, 0] for part in last]
+            out, last = self._unbatched(input, first)
         elif input.dim() != 3:
             raise InputError(f"Expected an input of 2 or 3 dimensions, but got {input.dim()}.")
         elif self.batch_first:
@@ -70,13 +71,29 @@ class _Budgeted(nn.RNNBase):
             out = out.transpose(0, 1)
         else:
             out, last = self._dense(input, first)
-        return out, tuple(last) if self.mode == "LSTM" else last[0]
+        if self.mode == "LSTM":
+            return out, tuple(last)
+        return out, last[0]
 
-    def _dense(self, x: Tensor, first: list[Tensor] | None) -> tuple[Any, list[Tensor]]:
+    def _as_states(self, hx: Any) -> _States | None:
+        if hx is None:
+            return None
+        if self.mode == "LSTM":
+            return list(hx)
+        return [hx]
+
+    def _unbatched(self, x: Tensor, first: _States | None) -> tuple[Any, _States]:
+        """Run a single sequence as a batch of one."""
+        if first is not None:
+            first = [part[:, None] for part in first]
+        out, last = self._dense(x[:, None], first)
+        return out[:, 0], [part[:, 0] for part in last]
+
+    def _dense(self, x: Tensor, first: _States | None) -> tuple[Any, _States]:
         self.check_input(x, None)
         return self._run(x, [x.shape[1]] * len(x), first, None)
 
-    def _packed(self, x: PackedSequence, first: list[Tensor] | None) -> tuple[Any, list[Tensor]]:
+    def _packed(self, x: PackedSequence, first: _States | None) -> tuple[Any, _States]:
         self.check_input(x.data, x.batch_sizes)
         out, last = self._run(x.data, x.batch_sizes.tolist(), first, x.sorted_indices)
         if x.unsorted_indices is not None:
@@ -84,17 +101,30 @@ class _Budgeted(nn.RNNBase):
         return PackedSequence(out, *x[1:]), last
 
     def _run(
-        self, x: Tensor, sizes: list[int], first: list[Tensor] | None, order: Tensor | None
-    ) -> tuple[Tensor, list[Tensor]]:
+        self, x: Tensor, sizes: list[int], first: _States | None, order: Tensor | None
+    ) -> tuple[Tensor, _States]:
         """Plan and run the layer. Return the output and the final states.
 
         `sizes` is the batch size at each time step. `order` sorts the initial states `first` into
         the batch order of a packed input.
         """
-        assert self.memory is not None
         parameters = [parameter for cell in self.all_weights for parameter in cell]
-        like, size = parameters[0], self.proj_size or self.hidden_size
-        shape = RnnShape(
+        like = parameters[0]
+        shape = self._shape(sizes, parameters)
+        plan, tiling = self._plan(shape, like)
+        first = self._initial_states(first, order, shape, like)
+        dropout = None
+        rows = None
+        if shape.dropout:  # one draw from torch's generator seeds every mask of this call
+            key = (drawn_number(),)
+            dropout = KeyedDropout(self.dropout, shape.output_size, key, like.device)
+            rows = SequenceRows(sizes, order, _row_numbers(shape.batch))
+        job = RnnJob(shape, plan, tiling, Timeline(sizes, rows), dropout, self._roles())
+        out, *last = Recurrence.apply(job, x, *first, *parameters)  # type: ignore[no-untyped-call]
+        return out, last
+
+    def _shape(self, sizes: list[int], parameters: list[nn.Parameter]) -> RnnShape:
+        return RnnShape(
             kind=self.mode.lower(),
             steps=len(sizes),
             batch=sizes[0],
@@ -103,35 +133,41 @@ class _Budgeted(nn.RNNBase):
             hidden_size=self.hidden_size,
             proj_size=self.proj_size,
             layers=self.num_layers,
-            directions=1 + self.bidirectional,
+            directions=2 if self.bidirectional else 1,
             parameters=sum(parameter.numel() for parameter in parameters),
-            itemsize=like.element_size(),
+            itemsize=parameters[0].element_size(),
             dropout=self.training and self.dropout > 0 and self.num_layers > 1,
         )
+
+    def _plan(self, shape: RnnShape, like: Tensor) -> tuple[RnnPlan, Tiling]:
+        """Divide the budget between the kernels and the layer, or raise `BudgetTooSmall`."""
+        assert self.memory is not None
         budget = parse_size(self.memory, get_device(like.device).available_bytes)
         least = least_rnn_bytes(shape)
         tiling, kernel_bytes = choose_tiling(_TILING, like, budget - least)
         require_bytes(budget, least + kernel_bytes, f"This {type(self).__name__} on this input")
-        plan = plan_rnn(shape, budget - kernel_bytes, like.device.type)
+        return plan_rnn(shape, budget - kernel_bytes, like.device.type), tiling
 
-        widths = [size, self.hidden_size] if self.mode == "LSTM" else [size]
-        shapes = [(shape.layers * shape.directions, shape.batch, width) for width in widths]
-        first = first or [like.new_zeros(expected) for expected in shapes]
-        for part, expected in zip(first, shapes, strict=True):
+    def _initial_states(
+        self, given: _States | None, order: Tensor | None, shape: RnnShape, like: Tensor
+    ) -> _States:
+        """Return the given states, or zeros, in the input's batch order and the weights' type."""
+        shapes = [(shape.cells, shape.batch, width) for width in shape.state_sizes]
+        states = given or [like.new_zeros(expected) for expected in shapes]
+        for part, expected in zip(states, shapes, strict=True):
             self.check_hidden_size(part, expected)
-        first = [(part if order is None else part[:, order]).to(like.dtype) for part in first]
+        if order is None:
+            return [part.to(like.dtype) for part in states]
+        return [part[:, order].to(like.dtype) for part in states]
 
-        dropout = None
-        rows = None
-        if shape.dropout:  # one draw from torch's generator seeds every mask of this call
-            key = (drawn_number(),)
-            dropout = KeyedDropout(self.dropout, shape.directions * size, key, like.device)
-            rows = SequenceRows(sizes, order, _row_numbers(shape.batch))
-        roles = ["input", "hidden", *["input_bias", "hidden_bias"] * self.bias]
-        roles += ["projection"] * bool(self.proj_size)
-        job = RnnJob(shape, plan, tiling, Timeline(sizes, rows), dropout, roles)
-        out, *last = Recurrence.apply(job, x, *first, *parameters)  # type: ignore[no-untyped-call]
-        return out, last
+    def _roles(self) -> list[str]:
+        """Name the parameters of one cell, in torch's order."""
+        roles = ["input", "hidden"]
+        if self.bias:
+            roles += ["input_bias", "hidden_bias"]
+        if self.proj_size:
+            roles.append("projection")
+        return roles
 
 
 def _row_numbers(sequences: int) -> NDArray[np.int64]:

@@ -21,7 +21,7 @@ from scrimp.ops._geometry import Tiling, spans
 from scrimp.ops._weights import Weight
 from scrimp.ops.recurrent._cells import CellWeights
 from scrimp.ops.recurrent._fused_sweep import FusedSweep
-from scrimp.ops.recurrent._sweep import ArenaSweep
+from scrimp.ops.recurrent._sweep import ArenaSweep, Sweep
 
 Pass = OneWay | BothWays
 
@@ -46,7 +46,7 @@ class RnnJob:
     @property
     def replays(self) -> bool:
         """Whether the backward pass reuses the output. Only an LSTM with no projection gains."""
-        return (self.shape.kind, self.shape.proj_size, self.plan.both_ways) == ("lstm", 0, False)
+        return self.shape.is_plain_lstm and not self.plan.both_ways
 
     def stages(self) -> list[list[list[Key]]]:
         """Return the cells of each pass, grouped into stages that run one after another.
@@ -55,7 +55,12 @@ class RnnJob:
         """
         if self.plan.both_ways or self.shape.directions == 1:
             return [[self.keys]]
-        return [[[(layer, 0)], [(layer, 1)]] for layer in range(self.shape.layers)]
+        stages = []
+        for layer in range(self.shape.layers):
+            forward_pass = [(layer, 0)]
+            backward_pass = [(layer, 1)]
+            stages.append([forward_pass, backward_pass])
+        return stages
 
     @contextmanager
     def compute(self, like: Tensor) -> Iterator[Compute]:
@@ -79,40 +84,56 @@ class RnnJob:
         self, parameters: Sequence[Tensor], grads: Sequence[Tensor | None]
     ) -> dict[Key, CellWeights]:
         """Group the flat lists of parameters and gradient buffers by cell."""
-        weights = (
-            Weight(p.detach(), p.detach(), p.new_empty(0) if grad is None else grad)
-            for p, grad in zip(parameters, grads, strict=True)
-        )
-        return {key: CellWeights(**{r: next(weights) for r in self.roles}) for key in self.keys}
+        weights = (_weight(*pair) for pair in zip(parameters, grads, strict=True))
+        cells = {}
+        for key in self.keys:
+            by_role = {role: next(weights) for role in self.roles}
+            cells[key] = CellWeights(**by_role)
+        return cells
+
+
+def _weight(parameter: Tensor, grad: Tensor | None) -> Weight:
+    if grad is None:
+        grad = parameter.new_empty(0)  # the mark of a weight that needs no gradient
+    return Weight(parameter.detach(), parameter.detach(), grad)
+
+
+def _sweep(is_fused: bool) -> type[Sweep]:
+    return FusedSweep if is_fused else ArenaSweep
 
 
 class _Run:
     """One forward pass, with the states and the outputs between layers that backward needs."""
 
     def __init__(self, job: RnnJob, x: Tensor, tensors: Sequence[Tensor]) -> None:
-        count = 1 + (job.shape.kind == "lstm")
-        self._job, self._x, self._parameters = job, x.detach(), tensors[count:]
+        count = len(job.shape.state_sizes)
+        self._job = job
+        self._x = x.detach()
         self._first = job.split([tensor.detach() for tensor in tensors[:count]])
+        self._parameters = tensors[count:]
         weights = job.cell_weights(self._parameters, [None] * len(self._parameters))
-        plain, saving = (FusedSweep if fused else ArenaSweep for fused in job.plan.fused)
-        self._network = Network(job.shape.kind, weights, job.timeline, job.dropout, (plain, saving))
-        self._stages: list[tuple[Tensor, list[Pass]]] = []
+        plain, saving = map(_sweep, job.plan.fused)
+        self._network = Network(job.shape.kind, weights, job.timeline, job.dropout, plain, saving)
+        self._stages: list[tuple[Tensor, list[Pass]]] = []  # each with its input
 
     def forward(self) -> tuple[Tensor, ...]:
         """Return the output, followed by the final states."""
-        job, shape, like = self._job, self._job.shape, self._parameters[0]
-        width = shape.directions * (shape.proj_size or shape.hidden_size)
-        last, source = States(), self._x
+        job = self._job
+        like = self._parameters[0]
+        last = States()
+        source = self._x
         with job.compute(like) as compute:
             for stage in job.stages():
-                out = like.new_empty(*source.shape[:-1], width)
+                out = like.new_empty(*source.shape[:-1], job.shape.output_size)
                 passes = []
                 for keys, columns in zip(stage, out.detach().chunk(len(stage), -1), strict=True):
                     passes.append(self._pass(keys, source, columns))
                     last |= passes[-1].forward(columns, compute)
                 self._stages.append((source, passes))
                 source = out
-        if like.is_cpu and job.plan.fused[0] and job.plan.segment_steps < shape.steps:
+        was_fused, _ = job.plan.fused
+        was_segmented = job.plan.segment_steps < job.shape.steps
+        if like.is_cpu and was_fused and was_segmented:
             trim_heap()  # the fused kernel has freed its scratch, but it would stay resident
         return source, *job.join(last)
 
@@ -123,15 +144,19 @@ class _Run:
 
         `wanted` says whether each of them needs a gradient.
         """
-        job, parameters = self._job, self._parameters
+        job = self._job
+        parameters = self._parameters
         needs = zip(parameters, wanted[-len(parameters) :], strict=True)
         weight_grads = [torch.zeros_like(p) if needed else None for p, needed in needs]
-        self._network.weights.update(job.cell_weights(parameters, weight_grads))
-        first, last = States(), job.split(last_grads)
+        self._network.use_weights(job.cell_weights(parameters, weight_grads))
+        first = States()
+        last = job.split(last_grads)
         with job.compute(parameters[0]) as compute:
             while self._stages:
                 source, passes = self._stages.pop()
-                source_grad = torch.zeros_like(source) if self._stages or wanted[0] else None
+                source_is_x = not self._stages
+                is_needed = wanted[0] or not source_is_x
+                source_grad = torch.zeros_like(source) if is_needed else None
                 for way, columns in zip(passes, out_grad.chunk(len(passes), -1), strict=True):
                     first |= way.backward(Grads(columns, last, source_grad), compute)
                 out_grad = source_grad
@@ -140,10 +165,11 @@ class _Run:
     def _pass(self, keys: list[Key], source: Tensor, out: Tensor) -> Pass:
         plan = self._job.plan
         segments = list(spans(self._job.shape.steps, plan.segment_steps))
-        part = Part(self._network, keys, segments, source, out if self._job.replays else None)
-        return (
-            BothWays(part, self._first) if plan.both_ways else OneWay(part, self._first, plan.slots)
-        )
+        result = out if self._job.replays else None
+        part = Part(self._network, keys, segments, source, result)
+        if plan.both_ways:
+            return BothWays(part, self._first)
+        return OneWay(part, self._first, plan.slots)
 
 
 class Recurrence(torch.autograd.Function):
@@ -156,17 +182,20 @@ class Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: RnnJob, x: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Run the network. `tensors` holds h, then c for an LSTM, then the parameters."""
-        ctx.job, ctx.run = job, _Run(job, x, tensors)
+        ctx.job = job
+        ctx.run = _Run(job, x, tensors)
         results: tuple[Tensor, ...] = ctx.run.forward()
         # If backward reads the output, save it so that autograd detects in-place changes to it.
-        ctx.save_for_backward(results[0] if job.replays else None, x, *tensors)
+        replayed = results[0] if job.replays else None
+        ctx.save_for_backward(replayed, x, *tensors)
         return results
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, *last_grads: Tensor) -> tuple[Tensor | None, ...]:
         _, x, *tensors = ctx.saved_tensors
-        run, ctx.run = ctx.run, None
+        run = ctx.run
+        ctx.run = None
         if run is None:  # this is a second backward pass, and the first freed the stored states
             run = _Run(ctx.job, x, tensors)
             run.forward()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -35,12 +36,23 @@ class Timeline:
 
     def part(self, sequences: Tensor, span: slice) -> Tensor:
         """Return a view of the time steps in `span`."""
-        return sequences[span if sequences.dim() == 3 else self.rows(span)]
+        is_packed = sequences.dim() != 3
+        if is_packed:
+            return sequences[self.rows(span)]
+        return sequences[span]
 
     def load(self, sequences: Tensor, span: slice, compute: Compute) -> Tensor:
         """Copy the time steps in `span` into the arena, as contiguous rows."""
         part = self.part(sequences, span)
         return compute.take(*part.shape).copy_(part).flatten(0, -2)
+
+
+class _Layer(NamedTuple):
+    """A layer that has run over a segment."""
+
+    number: int
+    input_size: int
+    sweeps: list[tuple[Key, slice, Sweep]]  # for each cell, with its columns of the output
 
 
 @dataclass(frozen=True)
@@ -51,7 +63,12 @@ class Network:
     weights: dict[Key, CellWeights]
     timeline: Timeline
     dropout: KeyedDropout | None  # applied to the input of every layer but the first
-    sweeps: tuple[type[Sweep], type[Sweep]]  # (without, with) saved activations
+    plain_sweep: type[Sweep]
+    saving_sweep: type[Sweep]  # for a run that saves its activations
+
+    def use_weights(self, weights: dict[Key, CellWeights]) -> None:
+        """Run with these from now on. Only the backward pass has buffers for their gradients."""
+        self.weights.update(weights)
 
     def run(
         self,
@@ -70,15 +87,18 @@ class Network:
         """
         keys = list(states)
         steps = step_rows(self.timeline.sizes[span])
-        layers: list[tuple[int, int, list[tuple[Key, slice, Sweep]]]] = []
+        make_sweep = self.saving_sweep if keep else self.plain_sweep
+        layers: list[_Layer] = []
         for layer in sorted({layer for layer, _ in keys}):
             self._drop_(x, layer, span, compute)
             ours = [key for key in keys if key[0] == layer]
-            size = states[ours[0]][0].shape[1]
-            out, sweeps = compute.take(len(x), len(ours) * size), []
+            size = states[ours[0]][0].shape[1]  # of one cell's h
+            out = compute.take(len(x), len(ours) * size)
+            sweeps = []
             for place, key in enumerate(ours):
-                order = steps[::-1] if key[1] else steps
-                sweep = self.sweeps[keep](self.kind, self.weights[key], order, compute)
+                _, is_reversed = key
+                order = steps[::-1] if is_reversed else steps
+                sweep = make_sweep(self.kind, self.weights[key], order, compute)
                 columns = slice(place * size, (place + 1) * size)
                 if known is not None and key == keys[-1]:
                     out.view(known.shape).copy_(known)
@@ -86,7 +106,7 @@ class Network:
                 else:
                     sweep.forward(x, states[key], out[:, columns], keep)
                 sweeps.append((key, columns, sweep))
-            layers.append((layer, x.shape[1], sweeps))
+            layers.append(_Layer(layer, x.shape[1], sweeps))
             x = out
 
         def backward(grad: Tensor, state_grads: States, learn: bool) -> Tensor:

@@ -10,6 +10,8 @@ from scrimp.nn._rnn_network import Key, Network, States
 from scrimp.ops._compute import Compute
 from scrimp.recompute._schedule import Leg, Schedule
 
+_STEP = (1, -1)  # from one segment to the next, in each direction
+
 
 class Grads(NamedTuple):
     """The gradients of a pass's output, of its states and of its source."""
@@ -31,7 +33,8 @@ class Part:
 
     def run(self, index: int, states: States, compute: Compute, out: Tensor | None) -> None:
         """Advance `states` over segment `index`, saving no activations. Write to `out` if given."""
-        timeline, span = self.network.timeline, self.segments[index]
+        timeline = self.network.timeline
+        span = self.segments[index]
         with compute.arena.frame():
             x = timeline.load(self.source, span, compute)
             y, _ = self.network.run(x, span, states, compute, keep=False)
@@ -47,15 +50,20 @@ class Part:
         The state gradients are updated in place. Only with `learn` are the gradients of the source
         and of the weights accumulated.
         """
-        timeline, span = self.network.timeline, self.segments[index]
+        timeline = self.network.timeline
+        span = self.segments[index]
         with compute.arena.frame():
             x = timeline.load(self.source, span, compute)
             known = None if self.result is None else timeline.part(self.result, span)
-            _, backward = self.network.run(x, span, states, compute, True, known)
+            _, backward = self.network.run(x, span, states, compute, keep=True, known=known)
             x_grad = backward(timeline.load(grads.out, span, compute), grads.states, learn)
             if learn and grads.source is not None:
                 part = timeline.part(grads.source, span)
                 part += x_grad.view(part.shape)
+
+    def indices(self, direction: int) -> range:
+        """Return the segments' indices, in the order in which a direction meets them."""
+        return range(len(self.segments))[:: _STEP[direction]]
 
 
 def _copy(states: States, keys: Sequence[Key]) -> States:
@@ -79,10 +87,13 @@ class OneWay:
     """A pass of layers that all run in one direction, with binomial checkpointing of segments."""
 
     def __init__(self, part: Part, first: States, slots: int) -> None:
-        self._part, count = part, len(part.segments)
-        self._indices = range(count)[:: -1 if part.keys[0][1] else 1]
-        self._schedule = Schedule(count, slots, state_bytes=1, graph_bytes=slots + 1)
-        self._stored = {0: first}
+        _, direction = part.keys[0]
+        self._part = part
+        self._indices = part.indices(direction)
+        # The arena holds one segment's activations. A graph that costs more than all the slots
+        # keeps the schedule from saving a second.
+        self._schedule = Schedule(len(part.segments), slots, state_bytes=1, graph_bytes=slots + 1)
+        self._stored = {0: first}  # by the place in `_indices` that each enters
         self._slots = _allocate_states(first, part.keys, slots)
 
     def forward(self, out: Tensor, compute: Compute) -> States:
@@ -103,12 +114,14 @@ class OneWay:
 
     def _advance(self, leg: Leg, stop: int, compute: Compute, out: Tensor | None) -> States:
         """Run from the latest stored state to segment `stop`, storing the states `leg` names."""
-        start, stores = next(reversed(self._stored)), set(leg.stores)
+        start = next(reversed(self._stored))
+        stores = set(leg.stores)
         states = _copy(self._stored[start], self._part.keys)
         for place in range(start, stop):
             self._part.run(self._indices[place], states, compute, out)
             if place + 1 in stores:
-                self._stored[place + 1] = _store(states, self._slots[len(self._stored) - 1])
+                slot = self._slots[len(self._stored) - 1]  # the initial states take none
+                self._stored[place + 1] = _store(states, slot)
         return states
 
 
@@ -122,39 +135,45 @@ class BothWays:
     """
 
     def __init__(self, part: Part, first: States) -> None:
-        self._part, self._layers = part, len(part.keys) // 2
+        self._part = part
+        self._layers = len(part.keys) // 2
         self._entering = self._per_segment(first, edges=(0, -1))
 
     def forward(self, out: Tensor, compute: Compute) -> States:
         """Write the output to `out`, and return the final states."""
         last: States = {}
         for trip in range(self._layers + 1):
-            keys = [key for key in self._part.keys if key[0] <= trip]
-            for index in self._indices(descending=trip % 2):
+            direction = trip % 2
+            is_exact = trip == self._layers
+            keys = [(layer, way) for layer, way in self._part.keys if layer <= trip]
+            for index in self._part.indices(direction):
                 states = _copy(self._entering[index], keys)
-                self._part.run(index, states, compute, out if trip == self._layers else None)
-                self._pass_on(states, trip % 2, self._entering, index + (1, -1)[trip % 2], last)
+                self._part.run(index, states, compute, out if is_exact else None)
+                self._pass_on(states, direction, self._entering, index + _STEP[direction], last)
         return last
 
     def backward(self, given: Grads, compute: Compute) -> States:
         """Accumulate the source and weight gradients. Return the initial states' gradients."""
-        keys, leaving, first = self._part.keys, self._per_segment(given.states, (-1, 0)), States()
+        keys = self._part.keys
+        leaving = self._per_segment(given.states, edges=(-1, 0))
+        first: States = {}
         for trip in range(self._layers + 1):
-            for index in self._indices(descending=1 - trip % 2):
-                states, grads = _copy(self._entering[index], keys), _copy(leaving[index], keys)
-                exact = trip == self._layers
-                self._part.reverse(index, states, compute, given._replace(states=grads), exact)
-                self._pass_on(grads, trip % 2, leaving, index - (1, -1)[trip % 2], first)
+            direction = trip % 2  # of the cells, whose gradients flow the other way
+            is_exact = trip == self._layers
+            for index in reversed(self._part.indices(direction)):
+                states = _copy(self._entering[index], keys)
+                grads = _copy(leaving[index], keys)
+                self._part.reverse(index, states, compute, given._replace(states=grads), is_exact)
+                self._pass_on(grads, direction, leaving, index - _STEP[direction], first)
         return first
-
-    def _indices(self, descending: int) -> range:
-        return range(len(self._part.segments))[:: -1 if descending else 1]
 
     def _per_segment(self, known: States, edges: tuple[int, int]) -> list[States]:
         """Return states for each segment: `known` at each direction's edge, and zero elsewhere."""
         boundaries = _allocate_states(known, self._part.keys, len(self._part.segments))
         for key in self._part.keys:
-            boundaries[edges[key[1]]][key] = known[key]
+            _, direction = key
+            edge = boundaries[edges[direction]]
+            edge[key] = known[key]
         return boundaries
 
     @staticmethod
