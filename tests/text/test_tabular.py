@@ -217,6 +217,7 @@ def test_memory_is_flat_in_the_number_of_rows(tmp_path, name):
         tracemalloc.stop()
         return most
 
+    peak(100)  # the first survey in a process allocates 1 MB that stays
     assert peak(4400) < peak(1100) + 2**19
 
 
