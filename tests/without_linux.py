@@ -4,6 +4,7 @@
 """
 
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -22,6 +23,7 @@ def turn_off(patch):
     patch.setattr(_linux, "is_available", lambda: False)
     patch.setattr(_linux, "_libc", None)
     patch.setattr(tempfile, "_O_TMPFILE_WORKS", False)
+    patch.setattr(shutil, "_USE_CP_SENDFILE", False)
     for name in "posix_fallocate", "posix_fadvise", "sendfile":
         patch.delattr(os, name, raising=False)
 
