@@ -22,9 +22,12 @@ _log = logging.getLogger("scrimp")
 # Ranks may wait hours for rank 0 to read a corpus, so the heartbeat detects lost ranks instead.
 _TIMEOUT = timedelta(days=1)
 _HEARTBEAT_SECONDS = 2
-_SILENCE_SECONDS = 40
-_GRACE_SECONDS = 5
-_WORKING, _DONE, _FAILED = range(3)
+_SILENCE_SECONDS = 40  # after which a rank counts as lost
+_GRACE_SECONDS = 5  # in which this rank may end by itself, with its own error
+# A rank's states. The heartbeat takes the greatest over all ranks.
+_WORKING = 0
+_DONE = 1
+_FAILED = 2
 _groups_formed = count()
 
 
@@ -83,7 +86,8 @@ def _heartbeat(device: Device) -> Iterator[None]:
     does gloo when a whole machine is lost, and Python cannot interrupt either wait.
     """
     group = dist.new_group(backend="gloo", timeout=timedelta(seconds=_SILENCE_SECONDS))
-    left, state = threading.Event(), _WORKING
+    left = threading.Event()
+    state = _WORKING
 
     def beat() -> None:
         device.bind()
@@ -104,7 +108,8 @@ def _heartbeat(device: Device) -> Iterator[None]:
         yield
         state = _DONE
     finally:
-        state = state or _FAILED
+        if state == _WORKING:
+            state = _FAILED
         left.set()
         thread.join()
         dist.destroy_process_group(group)

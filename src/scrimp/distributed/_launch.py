@@ -41,11 +41,14 @@ def rank_budget(memory: Size | None, available: Callable[[], int], *, on_host: b
 
     The ranks of one machine divide its available host memory, but each rank has its own GPU.
     """
-    return budget_bytes(memory, lambda: available() // (launch().local_size if on_host else 1))
+    if on_host:
+        return budget_bytes(memory, lambda: available() // launch().local_size)
+    return budget_bytes(memory, available)
 
 
 def even_split(count: int, owners: int, multiple: int = 1) -> list[int]:
     """Split `count` into `owners` near-equal sizes, largest first, at multiples of `multiple`."""
-    each, extra = divmod(-(-count // multiple), owners)
+    units = -(-count // multiple)
+    each, extra = divmod(units, owners)
     bounds = [min(count, (i * each + min(i, extra)) * multiple) for i in range(owners + 1)]
     return [bounds[i + 1] - bounds[i] for i in range(owners)]

@@ -20,6 +20,9 @@ from scrimp.utils._pytree import map_tensors
 
 Caller = Callable[..., Any]  # takes what `checkpointed` does, after its generators
 
+_SHARES = 4  # the blocks are checkpointed a quarter at a time, as each level costs a measured pass
+_MOSTLY = 0.6  # of a module's weights; with more than this in repeated blocks, it is a stage
+
 
 @dataclass(frozen=True)
 class Block:
@@ -31,7 +34,9 @@ class Block:
 
     def modules(self) -> list[nn.Module]:
         inside: Any = self.module
-        return [inside] if self.layers is None else [inside[index] for index in self.layers]
+        if self.layers is None:
+            return [inside]
+        return [inside[index] for index in self.layers]
 
     def weights(self) -> list[torch.Tensor]:
         return list(dict.fromkeys(w for module in self.modules() for w in module.parameters()))
@@ -43,8 +48,9 @@ def checkpointing_levels(model: nn.Module) -> list[tuple[Block, ...]]:
     The earliest blocks are checkpointed first: by the time the backward pass recomputes them, the
     activations of all later blocks have been freed.
     """
-    fine, coarse = (tuple(dict.fromkeys(_blocks(model, "", grouped=g))) for g in (False, True))
-    levels = [fine[: math.ceil(len(fine) * quarters / 4)] for quarters in range(5)]
+    fine = tuple(dict.fromkeys(_blocks(model, "", grouped=False)))
+    coarse = tuple(dict.fromkeys(_blocks(model, "", grouped=True)))
+    levels = [fine[: math.ceil(len(fine) * share / _SHARES)] for share in range(_SHARES + 1)]
     stem = tuple(_stem(model, fine[0])) if fine else ()
     return list(dict.fromkeys([*levels, stem + fine, stem + coarse]))
 
@@ -70,27 +76,41 @@ def _blocks(module: nn.Module, name: str, *, grouped: bool) -> Iterator[Block]:
     """Yield the repeated blocks. With `grouped`, n blocks of a `Sequential` form √n groups."""
     children = [(f"{name}.{key}".lstrip("."), child) for key, child in module.named_children()]
     if _is_sequence(module) and not any(_is_stage(child) for _, child in children):
-        layers = list(module)  # type: ignore[call-overload]
-        paths = {child: path for path, child in children}
-        starts = [index for index, layer in enumerate(layers) if _can_start(layer)]
-        starts = starts[:: math.ceil(math.sqrt(len(starts)))] if grouped and starts else starts
-        if len(starts) > 1:
-            for start, end in pairwise([*starts, len(layers)]):
-                # Wrap a single module where possible, as its parent may call the layers directly.
-                if any(layers[start].children()) and (not grouped or end == start + 1):
-                    yield Block(paths[layers[start]], layers[start])
-                else:
-                    yield Block(f"{name}[{start}:{end}]", module, range(start, end))
+        blocks = _runs_of_layers(module, name, children, grouped=grouped)
+        if blocks:
+            yield from blocks
             return
     kinds = Counter(type(child) for _, child in children)
-    listed = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+    is_listing = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
     for path, child in children:
-        repeated = kinds[type(child)] > 1 and (listed or any(child.children()))
-        callable_ = not isinstance(child, nn.ModuleList | nn.ModuleDict)
-        if repeated and callable_ and _can_start(child) and not _is_stage(child):
+        is_repeated = kinds[type(child)] > 1 and (is_listing or any(child.children()))
+        is_callable = not isinstance(child, nn.ModuleList | nn.ModuleDict)
+        if is_repeated and is_callable and _can_start(child) and not _is_stage(child):
             yield Block(path, child)
         else:
             yield from _blocks(child, path, grouped=grouped)
+
+
+def _runs_of_layers(
+    sequence: nn.Module, name: str, children: list[tuple[str, nn.Module]], *, grouped: bool
+) -> list[Block]:
+    """Divide a `Sequential` into blocks, or return none if it would make only one."""
+    layers = list(sequence)  # type: ignore[call-overload]
+    paths = {child: path for path, child in children}
+    starts = [index for index, layer in enumerate(layers) if _can_start(layer)]
+    if grouped and starts:
+        starts = starts[:: math.ceil(math.sqrt(len(starts)))]
+    if len(starts) < 2:
+        return []
+    blocks = []
+    for start, end in pairwise([*starts, len(layers)]):
+        # Wrap a single module where possible, as its parent may call the layers directly.
+        stands_alone = not grouped or end == start + 1
+        if stands_alone and any(layers[start].children()):
+            blocks.append(Block(paths[layers[start]], layers[start]))
+        else:
+            blocks.append(Block(f"{name}[{start}:{end}]", sequence, range(start, end)))
+    return blocks
 
 
 def _stem(model: nn.Module, first: Block) -> Iterator[Block]:
@@ -119,7 +139,7 @@ def _is_stage(module: nn.Module) -> bool:
         if _is_sequence(inner) or isinstance(inner, nn.ModuleList):
             blocks = [child for child in inner.children() if _matrices(child) > 1]
             repeats = len({type(block) for block in blocks}) < len(blocks)
-            if repeats and sum(map(_size, blocks)) > 0.6 * _size(module):
+            if repeats and sum(map(_size, blocks)) > _MOSTLY * _size(module):
                 return True
     return False
 
@@ -141,15 +161,18 @@ def _can_start(layer: nn.Module) -> bool:
     The layer needs a weight matrix, and must not start in place, as a block's input is saved.
     """
     first = next(inner for inner in layer.modules() if not any(inner.children()))
-    return _matrices(layer) > 0 and not (_is_sequence(layer) and getattr(first, "inplace", False))
+    starts_in_place = _is_sequence(layer) and getattr(first, "inplace", False)
+    return _matrices(layer) > 0 and not starts_in_place
 
 
 def _sequence(call: Caller, layers: list[nn.Module], runs: list[range], x: Any) -> Any:
     """Run the layers in order, checkpointing each range in `runs`."""
     done = 0
     for run in runs:
-        x, part = _chain(layers[done : run.start], x), layers[run.start : run.stop]
-        x, done = call(part, partial(_chain, part), x), run.stop
+        x = _chain(layers[done : run.start], x)
+        part = layers[run.start : run.stop]
+        x = call(part, partial(_chain, part), x)
+        done = run.stop
     return _chain(layers[done:], x)
 
 
@@ -177,7 +200,7 @@ def checkpointed(
     drawn_before = generators.own_state()
     is_first = True
     # The first call may change a dict or a list that it is given.
-    again = map_tensors([args, kwargs], lambda tensor: tensor)
+    same_args, same_kwargs = map_tensors([args, kwargs], lambda tensor: tensor)
 
     def run(*_: Any) -> Any:
         nonlocal is_first
@@ -189,7 +212,7 @@ def checkpointed(
         before.restore()
         generators.restore_own(drawn_before)
         try:
-            return forward(*again[0], **again[1])
+            return forward(*same_args, **same_kwargs)
         finally:
             after.restore()
             after.attributes.shorten_lists()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 _RECOMPUTE_COST = 1 / 3  # relative to a block's forward and backward
 _WORTH_A_PROBE = 1.15  # measure again only for this multiple of the rows known to fit
@@ -22,7 +23,10 @@ class Cost:
 
 @dataclass(frozen=True)
 class Choice:
-    """A way to run a batch, and the memory that it needs."""
+    """A way to run a batch, and the memory that it needs.
+
+    Each way of dividing the work is a field here, which `follow_plan` turns into passes.
+    """
 
     micro_batches: int
     level: int  # the activation checkpointing level
@@ -43,11 +47,12 @@ def choose(
 
     `shares` gives the fraction of the model that each checkpointing level recomputes.
     """
-    best, best_time = None, math.inf
+    best = None
+    best_time = math.inf
     leanest = Choice(1, 0, math.inf)
     for level, share in enumerate(shares):
         slowdown = 1 + _RECOMPUTE_COST * share
-        if best_time <= slowdown:
+        if best_time <= slowdown:  # higher levels are only slower
             break
         least = 1 if splittable else rows
         cost = measure(least, level)
@@ -59,7 +64,8 @@ def choose(
         work = max(1, measure(least, 0).flops * rows / least)
         time = slowdown + (choice.micro_batches - 1) * cost.fixed_flops / work
         if time < best_time:
-            best, best_time = replace(choice, time=time), time
+            best = replace(choice, time=time)
+            best_time = time
     return best or leanest
 
 
@@ -73,28 +79,49 @@ def choose_streamed(
     """
 
     def choice(micro_batches: int, chunks: int) -> Choice:
-        cost = measure(-(-rows // micro_batches), chunks)
+        cost = measure(_divided(rows, micro_batches), chunks)
         return Choice(micro_batches, level, cost.nbytes, cost.burst, 1, chunks, cost.saved_bytes)
 
-    if (whole := choice(1, 1)).nbytes <= room:
+    whole = choice(1, 1)
+    if whole.nbytes <= room:
         return whole
-    if (leanest := choice(rows, 1) if splittable else whole).nbytes > room and splittable:
-        return leanest
+    leanest = whole
+    if splittable:
+        leanest = choice(rows, 1)
+        if leanest.nbytes > room:
+            return leanest
     micro_batches = 1
     while micro_batches < rows:
-        if (unchunked := choice(micro_batches, 1)).nbytes <= room:
-            return unchunked
-        chunks, most = 2, min(-(-rows // micro_batches), _MOST_CHUNKS) if chunkable else 1
-        while chunks <= most:
-            if (found := choice(micro_batches, chunks)).nbytes <= room:
-                return found
-            # One part of the cost is divided among the chunks, and the rest is fixed.
-            divided = (unchunked.nbytes - found.nbytes) / (1 - 1 / chunks)
-            if not (left := room - (unchunked.nbytes - divided)) > 0:
-                break
-            chunks = max(math.ceil(divided / left), chunks + (chunks + 1) // 2)
-        micro_batches = 2 * micro_batches if splittable else rows
+        most_chunks = 1
+        if chunkable:
+            most_chunks = min(_divided(rows, micro_batches), _MOST_CHUNKS)
+        found = _fewest_chunks(partial(choice, micro_batches), most_chunks, room)
+        if found:
+            return found
+        if not splittable:
+            break
+        micro_batches *= 2
     return leanest
+
+
+def _fewest_chunks(choice: Callable[[int], Choice], most: int, room: int) -> Choice | None:
+    """Return a choice that fits with few chunks, or None if not even `most` are likely to."""
+    unchunked = choice(1)
+    if unchunked.nbytes <= room:
+        return unchunked
+    chunks = 2
+    while chunks <= most:
+        found = choice(chunks)
+        if found.nbytes <= room:
+            return found
+        # One part of the cost is divided among the chunks, and the rest is fixed.
+        divided = (unchunked.nbytes - found.nbytes) / (1 - 1 / chunks)
+        left = room - (unchunked.nbytes - divided)
+        if not left > 0:  # it is NaN if both costs are infinite
+            break
+        # Each try is a measured pass, so the next has at least half as many chunks again.
+        chunks = max(math.ceil(divided / left), chunks + _divided(chunks, 2))
+    return None
 
 
 def _fewest_micro_batches(measure: Measure, level: int, known: int, rows: int, room: int) -> Choice:
@@ -108,13 +135,22 @@ def _fewest_micro_batches(measure: Measure, level: int, known: int, rows: int, r
         if known == rows:
             return Choice(1, level, cost.nbytes, cost.burst)
         per_row = max(1, cost.nbytes) / known
-        micro_batches = -(-rows // max(known, int(room / per_row)))
+        micro_batches = _divided(rows, max(known, int(room / per_row)))
         if micro_batches == 1:
             return Choice(1, level, per_row * rows, cost.burst)
-        size = -(-rows // micro_batches)
-        # Part of the cost is fixed, so even where the rule allows no more, more may fit.
-        trial = size if size > _WORTH_A_PROBE * known else -(-rows // (micro_batches - 1))
+        size = _divided(rows, micro_batches)
+        trial = size
+        if size <= _WORTH_A_PROBE * known:
+            # Part of the cost is fixed, so even where the rule allows no more, more may fit.
+            trial = _divided(rows, micro_batches - 1)
         trial = max(trial, min(rows, math.ceil(_WORTH_A_PROBE * known)))
-        if cost.nbytes + slope * (trial - known) > room or measure(trial, level).nbytes > room:
+        least_bytes = cost.nbytes + slope * (trial - known)
+        if least_bytes > room or measure(trial, level).nbytes > room:
             return Choice(micro_batches, level, per_row * size, cost.burst)
-        known, slope = trial, (measure(trial, level).nbytes - cost.nbytes) / (trial - known)
+        slope = (measure(trial, level).nbytes - cost.nbytes) / (trial - known)
+        known = trial
+
+
+def _divided(count: int, parts: int) -> int:
+    """Divide, and round up."""
+    return -(-count // parts)

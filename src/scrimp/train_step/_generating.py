@@ -2,21 +2,24 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from scrimp.errors import InputError, ScrimpError
 from scrimp.memory._allocator import tune_allocator
 from scrimp.memory._devices import is_out_of_memory
-from scrimp.memory._sizes import MIB, budget_too_small, round_up
-from scrimp.train_step._passes import GAPS, Passes, described
+from scrimp.memory._ledger import Ledger
+from scrimp.train_step._budget import GAPS
+from scrimp.train_step._measuring import Meter
+from scrimp.train_step._passes import Passes, described
+from scrimp.train_step._plan import Constraints
+from scrimp.train_step._planning import StepPlanner
 from scrimp.train_step._rows import RowBatch
-from scrimp.train_step._runner import BatchRunner
-from scrimp.train_step.offloading._planner import OffloadPlanner
 from scrimp.train_step.probing._pressure import make_room
 from scrimp.train_step.probing._probe import OutOfRoom, Probe
 
@@ -28,7 +31,7 @@ _WHOLE_BATCH = [
     "stopping_criteria",
     "streamer",
 ]
-_MEASURED_STEPS = 4
+_MEASURED_STEPS = 4  # the first takes the whole prompt, so growth shows only in later ones
 _USUAL_STEPS = 20  # transformers' own limit, where none is set
 _GROWTH = 2  # the cache is copied when it grows, and when beams are reordered
 
@@ -37,108 +40,170 @@ class _Measured(BaseException):
     """A signal to stop generating. Not an `Exception`, so that no model catches it."""
 
 
-def generate(runner: BatchRunner, inputs: dict[str, Any]) -> Any:
+class _Steps(NamedTuple):
+    """The bytes that the first steps for one row take."""
+
+    peaks: list[int]
+    alive: list[int]  # at the end of each
+
+
+def generate(
+    passes: Passes,
+    meter: Meter,
+    planner: StepPlanner,
+    constraints: Constraints,
+    inputs: dict[str, Any],
+) -> Any:
     """Return what `model.generate(**inputs)` would."""
-    passes, planner = runner.passes, runner.planner
-    model: Any = passes.module
+    model = passes.module
     if not hasattr(model, "generate"):
         raise InputError(
             f"{type(model).__name__} has no generate method. Use a Hugging Face model."
         )
-    tensors = {k: v for k, v in inputs.items() if isinstance(v, Tensor) or k == "encoder_outputs"}
-    tensors = {name: value for name, value in tensors.items() if not name.endswith("_token_id")}
+    tensors = {name: value for name, value in inputs.items() if _has_rows(name, value)}
     options = {name: value for name, value in inputs.items() if name not in tensors}
     batch = RowBatch(tensors) if tensors else None
     count = batch.count if batch else 1
     # Memory is checked only between steps, so a step must give back what it frees.
     tune_allocator(torch.get_num_threads())
     passes.begin()
-    row_bytes = _row_bytes(passes, batch.rows(slice(0, 1)) if batch else {}, options)
+    row_bytes = _row_bytes(passes, meter, _rows(batch, 0, 1), options)
 
-    whole = [name for name in _WHOLE_BATCH if options.get(name)]
-    whole += ["return_dict_in_generate"] * bool(_setting(model, options, "return_dict_in_generate"))
-    least = count if whole or (batch and batch.unsplittable) else 1
-    first_use = 0 if passes.has_run else passes.device.profile.first_use_bytes
-    held = passes.device.held_bytes() + first_use
-    if isinstance(planner, OffloadPlanner):
-        held -= planner.movable_bytes()
-        if least * row_bytes <= passes.ceiling - held:
-            planner.make_room(count * row_bytes)
+    obstacle = _option_that_needs_all_rows(model, options)
+    is_unsplittable = batch is not None and batch.unsplittable is not None
+    least = count if obstacle or is_unsplittable else 1
+    ledger = _ledger(passes, meter)
+    if passes.budget.offloader:
+        ledger = ledger.adding({"runtime": -planner.movable_bytes()})
+        if least * row_bytes <= ledger.room:
+            planner.make_room(count * row_bytes, constraints)
             passes.device.release_cached()
-            held = passes.device.held_bytes() + first_use
-    size, outputs, start = min(count, (passes.ceiling - held) // row_bytes), [], 0
+            ledger = _ledger(passes, meter)
+
+    size = min(count, ledger.room // row_bytes)
+    outputs = []
+    start = 0
     while start < count:
         if size < least:
-            minimum = passes.budget - passes.ceiling + held + least * row_bytes + 32 * MIB
-            notes = [f"The batch is not split, because of {whole[0]}."] if whole else []
-            raise budget_too_small("Generating", round_up(minimum, MIB), passes.budget, *notes)
-        rows = batch.rows(slice(start, min(count, start + size))) if batch else {}
+            raise _refusal(ledger.adding({"working": least * row_bytes}), obstacle)
+        rows = _rows(batch, start, min(count, start + size))
         try:
             outputs.append(_generated(passes, rows, options))
             start += size
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            size, row_bytes = size // 2, max(2 * row_bytes, 2 * (passes.ceiling - held) // size)
-    return outputs[0] if len(outputs) == 1 else _joined(outputs, _padding(model, options))
+            # A row took more than its estimate, and more than its share of the room.
+            row_bytes = max(2 * row_bytes, 2 * ledger.room // size)
+            size //= 2
+    if len(outputs) == 1:
+        return outputs[0]
+    return _joined(outputs, _padding(model, options))
+
+
+def _has_rows(name: str, value: object) -> bool:
+    if name.endswith("_token_id"):
+        return False
+    return isinstance(value, Tensor) or name == "encoder_outputs"
+
+
+def _rows(batch: RowBatch | None, start: int, stop: int) -> Any:
+    if batch is None:
+        return {}
+    return batch.rows(slice(start, stop))
+
+
+def _option_that_needs_all_rows(model: Any, options: dict[str, Any]) -> str | None:
+    for name in _WHOLE_BATCH:
+        if options.get(name):
+            return name
+    if _setting(model, options, "return_dict_in_generate"):  # only tensors of tokens are joined
+        return "return_dict_in_generate"
+    return None
+
+
+def _ledger(passes: Passes, meter: Meter) -> Ledger:
+    """Return the account of all that the process holds now, or has yet to load."""
+    held = passes.device.held_bytes()
+    if not meter.has_kernels:
+        held += passes.device.profile.first_use_bytes
+    return passes.budget.ledger.with_reserve().adding({"runtime": held})
+
+
+def _refusal(ledger: Ledger, obstacle: str | None) -> ScrimpError:
+    notes = []
+    if obstacle:
+        notes.append(f"The batch is not split, because of {obstacle}.")
+    return ledger.refusal("Generating", *notes, margin=ledger.profile.retry_margin)
 
 
 def _generated(passes: Passes, rows: Any, options: dict[str, Any]) -> Any:
     """Generate for some rows. Raise `OutOfRoom` if the estimate of their memory proves too low."""
+    model: Any = passes.module
     device = passes.device
-    if device.is_host:
-        device.release_cached()
+    ceiling = passes.budget.ceiling
 
     def check(_: Tensor, scores: Tensor) -> Tensor:
-        make_room(device, passes.budget - passes.ceiling, passes.ceiling)
-        if device.held_bytes() > passes.ceiling:
+        make_room(device, device.profile.reserve_bytes, ceiling)
+        if device.held_bytes() > ceiling:
             raise OutOfRoom
         return scores
 
-    processors = [*(options.get("logits_processor") or ()), *[check] * device.is_host]
-    with device.limited_to(passes.budget), passes.streaming(passes.must_stream()):
-        model: Any = passes.module
-        return model.generate(
-            **passes.on_device(rows), **options | {"logits_processor": processors}
-        )
+    processors = list(options.get("logits_processor") or ())
+    if device.is_host:  # a GPU's allocator keeps to the budget by itself
+        device.release_cached()
+        processors.append(check)
+    options = options | {"logits_processor": processors}
+    with device.limited_to(passes.budget.nbytes), passes.reaching_weights():
+        return model.generate(**passes.on_device(rows), **options)
 
 
-def _row_bytes(passes: Passes, row: Any, options: dict[str, Any]) -> int:
+def _row_bytes(passes: Passes, meter: Meter, row: Any, options: dict[str, Any]) -> int:
     """Measure a few steps for one row, and extend their growth to the longest output allowed."""
-    options = {k: v for k, v in options.items() if k not in (*_WHOLE_BATCH, "stop_strings")}
-    room = int((passes.ceiling - passes.device.held_bytes()) / GAPS)
-    work = partial(_first_steps, passes, row, options)
-    found = passes.probed(work, room, exact=True, streams=bool(passes.offloader))
-    assert found is not None
-    peaks, lives = found
-    growth = max(0, *(each[-1] - each[-2] for each in (peaks, lives))) if len(peaks) > 2 else 0
-    limits = (_setting(passes.module, options, name) for name in ("max_new_tokens", "max_length"))
-    steps = next(filter(None, limits), _USUAL_STEPS)
-    return math.ceil(GAPS * max(1, *peaks, peaks[-1] + _GROWTH * growth * steps))
+    left_out = *_WHOLE_BATCH, "stop_strings"
+    options = {name: value for name, value in options.items() if name not in left_out}
+    work = partial(_first_steps, passes, meter, row, options)
+    room = passes.budget.room_for_tensors()
+    steps = meter.probed(work, room, exact=True, streams=passes.streamer is not None)
+    assert steps is not None
+    peaks, alive = steps
+    growth = 0
+    if len(peaks) > 2:
+        growth = max(0, peaks[-1] - peaks[-2], alive[-1] - alive[-2])
+    longest = (
+        _setting(passes.module, options, "max_new_tokens")
+        or _setting(passes.module, options, "max_length")
+        or _USUAL_STEPS
+    )
+    last_peak: int = peaks[-1] + _GROWTH * growth * longest
+    return math.ceil(GAPS * max(1, *peaks, last_peak))
 
 
 def _first_steps(
-    passes: Passes, row: Any, options: dict[str, Any], probe: Probe
-) -> tuple[list[int], list[int]]:
-    """Return the peak bytes of each step, and the bytes that are alive at its end."""
+    passes: Passes, meter: Meter, row: Any, options: dict[str, Any], probe: Probe
+) -> _Steps:
     model: Any = passes.module
-    peaks, lives, end = [], [], _setting(model, options, "eos_token_id")
-    ends = [] if end is None else torch.as_tensor(end).flatten().tolist()
+    peaks: list[int] = []
+    alive: list[int] = []
+    end_ids = _end_ids(model, options)
 
     def note(_: Tensor, scores: Tensor) -> Tensor:
         peaks.append(probe.take_peak())
-        lives.append(probe.live_bytes)
+        alive.append(probe.live_bytes)
         if len(peaks) == _MEASURED_STEPS:
             raise _Measured
-        if ends:  # so that it runs for long enough to show its growth
-            scores[:, [end for end in ends if end < scores.shape[1]]] = -math.inf
+        if end_ids:  # so that it runs for long enough to show its growth
+            scores[:, [end for end in end_ids if end < scores.shape[1]]] = -math.inf
         return scores
 
+    as_if_offloaded: AbstractContextManager[None] = nullcontext()
+    if passes.streamer:
+        as_if_offloaded = passes.streamer.for_inference(measures=True)
     try:
-        with suppress(_Measured), probe.watch(), passes.streaming(True, measures=True):
+        with suppress(_Measured), probe.watch(), as_if_offloaded:
             model.generate(**passes.on_device(row), **options | {"logits_processor": [note]})
             peaks.append(probe.take_peak())
-            lives.append(lives[-1] if lives else 0)
+            alive.append(alive[-1] if alive else 0)
     except Exception as error:
         if not probe.is_fake:
             raise
@@ -146,26 +211,38 @@ def _first_steps(
             f"One row does not fit in the budget, and its size could not be found "
             f"({described(error)}). Try a larger budget."
         ) from error
-    passes.has_run |= not probe.is_fake
-    return peaks, lives
+    if not probe.is_fake:
+        meter.note_real_pass()
+    return _Steps(peaks, alive)
 
 
 def _setting(model: Any, options: Mapping[str, Any], name: str) -> Any:
     """Look a setting up where `generate` does: in the call, and then in each config."""
     configs = options.get("generation_config"), getattr(model, "generation_config", None)
-    values = (options.get(name), *(getattr(config, name, None) for config in configs))
+    values = [options.get(name)]
+    values += [getattr(config, name, None) for config in configs]
     return next((value for value in values if value is not None), None)
 
 
+def _end_ids(model: Any, options: Mapping[str, Any]) -> list[int]:
+    end = _setting(model, options, "eos_token_id")
+    if end is None:
+        return []
+    return torch.as_tensor(end).flatten().tolist()
+
+
 def _padding(model: Any, options: Mapping[str, Any]) -> int:
-    pad, end = (_setting(model, options, name) for name in ("pad_token_id", "eos_token_id"))
+    pad = _setting(model, options, "pad_token_id")
+    end_ids = _end_ids(model, options)
+    beams = _setting(model, options, "num_beams") or 1
     # Beam search takes a padding id of 0 for none, and pads with the end token.
-    uses_end = pad is None or (not pad and (_setting(model, options, "num_beams") or 1) > 1)
-    chosen = end if uses_end and end is not None else pad or 0
-    return int(torch.as_tensor(chosen).flatten()[0])
+    has_none = pad is None or (not pad and beams > 1)
+    if has_none and end_ids:
+        return int(end_ids[0])
+    return int(torch.as_tensor(pad or 0).flatten()[0])
 
 
 def _joined(outputs: list[Tensor], padding: int) -> Tensor:
     longest = max(output.shape[1] for output in outputs)
-    pad = torch.nn.functional.pad
-    return torch.cat([pad(each, (0, longest - each.shape[1]), value=padding) for each in outputs])
+    padded = [F.pad(output, (0, longest - output.shape[1]), value=padding) for output in outputs]
+    return torch.cat(padded)

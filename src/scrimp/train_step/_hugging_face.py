@@ -15,6 +15,8 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from scrimp.errors import InputError
 from scrimp.train_step._head_loss import IGNORE_INDEX, HeadLoss, count_labels
+from scrimp.train_step._losses import OnTwoRows
+from scrimp.train_step._rows import RowBatch
 from scrimp.train_step.interception._in_place import takes_gradient_in_place
 from scrimp.train_step.interception._reductions import Reductions
 from scrimp.train_step.offloading._stream import Stream
@@ -24,7 +26,11 @@ from scrimp.train_step.restoring._snapshot import replaced
 from scrimp.utils._context import IS_TRACING
 
 MeanLoss = Callable[[Any, int | Tensor], Tensor]
-_CHECKED_TOKENS = 8
+
+_CHECKED_TOKENS = 8  # of each row; the check makes their logits, so it takes few
+_SHORTER_ROW = 3  # labels; with rows of one length, a mean over rows would pass for one over tokens
+_LOGIT_SCALE = 10  # a soft cap would not affect small logits
+_ROUNDING = 3e-6  # the relative difference that two fp32 cross-entropies of equal logits may have
 
 
 class _AtTheHead(BaseException):
@@ -32,7 +38,7 @@ class _AtTheHead(BaseException):
 
 
 class HuggingFaceLoss:
-    """The default `loss=`, for a model that takes `labels` and returns their mean loss.
+    """The `Loss` of a model that takes `labels` and returns their mean loss.
 
     A plug-in may give the `mean_loss` of a batch and its count, to use in place of the model's own.
     With `smoothing`, that is the label-smoothed cross-entropy, which can still be chunked. With
@@ -51,50 +57,77 @@ class HuggingFaceLoss:
                 f"{type(model).__name__} is not a Hugging Face model, so TrainStep needs loss=: a "
                 "function of (model, batch) that returns the summed loss and its count."
             )
-        self._model, self._smoothing, self._count = model, smoothing or 0.0, count
-        self.mean_loss = mean_loss or (lambda batch, _: model(**batch).loss)
+        self.function = mean_loss or (lambda batch, _: model(**batch).loss)
+        self.chunked = False
+        self._model = model
+        self._smoothing = smoothing or 0.0
+        self._count = count
         self._head: Any = model.get_output_embeddings()
-        self._around_head = [
-            m for m in model.modules() if any(c is self._head for c in m.modules())
-        ]
+        self._around_head = [module for module in model.modules() if _contains(module, self._head)]
         self._shifted = predicts_next_token(model)
         # Whether the loss is plain cross-entropy of the head's logits, once that is known.
-        self._is_plain: bool | None = False if mean_loss and smoothing is None else None
-        self.chunked = False
-        self.stream: Stream | None = None  # of the pass that is running, if it has one
+        self._is_plain: bool | None = None
+        if mean_loss and smoothing is None:
+            self._is_plain = False
 
-    def is_checked(self) -> bool:
-        """Set `chunked` for the next batch. Return False if that needs a call of `check` first."""
+    def prepare(self, on_two_rows: OnTwoRows) -> None:
+        """Find out whether the loss can be chunked."""
         # The chunked loss never makes the logits, so a hook that wants them rules it out.
         is_watched = any(map(watches_output, self._around_head))
+        if self._is_plain is None and not is_watched:
+            on_two_rows(self._check)
         self.chunked = bool(self._is_plain) and not is_watched
-        return is_watched or self._is_plain is not None
 
-    def check(self, rows: Any) -> None:
-        """Find out whether the loss can be chunked, from a few tokens of a batch of two rows."""
-        short = {**rows, "labels": _labels(rows).clamp(min=0)}
+    def costliest(self, batch: RowBatch) -> RowBatch:
+        """Return the costliest batch of this shape: no ignored labels, and a mask to apply."""
+        rows = _with_all_labels(batch.batch)
+        mask = rows.get("attention_mask")
+        if _is_tokens(mask) and mask.shape[1] > 1:
+            rows["attention_mask"] = F.pad(torch.ones_like(mask[:, 1:]), (0, 1))
+        return RowBatch(rows)
+
+    def __call__(self, model: Any, rows: Any, stream: Stream | None) -> tuple[Any, ...]:
+        labels = _labels(rows)
+        count = count_terms(labels, shifted=self._shifted)
+        terms = self._count(rows) if self._count else count
+        if self.chunked:
+            hidden = self._hidden(rows)
+            return self._head_loss(hidden, _targets(labels, self._shifted), stream), terms
+        if isinstance(count, Tensor):  # the mean over no label is NaN, even when multiplied by 0
+            rows = {**rows, "labels": labels * (count > 0)}  # with no branch, for a GPU's sake
+        return self.function(rows, count).float() * count, terms
+
+    def cross_entropy(self, inputs: Any, targets: Tensor, stream: Stream | None) -> Tensor:
+        """Return the summed cross-entropy of each position's logits with its own target."""
+        return self._head_loss(self._hidden(inputs), targets, stream)
+
+    def _check(self, rows: Any) -> None:
+        """Compare the model's loss with plain cross-entropy, on a few tokens of two rows."""
+        short = _with_all_labels(rows)
         if any(_is_tokens(value) for name, value in short.items() if "input_ids" in name):
-            short |= {n: v[:, :_CHECKED_TOKENS].clone() for n, v in short.items() if _is_tokens(v)}
-        if _is_tokens(labels := short["labels"]):
-            labels[1:, 3:] = IGNORE_INDEX  # or a mean over sentences would pass for one over tokens
+            for name, value in short.items():
+                if _is_tokens(value):
+                    short[name] = value[:, :_CHECKED_TOKENS].clone()
+        labels = short["labels"]
+        if _is_tokens(labels):
+            labels[1:, _SHORTER_ROW:] = IGNORE_INDEX
         with torch.autocast(labels.device.type, enabled=False):
-            self.chunked = self._is_plain = self._is_plain_cross_entropy(short)
+            self._is_plain = self._is_plain_cross_entropy(short)
 
     def _is_plain_cross_entropy(self, rows: Any) -> bool:
-        """Return whether the model's loss is plain cross-entropy of its head's logits.
-
-        The head is made to return large random logits, as a soft cap would not affect small ones.
-        """
-        labels, head = _labels(rows), self._head
+        """Return whether the model's loss is plain cross-entropy, given large random logits."""
+        labels = _labels(rows)
+        head = self._head
         if type(head) is not nn.Linear or not _is_tokens(labels):
             return False
         if any(w.requires_grad and not takes_gradient_in_place(w) for w in head.parameters()):
             return False
-        logits = 10 * torch.randn(*labels.shape, head.out_features, device=labels.device)
-        found, added = [], self._added_bias()
+        logits = _LOGIT_SCALE * torch.randn(*labels.shape, head.out_features, device=labels.device)
+        added = self._added_bias()
+        shapes = []
 
         def large_logits(hidden: Tensor) -> Tensor:
-            found.append(hidden.shape[:-1])
+            shapes.append(hidden.shape[:-1])
             return logits.clone()
 
         with (
@@ -107,46 +140,27 @@ class HuggingFaceLoss:
             own = self._model(**rows).loss
             # If the loss has a gradient, some weight affects it other than through the head.
             # Class weights and other ignored classes need not show in so few tokens.
-            is_other = own.requires_grad or reductions.treats_classes_apart
-            for shifted in () if is_other else (self._shifted, not self._shifted):
-                targets = _targets(labels, shifted).flatten()
-                plain = F.cross_entropy(
-                    (logits if added is None else logits + added).flatten(0, 1), targets
-                )
-                if found == [labels.shape] and math.isclose(own, plain, rel_tol=3e-6):
+            if own.requires_grad or reductions.treats_classes_apart or shapes != [labels.shape]:
+                return False
+            if added is not None:
+                logits = logits + added
+            for shifted in self._shifted, not self._shifted:
+                plain = F.cross_entropy(logits.flatten(0, 1), _targets(labels, shifted).flatten())
+                if math.isclose(own, plain, rel_tol=_ROUNDING):
                     self._shifted = shifted
                     return True
         return False
 
-    def costliest(self, batch: Any) -> Any:
-        """Return the costliest batch of this shape: no ignored labels, and a mask to apply."""
-        labels = _labels(batch).clamp(min=0)
-        found: dict[str, Any] = {**batch, "labels": labels}
-        if _is_tokens(mask := found.get("attention_mask")) and mask.shape[1] > 1:
-            found["attention_mask"] = F.pad(torch.ones_like(mask[:, 1:]), (0, 1))
-        return found
-
-    def __call__(self, _: object, batch: Any) -> tuple[Tensor, int | Tensor]:
-        labels = _labels(batch)
-        count = count_terms(labels, shifted=self._shifted)
-        divisor = self._count(batch) if self._count else count
-        if self.chunked:
-            return self._head_loss(self._hidden(batch), _targets(labels, self._shifted)), divisor
-        if isinstance(count, Tensor):  # the mean over no label is NaN, even when multiplied by 0
-            batch = {**batch, "labels": labels * (count > 0)}
-        return self.mean_loss(batch, count).float() * count, divisor
-
-    def _head_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def _head_loss(self, hidden: Tensor, targets: Tensor, stream: Stream | None) -> Tensor:
         if IS_TRACING.get():  # one term for each position
             return hidden.sum()
-        weight, bias, added = self._head.weight, self._head.bias, self._added_bias()
-        if not self.stream or id(weight) not in self.stream.data:
-            return HeadLoss(self._head, added, self._smoothing)(hidden, targets)
-        if added is not None:
-            bias = added if bias is None else bias + added
-        return streamed_loss(hidden, weight, bias, targets, self._smoothing, self.stream)
+        head = HeadLoss(self._head, self._added_bias(), self._smoothing)
+        weight = self._head.weight
+        if stream and id(weight) in stream.data:
+            return streamed_loss(hidden, weight, head.bias(), targets, self._smoothing, stream)
+        return head(hidden, targets)
 
-    def _hidden(self, batch: Any) -> Tensor:
+    def _hidden(self, inputs: Any) -> Tensor:
         """Run the model as far as its output head, and return the head's input."""
         found = []
 
@@ -155,13 +169,15 @@ class HuggingFaceLoss:
             raise _AtTheHead
 
         with suppress(_AtTheHead), replaced(self._head, "forward", stop):
-            self._model(**batch)
+            self._model(**inputs)
         return found.pop()
 
     def _added_bias(self) -> Tensor | None:
         """Return the constant that BART and its relatives add to the head's logits, if any."""
         bias = getattr(self._model, "final_logits_bias", None)
-        return bias.view(-1) if isinstance(bias, Tensor) and not bias.requires_grad else None
+        if isinstance(bias, Tensor) and not bias.requires_grad:
+            return bias.view(-1)
+        return None
 
 
 def is_hugging_face(model: object) -> bool:
@@ -178,7 +194,9 @@ def count_terms(labels: Tensor, *, shifted: bool) -> int | Tensor:
     """Return the number of terms that a model's loss averages over."""
     if labels.is_floating_point():
         return len(labels)
-    return count_labels(_targets(labels, shifted) if labels.dim() == 2 else labels)
+    if labels.dim() == 2:
+        labels = _targets(labels, shifted)
+    return count_labels(labels)
 
 
 def without_cache(model: nn.Module) -> AbstractContextManager[object]:
@@ -201,7 +219,10 @@ def experts_one_by_one(model: nn.Module) -> AbstractContextManager[object]:
 
 def _set_to(model: nn.Module, name: str, value: object) -> ExitStack:
     """Override `name` inside the context on each module and config that has it turned on."""
-    owners = {id(o): o for m in model.modules() for o in (m, vars(m).get("config"))}
+    owners = {}
+    for module in model.modules():
+        for owner in module, vars(module).get("config"):
+            owners[id(owner)] = owner
     stack = ExitStack()
     for owner in owners.values():
         now = getattr(owner, "__dict__", {}).get(name)
@@ -210,8 +231,19 @@ def _set_to(model: nn.Module, name: str, value: object) -> ExitStack:
     return stack
 
 
+def _contains(module: nn.Module, part: object) -> bool:
+    return any(inner is part for inner in module.modules())
+
+
+def _with_all_labels(batch: Any) -> dict[str, Any]:
+    """Return a copy of the batch in which no label is ignored."""
+    labels = _labels(batch).clamp(min=0)
+    return {**batch, "labels": labels}
+
+
 def _labels(batch: Any) -> Tensor:
-    if not isinstance(batch, Mapping) or not isinstance(labels := batch.get("labels"), Tensor):
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    if not isinstance(labels, Tensor):
         raise InputError(
             'With no loss=, a batch is a dict of the model\'s inputs with a tensor of "labels". '
             "Add them, or pass loss= to TrainStep."
@@ -224,4 +256,6 @@ def _is_tokens(value: object) -> TypeGuard[Tensor]:
 
 
 def _targets(labels: Tensor, shifted: bool) -> Tensor:
-    return F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX) if shifted else labels
+    if shifted:
+        return F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
+    return labels

@@ -39,12 +39,10 @@ class RowBatch:
         self.has_python_numbers = any(map(_holds_integers, leaves))
         heights = sorted({shape[0] for shape in shapes} - {1}) or [1]
         self.count = heights[-1]
-        self.unsplittable: str | None = None  # why the batch cannot be split, if it cannot
-        if any(isinstance(x, PackedSequence) or getattr(x, "is_sparse", 0) for x in leaves):
-            self.unsplittable = "it holds a packed sequence or a sparse tensor"
-        elif len(heights) > 1:
-            self.unsplittable = f"its tensors differ in their first dimension: {heights}"
-        self.row_shape: RowShape = tuple(s if self.unsplittable else s[1:] for s in shapes)
+        self.unsplittable = _why_unsplittable(leaves, heights)
+        if not self.unsplittable:
+            shapes = [shape[1:] for shape in shapes]
+        self.row_shape: RowShape = tuple(shapes)
 
     def rows(self, which: slice | Sequence[int]) -> Any:
         """Return some rows, with the same structure as the batch."""
@@ -52,7 +50,7 @@ class RowBatch:
             return self.batch
 
         def select(leaf: Any) -> Any:
-            if not getattr(leaf, "ndim", 1) or len(leaf) != self.count:
+            if not self._has_rows(leaf):
                 return leaf
             if isinstance(which, slice) or hasattr(leaf, "ndim"):
                 return leaf[which]
@@ -64,7 +62,7 @@ class RowBatch:
         """Return the rows with the largest and the smallest lengths, ids and amounts of padding."""
         found = {0}
         for leaf in self.leaves:
-            if getattr(leaf, "ndim", 1) and len(leaf) == self.count:
+            if self._has_rows(leaf):
                 for sizes in _sizes_in(leaf):
                     found |= {int(sizes.argmin()), int(sizes.argmax())}
         return sorted(found)
@@ -72,6 +70,10 @@ class RowBatch:
     def map(self, change: Callable[[Any], Any]) -> "RowBatch":
         """Return the batch with each tensor, array and list of plain values changed."""
         return RowBatch(map_leaves(self.batch, change, _is_leaf))
+
+    def _has_rows(self, leaf: Any) -> bool:
+        is_scalar = getattr(leaf, "ndim", None) == 0
+        return not is_scalar and len(leaf) == self.count
 
 
 def copy_of(
@@ -84,8 +86,10 @@ def copy_of(
 
     def copied(leaf: Any) -> Any:
         if id(leaf) not in copies:
-            is_plain = isinstance(leaf, list | np.ndarray)
-            copies[id(leaf)] = copy_plain(leaf) if is_plain else map_tensors(leaf, copy_tensor)
+            if isinstance(leaf, list | np.ndarray):
+                copies[id(leaf)] = copy_plain(leaf)
+            else:
+                copies[id(leaf)] = map_tensors(leaf, copy_tensor)
         return copies[id(leaf)]
 
     return map_leaves(batch, copied, _is_leaf)
@@ -100,11 +104,19 @@ def joined(parts: list[Any]) -> Any:
         return parts[-1]
 
     def join(tensors: tuple[Tensor, ...]) -> Tensor:
-        has_rows = len({tensor.shape[1:] for tensor in tensors}) == 1 and tensors[0].dim()
+        has_rows = len({tensor.shape[1:] for tensor in tensors}) == 1 and tensors[0].dim() > 0
         return torch.cat(tensors) if has_rows else tensors[-1]
 
     results = map(join, zip(*columns, strict=True))
     return map_leaves(parts[-1], lambda _: next(results), torch.is_tensor)
+
+
+def _why_unsplittable(leaves: list[Any], heights: list[int]) -> str | None:
+    if any(isinstance(x, PackedSequence) or getattr(x, "is_sparse", False) for x in leaves):
+        return "it holds a packed sequence or a sparse tensor"
+    if len(heights) > 1:
+        return f"its tensors differ in their first dimension: {heights}"
+    return None
 
 
 def _sizes_in(leaf: Any) -> Iterator[Any]:
@@ -112,8 +124,10 @@ def _sizes_in(leaf: Any) -> Iterator[Any]:
     if isinstance(leaf[0], str | bytes):
         yield np.array(list(map(len, leaf)))
         return
-    rows = (leaf.detach() if isinstance(leaf, Tensor) else np.asarray(leaf)).reshape(len(leaf), -1)
-    if isinstance(rows, Tensor) or rows.dtype.kind in "biuf":
+    values = leaf.detach() if isinstance(leaf, Tensor) else np.asarray(leaf)
+    rows = values.reshape(len(leaf), -1)
+    is_numeric = isinstance(rows, Tensor) or rows.dtype.kind in "biuf"
+    if is_numeric:
         yield np.array([float(row.sum()) for row in rows])
         yield np.array([int((row != 0).sum()) for row in rows])
 

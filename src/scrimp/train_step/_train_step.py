@@ -14,13 +14,12 @@ from scrimp.errors import InputError
 from scrimp.memory._overrun import keeping_to, reporting_overruns
 from scrimp.memory._sizes import Size
 from scrimp.optim._skipping import report_skipped
-from scrimp.train_step._accumulator import GradientAccumulator, on_all_ranks, summed
+from scrimp.train_step._accumulator import FAILED_ELSEWHERE, GradientAccumulator
 from scrimp.train_step._budget import Budget, Folder
-from scrimp.train_step._generating import generate
+from scrimp.train_step._data_parallel import ranks_of, unsynchronised, unwrapped
 from scrimp.train_step._hugging_face import HuggingFaceLoss
-from scrimp.train_step._passes import Loss
-from scrimp.train_step._planning import StepPlan
-from scrimp.train_step._replicas import Replicas
+from scrimp.train_step._losses import FunctionLoss, Loss, LossFunction
+from scrimp.train_step._plan import StepPlan
 from scrimp.train_step._runner import BatchRunner, Split
 from scrimp.train_step.probing._optimizer_cost import needs_closure
 from scrimp.train_step.restoring._snapshot import in_eval_mode
@@ -71,7 +70,7 @@ class TrainStep:
         model: nn.Module,
         optimizer: Optimizer,
         memory: Size | None = None,
-        loss: Loss | None = None,
+        loss: LossFunction | None = None,
         clip_norm: float | None = None,
         *,
         split: Split = True,
@@ -82,17 +81,25 @@ class TrainStep:
             raise InputError(f"clip_norm must be 0 or more, but got {clip_norm!r}.")
         if seed is not None and (not isinstance(seed, int) or isinstance(seed, bool)):
             raise InputError(f"seed must be a whole number or None, but got {seed!r}.")
-        self._replicas = replicas = Replicas(model)
-        self._budget = budget = Budget.of(replicas.module, memory, offload)
-        losses = [loss or HuggingFaceLoss(replicas.module) for _ in range(2)]
-        self._accumulate = GradientAccumulator(model, optimizer, budget, losses[0], split)
-        self._evaluate = BatchRunner(
-            model, replicas.module, losses[1], optimizer, budget, split, trains=False
+        self._model = model
+        self._module = unwrapped(model)
+        self._ranks = ranks_of(model)
+        self._optimizer = optimizer
+        self._budget = Budget.of(self._module, memory, offload)
+        self._accumulate = GradientAccumulator(
+            model, optimizer, self._budget, _loss_of(self._module, loss), split
+        )
+        self._runner = self._accumulate.runner
+        self._evaluator = BatchRunner(
+            model, _loss_of(self._module, loss), optimizer, self._budget, split, trains=False
         )
         self._integrity = Integrity()
-        self._seed, self.updates = seed, 0
-        self._optimizer, self._clip_norm = optimizer, clip_norm or math.inf
-        self.plan, self.skipped, self._skipped_in_a_row = None, 0, 0
+        self._clip_norm = clip_norm or math.inf
+        self._seed = seed
+        self._skipped_in_a_row = 0
+        self.plan = None
+        self.skipped = 0
+        self.updates = 0
 
     def __call__(self, batch: Any) -> float:
         """Update the model on one batch.
@@ -146,13 +153,20 @@ class TrainStep:
             InputError: The batch has no rows, or `loss` does not return a sum and a count.
         """
         self._integrity.require_whole()
-        self._accumulate.runner.drop_gradients()
-        with in_eval_mode(self._replicas.module), self._replicas.apart():
-            results = on_all_ranks(self._evaluate, [batch], self._replicas)
-        loss, count = self._replicas.sum(summed(results, self._evaluate)).tolist()
+        self._runner.drop_gradients()
+        with (
+            in_eval_mode(self._module),
+            unsynchronised(self._model),
+            self._ranks.failing_together(FAILED_ELSEWHERE),
+        ):
+            results = self._evaluator([batch])
+        sums = self._evaluator.summed(results)
+        self._ranks.sum_(sums)
+        loss, count = sums.tolist()
         if not count:
             _log.warning(f"{_NO_TERMS}, so its loss is given as 0.")
-        return float(loss / count) if count else 0.0
+            return 0.0
+        return float(loss / count)
 
     def generate(self, **inputs: Any) -> Any:
         """Call a Hugging Face model's `generate` in eval mode, on as many rows at a time as fit.
@@ -168,9 +182,9 @@ class TrainStep:
             InputError: The model has no `generate`.
         """
         self._integrity.require_whole()
-        self._accumulate.runner.drop_gradients()
-        with in_eval_mode(self._replicas.module), self._evaluate.uncompiled(), self._watching():
-            return generate(self._evaluate, inputs)
+        self._runner.drop_gradients()
+        with in_eval_mode(self._module), self._watching():
+            return self._evaluator.generate(inputs)
 
     def save(self, folder: Folder) -> None:
         """Save the model, and all that `load` needs to go on exactly, inside the budget.
@@ -188,7 +202,7 @@ class TrainStep:
         counters = self.updates, self.skipped, self._skipped_in_a_row, self._seed
         where = Path(folder).expanduser()
         with self._watching():
-            save(where, self._accumulate.runner, self._optimizer, self._replicas, counters)
+            save(where, self._runner, self._optimizer, self._ranks, counters)
 
     def load(self, folder: Folder) -> None:
         """Restore the weights, the optimizer, the counters and the global random generators.
@@ -203,12 +217,12 @@ class TrainStep:
             BudgetTooSmall: The optimizer's state does not fit, and there is no `offload`.
         """
         where = Path(folder).expanduser()
-        runner = self._accumulate.runner
-        state = verified(where, runner, self._optimizer)
+        state = verified(where, self._runner, self._optimizer)
         with self._watching(), self._integrity.changing():
-            load(where, state, runner, self._optimizer, self._replicas.rank)
+            load(where, state, self._runner, self._optimizer, self._ranks.rank)
             self.updates, self.skipped, self._skipped_in_a_row, seed = state["counters"]
-            self._seed = seed if self._seed is None else self._seed
+            if self._seed is None:
+                self._seed = seed
 
     def _watching(self) -> AbstractContextManager[None]:
         return reporting_overruns(self._budget.device, self._budget.nbytes)
@@ -229,18 +243,17 @@ class TrainStep:
         return losses[0]
 
     def _count_update(self) -> None:
-        self.plan = self._accumulate.runner.plan_with_traffic()
+        self.plan = self._runner.plan_with_traffic()
         torch.clear_autocast_cache()  # if the caller's autocast spans updates, it has old weights
         self.updates += 1
 
     def _clipped_gradient(self, batch: Any) -> tuple[float, float | None]:
         """Set the gradients. Return the mean loss and their norm, or None if no term counted."""
+        key = None if self._seed is None else (self._seed, self.updates)
         try:
-            sums = self._accumulate(
-                [batch], None if self._seed is None else (self._seed, self.updates)
-            )
+            sums = self._accumulate([batch], key)
         finally:
-            self.plan = self._accumulate.runner.plan
+            self.plan = self._runner.plan
         with self._without_autocast():
             # On a GPU, this is the one time that the host waits.
             loss, count, norm = torch.cat([sums, self._accumulate.norm().to(sums)[None]]).tolist()
@@ -248,7 +261,8 @@ class TrainStep:
             self._accumulate.scale(self._clip_norm / norm)
         if not count:
             _log.warning(f"{_NO_TERMS}, so the weights stay as they were.")
-        return (loss / count, norm) if count else (0.0, None)
+            return 0.0, None
+        return loss / count, norm
 
     def _without_autocast(self) -> torch.autocast:
         return torch.autocast(self._budget.device.torch.type, enabled=False)
@@ -257,8 +271,16 @@ class TrainStep:
         if norm is None or math.isfinite(norm):
             self._skipped_in_a_row = 0
             return norm is not None
-        self._accumulate.runner.passes.snapshot.state.restore_buffers()
-        self.skipped, self._skipped_in_a_row = self.skipped + 1, self._skipped_in_a_row + 1
+        self._runner.restore_buffers()
+        self.skipped += 1
+        self._skipped_in_a_row += 1
         way_out = "Lower the learning rate, or check the batches."
         report_skipped("A gradient", self.skipped, self._skipped_in_a_row, way_out)
         return False
+
+
+def _loss_of(module: nn.Module, function: LossFunction | None) -> Loss:
+    """Training and evaluating each get their own, as what one finds out depends on the mode."""
+    if function:
+        return FunctionLoss(function)
+    return HuggingFaceLoss(module)

@@ -19,7 +19,8 @@ class OffloadedGradient:
     """
 
     def __init__(self, store: Store, values: Tensor) -> None:
-        self._store, self.values = store, values
+        self._store = store
+        self.values = values
         self.clear()
 
     def __bool__(self) -> bool:
@@ -28,38 +29,48 @@ class OffloadedGradient:
 
     def clear(self) -> None:
         self._squares: dict[int, Tensor] = {}  # of each slice that has been written, by its start
-        self.scale: Tensor | float = 1.0
+        self._scale: Tensor | float = 1.0
 
     def add(self, part: slice, values: Tensor) -> None:
         """Add to one of the store's slices. `values` is the caller's no longer."""
-        self._write(part, values.add_(self.read(part)) if part.start in self._squares else values)
+        if part.start in self._squares:
+            values.add_(self.read(part))
+        self._write(part, values)
+
+    def multiply(self, factor: Tensor | float) -> None:
+        self._scale = self._scale * factor
 
     def change(self, in_place: Callable[[Tensor], object]) -> None:
         """Call `in_place` on each slice, and keep what it leaves there."""
         for part in self._store.slices(self.values):
-            in_place(values := self.read(part))
+            values = self.read(part)
+            in_place(values)
             self._write(part, values)
-        self.scale = 1.0
+        self._scale = 1.0
 
     def read(self, part: slice) -> Tensor:
         return self.start_reading(part)()
 
     def start_reading(self, part: slice) -> Callable[[], Tensor]:
         """Start to read any of the store's slices, or all of them together."""
-        flat, store = self.values.view(-1), self._store
+        store = self._store
+        flat = self.values.view(-1)
         inside = [
             each for each in store.slices(self.values) if part.start <= each.start < part.stop
         ]
         if len(inside) > 1:
             return lambda: torch.cat([self.read(each) for each in inside])
         if part.start not in self._squares:
-            size, where = part.stop - part.start, store.device.torch
-            return lambda: torch.zeros(size, dtype=flat.dtype, device=where)
-        pending, scale = store.start_reading(flat[part]), self.scale
-        return pending if isinstance(scale, float) and scale == 1 else lambda: pending().mul_(scale)
+            size = part.stop - part.start
+            return lambda: torch.zeros(size, dtype=flat.dtype, device=store.device.torch)
+        pending = store.start_reading(flat[part])
+        scale = self._scale
+        if isinstance(scale, float) and scale == 1:
+            return pending
+        return lambda: pending().mul_(scale)
 
     def norm(self) -> Tensor:
-        return torch.stack(list(self._squares.values())).double().sum().sqrt() * self.scale
+        return torch.stack(list(self._squares.values())).double().sum().sqrt() * self._scale
 
     def _write(self, part: slice, values: Tensor) -> None:
         exact = values.to(torch.promote_types(values.dtype, torch.float32))
@@ -75,14 +86,16 @@ class Sketches:
     """
 
     def __init__(self, store: Store) -> None:
-        self._store, self._signs = store, torch.empty(0, device="cpu")
+        self._store = store
+        self._signs = torch.empty(0, device="cpu")
         self.of: dict[Tensor, Tensor] = {}
 
     def add(self, weight: Tensor, part: slice, values: Tensor) -> None:
         if len(self._signs) < len(values):
             signs = np.random.default_rng(0).integers(2, size=len(values), dtype=np.int8) * 2 - 1
             self._signs = torch.from_numpy(signs).to(values.device)
-        slices, exact = self._store.slices(weight), torch.promote_types(values.dtype, torch.float32)
+        slices = self._store.slices(weight)
+        exact = torch.promote_types(values.dtype, torch.float32)
         if weight not in self.of:
             self.of[weight] = values.new_zeros(len(slices), _BUCKETS, dtype=exact)
         signed = F.pad(values.mul_(self._signs[: len(values)]), (0, -len(values) % _BUCKETS))

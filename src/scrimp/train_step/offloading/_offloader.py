@@ -1,7 +1,7 @@
 """Moving a model's weights, gradients and optimizer states into and out of memory."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from scrimp.train_step.offloading._placement import KINDS, Item, Kind, Placement
 from scrimp.train_step.restoring._values import is_changing
 
 _SMALLEST = 2**16  # elements; norms and biases are too small to be worth a read of their own
+_HOST_SPARE = 5  # one part in this many of the memory that a GPU's host had free is left to it
 
 
 def is_worth_offloading(tensor: Tensor) -> bool:
@@ -40,20 +41,29 @@ class Offloader:
     optimizer. An offloaded gradient is in `gradients`, and its weight's `.grad` is None.
     """
 
-    def __init__(self, module: nn.Module, store: Store) -> None:
-        self.module, self.store = module, store
-        self.optimizer: Optimizer | None = None
+    def __init__(self, module: nn.Module, store: Store, optimizer: Optimizer | None = None) -> None:
+        self.module = module
+        self.store = store
+        self.optimizer = optimizer
         self.placement = Placement()
         self.gradients: dict[Tensor, OffloadedGradient] = {}
-        self.hooked: set[Tensor] = set()  # these stay in memory, as a hook needs a whole gradient
         self.is_for_training = False  # whether a placement has had to leave room for gradients
+        self._kept_in_memory: set[Tensor] = set()
         self._host_room = store.host_room()
         self._weights = offloadable(module)
+
+    def adopt_state_of(self, optimizer: Optimizer) -> None:
+        """Move this optimizer's state from now on."""
+        self.optimizer = optimizer
+
+    def keep_in_memory(self, weights: Iterable[Tensor]) -> None:
+        """Leave these out of the next placements, in place of any that were named before."""
+        self._kept_in_memory = set(weights)
 
     def weights(self) -> list[Tensor]:
         """Return the weights that may be offloaded."""
         # One that a pass changes has to be copied and put back, which is only cheap in memory.
-        return [w for w in self._weights if w not in self.hooked and not is_changing(w)]
+        return [w for w in self._weights if w not in self._kept_in_memory and not is_changing(w)]
 
     def begin(self) -> None:
         """Make sure that no offloaded weight is resident, whatever other code has read."""
@@ -65,7 +75,9 @@ class Offloader:
 
     def states(self, weight: Tensor) -> Iterator[tuple[str, Tensor]]:
         """Yield the optimizer's tensors that have an element for each of the weight's."""
-        for name, value in (self.optimizer.state.get(weight, {}) if self.optimizer else {}).items():
+        if self.optimizer is None:
+            return
+        for name, value in self.optimizer.state.get(weight, {}).items():
             if isinstance(value, Tensor) and value.dim() and value.shape == weight.shape:
                 yield name, value
 
@@ -83,36 +95,27 @@ class Offloader:
         share = 1 - self._host_room / max(1, sum(map(_pinned_bytes, sizes)))
         return int(max(0, share) * sum(sizes))
 
-    def apply(self, placement: Placement) -> None:
+    def apply(self, placement: Placement, *, for_training: bool = False) -> None:
         """Move tensors out and then in, so that memory never holds more than it will.
 
         Raise `ScrimpError` before anything is written, if the disk has too little room.
         """
-        if self.store.file and (needed := self.disk_bytes(placement)):
-            held = (t for w in self._weights for kind in KINDS for t in self._tensors(kind, w))
-            self.store.file.require_space(needed - sum(t.nbytes for t in held if extent_of(t)))
+        self._require_space(self.disk_bytes(placement))
+        self.placement = placement
         away = {kind: placement.weights_of(kind) for kind in KINDS}
-        self.placement, self.gradients = (
-            placement,
-            {
-                weight: gradient
-                for weight, gradient in self.gradients.items()
-                if weight in away["gradients"] and gradient.values.shape == weight.shape
-                if gradient.values.dtype == exact_dtype(weight)
-            },
-        )
+        self._drop_gradients_but(away["gradients"])
         for outwards in (True, False):
             for weight in self._weights:
                 if (weight in away["weights"]) == outwards:
                     self._move_weight(weight, outwards)
-                if self.optimizer and (weight in away["optimizer"]) == outwards:
-                    for name, value in list(self.states(weight)):
-                        self.optimizer.state[weight][name] = self._moved(value, outwards)
-        for weight in (weight for weight in self._weights if weight in away["gradients"]):
-            if weight not in self.gradients:
+                if (weight in away["optimizer"]) == outwards:
+                    self._move_state(weight, outwards)
+        for weight in self._weights:
+            if weight in away["gradients"] and weight not in self.gradients:
                 values = self.empty(weight.shape, exact_dtype(weight))
                 self.gradients[weight] = OffloadedGradient(self.store, values)
         self.store.checkpoints.clear()
+        self.is_for_training |= for_training
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, *, offloaded: bool = True) -> Tensor:
         """Return a new tensor: in host memory if a GPU's host has room, or else on the disk."""
@@ -121,13 +124,34 @@ class Offloader:
         nbytes = torch.Size(shape).numel() * dtype.itemsize
         return self.store.empty(shape, dtype, on_host=self._fits_host(nbytes))
 
+    def _require_space(self, needed: int) -> None:
+        if self.store.file and needed:
+            held = (t for w in self._weights for kind in KINDS for t in self._tensors(kind, w))
+            self.store.file.require_space(needed - sum(t.nbytes for t in held if extent_of(t)))
+
+    def _drop_gradients_but(self, away: set[Tensor]) -> None:
+        """Keep only those of the weights in `away` that still have their weights' form."""
+        self.gradients = {
+            weight: gradient
+            for weight, gradient in self.gradients.items()
+            if weight in away
+            and gradient.values.shape == weight.shape
+            and gradient.values.dtype == exact_dtype(weight)
+        }
+
     def _fits_host(self, nbytes: int) -> bool:
-        """Leave the host a share of the memory that it had free at the start."""
-        return self.store.host_room() > _pinned_bytes(nbytes) + self._host_room // 5
+        return self.store.host_room() > _pinned_bytes(nbytes) + self._host_room // _HOST_SPARE
 
     def _move_weight(self, weight: Tensor, outwards: bool) -> None:
-        if (moved := self._moved(now := weight.detach(), outwards)) is not now:
+        now = weight.detach()
+        moved = self._moved(now, outwards)
+        if moved is not now:
             weight.data = moved
+
+    def _move_state(self, weight: Tensor, outwards: bool) -> None:
+        if self.optimizer:
+            for name, value in list(self.states(weight)):
+                self.optimizer.state[weight][name] = self._moved(value, outwards)
 
     def _moved(self, tensor: Tensor, outwards: bool) -> Tensor:
         store = self.store
@@ -143,11 +167,17 @@ class Offloader:
         return store.copy(self.empty(tensor.shape, tensor.dtype, offloaded=outwards), tensor)
 
     def _tensors(self, kind: Kind, weight: Tensor) -> list[Tensor]:
-        if kind == "gradients":
-            return [self.gradients[weight].values] if weight in self.gradients else []
-        return [weight.detach()] if kind == "weights" else [v for _, v in self.states(weight)]
+        if kind == "weights":
+            return [weight.detach()]
+        if kind == "optimizer":
+            return [value for _, value in self.states(weight)]
+        if weight in self.gradients:
+            return [self.gradients[weight].values]
+        return []
 
 
 def _pinned_bytes(nbytes: int) -> int:
     """torch rounds a pinned allocation up to a power of two."""
-    return nbytes and 1 << (nbytes - 1).bit_length()
+    if not nbytes:
+        return 0
+    return 1 << (nbytes - 1).bit_length()

@@ -18,7 +18,7 @@ class Item(NamedTuple):
     nbytes: int
 
 
-@dataclass
+@dataclass(frozen=True)
 class Placement:
     """What is offloaded, and how much of the blocks' saved inputs is not."""
 
@@ -47,12 +47,15 @@ def placed(
 ) -> Placement:
     """Fill `spare` bytes with saved activations, weights, gradients and state, in that order."""
     kept = max(0, min(spare, activation_bytes))
-    placement, spare = Placement([], kept, activation_bytes - kept), spare - kept
+    spare -= kept
+    offloaded: list[Item] = []
     for kind in KINDS:
-        is_full = bool(placement.offloaded)
-        for item in (item for item in items if item.kind == kind):
+        is_full = bool(offloaded)  # nothing takes the room that an earlier kind was short of
+        for item in items:
+            if item.kind != kind:
+                continue
             if not is_full and item.nbytes <= spare and may_stay(item):
                 spare -= item.nbytes
             else:
-                placement.offloaded.append(item)
-    return placement
+                offloaded.append(item)
+    return Placement(offloaded, kept, activation_bytes - kept)

@@ -24,6 +24,7 @@ from scrimp.train_step.restoring._hooks import has_step_hooks, run_first
 _ELEMENTWISE = "Adam AdamW SGD RMSprop Adagrad Adamax NAdam RAdam Adadelta Rprop ASGD".split()  # noqa: SIM905
 _BY_TENSOR = ("torch", "Adafactor"), ("torch", "Muon"), ("transformers", "Adafactor")
 _TEMPORARIES = 6  # tensors of a slice's size in a step, besides the state
+_SMALL_TEMPORARIES = 3  # the same for the small weights, which a GPU steps all together
 _GROWTH = 16 * MIB  # of freed slices that the allocator may keep
 _HOST_READS_AHEAD = 8  # slices; they wait in the page cache
 
@@ -36,14 +37,17 @@ class SlicedStep:
 
     def __init__(self, offloader: Offloader, optimizer: Optimizer) -> None:
         step = inspect.unwrap(type(optimizer).step)
-        package, name = step.__module__.partition(".")[0], step.__qualname__.partition(".")[0]
+        package = step.__module__.partition(".")[0]
+        name = step.__qualname__.partition(".")[0]
         self._is_elementwise = package == "torch" and name in _ELEMENTWISE
         if not self._is_elementwise and (package, name) not in _BY_TENSOR:
             raise InputError(
                 f"offload= cannot step {type(optimizer).__name__}, which may need all the weights "
                 f"at once. Use {', '.join(_ELEMENTWISE)}, Adafactor or Muon."
             )
-        self._offloader, self._store, self._optimizer = offloader, offloader.store, optimizer
+        self._offloader = offloader
+        self._store = offloader.store
+        self._optimizer = optimizer
         self._hidden: dict[Tensor, Tensor | None] = {}
 
     def has_masters(self) -> bool:
@@ -54,22 +58,29 @@ class SlicedStep:
         found = {}
         for group in self._optimizer.param_groups:
             weights = [weight for weight in group["params"] if weight.requires_grad]
-            count = self._states_in(group, weights[0]) if weights else 0
-            for w in weights:
-                found[w] = (count + is_half(w)) * exact_bytes(w)
+            if not weights:
+                continue
+            states = self._states_in(group, weights[0])
+            for weight in weights:
+                masters = 1 if is_half(weight) else 0
+                found[weight] = (states + masters) * exact_bytes(weight)
         return found
 
     def step_bytes(self) -> int:
         """Return the most temporary memory that a step takes."""
-        large, most, rest = set(self._offloader.weights()), 0, 0
+        large = set(self._offloader.weights())
+        most = 0
+        small_together = 0
         for weight, state in self.state_bytes().items():
             nbytes = state + _TEMPORARIES * exact_bytes(weight)
-            if weight in large and self._is_elementwise:
+            if weight not in large:
+                small_together += _SMALL_TEMPORARIES * exact_bytes(weight)
+            elif self._is_elementwise:
                 nbytes = nbytes * self._store.slices(weight)[0].stop // weight.numel()
             most = max(most, nbytes)
-            rest += 0 if weight in large else 3 * exact_bytes(weight)
-        # A GPU holds the next slice too, and steps all the small weights together.
-        return most if self._store.device.is_host else max(2 * most, rest)
+        if self._store.device.is_host:
+            return most
+        return max(2 * most, small_together)  # a GPU holds the next slice too
 
     def attached(self) -> ExitStack:
         """Make `optimizer.step()` do the whole update, until the result is closed."""
@@ -124,11 +135,13 @@ class SlicedStep:
         self, twin: Optimizer, group: dict[str, Any], weight: Tensor, large: bool, away: bool
     ) -> Iterator[Callable[[], None]]:
         """Start to read each slice, and yield a function that steps it."""
-        store, state = self._store, self._optimizer.state[weight]
+        store = self._store
+        state = self._optimizer.state[weight]
         in_slices = large and self._is_elementwise
         tensors = dict(self._offloader.states(weight))
         others = {name: value for name, value in state.items() if name not in tensors}
-        data, grad = weight.detach(), weight.grad
+        data = weight.detach()
+        grad = weight.grad
         gradient = self._offloader.gradients.get(weight)
 
         def cut(tensor: Tensor, part: slice) -> Tensor:
@@ -137,16 +150,19 @@ class SlicedStep:
         def step(part: slice, pending: dict[str, Any], values: Any, read_grad: Any) -> None:
             own = copy.deepcopy(others) | {name: each() for name, each in pending.items()}
             results = _stepped(twin, group, values(), read_grad(), own)
-            store.write(cut(data, part), stepped := results.pop(None))
+            stepped = results.pop(None)
+            store.write(cut(data, part), stepped)
             for name, value in results.items():
-                if not (isinstance(value, Tensor) and value.dim() and value.shape == stepped.shape):
+                is_array = isinstance(value, Tensor) and value.dim() > 0
+                if not is_array or value.shape != stepped.shape:
                     state[name] = value
                     continue
                 if getattr(state.get(name), "dtype", None) != value.dtype:
                     state[name] = self._offloader.empty(weight.shape, value.dtype, offloaded=away)
                 store.write(cut(state[name], part), value)
 
-        for part in store.slices(weight) if in_slices else [slice(0, weight.numel())]:
+        parts = store.slices(weight) if in_slices else [slice(0, weight.numel())]
+        for part in parts:
             pending = {name: store.start_reading(cut(t, part)) for name, t in tensors.items()}
             read_grad: Callable[[], Tensor]
             if gradient is not None:
@@ -158,12 +174,14 @@ class SlicedStep:
 
     def _states_in(self, group: dict[str, Any], weight: Tensor) -> int:
         """Count the tensors of a weight's size that the optimizer keeps, by stepping a tiny one."""
-        if held := [name for name, _ in self._offloader.states(weight) if name != MASTER]:
+        held = [name for name, _ in self._offloader.states(weight) if name != MASTER]
+        if held:
             return len(held)
         tiny = torch.ones(3, 5, device=self._store.device.torch)
         with torch.no_grad():
             found = _stepped(bare_copy(self._optimizer), group, tiny, tiny.clone(), {})
-        return sum(getattr(value, "shape", None) == tiny.shape for value in found.values()) - 1
+        del found[None]
+        return sum(getattr(value, "shape", None) == tiny.shape for value in found.values())
 
 
 def _stepped(
@@ -171,20 +189,30 @@ def _stepped(
 ) -> dict[Any, Any]:
     """Step one tensor. Return its new state, with its new values under None."""
     master = state.pop(MASTER, None)
-    if has_master := is_half(values):
-        # The user may have changed a weight since its master was written.
+    has_master = is_half(values)
+    if has_master:
         exact = values.float()
-        values = (
-            exact
-            if master is None
-            else master.float().where(master.to(values.dtype) == values, exact)
-        )
-        state = {k: v.float() if is_half(v) else v for k, v in state.items()}
+        if master is None:
+            values = exact
+        else:  # the user may have changed a weight since its master was written
+            values = master.float().where(master.to(values.dtype) == values, exact)
+        state = {name: _widened(value) for name, value in state.items()}
     values = values.detach().requires_grad_()
-    values.grad = grad.to(values.dtype) if grad.is_sparse else grad.to(values).view(values.shape)
-    twin.param_groups, twin.state = [group | {"params": [values]}], defaultdict(dict)
+    if grad.is_sparse:
+        values.grad = grad.to(values.dtype)
+    else:
+        values.grad = grad.to(values).view(values.shape)
+    twin.param_groups = [group | {"params": [values]}]
+    twin.state = defaultdict(dict)
     twin.state[values] = state
     type(twin).step(twin)
-    state, values = twin.state.pop(values), values.detach()
+    results: dict[Any, Any] = dict(twin.state.pop(values))
     twin.param_groups = []
-    return {**state, None: values, **({MASTER: values} if has_master else {})}
+    results[None] = values.detach()
+    if has_master:
+        results[MASTER] = results[None]
+    return results
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if is_half(value) else value

@@ -37,8 +37,11 @@ class Stream:
         measures: bool = False,
         sketches: Sketches | None = None,
     ) -> None:
-        self.offloader, self.store, self.measures = offloader, offloader.store, measures
-        self._sums_gradients, self._sketches = sums_gradients, sketches
+        self.offloader = offloader
+        self.store = offloader.store
+        self.measures = measures
+        self._sums_gradients = sums_gradients
+        self._sketches = sketches
         self.is_for_training = offloader.module.training
         self._weights = offloader.weights()
         self.data = {id(weight): weight.detach() for weight in self._weights}
@@ -46,7 +49,8 @@ class Stream:
         self._owners: dict[Tensor, int] = {}
         for block in blocks:
             own = [w for w in block.weights() if id(w) in self.data and w not in self._owners]
-            if own := [weight for weight in own if weight.nbytes <= _LARGEST_WHOLE]:
+            own = [weight for weight in own if weight.nbytes <= _LARGEST_WHOLE]
+            if own:
                 self._owners |= dict.fromkeys(own, len(self._blocks))
                 self._blocks.append(own)
         self._current = -1
@@ -68,7 +72,9 @@ class Stream:
         self._enter(self._owners[weight])
         if weight not in self._values:
             pending = self._pending[self._current].pop(weight, None)
-            self._values[weight] = (pending or self.start_reading(self.data[id(weight)]))()
+            if pending is None:
+                pending = self.start_reading(self.data[id(weight)])
+            self._values[weight] = pending()
         return self._values[weight]
 
     def row_ranges(self, matrix: Tensor) -> list[slice]:
@@ -79,10 +85,13 @@ class Stream:
         self, matrix: Tensor, ranges: Sequence[slice] | None = None
     ) -> Iterator[tuple[slice, Tensor]]:
         """Yield the values of each of `row_ranges`, while the next one's are on their way."""
-        data, ranges = self.data[id(matrix)], self.row_ranges(matrix) if ranges is None else ranges
+        data = self.data[id(matrix)]
+        if ranges is None:
+            ranges = self.row_ranges(matrix)
         pending = [self.start_reading(data[rows]) for rows in ranges[:1]]
         for index, rows in enumerate(ranges):
-            pending += (self.start_reading(data[each]) for each in ranges[index + 1 : index + 2])
+            if index + 1 < len(ranges):
+                pending.append(self.start_reading(data[ranges[index + 1]]))
             yield rows, pending.pop(0)()
 
     def start_reading(self, tensor: Tensor) -> Pending:
@@ -127,29 +136,36 @@ class Stream:
         yield
         del stand_in
         for part in parts:
-            data = self.data[id(self._exposed[part.untyped_storage()])]
-            if extent_of(data):
-                release_pages(data.data_ptr(), data.nbytes)
+            self._release_pages(self._exposed[part.untyped_storage()])
         self.store.checkpoints.release()
+
+    def _release_pages(self, weight: Tensor) -> None:
+        data = self.data[id(weight)]
+        if extent_of(data):
+            release_pages(data.data_ptr(), data.nbytes)
 
     def add_product(self, matrix: Tensor, left: Tensor, right: Tensor) -> None:
         """Add `left @ right` to the gradient."""
-        if left.dtype == exact_dtype(matrix) and (total := self._total(matrix)) is not None:
-            total.addmm_(left, right)
-            return
+        if left.dtype == exact_dtype(matrix):
+            total = self._total(matrix)
+            if total is not None:
+                total.addmm_(left, right)
+                return
         for rows in self.row_ranges(matrix):
             self.add_rows(matrix, rows, left[rows] @ right)
 
     def add_rows(self, matrix: Tensor, rows: slice, values: Tensor) -> None:
         """Add to one of `row_ranges` of the gradient. `values` is the caller's no longer."""
-        if (total := self._total(matrix)) is not None:
+        total = self._total(matrix)
+        if total is not None:
             total[rows] += values.to(total.dtype)
         else:
             part = slice(rows.start * matrix.shape[1], rows.stop * matrix.shape[1])
             self._write(matrix, part, values.to(exact_dtype(matrix)).reshape(-1))
 
     def add_whole(self, weight: Tensor, values: Tensor) -> None:
-        if (total := self._total(weight)) is not None:
+        total = self._total(weight)
+        if total is not None:
             total += values.to(total.dtype)
         else:
             self._write_whole(weight, values)
@@ -163,12 +179,15 @@ class Stream:
         if block == self._current:
             return
         self._leave(self._blocks[self._current])
-        goes_on = self._current < block < len(self._blocks) - 1
-        wanted = [index for index in (block, block + 1 if goes_on else block - 1) if index >= 0]
+        # Forward goes up through the blocks, and backward comes down from the last.
+        goes_up = self._current < block < len(self._blocks) - 1
+        following = block + 1 if goes_up else block - 1
+        wanted = [index for index in (block, following) if index >= 0]
         self._pending = {index: self._pending[index] for index in wanted if index in self._pending}
-        for index in (index for index in wanted if index not in self._pending):
-            reads = {w: self.start_reading(self.data[id(w)]) for w in self._blocks[index]}
-            self._pending[index] = reads
+        for index in wanted:
+            if index not in self._pending:
+                reads = {w: self.start_reading(self.data[id(w)]) for w in self._blocks[index]}
+                self._pending[index] = reads
         self._current = block
 
     def _leave(self, weights: list[Tensor]) -> None:
@@ -176,13 +195,15 @@ class Stream:
         while self._sums:
             self._write_whole(*self._sums.popitem())
         for weight in weights:  # a model's own autograd Function sends its gradient to `.grad`
-            if not self._keeps_gradient(weight) and (grad := weight.grad) is not None:
+            if self._keeps_gradient(weight):
+                continue
+            grad = weight.grad
+            if grad is not None:
                 weight.grad = None
                 self._write_whole(weight, grad.to_dense())
         while self._exposed:
-            data = self.data[id(self._exposed.popitem()[1])]
-            if extent_of(data):
-                release_pages(data.data_ptr(), data.nbytes)
+            _, weight = self._exposed.popitem()
+            self._release_pages(weight)
         self.store.checkpoints.release()
 
     def _keeps_gradient(self, weight: Tensor) -> bool:

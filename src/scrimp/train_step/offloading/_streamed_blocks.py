@@ -44,7 +44,10 @@ class StreamedBlocks:
         generators: Generators,
     ) -> None:
         self._generators = generators
-        self._stream, self._rows, self._keyed, self._rowless = stream, rows, keyed, rowless
+        self._stream = stream
+        self._rows = rows
+        self._keyed = keyed
+        self._rowless = rowless
         self._sizes = even_split(rows, min(rows, chunks))
         self._room = 0 if stream.measures else stream.offloader.placement.kept_activation_bytes
         self._last_saved: Tensor | None = None
@@ -79,7 +82,8 @@ class StreamedBlocks:
         found = {}
         for name, value in given.items():
             for index, tensor in enumerate(tensors_in(value)):
-                key, height = (kind, name, index, tensor.dim()), (*tensor.shape, 0)[0]
+                key = kind, name, index, tensor.dim()
+                height = _height(tensor)
                 if height not in (1, self._rows):  # so in another pass it is a coincidence
                     self._rowless.add(key)
                 elif height == self._rows and key not in self._rowless:
@@ -97,7 +101,8 @@ class StreamedBlocks:
             return None, None
         if self._stream.measures:
             return torch.empty((), dtype=x.dtype, device="cpu").expand(x.shape), None
-        saved, earlier = self._stream.offloader.empty(x.shape, x.dtype), self._last_saved
+        earlier = self._last_saved
+        saved = self._stream.offloader.empty(x.shape, x.dtype)
         self._stream.store.write(saved, x.detach())
         self._last_saved = saved
         return saved, earlier
@@ -113,9 +118,13 @@ class StreamedBlocks:
         span: slice | None,
     ) -> Any:
         """Run the block on `given`. If its input is `saved`, the graph does not keep it alive."""
-        keyed, stream = self._keyed, self._stream
-        fresh, wants_grad = [given[first]] * (saved is not None), given[first].requires_grad
+        keyed = self._keyed
+        stream = self._stream
+        wants_grad = given[first].requires_grad
+        is_first_chunk = span is None or span.start == 0
+        fresh = []  # holds the input only until the forward pass takes it
         if saved is not None:
+            fresh.append(given[first])
             given = given | {first: given[first].new_empty(0)}
         names = list(given)
 
@@ -124,7 +133,7 @@ class StreamedBlocks:
             if fresh:
                 named[first] = fresh.pop()
             elif saved is not None:
-                if earlier is not None and not (span and span.start):
+                if earlier is not None and is_first_chunk:
                     stream.store.read_ahead(earlier)
                 pending = stream.start_reading(saved[span] if span else saved)
                 named[first] = pending().requires_grad_(wants_grad)
@@ -140,7 +149,7 @@ class StreamedBlocks:
         def join(parts: tuple[Tensor, ...]) -> Tensor:
             if id(parts[0]) in inputs:  # handed on unchanged, as T5's position bias is
                 return inputs[id(parts[0])]
-            heights = [(*part.shape, 0)[0] for part in parts]
+            heights = list(map(_height, parts))
             if all(part is parts[0] for part in parts):
                 return parts[0]
             if heights == list(self._sizes):
@@ -151,6 +160,10 @@ class StreamedBlocks:
 
         results = map(join, zip(*map(tensors_in, outputs), strict=True))
         return map_tensors(outputs[0], lambda _: next(results))
+
+
+def _height(tensor: Tensor) -> int:
+    return tensor.shape[0] if tensor.dim() else 0
 
 
 def _swapped(others: dict[int, Tensor], tensor: Tensor) -> Tensor:

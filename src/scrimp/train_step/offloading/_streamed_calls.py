@@ -31,28 +31,30 @@ class StreamedCalls(TorchFunctionMode):
 
     def __init__(self, stream: Stream) -> None:
         super().__init__()
-        self._stream, self._data = stream, stream.data
+        self._stream = stream
+        self._data = stream.data
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.autograd.grad:
             raise InputError("a loss that calls torch.autograd.grad needs its weights in memory")
-        if not (weights := self._among((*args, *kwargs.values()))):
+        weights = self._among((*args, *kwargs.values()))
+        if not weights:
             return self._call(func, args, kwargs)
         name = getattr(func, "__name__", "")
-        if is_property := name in ("__get__", "__set__"):
-            # A property that is written in Python is named by its getter.
+        is_property = name in ("__get__", "__set__")
+        if is_property:  # one that is written in Python is named by its getter
             name = getattr(func.__self__, "fget", func.__self__).__name__
         if name in ("device", "is_cuda", "is_cpu"):
             return getattr(torch.empty(0, device=self._stream.store.device.torch), name)
         if name in _METADATA or (is_property and name not in _VIEW_PROPERTIES | _EXPOSING):
             return func(*args, **kwargs)
-        is_in_place = name in _EXPOSING or (name.endswith("_") and not name.endswith("__"))
         # A loss's own autograd function takes many slices of a weight, and would copy it for each.
         is_usable = all(map(self._stream.is_usable_in_place, weights))
         needs_no_copy = is_usable and not torch.is_grad_enabled()
-        if not needs_no_copy and not self._among([kwargs.get("out"), *args[:is_in_place]]):
-            if (result := self._product_or_lookup(func, args, kwargs)) is not None:
+        if not needs_no_copy and not self._writes_to_a_weight(name, args, kwargs):
+            result = self._product_or_lookup(func, args, kwargs)
+            if result is not None:
                 return result
             copies = {id(weight): _Fetch.apply(weight, self._stream) for weight in weights}  # type: ignore[no-untyped-call]
             given = {key: _swapped(value, copies) for key, value in kwargs.items()}
@@ -63,6 +65,13 @@ class StreamedCalls(TorchFunctionMode):
         for weight in weights:
             self._stream.expose(weight)
         return self._call(func, args, kwargs)
+
+    def _writes_to_a_weight(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+        written = [kwargs.get("out")]
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        if is_in_place or name in _EXPOSING:
+            written += args[:1]
+        return bool(self._among(written))
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with self._stream.touching([args, kwargs]):
@@ -87,19 +96,29 @@ class StreamedCalls(TorchFunctionMode):
         if func is F.embedding and id(args[1]) in self._data:
             if not any(kwargs.get(name) for name in _EMBEDDING_OPTIONS):
                 return _Lookup.apply(*args, kwargs.get("padding_idx"), self._stream)  # type: ignore[no-untyped-call]
-        elif (func is F.linear or func is torch.addmm) and len(args) > 1 and not kwargs:
-            given: Any = (*args[1:], args[0]) if func is torch.addmm else (*args, None)
-            x, weight, bias = given[:3]
-            is_plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
-            if is_plain and id(weight) in self._data and weight.dim() == 2:
-                if torch.is_autocast_enabled(kind := x.device.type) and x.dtype != torch.float64:
-                    x = x.to(torch.get_autocast_dtype(kind))
-                elif x.dtype != weight.dtype:
-                    return None
-                if bias is None or bias.dim() == 1:
-                    bias = None if bias is None else bias.to(x.dtype)
-                    return _Linear.apply(x, weight, bias, func is torch.addmm, self._stream)  # type: ignore[no-untyped-call]
+        elif len(args) > 1 and not kwargs:
+            if func is F.linear:
+                return self._product(*args[:3], flipped=False)
+            if func is torch.addmm:
+                bias, x, weight = args
+                return self._product(x, weight, bias, flipped=True)
         return None
+
+    def _product(self, x: Any, weight: Any, bias: Any = None, *, flipped: bool) -> Any:
+        """Return a linear layer's result by `_Linear`, or None if that cannot give it."""
+        is_plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
+        if not is_plain or id(weight) not in self._data or weight.dim() != 2:
+            return None
+        kind = x.device.type
+        if torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
+            x = x.to(torch.get_autocast_dtype(kind))
+        elif x.dtype != weight.dtype:
+            return None
+        if bias is not None:
+            if bias.dim() != 1:
+                return None
+            bias = bias.to(x.dtype)
+        return _Linear.apply(x, weight, bias, flipped, self._stream)  # type: ignore[no-untyped-call]
 
 
 def _swapped(value: Any, copies: dict[int, Tensor]) -> Any:
@@ -113,7 +132,8 @@ class _Fetch(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, stream: Stream) -> Tensor:
-        ctx.weight, ctx.stream = weight, stream
+        ctx.weight = weight
+        ctx.stream = stream
         return stream.whole(weight).detach()
 
     @staticmethod
@@ -131,7 +151,9 @@ class _Linear(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool, stream: Stream
     ) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None)
-        ctx.weight, ctx.flipped, ctx.stream = weight, flipped, stream
+        ctx.weight = weight
+        ctx.flipped = flipped
+        ctx.stream = stream
         out = _times(x.reshape(-1, x.shape[-1]), weight, not flipped, stream, bias)
         # Detached, because the model could not modify a view in place.
         return out.view(*x.shape[:-1], out.shape[1]).detach()
@@ -139,15 +161,21 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), rows, x_grad = ctx.saved_tensors, grad.reshape(-1, grad.shape[-1]), None
+        (x,) = ctx.saved_tensors
+        rows = grad.reshape(-1, grad.shape[-1])
+        x_grad = None
         wants_x, wants_weight, wants_bias, *_ = ctx.needs_input_grad
         if wants_x:
             x_grad = _times(rows, ctx.weight, ctx.flipped, ctx.stream)
             x_grad = x_grad.view(*grad.shape[:-1], x_grad.shape[1])
         if wants_weight:
             x = x.reshape(-1, x.shape[-1])
-            ctx.stream.add_product(ctx.weight, *((x.T, rows) if ctx.flipped else (rows.T, x)))
-        return x_grad, None, rows.sum(0) if wants_bias else None, None, None
+            if ctx.flipped:
+                ctx.stream.add_product(ctx.weight, x.T, rows)
+            else:
+                ctx.stream.add_product(ctx.weight, rows.T, x)
+        bias_grad = rows.sum(0) if wants_bias else None
+        return x_grad, None, bias_grad, None, None
 
 
 def _times(
@@ -165,7 +193,9 @@ def _times(
     out = x.new_zeros(len(x), weight.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
     for rows, values in stream.row_slices(weight):
         out += x[:, rows] @ values.to(x.dtype)
-    return (out if bias is None else out.add_(bias)).to(x.dtype)
+    if bias is not None:
+        out.add_(bias)
+    return out.to(x.dtype)
 
 
 class _Lookup(torch.autograd.Function):
@@ -175,8 +205,11 @@ class _Lookup(torch.autograd.Function):
     def forward(
         ctx: Any, ids: Tensor, table: Tensor, padding: int | None, stream: Stream
     ) -> Tensor:
-        ctx.table, ctx.padding, ctx.stream = table, padding, stream
-        ctx.groups = groups = _grouped(ids, table, stream)
+        groups = _grouped(ids, table, stream)
+        ctx.table = table
+        ctx.padding = padding
+        ctx.stream = stream
+        ctx.groups = groups
         out = ids.new_empty(ids.numel(), table.shape[1], dtype=table.dtype)
         slices = stream.row_slices(table, [rows for rows, _, _ in groups])
         for (_, places, inside), (_, values) in zip(groups, slices, strict=True):
@@ -199,12 +232,15 @@ class _Lookup(torch.autograd.Function):
 
 def _grouped(ids: Tensor, table: Tensor, stream: Stream) -> list[tuple[slice, Tensor, Tensor]]:
     """Return each slice of rows that is wanted, with the places of its ids and its own numbers."""
-    # Ids that all fall in one slice take the most memory.
-    wanted = np.array([0] * ids.numel() if stream.measures else ids.flatten().tolist(), np.int64)
+    if stream.measures:  # ids that all fall in one slice take the most memory
+        wanted = np.zeros(ids.numel(), np.int64)
+    else:
+        wanted = np.array(ids.flatten().tolist(), np.int64)
     if len(wanted) and not 0 <= wanted.min() <= wanted.max() < len(table):
         raise IndexError(f"An id is out of range for an embedding of {len(table)} rows.")
     order = wanted.argsort(kind="stable")
-    wanted, groups = wanted[order], []
+    wanted = wanted[order]
+    groups = []
     places, numbers = torch.from_numpy(np.stack([order, wanted])).to(ids.device)
     for rows in stream.row_ranges(table):
         start, stop = wanted.searchsorted([rows.start, rows.stop]).tolist()

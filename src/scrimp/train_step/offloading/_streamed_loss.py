@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from scrimp.errors import InputError
-from scrimp.train_step._head_loss import IGNORE_INDEX, count_labels
+from scrimp.train_step._head_loss import IGNORE_INDEX, count_labels, labelled_first
 from scrimp.train_step.offloading._stream import Stream
 
 
@@ -26,10 +26,13 @@ def streamed_loss(
 
     Keeps: `hidden` and a log-sum-exp for each row. Backward computes the logits again.
     """
-    rows, targets = hidden.reshape(-1, hidden.shape[-1]), targets.flatten()
-    order = torch.argsort(targets == IGNORE_INDEX, stable=True)[: int(count_labels(targets.cpu()))]
-    rows, targets = rows.index_select(0, order).to(weight.dtype), targets[order].long()
-    if wrong := [each for each in targets.tolist() if not 0 <= each < len(weight)]:
+    rows = hidden.reshape(-1, hidden.shape[-1])
+    targets = targets.flatten()
+    order = labelled_first(targets)[: int(count_labels(targets.cpu()))]
+    rows = rows.index_select(0, order).to(weight.dtype)
+    targets = targets[order].long()
+    wrong = [label for label in targets.tolist() if not 0 <= label < len(weight)]
+    if wrong:
         raise InputError(
             f"The label {wrong[0]} is neither a class from 0 to {len(weight) - 1} nor "
             f"{IGNORE_INDEX}."
@@ -60,14 +63,18 @@ class _CrossEntropy(torch.autograd.Function):
                     expected[rows] += smoothing / len(weight) * logits.sum(1)
                 total[rows] = torch.logaddexp(total[rows], logits.logsumexp(1))
         ctx.save_for_backward(hidden, bias, targets, total)
-        ctx.weight, ctx.smoothing, ctx.stream = weight, smoothing, stream
+        ctx.weight = weight
+        ctx.smoothing = smoothing
+        ctx.stream = stream
         return (total - expected).sum()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         hidden, bias, targets, total = ctx.saved_tensors
-        weight, smoothing, stream = ctx.weight, ctx.smoothing, ctx.stream
+        weight = ctx.weight
+        smoothing = ctx.smoothing
+        stream = ctx.stream
         wants_hidden, wants_weight, wants_bias, *_ = ctx.needs_input_grad
         hidden_grad = torch.zeros_like(hidden, dtype=total.dtype) if wants_hidden else None
         bias_grad = torch.zeros_like(bias, dtype=total.dtype) if wants_bias else None
@@ -100,7 +107,9 @@ def _tiles(
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
         logits = F.linear(hidden[rows], values).to(_exact(hidden))
-        yield rows, logits if bias is None else logits.add_(bias[classes])
+        if bias is not None:
+            logits.add_(bias[classes])
+        yield rows, logits
 
 
 def _places(targets: Tensor, classes: slice) -> tuple[Tensor, Tensor]:

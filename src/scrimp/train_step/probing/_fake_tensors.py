@@ -20,7 +20,7 @@ from scrimp.utils._pytree import map_tensors, tensors_in
 Predicted = tuple[Any, int] | None
 
 _LARGEST_REAL = 256 * KIB  # smaller results are really computed, as control flow may depend on them
-_LARGEST_REAL_IDS = 8 * MIB
+_LARGEST_REAL_IDS = 8 * MIB  # the same for ids, positions and masks; see `_must_fake`
 _MOST_KNOWN = 1024  # cached operations; layers share entries, but each batch shape adds more
 _LSTM_SAVED = 16  # oneDNN saves up to this multiple of its output; the meta kernel omits that
 # The same for cuDNN's reserve, in hidden sizes for each position, layer and direction. It holds
@@ -60,7 +60,8 @@ class FakeTensors:
     """A factory of fake tensors that share one buffer of zeros, of at least `least_bytes`."""
 
     def __init__(self, device: torch.device, least_bytes: int = 0) -> None:
-        self._device, self._least_bytes = device, least_bytes
+        self._device = device
+        self._least_bytes = least_bytes
         self._zeros = torch.empty(0, dtype=torch.uint8, device=device)
         self._addresses: set[int] = set()
         self.living: weakref.WeakSet[Any] = weakref.WeakSet()  # their storages
@@ -102,7 +103,8 @@ class FakeTensors:
         given = tensors_in(operands)
         is_a_range = not given and results[0].dim() == 1
         elements = sum(tensor.numel() for tensor in given if not tensor.is_floating_point())
-        return nbytes > _LARGEST_REAL_IDS or not (is_a_range or results[0].numel() <= elements)
+        is_batch_sized = is_a_range or results[0].numel() <= elements
+        return nbytes > _LARGEST_REAL_IDS or not is_batch_sized
 
     def _new_zeros(self, nbytes: int) -> Tensor:
         return torch.zeros(nbytes, dtype=torch.uint8, device=self._device)
@@ -125,7 +127,8 @@ class FakeTensors:
 
 
 def _described(tensor: Tensor) -> Any:
-    return tuple(tensor.shape), tensor.layout == torch.strided and tensor.stride(), tensor.dtype
+    strides = tensor.stride() if tensor.layout == torch.strided else None
+    return tuple(tensor.shape), strides, tensor.dtype
 
 
 def _predicted(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:

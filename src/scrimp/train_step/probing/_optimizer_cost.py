@@ -10,9 +10,13 @@ from torch.optim import LBFGS, Optimizer
 
 from scrimp.memory._devices import Device
 from scrimp.train_step._precision import MASTER, exact_bytes, exact_dtype, is_half
-from scrimp.train_step.probing._fake_tensors import FakeTensors, Outgrown, Shapes
+from scrimp.train_step.probing._fake_tensors import Outgrown, Shapes
 from scrimp.train_step.probing._probe import Probe
 from scrimp.utils._pytree import batch_bytes, map_tensors
+
+_ADAM_STATES = 2
+_ADAM_TEMPORARIES = 3  # tensors of a weight's size
+_LBFGS_TEMPORARIES = 8  # flat vectors of all the weights, with room for a line search's
 
 
 class OptimizerCost(NamedTuple):
@@ -47,10 +51,11 @@ def optimizer_cost(optimizer: Optimizer, device: Device) -> OptimizerCost:
 def _cost_in_fp32(optimizer: Optimizer, device: Device) -> OptimizerCost:
     sizes = [exact_bytes(weight) for weight in trained_by(optimizer)]
     if isinstance(optimizer, LBFGS):
-        history = optimizer.param_groups[0]["history_size"]
-        return OptimizerCost((2 * history + 2) * sum(sizes), 8 * sum(sizes))
-    probe = Probe(0, 0, device, Shapes())
-    probe.fakes = FakeTensors(device.torch, max(sizes, default=0))
+        # It keeps two vectors for each step of its history, the direction and the last gradient.
+        vectors = 2 * optimizer.param_groups[0]["history_size"] + 2
+        return OptimizerCost(vectors * sum(sizes), _LBFGS_TEMPORARIES * sum(sizes))
+    largest = max(sizes, default=0)
+    probe = Probe(0, 0, device, Shapes(), fake_bytes=largest)
     try:
         if not probe.sees_everything:
             raise NotImplementedError
@@ -59,7 +64,7 @@ def _cost_in_fp32(optimizer: Optimizer, device: Device) -> OptimizerCost:
             for _ in range(2):  # only the second step starts with all the state allocated
                 type(optimizer).step(twin)
     except (Exception, Outgrown):  # it may need sparse gradients or a closure; assume Adam
-        return OptimizerCost(2 * sum(sizes), 3 * max(sizes, default=0))
+        return OptimizerCost(_ADAM_STATES * sum(sizes), _ADAM_TEMPORARIES * largest)
     return OptimizerCost(held_bytes(twin), probe.cost_bytes - probe.live_bytes)
 
 
@@ -69,7 +74,8 @@ def bare_copy(optimizer: Optimizer) -> Optimizer:
     for name, value in vars(optimizer).items():
         if name != "step":  # a scheduler's wrapper, which is bound to the real optimizer
             vars(twin)[name] = OrderedDict() if name.endswith("_hooks") else value
-    twin.state, twin.param_groups = defaultdict(dict), []
+    twin.state = defaultdict(dict)
+    twin.param_groups = []
     return twin
 
 
@@ -86,10 +92,12 @@ def _twin(optimizer: Optimizer, probe: Probe) -> Optimizer:
         raise NotImplementedError  # the copy would step the real optimizer that it wraps
     for group in optimizer.param_groups:
         twins = []
-        for weight in (weight for weight in group["params"] if weight.requires_grad):
-            twins.append(fake(weight).requires_grad_())
-            twins[-1].grad = fake(weight)
-            state = {k: v for k, v in optimizer.state.get(weight, {}).items() if k != MASTER}
-            twin.state[twins[-1]] = map_tensors(state, fake)
+        for weight in group["params"]:
+            if weight.requires_grad:
+                stand_in = fake(weight).requires_grad_()
+                stand_in.grad = fake(weight)
+                state = {k: v for k, v in optimizer.state.get(weight, {}).items() if k != MASTER}
+                twin.state[stand_in] = map_tensors(state, fake)
+                twins.append(stand_in)
         twin.param_groups.append(group | {"params": twins})
     return twin

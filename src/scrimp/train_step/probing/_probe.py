@@ -15,7 +15,9 @@ from scrimp.train_step.probing._pressure import make_room
 _COPYING = ("convolution", "rnn", "attention")
 _COPYING_IF_STRIDED = ("norm", "pool", "upsample", "softmax", "mm")
 _MATMULS = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # left operand's index
-_NEGLIGIBLE = 16 * KIB
+_NEGLIGIBLE = 16 * KIB  # a smaller result is not worth a look at the process's memory
+_LARGEST_COPIED = 4  # times the result's size; a larger storage is taken to be only partly read
+_HALF_MATMUL = 3  # times the size of a half-precision product, which is summed in fp32 beside it
 _UNSEEN = 3  # the factor that covers backward and composite operations, if torch hides them
 
 
@@ -28,19 +30,34 @@ class Probe(TensorTracker):
 
     From the first operation that would not fit, results are fake tensors: the cost is still
     measured, but the values are meaningless. With `strict`, that operation raises `OutOfRoom`
-    instead. `ceiling` limits the memory of the whole process.
+    instead. `ceiling` limits the memory of the whole process. `fake_bytes` is the size of
+    the largest fake tensor that is foreseen.
     """
 
     def __init__(
-        self, room: int, ceiling: int, device: Device, shapes: Shapes, *, strict: bool = False
+        self,
+        room: int,
+        ceiling: int,
+        device: Device,
+        shapes: Shapes,
+        *,
+        strict: bool = False,
+        fake_bytes: int = 0,
     ) -> None:
         super().__init__()
-        self.fakes, self.is_fake = FakeTensors(device.torch), room <= 0
-        self._ceiling, self._device = ceiling, device
-        self.burst_bytes = self._since_mark = 0  # the most that is allocated between two marks
-        self._room, self._shapes, self._strict = room, shapes, strict
-        self._most_bytes, self._is_running = 0, False
-        self.operations = self.flops = 0
+        self._room = room
+        self._ceiling = ceiling
+        self._device = device
+        self._shapes = shapes
+        self._strict = strict
+        self._most_bytes = 0
+        self._since_mark = 0
+        self._is_running = False
+        self.fakes = FakeTensors(device.torch, fake_bytes)
+        self.is_fake = room <= 0
+        self.burst_bytes = 0  # the most that is allocated between two marks
+        self.operations = 0
+        self.flops = 0
         self.depends_on_values = False  # whether another batch of this shape may cost more
         self.takes_statistics = False
 
@@ -75,13 +92,7 @@ class Probe(TensorTracker):
             return func(*args, **kwargs)
         name = func.__name__.partition(".")[0]
         predicted = self._shapes.of(func, args, kwargs)
-        needed = predicted[1] if predicted else 0
-        if any(word in name for word in _COPYING):
-            copies = sum(s.nbytes() for s in storages(args) if s.nbytes() <= 4 * needed)
-            needed = 2 * needed + copies
-        elif any(word in name for word in _COPYING_IF_STRIDED):
-            needed *= 3 if name in _MATMULS and args[0].element_size() < 4 else 1  # fp32 sums
-            needed += sum(arg.nbytes for arg in args if _is_strided(arg, name in _MATMULS))
+        needed = _with_hidden_copies(name, args, predicted[1] if predicted else 0)
         self._most_bytes = max(self._most_bytes, self.live_bytes + needed)
         self._since_mark += needed
         self.burst_bytes = max(self.burst_bytes, self._since_mark)
@@ -106,13 +117,26 @@ class Probe(TensorTracker):
         elif name == "convolution":
             self.flops += 6 * result.numel() * (args[1].numel() // len(args[1]))  # with backward
         elif name in ("native_batch_norm", "cudnn_batch_norm"):
-            self.takes_statistics |= args[5]
+            is_training = args[5]
+            self.takes_statistics |= is_training
         elif name == "_local_scalar_dense":
             self.depends_on_values |= args[0].dtype in (torch.int32, torch.int64)
-        elif name == "_pack_padded_sequence" or (
-            torch.Tag.dynamic_output_shape in func.tags and _has_mask(name, args)
-        ):
+        elif name == "_pack_padded_sequence" or _has_dynamic_shape(func, name, args):
             self.depends_on_values = True
+
+
+def _with_hidden_copies(name: str, args: tuple[Any, ...], result_bytes: int) -> int:
+    """Return the bytes that an operation takes while it runs."""
+    if any(word in name for word in _COPYING):  # its result, too, is made in the other layout
+        sizes = [storage.nbytes() for storage in storages(args)]
+        copies = sum(size for size in sizes if size <= _LARGEST_COPIED * result_bytes)
+        return 2 * result_bytes + copies
+    if any(word in name for word in _COPYING_IF_STRIDED):
+        is_matmul = name in _MATMULS
+        if is_matmul and args[0].element_size() < 4:
+            result_bytes *= _HALF_MATMUL
+        return result_bytes + sum(arg.nbytes for arg in args if _is_strided(arg, is_matmul))
+    return result_bytes
 
 
 def _is_strided(arg: object, may_be_transposed: bool) -> bool:
@@ -122,6 +146,10 @@ def _is_strided(arg: object, may_be_transposed: bool) -> bool:
     return not (may_be_transposed and 1 in arg.stride()[-2:])
 
 
-def _has_mask(name: str, args: tuple[Any, ...]) -> bool:
-    """Return False for indexing without a mask, whose output size is not data-dependent."""
-    return name != "index" or any(isinstance(i, Tensor) and i.dtype == torch.bool for i in args[1])
+def _has_dynamic_shape(func: Any, name: str, args: tuple[Any, ...]) -> bool:
+    """Return whether the size of an operation's result depends on its operands' values."""
+    if torch.Tag.dynamic_output_shape not in func.tags:
+        return False
+    if name == "index":  # it has the tag, but only a mask makes its size vary
+        return any(isinstance(index, Tensor) and index.dtype == torch.bool for index in args[1])
+    return True

@@ -31,7 +31,8 @@ def around_step(
         inside.close()
 
     def before(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        is_positional = len(args) > 1  # the first argument is the optimizer
+        closure = args[1] if is_positional else kwargs.get("closure")
         if closure is None:
             enter()
             return None
@@ -42,7 +43,7 @@ def around_step(
             enter()
             return loss
 
-        if len(args) > 1:
+        if is_positional:
             return (args[0], outside, *args[2:]), kwargs
         return args, kwargs | {"closure": outside}
 

@@ -3,9 +3,12 @@
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+
+from torch.optim import Optimizer
 
 from scrimp.errors import ScrimpError
+from scrimp.train_step.stepping._around import around_step
 
 
 class Integrity:
@@ -20,6 +23,10 @@ class Integrity:
                 "An update or a load stopped half way, so only some weights have changed. Load "
                 "the last save."
             )
+
+    def guarding(self, optimizer: Optimizer) -> ExitStack:
+        """Count each of the optimizer's steps as a change, until the result is closed."""
+        return around_step(optimizer, self.changing)
 
     @contextmanager
     def changing(self) -> Iterator[None]:

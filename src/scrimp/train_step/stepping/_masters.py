@@ -3,7 +3,7 @@
 A step of 1e-5 is less than half the distance between most bf16 numbers, so on its own it is lost.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -88,12 +88,15 @@ def _master_of(half: Tensor, master: Tensor | None) -> Tensor:
     if master is None:
         return half.float()
     master = master.float()  # a `load_state_dict` from before scrimp was there has rounded it
-    is_flat = half.is_contiguous() and master.is_contiguous()
-    pairs = zip(windows(half), windows(master), strict=True) if is_flat else [(half, master)]
+    pairs: Iterable[tuple[Tensor, Tensor]] = [(half, master)]
+    if half.is_contiguous() and master.is_contiguous():  # so that the temporaries stay small
+        pairs = zip(windows(half), windows(master), strict=True)
     for values, exact in pairs:
         torch.where(exact.to(half.dtype) == values, exact, values.float(), out=exact)
     return master
 
 
 def _beside(weight: Tensor, state: Tensor) -> Tensor:
-    return state.to(weight.device) if state.dim() or not weight.dim() else state
+    """Move a part of a weight's state to its device, unless that part is a counter."""
+    is_counter = state.dim() == 0 and weight.dim() > 0
+    return state if is_counter else state.to(weight.device)

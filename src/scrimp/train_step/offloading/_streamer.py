@@ -1,0 +1,76 @@
+"""Running a model whose weights are offloaded."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from scrimp.errors import ScrimpError
+from scrimp.memory._devices import is_out_of_memory
+from scrimp.train_step._blocks import Block, checkpointing
+from scrimp.train_step.interception._calls import CannotSplit
+from scrimp.train_step.interception._keyed_dropout import RowDropout
+from scrimp.train_step.offloading._gradients import Sketches
+from scrimp.train_step.offloading._offloader import Offloader
+from scrimp.train_step.offloading._stream import Stream
+from scrimp.train_step.offloading._streamed_blocks import CannotChunk, StreamedBlocks
+from scrimp.train_step.offloading._streamed_calls import StreamedCalls
+from scrimp.train_step.restoring._generators import Generators
+
+
+class Streaming(NamedTuple):
+    """How one pass streams its weights. `measures` and `sketches` are as for `Stream`."""
+
+    streamer: "Streamer"
+    chunks: int  # of rows, which each block takes in turn
+    measures: bool = False
+    sketches: Sketches | None = None
+
+
+class Streamer:
+    """Gives each pass a stream of its own, and keeps what one pass learns for the next.
+
+    Attributes:
+        saved_bytes: The size of the blocks' inputs in the last pass.
+    """
+
+    def __init__(self, offloader: Offloader) -> None:
+        self.offloader = offloader
+        self.saved_bytes = 0
+        self._rowless: set[object] = set()
+
+    @contextmanager
+    def for_pass(
+        self,
+        how: Streaming,
+        blocks: Sequence[Block],
+        rows: int,
+        keyed: RowDropout,
+        generators: Generators,
+    ) -> Iterator[Stream]:
+        """Checkpoint the blocks, and stream the weights and their gradients, inside the context."""
+        stream = Stream(
+            self.offloader,
+            blocks,
+            sums_gradients=how.chunks > 1,
+            measures=how.measures,
+            sketches=how.sketches,
+        )
+        caller = StreamedBlocks(stream, rows, how.chunks, keyed, self._rowless, generators)
+        try:
+            with checkpointing(blocks, caller), StreamedCalls(stream):
+                yield stream
+        except (Exception, CannotSplit) as error:
+            has_other_cause = isinstance(error, ScrimpError) or is_out_of_memory(error)
+            if how.chunks == 1 or has_other_cause:
+                raise
+            raise CannotChunk from error
+        stream.finish()
+        self.saved_bytes = caller.input_bytes
+
+    @contextmanager
+    def for_inference(self, *, measures: bool = False) -> Iterator[None]:
+        """Let code other than a pass run the model forward, a slice of a weight at a time."""
+        stream = Stream(self.offloader, measures=measures)
+        with StreamedCalls(stream):
+            yield
+        stream.finish()
