@@ -17,7 +17,7 @@ from scrimp.memory._meter import Usage
 from scrimp.memory._workspace import Workspace
 from scrimp.tasks.translation.inference._lines import Hypothesis
 from scrimp.tasks.translation.training._result import TrainResult
-from scrimp.train_step._planning import StepPlan
+from scrimp.train_step import StepPlan
 
 MODULES = (scrimp, scrimp.nn, scrimp.sparse)
 RETURNED = (Hypothesis, StepPlan, TrainResult, Usage, Workspace)

@@ -19,9 +19,9 @@ def offload_as(patch, device="cpu", kinds=KINDS, kept=0.0, micro_batches=1, chun
         cost = measure(-(-rows // parts), each)
         return Choice(parts, level, cost.nbytes, chunks=each, saved_bytes=cost.saved_bytes)
 
-    def best_fit(planner, batch, reason):
+    def best_fit(planner, batch, constraints):
         fit = planner._streamed_fit if kinds == KINDS else planner._fit_in_memory
-        return fit(batch, reason), kinds
+        return fit(batch, constraints), kinds
 
     def partly(items, spare, saved=0, *others):
         return placed(items, int(kept * (saved + sum(i.nbytes for i in items))), saved, *others)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 from collections import namedtuple
 
 import pytest
@@ -16,9 +17,10 @@ from torch.utils.checkpoint import checkpoint
 import scrimp
 from scrimp.memory import _tracking
 from scrimp.memory._devices import get_device
-from scrimp.train_step import _planning
+from scrimp.train_step import Budget, FunctionLoss, _planning
 from scrimp.train_step._blocks import checkpointing_levels
 from scrimp.train_step._choosing import Cost, choose
+from scrimp.train_step._measuring import Meter
 from scrimp.train_step._passes import Passes
 from scrimp.train_step._rows import RowBatch
 from scrimp.train_step.probing._optimizer_cost import held_bytes, optimizer_cost
@@ -236,11 +238,11 @@ def test_a_pass_on_fake_tensors_is_measured_like_a_real_one_and_changes_nothing(
 
     before, passes = (
         copy.deepcopy(model.state_dict()),
-        Passes(model, model, loss, get_device("cpu"), 2**40, trains=True),
+        Passes(model, FunctionLoss(loss), Budget(get_device("cpu"), 2**40), trains=True),
     )
     passes.begin()
     real, *sized = (
-        passes.measure(RowBatch(x), 4, 0, room, exact=True).nbytes for room in (2**40, 0, MIB)
+        Meter(passes).measure(RowBatch(x), 4, 0, room, exact=True).nbytes for room in (2**40, 0, MIB)
     )
     assert all(0.95 * real <= cost <= 1.6 * real for cost in sized)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
@@ -255,12 +257,13 @@ def test_a_batch_that_costs_more_than_its_first_row_says_is_split_further(monkey
         return ((scores * mask).sum(1) / lengths).sum(), len(lengths)
 
     monkeypatch.setattr(_planning, "GAPS", 1)
-    fixed = _planning.StepPlanner._fixed_parts
-    monkeypatch.setattr(
-        _planning.StepPlanner,
-        "_fixed_parts",
-        lambda planner: fixed(planner) and {"all": planner._budget - 8 * MIB},
-    )
+    fixed = _planning.StepPlanner._fixed
+
+    def nearly_full(planner, constraints):
+        ledger = fixed(planner, constraints)
+        return replace(ledger, parts={"all": ledger.budget - 8 * MIB})
+
+    monkeypatch.setattr(_planning.StepPlanner, "_fixed", nearly_full)
     lengths = torch.tensor([1000] + [10_000] * 7)
     step = assert_trains_as_plain(nn.Linear(2, 32), loss, [lengths], rtol=1e-3, atol=1e-4)
     assert max(step.plan.micro_batches) <= 2

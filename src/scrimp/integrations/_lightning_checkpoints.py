@@ -13,9 +13,7 @@ from scrimp.checkpoint._tensor_file import DamagedFile
 from scrimp.memory._devices import get_device
 from scrimp.memory.storage._store import Store
 from scrimp.train_step.restoring._snapshot import replaced
-from scrimp.train_step.saving._mapped_copies import copying_in_slices, unmapped
-from scrimp.train_step.saving._state_file import read_state
-from scrimp.train_step.stepping._masters import keep_precision_on_load
+from scrimp.train_step import copying_in_slices, keep_precision_on_load, read_state, unmapped
 from scrimp.utils._files import replacing
 
 

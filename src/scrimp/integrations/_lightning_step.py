@@ -10,13 +10,11 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from scrimp.train_step._passes import Result, divisor
-from scrimp.train_step._rows import RowBatch, joined
-from scrimp.train_step.interception._reductions import Reductions
+from scrimp.train_step import FunctionLoss, Reductions, Result, RowBatch, divisor, joined
 from scrimp.train_step.restoring._snapshot import replaced
 from scrimp.utils._pytree import map_tensors
 
-_LOG_OPTIONS = list(signature(LightningModule.log).parameters)[3:]
+_LOG_OPTIONS = list(signature(LightningModule.log).parameters)[3:]  # after self, name and value
 
 
 class _Share(NamedTuple):
@@ -46,21 +44,27 @@ class Step:
     """The step called `name`.
 
     Attributes:
-        arguments: What the step gets besides the batch.
         loss: The step as a loss function. All its numbers have to add up for a batch to be split.
     """
 
     def __init__(self, module: LightningModule, name: str) -> None:
         self.module = module
-        self.method = method = getattr(module, name)
-        self.arguments: tuple[Any, Any] = (), {}
+        method = getattr(module, name)
+        self.method = method
+        self._args: tuple[Any, ...] = ()
+        self._kwargs: dict[str, Any] = {}
         self._logs_each_step = name == "training_step"  # by Lightning's default
 
         # A closure, so that a snapshot finds the hooks and variables that the step can reach.
         def loss(_: Any, batch: Any) -> Result:
             return self._run(method, batch)
 
-        self.loss = loss
+        self.loss = FunctionLoss(loss)
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Take what the step gets besides the batch."""
+        self._args = args
+        self._kwargs = kwargs
 
     def merged(self, results: list[Result], mean: Tensor) -> Any:
         """Log what the micro-batches did, once, and return what the whole batch would have."""
@@ -74,13 +78,16 @@ class Step:
         for same in calls.values():
             self._log_once(same)
         returned = joined([output.returned for output in outputs])
+        has_loss = _loss_in(returned) is not None
         if not isinstance(returned, Mapping):
-            return returned if _loss_in(returned) is None else mean
+            return mean if has_loss else returned
         numbers = {
             name: _whole([output.numbers[name] for output in outputs if name in output.numbers])
             for name in outputs[-1].numbers
         }
-        return {**returned, **numbers, **({} if _loss_in(returned) is None else {"loss": mean})}
+        if has_loss:
+            numbers["loss"] = mean
+        return {**returned, **numbers}
 
     def _log_once(self, calls: list[_Logged]) -> None:
         name, value, options = calls[-1]
@@ -99,16 +106,19 @@ class Step:
 
         rows = RowBatch(batch).count
         with replaced(self.module, "log", log), Reductions() as reductions:
-            returned = method(batch, *self.arguments[0], **self.arguments[1])
+            returned = method(batch, *self._args, **self._kwargs)
         mean = _loss_in(returned)
         count = reductions.terms_in(mean, or_else=rows)
 
         def share(value: Any, *, is_sum: bool = False) -> _Share:
             value = reductions.source_of(value)
-            if not isinstance(value, Tensor):
-                return _Share(value, None if is_sum else rows)
-            terms = None if is_sum else reductions.terms_in(value, or_else=count)
-            return _Share(value.detach(), terms)
+            is_tensor = isinstance(value, Tensor)
+            terms: Tensor | int | None = rows
+            if is_sum:
+                terms = None
+            elif is_tensor:
+                terms = reductions.terms_in(value, or_else=count)
+            return _Share(value.detach() if is_tensor else value, terms)
 
         others = returned.items() if isinstance(returned, Mapping) else ()
         numbers = {name: share(v) for name, v in others if name != "loss" and _is_scalar(v)}
@@ -116,14 +126,16 @@ class Step:
         logged: dict[tuple[str, int], _Logged] = {}
         for name, value, options in calls:
             if _is_scalar(value) or (isinstance(value, Tensor) and value.numel() == 1):
-                value = share(value, is_sum=options.get("reduce_fx") in ("sum", torch.sum, sum))
+                is_sum = options.get("reduce_fx") in ("sum", torch.sum, sum)
+                value = share(value, is_sum=is_sum)
                 sums[f"the logged {name}"] = value.total
             elif self._is_logged_now(options):
                 sums[f"the logged {name}"] = 1.0  # a metric's last value, which never adds up
             earlier = sum(key[0] == name for key in logged)
             logged[name, earlier] = _Logged(name, value, options)
         output = _Output(map_tensors(returned, Tensor.detach), numbers, logged)
-        return Result(torch.zeros(()) if mean is None else mean * count, count, output, sums)
+        loss = torch.zeros(()) if mean is None else mean * count
+        return Result(loss, count, output, sums)
 
     def _is_logged_now(self, options: Mapping[str, Any]) -> bool:
         on_step = options.get("on_step")
@@ -148,7 +160,9 @@ def _whole(shares: list[_Share]) -> Any:
 
 def _loss_in(returned: Any) -> Tensor | None:
     loss = returned.get("loss") if isinstance(returned, Mapping) else returned
-    return loss if isinstance(loss, Tensor) and not loss.dim() else None
+    if isinstance(loss, Tensor) and not loss.dim():
+        return loss
+    return None
 
 
 def _is_scalar(value: Any) -> bool:

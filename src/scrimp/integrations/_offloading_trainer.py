@@ -17,22 +17,10 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from scrimp.memory._devices import get_device
 from scrimp.memory.storage._store import Store
-from scrimp.train_step._accumulator import GradientAccumulator
-from scrimp.train_step._budget import Folder
-from scrimp.train_step._runner import BatchRunner
+from scrimp.train_step import (BatchRunner, Folder, GradientAccumulator, Integrity, WeightsFile, check_optimizer_state, copying_in_slices, load_optimizer_state, make_room_to_load, make_room_to_save, move_resident, read_state, write_state)
 from scrimp.train_step.restoring._snapshot import replaced
-from scrimp.train_step.saving._folder import make_room_to_save
-from scrimp.train_step.saving._mapped_copies import copying_in_slices
-from scrimp.train_step.saving._optimizer_state import (
-    check_optimizer_state,
-    load_optimizer_state,
-    make_room_to_load,
-)
-from scrimp.train_step.saving._pretrained import move_resident
-from scrimp.train_step.saving._state_file import read_state, write_state
-from scrimp.train_step.saving._weights import WeightsFile
-from scrimp.train_step.stepping._around import around_step
-from scrimp.train_step.stepping._integrity import Integrity
+
+_CLIP_EPSILON = 1e-6  # as in torch's own `clip_grad_norm_`
 
 
 class OffloadingTrainer(transformers.Trainer):
@@ -42,7 +30,8 @@ class OffloadingTrainer(transformers.Trainer):
     """
 
     def __init__(self, *args: Any, offload: Folder | None, **kwargs: Any) -> None:
-        self._offload, self._patches = offload, ExitStack()
+        self._offload = offload
+        self._patches = ExitStack()
         self._integrity = Integrity()
         super().__init__(*args, **kwargs)
         if self._streams():
@@ -62,13 +51,13 @@ class OffloadingTrainer(transformers.Trainer):
         def clip(_: object, largest: float) -> Tensor:
             norm = accumulate.norm()
             if largest < math.inf:
-                accumulate.scale((largest / (norm + 1e-6)).clamp(max=1))  # torch's own formula
+                accumulate.scale((largest / (norm + _CLIP_EPSILON)).clamp(max=1))
             return norm
 
         self._patches.close()
         if self._offload is not None:
             self._patches.enter_context(replaced(self.accelerator, "clip_grad_norm_", clip))
-        self._patches.enter_context(around_step(self._own_optimizer(), self._integrity.changing))
+        self._patches.enter_context(self._integrity.guarding(self._own_optimizer()))
         self._patches.enter_context(accumulate.stepping())
 
     def _streams(self) -> bool:
@@ -85,18 +74,19 @@ class OffloadingTrainer(transformers.Trainer):
         if self._offload is None or not self.args.should_save:
             with self._saving_without_copies():
                 return super()._save(output_dir, state_dict)
-        folder, runner = Path(output_dir or self.args.output_dir or ""), self._runner()
+        folder = Path(output_dir or self.args.output_dir or "")
+        runner = self._runner()
         make_room_to_save(folder, runner)
         with replaced(self.model, "save_pretrained", lambda *_, **__: None):
             super()._save(output_dir, {})  # the tokenizer and the arguments
-        return WeightsFile(runner.passes.module, folder, runner.store).write({})
+        return WeightsFile(runner.module, folder, runner.store).write({})
 
     def _saving_without_copies(self) -> AbstractContextManager[object]:
         """To give a mixture's experts their original names, transformers copies them all."""
         model: Any = self.model
-        passes = self._runner().passes
+        budget = self._runner().budget
         weights = sum(weight.nbytes for weight in model.parameters())
-        has_room = passes.device.held_bytes() + weights <= passes.ceiling
+        has_room = budget.device.held_bytes() + weights <= budget.ceiling
         if has_room or not isinstance(model, transformers.PreTrainedModel):
             return nullcontext()
         save = partial(model.save_pretrained, save_original_format=False)
@@ -128,7 +118,9 @@ class OffloadingTrainer(transformers.Trainer):
         path = Path(checkpoint or "", OPTIMIZER_NAME)
         if checkpoint is None or not path.is_file():
             return super()._load_optimizer_and_scheduler(checkpoint)
-        optimizer, runner, saved = self._own_optimizer(), self._runner(), read_state(path)
+        optimizer = self._own_optimizer()
+        runner = self._runner()
+        saved = read_state(path)
         check_optimizer_state(saved, optimizer, runner, path)
         with self._integrity.changing():
             make_room_to_load(runner, optimizer, saved)
@@ -146,7 +138,7 @@ class OffloadingTrainer(transformers.Trainer):
 
     def _load_weights(self, folder: Path) -> None:
         runner = self._runner()
-        WeightsFile(runner.passes.module, folder, runner.store).verify()
+        WeightsFile(runner.module, folder, runner.store).verify()
         with self._integrity.changing():
             make_room_to_load(runner)
-            WeightsFile(runner.passes.module, folder, runner.store).read()
+            WeightsFile(runner.module, folder, runner.store).read()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -12,20 +13,13 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from scrimp.distributed._group import Ranks
 from scrimp.errors import InputError
 from scrimp.integrations._lightning_checkpoints import StreamingCheckpointIO, loading_in_slices
 from scrimp.integrations._lightning_step import Step
 from scrimp.memory._sizes import Size, check_size
-from scrimp.train_step._accumulator import GradientAccumulator, scale_gradients, summed
-from scrimp.train_step._budget import Budget
-from scrimp.train_step._passes import divisor
-from scrimp.train_step._planning import StepPlan
-from scrimp.train_step._precision import exact_dtype, is_half
-from scrimp.train_step._replicas import Replicas
-from scrimp.train_step._runner import BatchRunner, Split
+from scrimp.train_step import (BatchRunner, Budget, GradientAccumulator, Integrity, Split, StepPlan, divisor, ranks_of, scale_gradients, sum_gradients)
 from scrimp.train_step.restoring._snapshot import replaced
-from scrimp.train_step.stepping._around import around_step
-from scrimp.train_step.stepping._integrity import Integrity
 
 __all__ = ["MemoryBudget"]
 
@@ -53,13 +47,14 @@ class MemoryBudget(Callback):
     def __init__(self, memory: Size | None = None, *, split: Split = True) -> None:
         if memory is not None:
             check_size(memory)
-        self._memory, self._split = memory, split
+        self._memory = memory
+        self._split = split
         self._budget: Budget | None = None
         self._steps: dict[str, Step] = {}
         self._runners: dict[str, BatchRunner] = {}
         self._accumulator: GradientAccumulator | None = None
         self._integrity = Integrity()
-        self._replicas: Replicas | None = None  # if the gradients are not DDP's to average
+        self._ranks: Ranks | None = None  # if the gradients are not DDP's to average
         # What is changed for one batch, for the training, and for the whole of a stage.
         self._patches = ExitStack()
         self._training_patches = ExitStack()
@@ -79,18 +74,20 @@ class MemoryBudget(Callback):
                 "MemoryBudget needs automatic optimisation, on one device or with DDP, in fp32 or "
                 "bf16. For manual optimisation, call scrimp.TrainStep in training_step."
             )
-        step = self._steps["training_step"] = Step(pl_module, "training_step")
-        budget, optimizer = self._budget_of(pl_module), trainer.optimizers[0]
+        step = Step(pl_module, "training_step")
+        self._steps["training_step"] = step
+        budget = self._budget_of(pl_module)
+        optimizer = trainer.optimizers[0]
         self._accumulator = GradientAccumulator(
             pl_module, optimizer, budget, step.loss, self._split
         )
         self._training_patches.callback(self._accumulator.finish)
-        self._training_patches.enter_context(around_step(optimizer, self._integrity.changing))
+        self._training_patches.enter_context(self._integrity.guarding(optimizer))
         self._training_patches.enter_context(self._accumulator.stepping())
         # DDP's buffers have the weights' own type, so they cannot take an fp32 gradient.
-        has_halves = any(map(is_half, self._accumulator.weights()))
+        has_halves = self._accumulator.has_half_weights()
         if has_halves and isinstance(strategy.model, DistributedDataParallel):
-            self._replicas = Replicas(strategy.model)
+            self._ranks = ranks_of(strategy.model)
             self._training_patches.enter_context(strategy.model.no_sync())
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
@@ -130,26 +127,27 @@ class MemoryBudget(Callback):
         self._steps = {}
         self._runners = {}
         self._accumulator = None
-        self._replicas = None
+        self._ranks = None
 
     on_exception = teardown  # Lightning does not call that one after an error
 
     def _train(self, batch: Any, every: int, earlier_batches: int) -> Any:
-        accumulate, step = self._accumulator, self._steps["training_step"]
+        accumulate = self._accumulator
         assert accumulate is not None
         weights = accumulate.weights()
         # Lightning adds this batch's gradient to those of earlier ones, so both need room. Zeros
         # hold that room from the first batch on, so that a budget is refused at once if at all.
         earlier = [weight.grad if earlier_batches else None for weight in weights]
         accumulate.runner.drop_gradients()
-        waiting = weights if every > 1 and not earlier_batches else []
-        zeros = [torch.zeros_like(weight, dtype=exact_dtype(weight)) for weight in waiting]
+        is_first_of_several = every > 1 and not earlier_batches
+        zeros = accumulate.zeros_like_gradients() if is_first_of_several else []
         loss, count = accumulate([batch], hooks=False)
         del zeros
-        if self._replicas:
-            self._replicas.sum_gradients(weights)
-            accumulate.scale(1 / torch.distributed.get_world_size())
-        self.plan, grads = accumulate.runner.plan, {}
+        if self._ranks:
+            sum_gradients(weights, self._ranks)
+            accumulate.scale(1 / self._ranks.size)
+        self.plan = accumulate.runner.plan
+        grads = {}
         for weight, kept in zip(weights, earlier, strict=True):
             if weight.grad is not None:
                 grads[weight] = weight.grad
@@ -157,19 +155,21 @@ class MemoryBudget(Callback):
         with torch.enable_grad():
             mean = (loss / divisor(count)).float()
             mean = _WithGradients.apply(mean, [*grads.values()], *grads)  # type: ignore[no-untyped-call]
-        return step.merged(accumulate.outputs, mean)
+        return self._steps["training_step"].merged(accumulate.outputs, mean)
 
     def _patch_evaluation(self, module: LightningModule, name: str) -> None:
         if name not in self._runners:
-            step, budget = Step(module, name), self._budget_of(module)
+            step = Step(module, name)
+            budget = self._budget_of(module)
             self._steps[name] = step
             self._runners[name] = BatchRunner(
-                module, module, step.loss, None, budget, self._split, trains=False
+                module, step.loss, None, budget, self._split, trains=False
             )
         runner = self._runners[name]
 
         def evaluate(batch: Any) -> Any:
-            loss, count = summed(results := runner([batch]), runner)
+            results = runner([batch])
+            loss, count = runner.summed(results)
             return self._steps[name].merged(results, (loss / divisor(count)).float())
 
         self._patch(name, evaluate)
@@ -180,7 +180,7 @@ class MemoryBudget(Callback):
 
         @wraps(step.method)
         def patched(batch: Any, *others: Any, **named: Any) -> Any:
-            step.arguments = others, named
+            step.bind(others, named)
             return run(batch)
 
         self._patches.close()
@@ -188,7 +188,7 @@ class MemoryBudget(Callback):
 
     def _budget_of(self, module: LightningModule) -> Budget:
         if self._budget is None:
-            self._budget = Budget.of(module, self._memory)._replace(suggests_offload=False)
+            self._budget = replace(Budget.of(module, self._memory), suggests_offload=False)
         return self._budget
 
 
@@ -202,6 +202,7 @@ class _WithGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        grads, ctx.grads = ctx.grads, None
+        grads = ctx.grads
+        ctx.grads = None  # autograd copies a gradient that anything else still holds
         scale_gradients(grads, scale)
         return None, None, *grads

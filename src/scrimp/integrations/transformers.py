@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -14,25 +14,20 @@ from torch import Tensor, nn
 from scrimp.errors import BudgetTooSmall, InputError
 from scrimp.integrations._offloading_trainer import OffloadingTrainer
 from scrimp.memory._sizes import Size, check_size
-from scrimp.train_step._accumulator import GradientAccumulator, summed
-from scrimp.train_step._budget import Budget, Folder
-from scrimp.train_step._generating import generate
-from scrimp.train_step._hugging_face import (
-    HuggingFaceLoss,
-    count_terms,
-    is_hugging_face,
-    predicts_next_token,
-)
-from scrimp.train_step._passes import Loss, Result, divisor
-from scrimp.train_step._planning import StepPlan
-from scrimp.train_step._rows import RowBatch, joined
-from scrimp.train_step._runner import BatchRunner, Split
+from scrimp.train_step import (BatchRunner, Budget, Folder, FunctionLoss, GradientAccumulator, HuggingFaceLoss, Loss, Result, RowBatch, Split, StepPlan, count_terms, divisor, is_hugging_face, joined, predicts_next_token)
 from scrimp.train_step.restoring._snapshot import replaced
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
 
 _Prediction = tuple[Any, Any, Any]  # the loss, the predictions and the labels
 _SUPPORTED = DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU
+
+
+class _Predicted(NamedTuple):
+    """What an evaluation keeps of a micro-batch."""
+
+    has_loss: bool
+    logits: Any
 
 
 class Trainer(OffloadingTrainer):
@@ -68,18 +63,18 @@ class Trainer(OffloadingTrainer):
         if memory is not None:
             check_size(memory)
         super().__init__(*args, offload=offload, **kwargs)
-        if (
-            self.args.fp16
-            or self.args.n_gpu > 1
-            or self.accelerator.distributed_type not in _SUPPORTED
-        ):
+        is_data_parallel = self.args.n_gpu > 1
+        is_supported = self.accelerator.distributed_type in _SUPPORTED
+        if self.args.fp16 or is_data_parallel or not is_supported:
             raise InputError(
                 "A memory budget does not work with fp16, DeepSpeed, FSDP or DataParallel. Use "
                 "bf16 or fp32, and torchrun for several GPUs."
             )
-        self._memory, self._split = memory, split
+        self._memory = memory
+        self._split = split
         self._budget: Budget | None = None
-        self._accumulator: tuple[object, object, GradientAccumulator] | None = None
+        self._accumulator: GradientAccumulator | None = None
+        self._accumulated: object = None  # the model and the optimizer that it was made for
         self._evaluators: dict[bool, BatchRunner] = {}  # by whether they keep predictions
         self._waiting: list[Any] = []  # the batches of this update so far
         self._ignore_keys: list[str] | None = None
@@ -95,18 +90,17 @@ class Trainer(OffloadingTrainer):
         self._waiting.append(inputs)
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
-        batches, self._waiting = [self._prepare_inputs(each) for each in self._waiting], []
+        batches = [self._prepare_inputs(each) for each in self._waiting]
+        self._waiting = []
         model.train()
         getattr(self.optimizer, "train", lambda: None)()
         optimizer = self._own_optimizer()
-        if self._accumulator is None or self._accumulator[:2] != (model, optimizer):
-            loss, budget = self._loss(), self._own_budget()
-            self._accumulator = (
-                model,
-                optimizer,
-                GradientAccumulator(model, optimizer, budget, loss, self._split),
-            )
-        accumulate = self._accumulator[2]
+        if self._accumulator is None or self._accumulated != (model, optimizer):
+            loss = self._loss()
+            budget = self._own_budget()
+            self._accumulator = GradientAccumulator(model, optimizer, budget, loss, self._split)
+            self._accumulated = model, optimizer
+        accumulate = self._accumulator
         with self._counting_locally(), self.compute_loss_context_manager():
             loss_sum, count = accumulate(batches)
         self._follow(accumulate)
@@ -126,23 +120,19 @@ class Trainer(OffloadingTrainer):
                 return super().train(*args, **kwargs)
         finally:
             if self._accumulator:
-                self._accumulator[2].finish()
+                self._accumulator.finish()
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """Evaluate, applying `preprocess_logits_for_metrics` to each micro-batch."""
-        self._preprocess, self._rows_ahead, self._rows_kept = (
-            self.preprocess_logits_for_metrics,
-            None,
-            0,
-        )
+        self._preprocess = self.preprocess_logits_for_metrics
+        self._rows_ahead = None
+        self._rows_kept = 0
         with suppress(TypeError, AttributeError):
             self._rows_ahead = len(dataloader.dataset)
         self._evaluators.pop(True, None)  # it knows the size of the last evaluation's predictions
-        with (
-            nullcontext()
-            if self._generates()
-            else replaced(self, "preprocess_logits_for_metrics", None)
-        ):
+        if self._generates():
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        with replaced(self, "preprocess_logits_for_metrics", None):
             return super().evaluation_loop(dataloader, *args, **kwargs)
 
     def prediction_step(
@@ -158,28 +148,33 @@ class Trainer(OffloadingTrainer):
         has_labels = bool(labels) and all(each is not None for each in labels)
         if prediction_loss_only and has_labels:
             return self._mean_loss(inputs), None, None
-        runner, self._ignore_keys = self._evaluator(predicts=True), ignore_keys
-        runner.planner.kept_rows = self._rows_to_keep(find_batch_size(inputs))
+        runner = self._evaluator(predicts=True)
+        self._ignore_keys = ignore_keys
+        kept_rows = self._rows_to_keep(find_batch_size(inputs))
         try:
             with self._counting_locally():
-                results = runner([inputs])
+                results = runner([inputs], kept_rows=kept_rows)
         except BudgetTooSmall as refusal:
             advice = (
                 "The predictions of the whole evaluation count as outputs. To keep less, pass "
                 "preprocess_logits_for_metrics=, or set batch_eval_metrics."
             )
             raise BudgetTooSmall(f"{refusal}\n{advice}", refusal.minimum_bytes) from None
-        loss, count = summed(results, runner)
-        mean = (loss / count).float() if results[0].output[0] else None
+        loss, count = runner.summed(results)
+        mean = (loss / count).float() if results[0].output.has_loss else None
         if prediction_loss_only:
             return mean, None, None
-        predictions = joined([result.output[1] for result in results])
-        return mean, predictions, (labels if len(labels) > 1 else labels[0]) if has_labels else None
+        predictions = joined([result.output.logits for result in results])
+        if not has_labels:
+            return mean, predictions, None
+        if len(labels) == 1:
+            return mean, predictions, labels[0]
+        return mean, predictions, labels
 
     def _mean_loss(self, inputs: Any) -> Tensor:
         runner = self._evaluator(predicts=False)
         with self._counting_locally(), self.compute_loss_context_manager():
-            loss, count = summed(runner([inputs]), runner)
+            loss, count = runner.summed(runner([inputs]))
         return torch.div(loss, count).float()
 
     def _predicted(self, model: nn.Module, batch: Any, *, shifted: bool) -> Result:
@@ -189,44 +184,47 @@ class Trainer(OffloadingTrainer):
         mean, logits, labels = step(self, model, batch, False, self._ignore_keys)
         if self._preprocess and logits is not None:
             logits = self._preprocess(logits, labels)
-        loss = torch.zeros((), device=self.args.device) if mean is None else mean * count
-        return Result(loss, count, (mean is not None, logits))
+        if mean is None:
+            no_loss = torch.zeros((), device=self.args.device)
+            return Result(no_loss, count, _Predicted(has_loss=False, logits=logits))
+        return Result(mean * count, count, _Predicted(has_loss=True, logits=logits))
 
     def _rows_to_keep(self, rows: int) -> int:
         """Return how many more rows' predictions need room. Joining them makes a second copy."""
-        args, ahead = self.args, max(rows, self._rows_ahead or 0)
+        args = self.args
         if args.batch_eval_metrics:
             return 2 * rows
         if args.eval_accumulation_steps and args.device.type != "cpu":
             return 2 * rows * args.eval_accumulation_steps
-        kept, self._rows_kept, self._rows_ahead = (
-            self._rows_kept,
-            self._rows_kept + rows,
-            ahead - rows,
-        )
+        kept = self._rows_kept
+        ahead = max(rows, self._rows_ahead or 0)
+        self._rows_kept += rows
+        self._rows_ahead = ahead - rows
         return kept + 2 * ahead
 
     def _evaluator(self, *, predicts: bool) -> BatchRunner:
         model: Any = self.model
         runner = self._evaluators.get(predicts)
-        if runner is None or runner.passes.module is not model:
-            loss = partial(self._predicted, shifted=self._shifts()) if predicts else self._loss()
-            runner = BatchRunner(
-                model, model, loss, None, self._own_budget(), self._split, trains=False
-            )
+        if runner is None or runner.module is not model:
+            loss = self._predicting_loss() if predicts else self._loss()
+            runner = BatchRunner(model, loss, None, self._own_budget(), self._split, trains=False)
             self._evaluators[predicts] = runner
         return runner
+
+    def _predicting_loss(self) -> Loss:
+        return FunctionLoss(partial(self._predicted, shifted=self._shifts()))
 
     def _loss(self) -> Loss:
         """Return this trainer's loss, as a sum and a count."""
         model: Any = self.model
-        count_in = partial(_count, shifted=(shifted := self._shifts()))
+        shifted = self._shifts()
+        count_in = partial(_count, shifted=shifted)
 
         def mean_loss(batch: Any, count: int | Tensor) -> Tensor:
             wants_count = self.model_accepts_loss_kwargs or self.compute_loss_func
-            items: Any = (
-                divisor(torch.as_tensor(count)) if wants_count and "labels" in batch else None
-            )
+            items: Any = None
+            if wants_count and "labels" in batch:
+                items = divisor(torch.as_tensor(count))
             mean: Any = self.compute_loss(model, dict(batch), num_items_in_batch=items)
             return torch.as_tensor(mean)
 
@@ -235,12 +233,10 @@ class Trainer(OffloadingTrainer):
             return mean_loss(batch, count) * count, count
 
         if not is_hugging_face(model) or self.label_names != ["labels"]:
-            return loss
+            return FunctionLoss(loss)
         stock_count = count_in if shifted != predicts_next_token(model) else None
-        if (
-            self.compute_loss_func
-            or type(self).compute_loss is not transformers.Trainer.compute_loss
-        ):
+        overrides_loss = type(self).compute_loss is not transformers.Trainer.compute_loss
+        if self.compute_loss_func or overrides_loss:
             return HuggingFaceLoss(model, mean_loss, count=stock_count)
         if self.label_smoother:
             return HuggingFaceLoss(model, mean_loss, self.label_smoother.epsilon, stock_count)
@@ -275,8 +271,9 @@ class Trainer(OffloadingTrainer):
 
     def _own_budget(self) -> Budget:
         model: Any = self.model
-        offloader = self._budget and self._budget.offloader
-        if self._budget is None or (offloader and offloader.module is not model):
+        offloader = self._budget.offloader if self._budget else None
+        is_for_another = offloader is not None and offloader.module is not model
+        if self._budget is None or is_for_another:
             self._budget = Budget.of(model, self._memory, self._offload)
         return self._budget
 
@@ -316,12 +313,13 @@ class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
         if prediction_loss_only or not self._generates():
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         loss = self._mean_loss(self._prepare_inputs(inputs)) if "labels" in inputs else None
-        runner, own = self._evaluator(predicts=False), self.model
+        runner = self._evaluator(predicts=False)
+        own = self.model
 
         def budgeted(**options: Any) -> Any:
             options.pop("labels", None)
-            with replaced(own, "generate", real), runner.uncompiled():
-                return generate(runner, options)
+            with replaced(own, "generate", real):
+                return runner.generate(options)
 
         def known_loss(**_: Any) -> dict[str, Any]:
             return {"loss": loss}

@@ -9,18 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from scrimp.backends.huggingface._decoding import attention_mask, padded
+from scrimp.backends.huggingface._learner import Rows
 from scrimp.data._corpus import Batch
 from scrimp.text._tokenizer import Ids
-from scrimp.train_step._head_loss import IGNORE_INDEX
-from scrimp.train_step._hugging_face import HuggingFaceLoss
-from scrimp.train_step._passes import Result
+from scrimp.train_step import IGNORE_INDEX, HuggingFaceLoss, RowBatch, Stream
 
-Rows = dict[str, Any]
-_SHORTEST = 8
+_SHORTEST = 8  # tokens; shorter rows are measured at this length
+_LENGTH_STEP = 2**0.5  # between two measured lengths, so that attention's cost at most doubles
+_NO_LIMIT = 2**30  # positions, for a model that has no table of them
 
 
-def rows_of(batch: Batch, tag: list[int], start: int, pad: int, factor: float = 1.0) -> Rows:
-    """Return a batch as tensors. Its loss will be multiplied by `factor`."""
+def rows_of(batch: Batch, tag: list[int], start: int, pad: int) -> Rows:
+    """Return a batch as tensors. `tag` begins each source, and `start` each decoder's input."""
 
     def after(first: list[int], sentences: list[Ids]) -> list[Ids]:
         return [np.concatenate([np.array(first, np.int32), ids]) for ids in sentences]
@@ -32,43 +32,54 @@ def rows_of(batch: Batch, tag: list[int], start: int, pad: int, factor: float = 
         "decoder_input_ids": padded(after([start], [ids[:-1] for ids in batch.targets]), pad),
         "labels": padded(batch.targets, IGNORE_INDEX),
     }
-    return {name: torch.from_numpy(array) for name, array in arrays.items()} | {"factor": factor}
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 def longest_rows(source: int, target: int, pad: int) -> Rows:
     """Return two rows of these lengths."""
-    sides = ([np.full(length, pad == 0, np.int32)] * 2 for length in (source, target))
-    return rows_of(Batch(np.arange(2), *sides), [], 0, pad)
+    token = _any_token_but(pad)
+    sources = [np.full(source, token, np.int32)] * 2
+    targets = [np.full(target, token, np.int32)] * 2
+    return rows_of(Batch(np.arange(2), sources, targets), [], 0, pad)
 
 
-class PairLoss(HuggingFaceLoss):
-    """The cross-entropy of `rows_of`, which counts rows and gives the plain sum as its output.
+class RunLoss(HuggingFaceLoss):
+    """The loss of any model in a run, whose `Rows` have a token in each position.
 
-    Every supported family's loss is plain cross-entropy, so it is always chunked.
+    Batches are measured at a few rounded lengths, so that no plan depends on an earlier batch.
     """
 
     def __init__(self, model: Any, smoothing: float) -> None:
         super().__init__(model, smoothing=smoothing)
-        self._is_plain = self.chunked = True
-        self._positions = getattr(model.config, "max_position_embeddings", 2**30)
-        self._token = int(model.config.pad_token_id == 0)
+        self._positions = getattr(model.config, "max_position_embeddings", _NO_LIMIT)
+        self._token = _any_token_but(model.config.pad_token_id)
 
-    def costliest(self, batch: Rows) -> Rows:
-        """Round the lengths up, so that few shapes are measured and no plan depends on another."""
+    def costliest(self, batch: RowBatch) -> RowBatch:
+        return super().costliest(batch.map(self._lengthened))
 
-        def lengthened(tensor: Tensor) -> Tensor:
-            length = _SHORTEST
-            while length < tensor.shape[1]:
-                length = math.ceil(length * 2**0.5)
-            return F.pad(
-                tensor, (0, min(length, self._positions) - tensor.shape[1]), value=self._token
-            )
+    def _lengthened(self, tokens: Tensor) -> Tensor:
+        length = _SHORTEST
+        while length < tokens.shape[1]:
+            length = math.ceil(length * _LENGTH_STEP)
+        length = min(length, self._positions)
+        return F.pad(tokens, (0, length - tokens.shape[1]), value=self._token)
 
-        rows = {name: lengthened(v) if torch.is_tensor(v) else v for name, v in batch.items()}
-        return super().costliest(rows)  # type: ignore[no-any-return]
 
-    def __call__(self, _: object, batch: Rows) -> Result:  # type: ignore[override]
-        inputs = dict(batch)
-        labels, factor = inputs.pop("labels"), inputs.pop("factor")
-        loss = self._head_loss(self._hidden(inputs), labels)
-        return Result(loss * factor, len(labels), loss.detach())
+class PairLoss(RunLoss):
+    """The summed cross-entropy of `rows_of`, with the number of rows as its count."""
+
+    def __init__(self, model: Any, smoothing: float) -> None:
+        super().__init__(model, smoothing)
+        self.chunked = True
+
+    def prepare(self, on_two_rows: object) -> None:
+        """Every supported family's loss is plain cross-entropy, so it is always chunked."""
+
+    def __call__(self, model: Any, rows: Rows, stream: Stream | None) -> tuple[Tensor, int]:
+        inputs = dict(rows)
+        labels = inputs.pop("labels")
+        return self.cross_entropy(inputs, labels, stream), len(labels)
+
+
+def _any_token_but(pad: int | None) -> int:
+    return 1 if pad == 0 else 0

@@ -1,8 +1,5 @@
-"""Planning a fine-tuning run from its model's config, and then loading that model."""
+"""Planning the fine-tuning of a translation model from its config, and then loading that model."""
 
-import logging
-import os
-import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
@@ -13,8 +10,15 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from scrimp.backends._inputs import Inputs, Lexicons
-from scrimp.backends.huggingface._footprint import Footprint, measured
-from scrimp.backends.huggingface._layers import Network
+from scrimp.backends.huggingface._division import (
+    Division,
+    allocate_weights,
+    divide,
+    prepare_precision,
+)
+from scrimp.backends.huggingface._fine_tuning import special_tokens
+from scrimp.backends.huggingface._footprint import Footprint, Workload, measured
+from scrimp.backends.huggingface._loss import PairLoss, longest_rows
 from scrimp.backends.huggingface._model import (
     add_lora,
     config_of,
@@ -24,48 +28,41 @@ from scrimp.backends.huggingface._model import (
     ties_of,
     whole_load_bytes,
 )
+from scrimp.backends.huggingface._modules import network_of, token_tables
+from scrimp.backends.huggingface._search_shape import token_floats
+from scrimp.backends.huggingface._searching import least_room, room_for_search
 from scrimp.backends.huggingface._starting import Start
-from scrimp.backends.huggingface._tensors import copy_weights, is_adapter
+from scrimp.backends.huggingface._tensors import copy_weights
 from scrimp.backends.huggingface._ties import HEAD, is_head_tied
-from scrimp.backends.huggingface._trainer import Allowance, PretrainedTrainer
+from scrimp.backends.huggingface._trainer import PretrainedTrainer
 from scrimp.backends.huggingface.tokenizing._tokenizer import (
     PretrainedTokenizer,
     limits_of,
 )
 from scrimp.distributed._group import Ranks
-from scrimp.distributed._launch import launch, rank_budget
-from scrimp.errors import ScrimpError
+from scrimp.distributed._launch import rank_budget
 from scrimp.memory._devices import Device
 from scrimp.memory._host import peak_resident_bytes
-from scrimp.memory._sizes import KIB, MIB, budget_too_small, format_size, where_it_goes
-from scrimp.memory._torch_build import build_advice, exit_bytes
+from scrimp.memory._ledger import Ledger, runtime_estimate, start_up_estimate
+from scrimp.memory._sizes import KIB
+from scrimp.memory._torch_build import exit_bytes
 from scrimp.memory.storage._scratch_file import ScratchFile
 from scrimp.memory.storage._store import Store
-from scrimp.planner._estimates import stable_estimate
-from scrimp.runs._folder import MOST_CHECKPOINTS, MOST_MODELS, RunFolder
-from scrimp.runs._protocols import MemoryReport
+from scrimp.runs._folder import RunFolder
 from scrimp.settings._advice import Advice, advice_lines, as_flags
 from scrimp.settings._resolve import ResolvedRun
 from scrimp.text._metrics import metric_bytes
-from scrimp.train_step.offloading._offloader import Offloader
-from scrimp.train_step.saving._pretrained import move_resident
+from scrimp.train_step import Offloader, move_resident
 
-_log = logging.getLogger("scrimp")
-_STEP = 16 * MIB
 _TOKEN_BYTES = 3 * KIB // 2  # in a tokenizer, for a plan that has none to measure
-_ADVISED_RANK = 16
+_ADVISED_RANK = 16  # of the LoRA adapters that advice prices
+_FLOAT_BYTES = 4
+_SEEDS = 2**62  # torch takes only a seed that fits in 64 bits
 
 
 class _Plan(NamedTuple):
-    footprint: Footprint
-    parts: dict[str, int]  # which sum to the predicted peak, or to the minimum if that is more
-    minimum_bytes: int
-    in_memory_bytes: int
+    division: Division
     search_bytes: int
-
-    @property
-    def offloaded_bytes(self) -> int:
-        return sum(self.footprint.held(kind) - self.parts[kind] for kind in self.footprint.large)
 
 
 class PretrainedPlanner:
@@ -81,26 +78,26 @@ class PretrainedPlanner:
         *,
         for_later: bool = False,
     ) -> None:
-        config, before = run.config, peak_resident_bytes()
-        self._run, self._inputs, self._device, self._ranks = run, inputs, device, ranks
+        config = run.config
+        peak_before = peak_resident_bytes()
+        self._run = run
+        self._inputs = inputs
+        self._device = device
+        self._ranks = ranks
+        self._earlier_runtime = earlier_runtime
+        self._is_new = earlier_runtime is None
+        self._for_later = for_later
         self._budget = rank_budget(config.memory, device.available_bytes, on_host=device.is_host)
-        self._earlier_runtime, self._for_later = earlier_runtime, for_later
         self._folder = RunFolder(Path(config.out or "."))
         self._scratch = scratch_folder(self._folder.path)
-        # On a CPU, bf16 gains little for these models, and keeps a kernel for every shape.
-        is_fast = all(ranks.gather(not device.is_host and device.has_fast_bf16()))
-        self._precision = (
-            config.precision if config.precision != "auto" else "bf16" if is_fast else "fp32"
-        )
-        if self._precision == "bf16":
-            for name in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
-                os.environ.setdefault(name, "16")
-        resuming = earlier_runtime is not None
-        self._start = Start(run, ranks, resuming=resuming, reads_text=bool(inputs.lines))
+        self._precision = prepare_precision(config.precision, device, ranks)
+        self._start = Start(run, ranks, resuming=not self._is_new, reads_text=bool(inputs.lines))
         peak = peak_resident_bytes()
-        self._earlier_peak = peak > before and stable_estimate("tokenizer", peak, 2 * _STEP)
+        self._tokenizer_peak = 0
+        if peak > peak_before:  # an earlier peak is not this run's doing
+            self._tokenizer_peak = start_up_estimate("tokenizer", peak)
         with ranks.together():
-            self._plan = self._planned(run)
+            self._division, self._search_bytes = self._planned(run)
 
     @property
     def tokenizer(self) -> PretrainedTokenizer:
@@ -108,185 +105,155 @@ class PretrainedPlanner:
         return self._start.tokenizer
 
     def summary(self) -> dict[str, Any]:
-        plan, found = self._plan, list(self._advice())
-        lowering = [advice for advice in found if advice.minimum_bytes < plan.minimum_bytes]
+        division = self._division
+        found = list(self._advice())
+        lowering = [advice for advice in found if advice.minimum_bytes < division.minimum_bytes]
         return {
-            "fits": plan.minimum_bytes <= self._budget,
-            "budget_bytes": self._budget,
-            "minimum_bytes": plan.minimum_bytes,
-            "in_memory_bytes": plan.in_memory_bytes,
-            "predicted_peak_bytes": sum(plan.parts.values()),
-            "parameters": plan.footprint.parameters,
-            "precision": self._precision,
-            "streams": bool(plan.offloaded_bytes),
-            "no_streaming": None if self._scratch else "that needs Linux and a folder on a disk",
-            "parts": plan.parts,
-            "notes": build_advice(on_host=self._device.is_host),
+            **division.summary(self._precision),
             "advice": [asdict(advice) for advice in lowering],
             "alternatives": [asdict(advice) for advice in found if advice not in lowering],
-            "disk_bytes": self._disk_bytes(MOST_CHECKPOINTS, MOST_MODELS),
+            "disk_bytes": division.disk_bytes(),
         }
 
     def require_fit(self) -> int:
-        plan = self._plan
-        if plan.minimum_bytes > self._budget:
-            details = where_it_goes(plan.parts), *advice_lines(self.summary())
-            raise budget_too_small(
-                "This run", plan.minimum_bytes, self._budget, *details, flag=True
-            )
-        if self._ranks.is_rank_zero and self._earlier_runtime is None:
-            self._check_disk()
-        return plan.parts["runtime"]
+        division = self._division
+        if not division.leanest.fits:
+            raise division.refusal(*advice_lines(self.summary()))
+        if self._ranks.is_rank_zero and self._is_new:
+            division.require_disk(self._folder)
+        return division.parts["runtime"]
 
     def build(self, lexicons: Lexicons, *, resuming: bool) -> PretrainedTrainer:
-        plan, ranks, start, device = self._plan, self._ranks, self._start, self._device
-        source, distinct = None, []
+        run = self._run
+        ranks = self._ranks
+        source = None
+        distinct = []
         with ranks.together():
-            if start.source and resuming:
+            if self._start.source and resuming:
                 distinct = self._saved_weights()
-            elif start.source:
+            elif self._start.source:
                 source = self._loaded()
                 distinct = list(ties_of(source).values())
-        model = self._skeleton(self._run, ranks.broadcast(distinct))
-        move_resident(model, device.torch)
-        offloader = Offloader(
-            model, Store(device, ScratchFile(self._scratch) if self._scratch else None)
-        )
+        model = self._skeleton(run, ranks.broadcast(distinct))
+        move_resident(model, self._device.torch)
+        file = ScratchFile(self._scratch) if self._scratch else None
+        offloader = Offloader(model, Store(self._device, file))
         with ranks.together():
-            self._allocate(offloader, plan.parts["weights"] - plan.footprint.small["weights"])
+            allocate_weights(offloader, self._room_for_weights())
         if not resuming:
             copy_weights(model, offloader.store, source, ranks)
-            start.start_new_rows(model, offloader.store)
+            self._start.start_new_rows(model, offloader.store)
         del source
-        peak, streams = sum(plan.parts.values()), bool(plan.offloaded_bytes)
-        parts = {name: [nbytes, 0] for name, nbytes in plan.parts.items()}
-        report = MemoryReport(
-            self._budget, peak, parts, plan.footprint.parameters, self._precision, streams
-        )
-        unplanned = sum(plan.parts.get(name, 0) for name in ("runtime", "text"))
-        allowance = Allowance(report, unplanned, plan.search_bytes)
-        limits = limits_of(model.config, self._run.text.max_len, self._run.config.prefix)
-        return PretrainedTrainer(
-            self._run.update, offloader, self.tokenizer, limits, allowance, ranks
-        )
+        allowance = self._division.allowance(self._precision, self._search_bytes)
+        limits = limits_of(model.config, run.text.max_len, run.config.prefix)
+        return PretrainedTrainer(run.update, offloader, self.tokenizer, limits, allowance, ranks)
 
     def _skeleton(self, run: ResolvedRun, distinct: list[str]) -> Any:
-        config, start = run.config, self._start
-        model = skeleton(
-            config_of(start.config, start.name, run.update.dropout), start.name, distinct
-        )
+        config = run.config
+        name = self._start.name
+        model = skeleton(config_of(self._start.config, name, run.update.dropout), name, distinct)
         if config.lora:
-            add_lora(model, config.lora, config.seed % 2**62)
-            network = Network.of(model)
-            for table in network.encoder.embedding, network.decoder.embedding, network.head_weight:
+            add_lora(model, config.lora, config.seed % _SEEDS)
+            for table in token_tables(model):  # a new language has rows there to learn
                 table.requires_grad_(bool(config.add_language))
         return model
 
     def _planned(self, run: ResolvedRun) -> _Plan:
-        config, start, device, inputs = run.config, self._start, self._device, self._inputs
+        device = self._device
         # Where only the weights can tell, the plan leaves room for a head of its own.
-        model = self._skeleton(run, [] if is_head_tied(start.config) else [HEAD])
-        limits = limits_of(model.config, run.text.max_len, config.prefix)
-        footprint = measured(model, run, limits, device, self._precision)
-        device.release_cached()
+        distinct = [] if is_head_tied(self._start.config) else [HEAD]
+        model = self._skeleton(run, distinct)
+        work = _workload(model, run, device)
+        footprint = measured(model, work, device, self._precision, run.update.weight_decay)
+        fixed = self._fixed(run, footprint, model.config.vocab_size)
+        division = divide(fixed, footprint, can_offload=self._scratch is not None)
+        search_bytes = room_for_search(
+            network_of(model),
+            device,
+            beam=1,
+            least=work.least_search,
+            spare=division.search_spare,
+            weights=footprint.large["weights"],
+        )
+        return _Plan(division, search_bytes)
+
+    def _fixed(self, run: ResolvedRun, footprint: Footprint, vocab_size: int) -> Ledger:
+        """Return the account of all that cannot be offloaded."""
+        profile = self._device.profile
+        runtime = self._runtime_bytes(run)
+        reading_peak = runtime + self._inputs.building_bytes + profile.tokenizing_margin
+        return (
+            Ledger(self._budget, profile)
+            .adding({"runtime": runtime, **footprint.small})
+            .with_reserve("temporaries")
+            .adding_on_host({"text": self._text_bytes(run, vocab_size)})
+            .with_other_peaks(self._tokenizer_peak, reading_peak, runtime + exit_bytes())
+        )
+
+    def _runtime_bytes(self, run: ResolvedRun) -> int:
+        config = run.config
+        device = self._device
         # The settings that advice varies change the runtime too. Under one name, pricing them
         # would replace the estimate behind the minimum that this plan states.
-        variant = f"{config.max_len}{'-lora' * bool(config.lora)}"
-        name = f"pretrained-train-{device.torch.type}-{config.threads}-{variant}"
-        first_use, earlier = device.profile.first_use_bytes, self._earlier_runtime
-        runtime = stable_estimate(
-            name, device.held_bytes() + first_use, _STEP, earlier, for_later=self._for_later
+        name = f"pretrained-train-{device.torch.type}-{config.threads}-{config.max_len}"
+        if config.lora:
+            name += "-lora"
+        device.release_cached()
+        held = device.held_bytes() + device.profile.first_use_bytes
+        return runtime_estimate(
+            name, held, device.profile, self._earlier_runtime, for_later=self._for_later
         )
-        parts = {"runtime": runtime, **footprint.small, "temporaries": device.profile.reserve_bytes}
-        if device.is_host:
-            text = inputs.reading_bytes + metric_bytes(inputs.longest_reference, chrf=False)
-            text += len(run.objectives.all) * run.batch_size.host_bytes(inputs.lines)
-            parts["text"] = text + (
-                0 if start.tokenizer else _TOKEN_BYTES * model.config.vocab_size
-            )
 
-        fixed, large = sum(parts.values()), sum(footprint.large.values())
-        least = footprint.least_workspace if self._scratch else large + footprint.resident_workspace
-        ends = self._earlier_peak, runtime + max(exit_bytes(), inputs.building_bytes + 2 * _STEP)
-        minimum = max(fixed + least, *ends) if device.is_host else fixed + least
-        peak = max(minimum, min(self._budget, fixed + large + footprint.most_workspace))
-        spare = peak - fixed if minimum <= self._budget else least
-        in_memory = max(minimum, fixed + large + footprint.resident_workspace)
-        search = footprint.search_room(
-            device, spare - (0 if self._scratch else large - footprint.large["weights"])
-        )
-        wanted = min(footprint.resident_workspace, max(footprint.least_workspace, spare // 3))
-        left = (
-            max(0, spare - wanted) if peak >= in_memory else max(0, min(large - 1, spare - wanted))
-        )
-        for kind, nbytes in footprint.large.items():
-            parts[kind] += min(left, nbytes)
-            left -= min(left, nbytes)
-        parts["workspace"] = fixed + spare - sum(parts.values())
-        parts["start-up"] = peak - sum(parts.values())
-        return _Plan(footprint, parts, minimum, in_memory, search)
+    def _text_bytes(self, run: ResolvedRun, vocab_size: int) -> int:
+        inputs = self._inputs
+        nbytes = inputs.reading_bytes + metric_bytes(inputs.longest_reference, chrf=False)
+        nbytes += len(run.objectives.all) * run.batch_size.host_bytes(inputs.lines)
+        if not self._start.tokenizer:  # one that was loaded is in the runtime
+            nbytes += _TOKEN_BYTES * vocab_size
+        return nbytes
 
     def _advice(self) -> Iterator[Advice]:
-        config, plan = self._run.config, self._plan
+        """Price the changes that might help. A run that is resuming cannot make them."""
+        if not self._is_new:
+            return
         ideas = [{"max_len": max(1, self._run.text.max_len // 2)}]
-        ideas += [{"lora": _ADVISED_RANK}] * (not config.lora and bool(find_spec("peft")))
-        for changes in ideas if self._earlier_runtime is None else ():
-            other = self._planned(self._run.changed(**changes))
-            least, in_memory = other.minimum_bytes, other.in_memory_bytes
-            if least < plan.minimum_bytes or (
-                "lora" in changes and in_memory < plan.in_memory_bytes
-            ):
+        if not self._run.config.lora and find_spec("peft"):
+            ideas.append({"lora": _ADVISED_RANK})
+        own = self._division
+        for changes in ideas:
+            other = self._planned(self._run.changed(**changes)).division
+            lowers_minimum = other.minimum_bytes < own.minimum_bytes
+            offloads_less = "lora" in changes and other.in_memory_bytes < own.in_memory_bytes
+            if lowers_minimum or offloads_less:
                 yield Advice(
-                    as_flags(changes), self._ranks.size, least, in_memory, changes_model=True
+                    as_flags(changes),
+                    self._ranks.size,
+                    other.minimum_bytes,
+                    other.in_memory_bytes,
+                    changes_model=True,
                 )
-
-    def _disk_bytes(self, checkpoints: int, models: int) -> int:
-        held = self._plan.footprint.held
-        offloaded = self._plan.offloaded_bytes * launch().local_size * self._device.is_host
-        return (
-            offloaded
-            + checkpoints * (held("weights") + held("optimizer"))
-            + models * held("weights")
-        )
-
-    def _check_disk(self) -> None:
-        folder = self._folder
-        free = shutil.disk_usage(folder.path).free
-        whole = self._disk_bytes(MOST_CHECKPOINTS, MOST_MODELS) - folder.saved_bytes()
-        if free < min(whole, self._disk_bytes(1, 1)):
-            raise ScrimpError(
-                f"This run takes up to {format_size(whole)} in {folder.path}, which has "
-                f"{format_size(free)} free. Free some, or give another --out."
-            )
-        folder.warn_if_short_of(whole)
 
     def _loaded(self) -> Any:
-        source, plan = self._start.source, self._plan
+        """Load the weights to start from, unless the files that cannot be mapped do not fit."""
+        source = self._start.source
         assert source is not None
-        if (whole := whole_load_bytes(source, self._scratch)) and self._device.is_host:
-            needed = plan.parts["runtime"] + whole + plan.parts["weights"]
-            if (least := needed - plan.parts["weights"] * bool(self._scratch)) > self._budget:
-                raise budget_too_small(
-                    f"Reading the weights of {source} whole", least, self._budget, flag=True
-                )
+        parts = self._division.parts
+        whole = whole_load_bytes(source, self._scratch)
+        if whole and self._device.is_host:
+            loading = Ledger(self._budget, self._device.profile)
+            loading = loading.adding({"runtime": parts["runtime"], "files": whole})
+            if not self._scratch:  # the run's own copy of the weights has nowhere else to be
+                loading = loading.adding({"weights": parts["weights"]})
+            if not loading.fits:
+                raise loading.refusal(f"Reading the weights of {source} whole", flag=True)
         return loaded(source, self._scratch)
 
-    def _allocate(self, offloader: Offloader, room: int) -> None:
-        """Give the model's large weights their memory. They move again once all is planned."""
-        source, weights = self._start.source, set(offloader.weights())
-        if (
-            source
-            and self._scratch
-            and self._earlier_runtime is None
-            and whole_load_bytes(source, self._scratch)
-        ):
-            room = 0
-        for name, weight in offloader.module.named_parameters():
-            if weight in weights and not is_adapter(name):
-                room -= weight.nbytes
-                weight.data = offloader.empty(
-                    weight.shape, weight.dtype, offloaded=room < 0 and bool(self._scratch)
-                )
+    def _room_for_weights(self) -> int:
+        """While files that were read whole are held, all the large weights are offloaded."""
+        source = self._start.source
+        if source and self._scratch and self._is_new and whole_load_bytes(source, self._scratch):
+            return 0
+        return self._division.kept_weight_bytes
 
     def _saved_weights(self) -> list[str]:
         """Return the weights that the checkpoints have, which tells the ties between them."""
@@ -294,3 +261,24 @@ class PretrainedPlanner:
             with suppress(OSError, SafetensorError), safe_open(path, "np") as file:
                 return [name.removeprefix("weights/") for name in file.offset_keys()]
         return []
+
+
+def _workload(model: Any, run: ResolvedRun, device: Device) -> Workload:
+    prefix = run.config.prefix
+    limits = limits_of(model.config, run.text.max_len, prefix)
+    network = network_of(model)
+    extra = special_tokens(prefix)
+    pad = model.config.pad_token_id
+    length = limits.trained + extra
+    # What a pass saves for backward is about what its layers hold at their peaks.
+    stacks = network.encoder, network.decoder
+    floats = sum(len(stack.layers) * token_floats(stack, length) for stack in stacks)
+    return Workload(
+        loss=PairLoss(model, run.update.label_smoothing),
+        longest_trained=longest_rows(limits.trained - 1 + extra, limits.trained + 1, pad),
+        longest_scored=longest_rows(limits.scored - 1 + extra, limits.scored + 1, pad),
+        least_search=least_room(network, device, limits, prefix, beam=1),
+        row_tokens=length,
+        batch_tokens=run.batch_size.most_targets(length),
+        token_bytes=_FLOAT_BYTES * floats,
+    )

@@ -11,8 +11,10 @@ from scrimp.memory._devices import is_out_of_memory
 from scrimp.memory._foreach import foreach_
 from scrimp.sparse._clipping import total_norm
 from scrimp.train_step._choosing import Choice
-from scrimp.train_step._passes import Pass, Passes, blaming_the_split, described, divisor
+from scrimp.train_step._losses import divisor
+from scrimp.train_step._passes import Pass, Passes, blaming_the_split, described
 from scrimp.train_step._rows import RowBatch
+from scrimp.train_step._trials import Trial
 from scrimp.train_step.interception._calls import CannotSplit, Unproven
 from scrimp.train_step.probing._probe import OutOfRoom
 from scrimp.train_step.proving._contrasts import Contrasts
@@ -48,6 +50,7 @@ class SplitProof:
 
     def __init__(self, passes: Passes, *, of_chunks: bool = False) -> None:
         self._passes = passes
+        self._trial = Trial(passes)
         self._of_chunks = of_chunks
         self._contrasts = Contrasts()
         self._batches_since: int | None = None  # the last check that passed
@@ -203,13 +206,14 @@ class SplitProof:
         passes = self._passes
         weights = passes.trained_weights() if gradients else []
         every_row = slice(0, sample.count)
-        summed = Pass(sample, every_row, attempt.level, is_trial=True, chunks=attempt.chunks)
+        streaming = passes.streaming(attempt.chunks)
+        summed = Pass(sample, every_row, attempt.level, streaming, forward_only=not gradients)
         dtype = torch.get_autocast_dtype(self._kind)
-        with passes.trying(), torch.autocast(self._kind, dtype, attempt.autocast):
-            whole, random_state = self._run(summed._replace(averages=True), gradients)
+        with self._trial.running(), torch.autocast(self._kind, dtype, attempt.autocast):
+            whole, random_state = self._run(summed._replace(averages=True))
             self._scale_gradients(weights, -divisor(whole.terms))
             norms = self._gradient_norms(weights)
-            parts = [self._run(how, gradients) for how in self._parts(summed, first_part)]
+            parts = [self._run(how) for how in self._parts(summed, first_part)]
             residues = self._gradient_norms(weights)
         if not all(same_state(random_state, state) for _, state in parts):
             raise CannotSplit(f"the model draws random numbers for each row; {_OVERRIDE}")
@@ -218,27 +222,27 @@ class SplitProof:
     def _parts(self, whole: Pass, first_part: int) -> list[Pass]:
         """Return the passes that together must give what `whole` does."""
         if self._of_chunks:
-            return [whole._replace(chunks=first_part + 1)]
+            return [whole._replace(streaming=self._passes.streaming(first_part + 1))]
         first = slice(0, first_part)
         rest = slice(first_part, whole.batch.count)
         return [whole._replace(span=first), whole._replace(span=rest)]
 
-    def _run(self, how: Pass, gradients: bool) -> tuple[Sum, Any]:
+    def _run(self, how: Pass) -> tuple[Sum, Any]:
         """Return a pass's loss and the random state after it. Undo all but its gradients."""
         passes = self._passes
-        with blaming_the_split(how), passes.forward_only(not gradients):
-            result = passes.execute(how)
+        with blaming_the_split(how):
+            result = self._trial.execute(how)
         total = Sum(_number(result.loss), _number(result.terms))
         random_state = passes.snapshot.generators.state()
         passes.snapshot.restore()
         return total, random_state
 
     def _scale_gradients(self, weights: list[Tensor], factor: Tensor | float) -> None:
-        grads = map(self._passes.trial_gradient, weights)
+        grads = map(self._trial.gradient, weights)
         foreach_("mul_", [grad for grad in grads if grad is not None], factor)
 
     def _gradient_norms(self, weights: list[Tensor]) -> list[float]:
-        return [_norm(self._passes.trial_gradient(weight)) for weight in weights]
+        return [_norm(self._trial.gradient(weight)) for weight in weights]
 
     @property
     def _has_autocast(self) -> bool:

@@ -91,7 +91,7 @@ class StructureProof:
         if not (can_intercept() and HAS_GHOSTS):
             return "this version of torch does not show how its rows affect each other"
         try:
-            with self._passes.undoing() as snapshot:
+            with self._passes.rollback.undoing() as snapshot:
                 traces = _Traces(self._passes, snapshot, batch, blocks)
                 whole = traces.afresh(range(batch.count), _WHOLE_GUESS)
                 self._varies |= whole.varies or whole.is_empty
