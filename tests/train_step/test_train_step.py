@@ -2,8 +2,8 @@
 
 import copy
 import math
-from dataclasses import replace
 from collections import namedtuple
+from dataclasses import replace
 
 import pytest
 import torch
@@ -242,7 +242,8 @@ def test_a_pass_on_fake_tensors_is_measured_like_a_real_one_and_changes_nothing(
     )
     passes.begin()
     real, *sized = (
-        Meter(passes).measure(RowBatch(x), 4, 0, room, exact=True).nbytes for room in (2**40, 0, MIB)
+        Meter(passes).measure(RowBatch(x), 4, 0, room, exact=True).nbytes
+        for room in (2**40, 0, MIB)
     )
     assert all(0.95 * real <= cost <= 1.6 * real for cost in sized)
     assert_close(model.state_dict(), before, rtol=0, atol=0)

@@ -17,7 +17,21 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from scrimp.memory._devices import get_device
 from scrimp.memory.storage._store import Store
-from scrimp.train_step import (BatchRunner, Folder, GradientAccumulator, Integrity, WeightsFile, check_optimizer_state, copying_in_slices, load_optimizer_state, make_room_to_load, make_room_to_save, move_resident, read_state, write_state)
+from scrimp.train_step import (
+    BatchRunner,
+    Folder,
+    GradientAccumulator,
+    Integrity,
+    WeightsFile,
+    check_optimizer_state,
+    copying_in_slices,
+    load_optimizer_state,
+    make_room_to_load,
+    make_room_to_save,
+    move_resident,
+    read_state,
+    write_state,
+)
 from scrimp.train_step.restoring._snapshot import replaced
 
 _CLIP_EPSILON = 1e-6  # as in torch's own `clip_grad_norm_`

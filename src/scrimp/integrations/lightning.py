@@ -18,7 +18,18 @@ from scrimp.errors import InputError
 from scrimp.integrations._lightning_checkpoints import StreamingCheckpointIO, loading_in_slices
 from scrimp.integrations._lightning_step import Step
 from scrimp.memory._sizes import Size, check_size
-from scrimp.train_step import (BatchRunner, Budget, GradientAccumulator, Integrity, Split, StepPlan, divisor, ranks_of, scale_gradients, sum_gradients)
+from scrimp.train_step import (
+    BatchRunner,
+    Budget,
+    GradientAccumulator,
+    Integrity,
+    Split,
+    StepPlan,
+    divisor,
+    ranks_of,
+    scale_gradients,
+    sum_gradients,
+)
 from scrimp.train_step.restoring._snapshot import replaced
 
 __all__ = ["MemoryBudget"]

@@ -14,7 +14,24 @@ from torch import Tensor, nn
 from scrimp.errors import BudgetTooSmall, InputError
 from scrimp.integrations._offloading_trainer import OffloadingTrainer
 from scrimp.memory._sizes import Size, check_size
-from scrimp.train_step import (BatchRunner, Budget, Folder, FunctionLoss, GradientAccumulator, HuggingFaceLoss, Loss, Result, RowBatch, Split, StepPlan, count_terms, divisor, is_hugging_face, joined, predicts_next_token)
+from scrimp.train_step import (
+    BatchRunner,
+    Budget,
+    Folder,
+    FunctionLoss,
+    GradientAccumulator,
+    HuggingFaceLoss,
+    Loss,
+    Result,
+    RowBatch,
+    Split,
+    StepPlan,
+    count_terms,
+    divisor,
+    is_hugging_face,
+    joined,
+    predicts_next_token,
+)
 from scrimp.train_step.restoring._snapshot import replaced
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]

@@ -13,7 +13,7 @@ from scrimp.train_step.interception._in_place import gradient_of
 
 IGNORE_INDEX = -100
 _CPU_CHUNK_ROWS = 256, 128, 64  # use the first that the device profile allows, or else the last
-_SPARE_ROWS = 8  # so that what the loss rounds up does not cost the chunk a row
+_SPARE_ROWS = 8  # whose room holds the vectors that have an element for each class
 _BYTES_PER_FEATURE = 16  # of a row in the chunk, for its copies and its gradient
 _BYTES_PER_TARGET = 64  # for the vectors that have an element for each row of the batch
 _BYTES_PER_THREAD = 2 * MIB  # for the matrix library's buffers
@@ -117,7 +117,7 @@ def _gradient_if_trained(weight: Tensor | None) -> Tensor | None:
 def _budget(rows: Tensor, weight: Tensor) -> int:
     """Return the bytes for one chunk of logits, and for what the loss needs besides.
 
-    These are upper bounds on what `loss_and_gradients` counts, so that it takes chunks of this size.
+    These bound what `loss_and_gradients` counts, so that it can take chunks of this size.
     """
     classes, width = weight.shape
     logit_bytes = 4 if weight.element_size() == 4 else 8  # other types also get an fp32 copy
