@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from scrimp.checkpoint._dtypes import torch_name
 from scrimp.checkpoint._tensor_file import DamagedFile
+from scrimp.distributed._group import Ranks
 from scrimp.errors import InputError, ScrimpError
-from scrimp.train_step._replicas import Replicas
 from scrimp.train_step._runner import BatchRunner
 from scrimp.train_step.saving._description import description, require_same_description
 from scrimp.train_step.saving._optimizer_state import (
@@ -36,23 +36,18 @@ _log = logging.getLogger("scrimp")
 
 
 def save(
-    folder: Path, runner: BatchRunner, optimizer: Optimizer, replicas: Replicas, counters: Any
+    folder: Path, runner: BatchRunner, optimizer: Optimizer, ranks: Ranks, counters: Any
 ) -> None:
     """Save on rank 0. Every rank waits for that, and raises if it fails."""
-    randoms = replicas.gather(random_state(runner.passes.device))
-    failure = None
-    try:
-        if replicas.rank == 0:
+    randoms = ranks.gather(random_state(runner.budget.device))
+    with ranks.failing_together("Saving failed on rank 0. Its own output has the cause."):
+        if ranks.is_rank_zero:
             _write(folder, runner, optimizer, {"counters": counters, "random": randoms})
-    except ScrimpError as error:
-        failure = error
-    if replicas.reduce([failure is not None], "MAX")[0]:
-        raise failure or ScrimpError("Saving failed on rank 0. Its own output has the cause.")
 
 
 def verified(folder: Path, runner: BatchRunner, optimizer: Optimizer) -> dict[str, Any]:
     """Return a save's state, once it is certain that all of the save can be loaded."""
-    module = runner.passes.module
+    module = runner.module
     weights = WeightsFile(module, folder, runner.store)
     metadata = weights.verify()
     path = _verified_state(folder, metadata)
@@ -67,18 +62,18 @@ def load(
     folder: Path, state: dict[str, Any], runner: BatchRunner, optimizer: Optimizer, rank: int
 ) -> None:
     make_room_to_load(runner, optimizer, state["optimizer"])
-    weights = WeightsFile(runner.passes.module, folder, runner.store)
+    weights = WeightsFile(runner.module, folder, runner.store)
     weights.read()
     weights.read_left_out(state["model"])
     load_optimizer_state(state["optimizer"], optimizer, runner)
     if rank < len(state["random"]):
-        set_random_state(runner.passes.device, state["random"][rank])
+        set_random_state(runner.budget.device, state["random"][rank])
 
 
 def make_room_to_save(folder: Path, runner: BatchRunner) -> None:
     runner.drop_gradients()
-    runner.passes.device.release_cached()  # or the gradients' pages would stay resident
-    offloader = runner.passes.offloader
+    runner.budget.device.release_cached()  # or the gradients' pages would stay resident
+    offloader = runner.budget.offloader
     if offloader:
         offloader.begin()
     with writing_to(folder):
@@ -88,16 +83,16 @@ def make_room_to_save(folder: Path, runner: BatchRunner) -> None:
 def _write(folder: Path, runner: BatchRunner, optimizer: Optimizer, state: dict[str, Any]) -> None:
     path = folder / _STATES / f"state-{secrets.token_hex(4)}.safetensors"
     make_room_to_save(path.parent, runner)
-    weights = WeightsFile(runner.passes.module, folder, runner.store)
+    weights = WeightsFile(runner.module, folder, runner.store)
     state |= {"optimizer": optimizer.state_dict(), "model": weights.left_out()}
-    write_training_state(path, state | description(runner.passes.module, optimizer), runner.store)
+    write_training_state(path, state | description(runner.module, optimizer), runner.store)
     try:
         weights.write({"format": FORMAT, "state": path.name, "state_crc32": file_crc32(path)})
     except ScrimpError:
         path.unlink()
         raise
     _remove_other_states(path)
-    kinds = {torch_name(weight.dtype) for weight in runner.passes.module.parameters()}
+    kinds = {torch_name(weight.dtype) for weight in runner.module.parameters()}
     _log.info(f"Saved {' and '.join(sorted(kinds))} weights in {weights.path}.")
 
 

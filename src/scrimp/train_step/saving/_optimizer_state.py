@@ -12,7 +12,6 @@ from scrimp.errors import InputError
 from scrimp.memory._ledger import Ledger
 from scrimp.train_step._runner import BatchRunner
 from scrimp.train_step.offloading._offloader import Offloader
-from scrimp.train_step.offloading._planner import OffloadPlanner
 from scrimp.train_step.probing._optimizer_cost import held_bytes
 from scrimp.train_step.saving._mapped_copies import unmapped
 from scrimp.train_step.stepping._masters import keep_precision_on_load
@@ -33,15 +32,15 @@ def check_optimizer_state(
             f"{path} has groups of {saved_sizes} weights, but this optimizer's have {own_sizes}. "
             "Build the optimizer as it was when it was saved."
         )
-    passes = runner.passes
-    if passes.offloader:
+    budget = runner.budget
+    if budget.offloader:
         return
-    profile = passes.device.profile
+    profile = budget.device.profile
     parts = {
-        "runtime": passes.device.held_bytes() - held_bytes(optimizer),
+        "runtime": budget.device.held_bytes() - held_bytes(optimizer),
         "optimizer": batch_bytes(saved["state"]),
     }
-    ledger = Ledger(passes.budget, profile, parts).with_reserve()
+    ledger = Ledger(budget.nbytes, profile, parts).with_reserve()
     if not ledger.fits:
         advice = "An update needs more. With offload=, a folder on a disk, both need less."
         raise ledger.refusal("Loading the optimizer's state", advice, margin=profile.retry_margin)
@@ -56,18 +55,15 @@ def make_room_to_load(
     if optimizer:
         optimizer.state.clear()
         states = {weight: batch_bytes(state) for weight, _, state in _by_weight(saved, optimizer)}
-    offloader = runner.passes.offloader
-    if offloader and isinstance(runner.planner, OffloadPlanner):
-        offloader.optimizer = optimizer or offloader.optimizer
-        offloader.begin()
-        runner.planner.make_room(int(_WORKING_SHARE * runner.passes.budget), states)
-    runner.passes.device.release_cached()  # or the old state would be resident beside the new
+        if runner.budget.offloader:
+            runner.budget.offloader.adopt_state_of(optimizer)
+    runner.make_room(int(_WORKING_SHARE * runner.budget.nbytes), states)
 
 
 def load_optimizer_state(saved: dict[str, Any], optimizer: Optimizer, runner: BatchRunner) -> None:
     """Load a state dict whose tensors are mapped from a file, after `make_room_to_load`."""
     store = runner.store
-    offloader = runner.passes.offloader
+    offloader = runner.budget.offloader
     keep_precision_on_load(optimizer)
     if offloader is None:
         optimizer.load_state_dict(unmapped(saved, store))
