@@ -12,8 +12,13 @@ from lightning.pytorch.strategies import Strategy
 from scrimp.checkpoint._tensor_file import DamagedFile
 from scrimp.memory._devices import get_device
 from scrimp.memory.storage._store import Store
-from scrimp.train_step import copying_in_slices, keep_precision_on_load, read_state, unmapped
-from scrimp.train_step.restoring._snapshot import replaced
+from scrimp.train_step import (
+    copying_in_slices,
+    keep_precision_on_load,
+    read_state,
+    replaced,
+    unmapped,
+)
 from scrimp.utils._files import replacing
 
 

@@ -10,8 +10,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from scrimp.train_step import FunctionLoss, Reductions, Result, RowBatch, divisor, joined
-from scrimp.train_step.restoring._snapshot import replaced
+from scrimp.train_step import FunctionLoss, Reductions, Result, RowBatch, divisor, joined, replaced
 from scrimp.utils._pytree import map_tensors
 
 _LOG_OPTIONS = list(signature(LightningModule.log).parameters)[3:]  # after self, name and value

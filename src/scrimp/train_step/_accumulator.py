@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from scrimp.errors import ScrimpError
 from scrimp.memory._foreach import foreach_
+from scrimp.memory._growth import GrowthCheck
 from scrimp.memory._sizes import MIB
 from scrimp.ops._dropout import drawn_number
 from scrimp.sparse._clipping import total_norm
@@ -27,7 +28,6 @@ from scrimp.train_step._rows import RowBatch
 from scrimp.train_step._runner import BatchRunner, Split
 from scrimp.train_step.offloading._sliced_step import SlicedStep
 from scrimp.train_step.probing._optimizer_cost import trained_by
-from scrimp.train_step.probing._pressure import GrowthCheck
 from scrimp.train_step.restoring._hooks import run_hooks, suspended_hooks
 from scrimp.train_step.stepping._masters import keep_precision_on_load, with_masters
 from scrimp.utils._keys import keyed_bits

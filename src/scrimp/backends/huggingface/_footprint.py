@@ -9,8 +9,14 @@ from scrimp.backends.huggingface._learner import MOMENTS, Rows, adamw, in_precis
 from scrimp.memory._devices import Device
 from scrimp.memory._sizes import MIB
 from scrimp.memory.storage._store import Store
-from scrimp.train_step import Loss, Offloader, least_pass_bytes, least_step_bytes, move_resident
-from scrimp.train_step.restoring._snapshot import in_eval_mode
+from scrimp.train_step import (
+    Loss,
+    Offloader,
+    in_eval_mode,
+    least_pass_bytes,
+    least_step_bytes,
+    move_resident,
+)
 
 _MARGIN = 16 * MIB  # for a pass that the run measures a little differently
 

@@ -30,8 +30,8 @@ from scrimp.train_step import (
     Offloader,
     RowLayout,
     WeightedRows,
+    in_eval_mode,
 )
-from scrimp.train_step.restoring._snapshot import in_eval_mode
 
 Rows = dict[str, Tensor]  # a model's inputs and its "labels", each with rows first
 

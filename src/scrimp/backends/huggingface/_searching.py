@@ -26,7 +26,7 @@ from scrimp.search._forcing import token_scores
 from scrimp.search._settings import SearchSettings
 from scrimp.text._sources import Direction
 from scrimp.text._tokenizer import Ids
-from scrimp.train_step._passes import GAPS
+from scrimp.train_step import GAPS
 from scrimp.train_step.offloading._offloader import Offloader
 from scrimp.train_step.offloading._stream import Stream
 from scrimp.train_step.offloading._streamed_calls import StreamedCalls

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from scrimp.errors import InputError
+from scrimp.memory._growth import GrowthCheck
 from scrimp.memory._sizes import MIB
 from scrimp.train_step._precision import MASTER, exact_bytes, is_half
 from scrimp.train_step.offloading._offloader import Offloader
 from scrimp.train_step.probing._optimizer_cost import bare_copy, trained_by
-from scrimp.train_step.probing._pressure import GrowthCheck
 from scrimp.train_step.restoring._hooks import has_step_hooks, run_first
 
 # Each by the package and the class that define its `step`. AdamW's is Adam's.

@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor
 
+from scrimp.memory._linux import release_pages
 from scrimp.memory._sizes import MIB
-from scrimp.memory.storage._scratch_file import extent_of, release_pages
+from scrimp.memory.storage._scratch_file import extent_of
 from scrimp.memory.storage._store import Pending
 from scrimp.train_step._blocks import Block
 from scrimp.train_step._precision import exact_dtype
