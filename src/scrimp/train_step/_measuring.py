@@ -129,7 +129,7 @@ class Meter:
         # What Python draws may choose the layers or the sizes of the next pass.
         has_drawn = not same_state(drawn_before, generators.own_state())
         if probe.depends_on_values or how.batch.has_python_numbers or has_drawn:
-            traits.depends_on_values = True
+            traits.note_dependence_on_values()
         if not probe.is_fake:
             self.note_real_pass()
         self.output_bytes = max(self.output_bytes, output_bytes // len(how.rows))
