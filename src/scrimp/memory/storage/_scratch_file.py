@@ -24,7 +24,6 @@ from torch import Tensor
 
 from scrimp.errors import InputError, ScrimpError
 from scrimp.memory import _linux
-from scrimp.memory._linux import release_pages as release_pages
 from scrimp.memory._sizes import format_size, round_up
 from scrimp.memory.storage import _places
 from scrimp.memory.storage._file_access import Unmap, map_shared, read_some, write_some
