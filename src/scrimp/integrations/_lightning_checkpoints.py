@@ -16,10 +16,10 @@ from scrimp.train_step import (
     copying_in_slices,
     keep_precision_on_load,
     read_state,
-    replaced,
     unmapped,
 )
 from scrimp.utils._files import replacing
+from scrimp.utils._patching import replaced
 
 
 class StreamingCheckpointIO(TorchCheckpointIO):

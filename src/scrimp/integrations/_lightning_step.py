@@ -10,7 +10,8 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from scrimp.train_step import FunctionLoss, Reductions, Result, RowBatch, divisor, joined, replaced
+from scrimp.train_step import FunctionLoss, Reductions, Result, RowBatch, divisor, joined
+from scrimp.utils._patching import replaced
 from scrimp.utils._pytree import map_tensors
 
 _LOG_OPTIONS = list(signature(LightningModule.log).parameters)[3:]  # after self, name and value

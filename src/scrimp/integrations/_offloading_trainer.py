@@ -30,9 +30,9 @@ from scrimp.train_step import (
     make_room_to_save,
     move_resident,
     read_state,
-    replaced,
     write_state,
 )
+from scrimp.utils._patching import replaced
 
 _CLIP_EPSILON = 1e-6  # as in torch's own `clip_grad_norm_`
 

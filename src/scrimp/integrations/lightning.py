@@ -27,10 +27,10 @@ from scrimp.train_step import (
     StepPlan,
     divisor,
     ranks_of,
-    replaced,
     scale_gradients,
     sum_gradients,
 )
+from scrimp.utils._patching import replaced
 
 __all__ = ["MemoryBudget"]
 

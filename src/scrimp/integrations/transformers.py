@@ -31,8 +31,8 @@ from scrimp.train_step import (
     is_hugging_face,
     joined,
     predicts_next_token,
-    replaced,
 )
+from scrimp.utils._patching import replaced
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
 

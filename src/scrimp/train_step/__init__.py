@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from scrimp.train_step.offloading._offloader import Offloader, is_worth_offloading, offloadable
     from scrimp.train_step.offloading._stream import Stream
     from scrimp.train_step.offloading._streamed_calls import StreamedCalls
-    from scrimp.train_step.restoring._snapshot import in_eval_mode, replaced
+    from scrimp.train_step.restoring._snapshot import in_eval_mode
     from scrimp.train_step.saving._folder import make_room_to_save
     from scrimp.train_step.saving._mapped_copies import copying_in_slices, unmapped
     from scrimp.train_step.saving._optimizer_state import (
@@ -91,7 +91,6 @@ __all__ = [
     "predicts_next_token",
     "ranks_of",
     "read_state",
-    "replaced",
     "scale_gradients",
     "sum_gradients",
     "unmapped",
@@ -107,7 +106,7 @@ _NAMES_BY_MODULE = {
     "_plan": ["StepPlan"],
     "_rows": ["RowBatch", "joined"],
     "_runner": ["BatchRunner", "Split"],
-    "restoring._snapshot": ["in_eval_mode", "replaced"],
+    "restoring._snapshot": ["in_eval_mode"],
     "stepping._integrity": ["Integrity"],
     # Losses
     "_losses": ["FunctionLoss", "Loss", "Result", "divisor"],

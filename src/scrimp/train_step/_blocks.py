@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from scrimp.train_step.restoring._generators import Generators
 from scrimp.train_step.restoring._model_state import ModelState
-from scrimp.train_step.restoring._snapshot import replaced
+from scrimp.utils._patching import replaced
 from scrimp.utils._pytree import map_tensors
 
 Caller = Callable[..., Any]  # takes what `checkpointed` does, after its generators

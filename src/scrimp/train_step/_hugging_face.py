@@ -22,8 +22,8 @@ from scrimp.train_step.interception._reductions import Reductions
 from scrimp.train_step.offloading._stream import Stream
 from scrimp.train_step.offloading._streamed_loss import streamed_loss
 from scrimp.train_step.restoring._hooks import watches_output
-from scrimp.train_step.restoring._snapshot import replaced
 from scrimp.utils._context import IS_TRACING
+from scrimp.utils._patching import replaced
 
 MeanLoss = Callable[[Any, int | Tensor], Tensor]
 

@@ -15,8 +15,8 @@ from scrimp.memory._devices import Device
 from scrimp.ops._dropout import drawn_number
 from scrimp.train_step.interception._keyed_dropout import RowDropout
 from scrimp.train_step.interception._recurrent import RNNS, RnnCall
-from scrimp.train_step.restoring._snapshot import replaced
 from scrimp.utils._context import PASS_ROWS, setting
+from scrimp.utils._patching import replaced
 
 _LAYERS = (
     F.dropout,

@@ -95,19 +95,6 @@ def _still_holds(container: Any, items: list[Any]) -> bool:
 
 
 @contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Override an attribute of this one instance inside the context."""
-    own = vars(owner)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        own.pop(name, None)
-        own.update(before)
-
-
-@contextmanager
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
     """Put the model in eval mode inside the context, and then each module back in its own mode."""
     modes = {module: module.training for module in model.modules()}
