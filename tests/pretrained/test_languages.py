@@ -28,6 +28,7 @@ M2M = [f"__{code}__" for code in M2M100["m2m100"]]
     [
         (NLLB, "fr:fra_Latn FR-ca:fra_Latn french:fra_Latn ger:deu_Latn ar:arb_Arab fa:pes_Arab"),
         (NLLB, "zh-TW:zho_Hant zh_CN:zho_Hans zh-Hans:zho_Hans nb:nob_Latn ms:zsm_Latn"),
+        (NLLB, "wolof:wol_Latn Cebuano:ceb_Latn"),
         (NLLB, "sw:swh_Latn tl:tgl_Latn FRA-LATN:fra_Latn he:heb_Hebr en_XX:eng_Latn"),
         (MBART, "fr:fr_XX fra_Latn:fr_XX de:de_DE zh:zh_CN pt-BR:pt_XX"),
         (M2M, "fr:__fr__ fra:__fr__ zh-CN:__zh__ __de__:__de__"),

@@ -8,7 +8,7 @@ from scrimp.models.recurrent._decoding import RecurrentDecoding
 from scrimp.models.recurrent._footprint import RecurrentFootprint
 from scrimp.models.recurrent._model import Recurrent
 from scrimp.models.recurrent._spec import RecurrentSpec
-from scrimp.models.transformer._decoding import Decoding
+from scrimp.models.transformer._arena_decoding import ArenaDecoding
 from scrimp.models.transformer._footprint import TransformerFootprint
 from scrimp.models.transformer._model import Transformer
 from scrimp.models.transformer._spec import TransformerSpec
@@ -53,4 +53,4 @@ def start_decoding(
     if isinstance(model, Recurrent):
         return RecurrentDecoding(model, sources, beam, compute)
     assert isinstance(model, Transformer)
-    return Decoding(model, sources, beam, steps, compute)
+    return ArenaDecoding(model, sources, beam, steps, compute)

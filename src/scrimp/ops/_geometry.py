@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from scrimp.memory._sizes import round_up
 
+NORM_EPSILON = 1e-5  # torch's default, which csrc/rowwise.h has too
 QUERY_CHUNK = 128  # queries scored at once, which keeps attention's memory linear in length
 _SHORT = 64  # up to this width, attention's probabilities are cheaper to save than to recompute
 UPCAST_ELEMENTS = 2**18  # how much of a bf16 weight gradient is converted to fp32 at once

@@ -9,10 +9,9 @@ from torch import Tensor
 from scrimp.memory._foreach import foreach_
 from scrimp.ops._aten import layer_norm, layer_norm_backward
 from scrimp.ops._compute import Compute
-from scrimp.ops._geometry import spans
+from scrimp.ops._geometry import NORM_EPSILON, spans
 from scrimp.ops._weights import Weight
 
-_EPS = 1e-5
 _THREAD_ELEMENTS = 160 * 2**10  # half of a core's own cache
 _CUDA_ELEMENTS = 2**22
 
@@ -52,7 +51,8 @@ class LayerNorm:
                 x, scale, shift, out
             ), lambda grad, x_grad: kernels.layer_norm_backward(grad, x, scale, (x_grad, *own))
         for rows in _chunks(x):
-            normed, moments = layer_norm(part := x[rows], scale, shift, _EPS)
+            part = x[rows]
+            normed, moments = layer_norm(part, scale, shift, NORM_EPSILON)
             chunks.append((rows, part, moments))
             if transient and normed.shape == out.shape and normed.dtype == out.dtype:
                 out = normed

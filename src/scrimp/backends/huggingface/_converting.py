@@ -15,11 +15,16 @@ class ConvertedLinear(nn.Module):
 
     def __init__(self, weight: Matrix, bias: Tensor | None) -> None:
         super().__init__()
-        self.weight, self.bias = weight, bias
-        self.out_features, self.in_features = weight.height, weight.width
+        self.weight = weight
+        self.bias = bias
+        self.out_features = weight.height
+        self.in_features = weight.width
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.weight(x) if self.bias is None else self.weight(x).add_(self.bias)
+        product = self.weight(x)
+        if self.bias is not None:
+            product += self.bias
+        return product
 
 
 def convert(model: nn.Module, precision: Precision, store: Store | None) -> int:
@@ -27,20 +32,27 @@ def convert(model: nn.Module, precision: Precision, store: Store | None) -> int:
 
     Without a `store` to read the weights from, nothing is allocated. That serves for planning.
     """
-    linears = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
+    if precision == "fp32":
+        return 0
+    # A list of the layers themselves would keep every old weight alive.
+    names = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    where = store.device.torch if store else torch.device("meta")
     total = 0
-    for name in [] if precision == "fp32" else list(linears):
+    for name in names:
         old = model.get_submodule(name)
         assert isinstance(old, nn.Linear)
         values = old.weight.detach()
-        where = store.device.torch if store else torch.device("meta")
-        if (kernels := usable_kernels(where)[0]) == TORCH:
-            matrix = Matrix(values.shape, precision, where)
-        else:
-            matrix = PackedMatrix(values.shape, precision, kernels)
+        matrix = _empty_matrix(values.shape, precision, where)
         if store:
             for block in matrix.blocks():
                 matrix.write(block, store.read(values[block]))
         model.set_submodule(name, ConvertedLinear(matrix, old.bias))
         total += Matrix.nbytes(values.shape, precision)
     return total
+
+
+def _empty_matrix(shape: tuple[int, ...], precision: Precision, where: torch.device) -> Matrix:
+    kernels = usable_kernels(where)[0]
+    if kernels == TORCH:
+        return Matrix(shape, precision, where)
+    return PackedMatrix(shape, precision, kernels)

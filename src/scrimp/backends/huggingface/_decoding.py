@@ -1,9 +1,8 @@
-"""Incremental decoding with a pretrained model's own modules, and the memory that it takes.
+"""Incremental decoding with a pretrained model's own modules.
 
 Shapes: B sentences, H heads, K hypotheses for each sentence, S source tokens, d head size.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -16,9 +15,21 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from scrimp.backends._exporting import NEVER
-from scrimp.backends.huggingface._layers import Attention, FeedForward, Module, Network
+from scrimp.backends.huggingface._modules import Parts
+from scrimp.backends.huggingface._search_shape import SearchShape
 from scrimp.memory._devices import Device, upload
 from scrimp.memory._sizes import MIB
+from scrimp.models._network import (
+    AbsolutePositions,
+    Attention,
+    FeedForward,
+    Linear,
+    Network,
+    Norm,
+    RelativePositions,
+)
+from scrimp.models.transformer._cache import GrowingCache
+from scrimp.models.transformer._decoding import Decoding
 from scrimp.ops._geometry import spans
 from scrimp.ops._matrix import Matrix
 from scrimp.text._tokenizer import Ids
@@ -32,34 +43,15 @@ class CacheFull(Exception):
     """The sentences that are still running have no room for another step."""
 
 
-class SearchShape(NamedTuple):
-    """The size of one batch of beam search."""
+class Searched(NamedTuple):
+    """The model that a search runs."""
 
-    sentences: int
-    source: int  # tokens in the longest
-    beam: int
-
-    def nbytes(self, network: Network, steps: int) -> int:
-        """Return the least room in which every sentence can take `steps` steps."""
-        busiest = max(self.encoding_bytes(network), steps * self.step_bytes(network))
-        return self.fixed_bytes(network) + busiest
-
-    def fixed_bytes(self, network: Network) -> int:
-        """Return the bytes of the sources' keys and values, and of one step's results."""
-        decoder = network.decoder
-        cached = 2 * len(decoder.layers) * self.source * decoder.attention_width
-        row = len(network.head) + decoder.token_floats(self.source) + 16 * self.beam
-        return 4 * self.sentences * (cached + self.beam * row)
-
-    def encoding_bytes(self, network: Network) -> int:
-        """Return the bytes that the encoder takes for one sentence."""
-        return 4 * self.source * (network.encoder.token_floats(self.source) + 8 * self.source)
-
-    def step_bytes(self, network: Network) -> int:
-        """Return what each step adds. While the cache grows, one of its layers is there twice."""
-        decoder = network.decoder
-        cached = 2 * (len(decoder.layers) + 1) * decoder.attention_width
-        return 4 * self.sentences * self.beam * (cached + (3 * decoder.heads + 3) * self.beam)
+    network: Network
+    parts: Parts
+    pad: int
+    device: Device
+    stream: Stream | None  # if some weights are offloaded
+    left_out: ArrayLike  # tokens that leave their probability to the others
 
 
 def padded(sentences: Sequence[Ids], pad: int) -> NDArray[np.int64]:
@@ -73,171 +65,150 @@ def attention_mask(sentences: Sequence[Ids]) -> NDArray[np.int64]:
     return padded([np.ones_like(ids) for ids in sentences], 0)
 
 
-class Decoding:
-    """The decoder's state during a beam search of at most `steps` steps, in `room` bytes.
+class ModuleDecoding(Decoding[GrowingCache]):
+    """A beam search of at most `steps` steps, in `room` bytes.
 
-    As in scrimp's own Transformer, the cache is never reordered: each hypothesis attends to its
-    ancestors through a mask. Most translations end long before their limit, so the cache has only
-    the room that is left, and takes over that of finished sentences when it is full.
-
-    The tokens that are `left_out` of the softmax leave their probability to the others.
+    It calls the model's modules, so adapters, converted layers and offloaded weights all work.
+    Most translations end long before their limit, so the cache has only the room that is left, and
+    takes over that of finished sentences when it is full.
     """
 
-    def __init__(
-        self,
-        network: Network,
-        sources: list[Ids],
-        beam: int,
-        steps: int,
-        room: int,
-        device: Device,
-        stream: Stream | None,
-        left_out: ArrayLike,
-    ) -> None:
-        self._network, self._decoder, self._stream = network, network.decoder, stream
-        self._shape = shape = SearchShape(len(sources), max(map(len, sources)), beam)
-        self._step, self._most_steps, self._room = 0, steps, room - shape.fixed_bytes(network)
-        self._check, where = GrowthCheck(device, GROWTH), device.torch
-        self._empty = partial(torch.empty, dtype=torch.float32, device=where)
-        self._source_caches = [self._cache(shape.source) for _ in self._decoder.layers]
-        ids, mask = upload([padded(sources, network.pad), attention_mask(sources)], where)
-        (self._left_out,) = upload([np.asarray(left_out, np.int64)], where)
-        self._source_bias = mask.float().log_()[:, None, None]
-        for span in spans(len(sources), max(1, self._room // shape.encoding_bytes(network))):
+    def __init__(self, model: Searched, sources: list[Ids], beam: int, steps: int, room: int):
+        network = model.network
+        where = model.device.torch
+        shape = SearchShape(len(sources), max(map(len, sources)), beam)
+        self._network = network
+        self._parts = model.parts
+        self._stream = model.stream
+        self._longest_source = shape.source
+        self._most_steps = steps
+        self._room = room - shape.fixed_bytes(network)
+        self._check_growth = GrowthCheck(model.device, GROWTH)
+
+        ids, mask = upload([padded(sources, model.pad), attention_mask(sources)], where)
+        (self._left_out,) = upload([np.asarray(model.left_out, np.int64)], where)
+        source_bias = mask.float().log_()[:, None, None]
+        super().__init__(network.decoder, GrowingCache(network.decoder, source_bias, beam))
+        at_once = max(1, self._room // shape.encoding_bytes(network))
+        for span in spans(len(sources), at_once):
             self._encode(ids[span], mask[span], span)
 
-        self._caches = [self._cache(0) for _ in self._decoder.layers]
-        self._ancestry = self._empty(len(sources), beam, 0)
-        self._only_itself = self._empty(beam, beam).fill_(-math.inf).fill_diagonal_(0)
-        self._logits = self._empty(len(sources) * beam, len(network.head))
-        if relative := self._decoder.relative:  # (H, steps), with the farthest key first
-            self._distance_bias = relative.compute_bias(steps, 1)[0, :, :, 0].flip(1)
+        self._logits = source_bias.new_empty(len(sources) * beam, network.head.outputs)
+        self._distance_bias: Tensor | None = None  # (H, steps), with the farthest key first
+        if isinstance(network.decoder.positions, RelativePositions):
+            owner = self._parts[network.decoder.positions.name]
+            self._distance_bias = owner.compute_bias(steps, 1)[0, :, :, 0].flip(1)
 
     def log_probabilities(self, tokens: Tensor) -> Tensor:
-        decoder, (count, _, beam) = self._decoder, self._shape
-        if (used := (self._step + 1) * beam) > self._ancestry.shape[2]:
+        if self._cache.is_full:
             self._grow()
-        x = self._embedded(tokens.flatten())
-        self._step += 1
-        self._ancestry[:count, :, used - beam : used] = self._only_itself
-        bias = self._ancestry[:count, None, :, :used]
-        if decoder.relative:
-            bias = bias + self._distance_bias[:, None, -self._step :].repeat_interleave(beam, 2)
-        for layer, own, source in zip(
-            decoder.layers, self._caches, self._source_caches, strict=True
-        ):
-            self._check()
-            first, second, third = layer
-            assert second is not None
-            x = self._residual(
-                x,
-                first.norm,
-                partial(self._attend_to_itself, first, own[:, :count, :, :used], bias),
-            )
-            x = self._residual(
-                x,
-                second.norm,
-                partial(self._attend, second, source[:, :count], self._source_bias[:count]),
-            )
-            x = self._residual(x, third.norm, partial(_feed_forward, third))
-        return self._classify(decoder.final_norm(x) if decoder.final_norm else x)
-
-    def reorder(self, parents: Tensor) -> None:
-        ancestry = self._ancestry[: len(parents), :, : self._step * self._shape.beam]
-        ancestry.copy_(ancestry.gather(1, parents[:, :, None].expand_as(ancestry)))
-
-    def keep(self, survivors: NDArray[np.intp]) -> None:
-        used = self._step * self._shape.beam
-        if len(places := np.flatnonzero(survivors != np.arange(len(survivors)))):
-            to, origin = upload([places, survivors[places]], self._logits.device)
-            caches = [*self._source_caches, *(cache[:, :, :, :used] for cache in self._caches)]
-            for part in (
-                *(half for cache in caches for half in cache),
-                self._source_bias,
-                self._ancestry,
-            ):
-                part.index_copy_(0, to, part.index_select(0, origin))
-        self._shape = self._shape._replace(sentences=len(survivors))
-
-    def _cache(self, slots: int) -> Tensor:
-        """Return one layer's keys and values, (2, B, H, slots, d)."""
-        heads = self._decoder.heads
-        return self._empty(
-            2, self._shape.sentences, heads, slots, self._decoder.attention_width // heads
-        )
+        return super().log_probabilities(tokens)
 
     def _encode(self, ids: Tensor, mask: Tensor, span: slice) -> None:
+        """Run transformers' encoder, and store every layer's keys and values of its output."""
         encoder = self._network.encoder
         with ExitStack() as hooks:
-            for block in (block for layer in encoder.layers for block in layer if block):
-                hooks.enter_context(block.norm.register_forward_hook(lambda *_: self._check()))
-            states = encoder.module(input_ids=ids, attention_mask=mask)[0]
-        for layer, cache in zip(self._decoder.layers, self._source_caches, strict=True):
+            for layer in encoder.layers:
+                for block in layer.blocks:
+                    norm = self._parts[block.norm.name]
+                    hooks.enter_context(norm.register_forward_hook(lambda *_: self._check_growth()))
+            states = self._parts[encoder.name](input_ids=ids, attention_mask=mask)[0]
+        for index, layer in enumerate(self._decoder.layers):
             assert layer.cross_attention is not None
-            self._project(layer.cross_attention, states, cache[:, span])
-            self._check()
+            self._project(layer.cross_attention.memory, states, self._cache.source(index)[:, span])
+            self._check_growth()
 
     def _grow(self) -> None:
-        count, _, beam = self._shape
-        steps = min(self._most_steps, self._room // self._shape.step_bytes(self._network))
-        if steps <= self._step:
+        cache = self._cache
+        shape = SearchShape(cache.sentences, self._longest_source, cache.beam)
+        steps = min(self._most_steps, self._room // shape.step_bytes(self._network))
+        if steps <= cache.steps:
             raise CacheFull
-        used = self._step * beam
-        for index in range(len(self._caches)):
-            larger = self._cache(steps * beam)
-            larger[:, :, :, :used] = self._caches[index][:, :count, :, :used]
-            self._caches[index] = larger
-            self._check()
-        self._ancestry = F.pad(self._ancestry[:count], (0, steps * beam - used))
+        cache.grow(steps, after_each_layer=self._check_growth)
 
-    def _embedded(self, tokens: Tensor) -> Tensor:
+    def _embed(self, tokens: Tensor, position: int) -> Tensor:
         decoder = self._decoder
-        x = F.embedding(tokens, decoder.embedding) * decoder.embedding_scale
-        if decoder.positions:
-            table, first = decoder.position_table
-            rows = torch.full_like(tokens, first + self._step)
-            if (no_position := getattr(decoder.positions, "padding_idx", None)) is not None:
-                rows.masked_fill_(tokens == no_position, no_position)  # only M2M100 has this
-            x += F.embedding(rows, table)
-        return decoder.embedding_norm(x) if decoder.embedding_norm else x
+        positions = decoder.positions
+        x = F.embedding(tokens, self._parts[decoder.embedding]) * decoder.embedding_scale
+        if isinstance(positions, AbsolutePositions):
+            rows = torch.full_like(tokens, positions.first + position)
+            if positions.padding is not None:
+                rows.masked_fill_(tokens == positions.padding, positions.padding)
+            x += F.embedding(rows, self._parts[positions.table])
+        if decoder.embedding_norm:
+            x = self._apply(decoder.embedding_norm, x)
+        return x
 
-    def _residual(self, x: Tensor, norm: Module, block: Callable[[Tensor], Tensor]) -> Tensor:
-        return block(norm(x)).add_(x) if self._decoder.final_norm else norm(block(x).add_(x))
+    def _self_attention_bias(self) -> Tensor:
+        ancestry = super()._self_attention_bias()
+        if self._distance_bias is None:
+            return ancestry
+        distances = self._distance_bias[:, None, -self._cache.steps :]
+        return ancestry + distances.repeat_interleave(self._cache.beam, 2)
 
-    def _project(self, attention: Attention, x: Tensor, cache: Tensor) -> None:
-        count, heads, slots, size = cache.shape[1:]
-        for linear, half in zip((attention.key, attention.value), cache, strict=True):
-            half.copy_(linear(x).view(count, slots, heads, size).transpose(1, 2))
+    def _self_attention(self, block: Attention, x: Tensor, cached: Tensor, bias: Tensor) -> Tensor:
+        self._check_growth()  # once for each layer
 
-    def _attend_to_itself(
-        self, attention: Attention, cache: Tensor, bias: Tensor, x: Tensor
-    ) -> Tensor:
-        self._project(attention, x, cache[:, :, :, -self._shape.beam :])
-        return self._attend(attention, cache, bias, x)
+        def branch(x: Tensor) -> Tensor:
+            self._project(block.inputs[1:], x, self._cache.newest(cached))
+            return self._attend(block, cached, bias, x)
 
-    def _attend(self, attention: Attention, cache: Tensor, bias: Tensor, x: Tensor) -> Tensor:
-        (keys, values), (count, heads, _, size) = cache, cache.shape[1:]
-        queries = attention.query(x).view(count, -1, heads, size).transpose(1, 2)
-        scores = torch.add(bias, queries @ keys.mT, alpha=self._decoder.query_scale)
-        return attention.output((scores.softmax(-1) @ values).transpose(1, 2).reshape(len(x), -1))  # type: ignore[no-any-return]
+        return self._residual(x, block.norm, branch)
+
+    def _cross_attention(self, block: Attention, x: Tensor, cached: Tensor, bias: Tensor) -> Tensor:
+        return self._residual(x, block.norm, partial(self._attend, block, cached, bias))
+
+    def _feed_forward(self, block: FeedForward, x: Tensor) -> Tensor:
+        def branch(x: Tensor) -> Tensor:
+            assert block.activation is not None
+            hidden = self._parts[block.activation](self._apply(block.input, x))
+            if block.gated:
+                hidden.mul_(self._apply(block.gated, x))
+            return self._apply(block.output, hidden)
+
+        return self._residual(x, block.norm, branch)
 
     def _classify(self, x: Tensor) -> Tensor:
-        network, stream, logits = self._network, self._stream, self._logits[: len(x)]
-        x, head = x * network.output_scale, network.head
-        if isinstance(head, Matrix):
-            head(x, logits)
-        elif stream and id(head) in stream.data and stream.store.holds(stream.data[id(head)]):
-            for rows, values in stream.row_slices(head):
-                torch.mm(x, values.T, out=logits[:, rows])
-        else:
-            torch.mm(x, head.T, out=logits)
-        if network.head_bias is not None:
-            logits += network.head_bias
+        network = self._network
+        if self._decoder.final_norm:
+            x = self._apply(self._decoder.final_norm, x)
+        logits = self._logits[: len(x)]
+        self._multiply_by_head(x * network.output_scale, logits)
+        if network.head.bias:
+            logits += self._parts[network.head.bias].view(-1)
         # It is finite, so that differences between the scores of such a token are numbers too.
         logits.index_fill_(1, self._left_out, NEVER)
         return torch.log_softmax(logits, 1, out=logits)
 
+    def _multiply_by_head(self, x: Tensor, out: Tensor) -> None:
+        head = self._parts[self._network.head.weight]
+        stream = self._stream
+        if isinstance(head, Matrix):
+            head(x, out)
+        elif stream and id(head) in stream.data and stream.store.holds(stream.data[id(head)]):
+            for rows, values in stream.row_slices(head):
+                torch.mm(x, values.T, out=out[:, rows])
+        else:
+            torch.mm(x, head.T, out=out)
 
-def _feed_forward(block: FeedForward, x: Tensor) -> Tensor:
-    hidden = block.activation(block.input(x))
-    return block.output(hidden.mul_(block.gated(x)) if block.gated else hidden)  # type: ignore[no-any-return]
+    def _apply(self, part: Linear | Norm, x: Tensor) -> Tensor:
+        return self._parts[part.name](x)  # type: ignore[no-any-return]
+
+    def _residual(self, x: Tensor, norm: Norm, branch: Callable[[Tensor], Tensor]) -> Tensor:
+        if self._network.is_pre_norm:
+            return branch(self._apply(norm, x)).add_(x)
+        return self._apply(norm, branch(x).add_(x))
+
+    def _project(self, key_and_value: Sequence[Linear], x: Tensor, out: Tensor) -> None:
+        """Write the keys and the values of `x` to `out`, (2, B, H, slots, d)."""
+        count, heads, slots, size = out.shape[1:]
+        for linear, half in zip(key_and_value, out, strict=True):
+            half.copy_(self._apply(linear, x).view(count, slots, heads, size).transpose(1, 2))
+
+    def _attend(self, block: Attention, cached: Tensor, bias: Tensor, x: Tensor) -> Tensor:
+        keys, values = cached
+        count, heads, _, size = keys.shape
+        queries = self._apply(block.inputs[0], x).view(count, -1, heads, size).transpose(1, 2)
+        scores = torch.add(bias, queries @ keys.mT, alpha=self._decoder.query_scale)
+        mixed = (scores.softmax(-1) @ values).transpose(1, 2).reshape(len(x), -1)
+        return self._apply(block.output, mixed)

@@ -1,6 +1,5 @@
 """`scrimp export` for a pretrained model: one direction, for transformers or CTranslate2."""
 
-import json
 import shutil
 
 from scrimp.backends._export_folder import (
@@ -11,12 +10,12 @@ from scrimp.backends._export_folder import (
 )
 from scrimp.backends._exporting import ExportRequest
 from scrimp.backends.huggingface._ctranslate2 import export_ctranslate2
+from scrimp.backends.huggingface._files import TOKENIZER_CONFIG, Files, as_json, json_in
 from scrimp.backends.huggingface._model import skeleton
-from scrimp.backends.huggingface._pretrained import MARK, PREFIX_KEY, SMALL_FILES, Files, as_json
+from scrimp.backends.huggingface._pretrained import MARK, PREFIX_KEY, SMALL_FILES
 from scrimp.backends.huggingface._retying import write_if_head_is_stale
 from scrimp.backends.huggingface._saved_model import SavedModel
 from scrimp.backends.huggingface._weight_check import WeightFiles
-from scrimp.backends.huggingface.tokenizing._languages import M2M100, bare
 from scrimp.backends.huggingface.tokenizing._tokenizer import PretrainedTokenizer
 from scrimp.memory._allocator import tune_allocator
 from scrimp.runs._folder import RunFolder
@@ -40,7 +39,9 @@ def export(run: ResolvedRun, folder: RunFolder, request: ExportRequest) -> str:
             usage = _copy(model, files, request, out)
     tags = (f"{tokenizer.subword(token)} " for token in tokenizer.source_tag(direction))
     start = "".join(tags) + tokenizer.prefix
-    return f'{usage} Put "{start}" before each source.' if start else usage
+    if start:
+        usage += f' Put "{start}" before each source.'
+    return usage
 
 
 def _copy(model: SavedModel, files: Files, request: ExportRequest, out: ExportFolder) -> str:
@@ -67,19 +68,22 @@ def _for_direction(tokenizer: PretrainedTokenizer, direction: Direction) -> File
     files = dict(tokenizer.files())
 
     def update(name: str, changes: dict[str, object]) -> None:
-        files[name] = as_json(json.loads(files.get(name, "{}")) | changes)
+        files[name] = as_json(json_in(files, name) | changes)
 
     update("config.json", {MARK: list(direction), PREFIX_KEY: tokenizer.prefix})
-    if tokenizer.tags_sources:
-        start, *forced = tokenizer.prompt(direction)
-        tokens = {"eos_token_id": tokenizer.end, "pad_token_id": tokenizer.pad}
-        forcing = {"decoder_start_token_id": start, "forced_bos_token_id": next(iter(forced), None)}
-        update("generation_config.json", {**tokens, **forcing, "_from_model_config": False})
-        for key, language in zip(("src_lang", "tgt_lang"), direction, strict=True):
-            code = tokenizer.code(language)
-            name = bare(code) if tokenizer.form is M2M100 else code
-            # Two of these classes fail to load with a code that is not in their own list.
-            is_strict = tokenizer.form is M2M100 or "MBart50" in type(tokenizer.theirs).__name__
-            if not is_strict or name in tokenizer.theirs.lang_code_to_id:
-                update("tokenizer_config.json", {key: name})
+    if not tokenizer.tags_sources:
+        return files
+    start, *forced = tokenizer.prompt(direction)
+    generation = {
+        "eos_token_id": tokenizer.end,
+        "pad_token_id": tokenizer.pad,
+        "decoder_start_token_id": start,
+        "forced_bos_token_id": forced[0] if forced else None,
+        "_from_model_config": False,
+    }
+    update("generation_config.json", generation)
+    for key, language in zip(("src_lang", "tgt_lang"), direction, strict=True):
+        name = tokenizer.family.exported_language(tokenizer.theirs, tokenizer.code(language))
+        if name is not None:
+            update(TOKENIZER_CONFIG, {key: name})
     return files

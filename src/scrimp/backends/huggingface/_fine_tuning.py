@@ -11,10 +11,17 @@ from scrimp.settings._text_files import TextFiles
 from scrimp.text._holdout import count_different
 from scrimp.text._parallel import ParallelText
 
-_SENTENCES, _EPOCHS = 32, 3
-_MOST_HELD_OUT, _MOST_WARMUP, _MOST_BETWEEN_VALIDATIONS = 200, 500, 500
-# By (is T5, has LoRA). T5's weights are about ten times the size of the others'.
-_RATES = {(True, False): 7e-4, (True, True): 2e-3, (False, False): 7e-5, (False, True): 7e-4}
+_SENTENCES = 32  # in a batch
+_EPOCHS = 3
+_USUAL_DROPOUT = 0.1  # transformers' default for every family
+# The warm-up takes half an epoch, and validation comes after each one, within these numbers of
+# updates.
+_MOST_WARMUP = 500
+_FEWEST_BETWEEN_VALIDATIONS = 20
+_MOST_BETWEEN_VALIDATIONS = 500
+# Without --valid, one pair in so many is held out, up to a number that is quick to translate.
+_HOLDOUT_DIVISOR = 10
+_MOST_HELD_OUT = 200
 _ALLOWED = "para_directions", "lambda_xe_para"
 _REFUSED = {*settings_in("Sharing", "Objectives"), "mono", "average", "optimizer"} - {*_ALLOWED}
 
@@ -24,28 +31,30 @@ def fine_tuning_settings(
 ) -> dict[str, Any]:
     """Return defaults that suit `model` and the amount of text, for the settings not given."""
     chosen = given(config)
-    if refused := [name for name in chosen if name in _REFUSED]:
+    refused = [name for name in chosen if name in _REFUSED]
+    if refused:
         raise InputError(
             f"{flag(refused[0])} is for scrimp's own models, and {model} is a Hugging Face model. "
             "Drop it."
         )
     if config.lora:
         require_package("peft", "--lora")
-    texts = files.train.by_direction().values() if files and config.train else ()
-    most = 2 * _MOST_WARMUP * _SENTENCES
-    counts = [count_different(text, most, by_source=False) for text in texts] or [0]
-    per_epoch = max(1, math.ceil(max(counts) / (config.batch_sentences or _SENTENCES)))
+    texts: list[ParallelText] = []
+    if files and config.train:
+        texts = list(files.train.by_direction().values())
+    per_epoch = _updates_per_epoch(texts, config.batch_sentences or _SENTENCES)
+    family = model.family
     defaults: dict[str, Any] = {
-        "lr": _RATES[model.is_t5, bool(config.lora)],
+        "lr": family.lora_learning_rate if config.lora else family.learning_rate,
         "warmup": min(_MOST_WARMUP, per_epoch // 2),
-        "valid_every": max(20, min(_MOST_BETWEEN_VALIDATIONS, per_epoch)),
-        "dropout": float(model.config.get(model.dropout_key, 0.1)),
+        "valid_every": max(_FEWEST_BETWEEN_VALIDATIONS, min(_MOST_BETWEEN_VALIDATIONS, per_epoch)),
+        "dropout": float(model.config.get(family.dropout_key, _USUAL_DROPOUT)),
         "label_smoothing": 0.0,
         "max_len": _max_len(config, model),
     }
     if config.batch_tokens is None:
         defaults["batch_sentences"] = _SENTENCES
-    if (config.steps, config.minutes, config.patience) == (None,) * 3:
+    if config.steps is None and config.minutes is None and config.patience is None:
         defaults["epochs"] = _EPOCHS
     if not config.valid:
         by_source = bool(files and files.separates_by_source)
@@ -55,13 +64,26 @@ def fine_tuning_settings(
 
 def special_tokens(prefix: str | None) -> int:
     """Return the most tokens that a sentence gains: a language, an end token and the prefix."""
-    return 2 + (len(prefix.encode()) + 1 if prefix else 0)
+    language_and_end = 2
+    if not prefix:
+        return language_and_end
+    # At worst the prefix has a token for each byte, and one that marks the start of a word.
+    return language_and_end + len(prefix.encode()) + 1
+
+
+def _updates_per_epoch(texts: list[ParallelText], batch_sentences: int) -> int:
+    # With the usual batch, more pairs than these would change no default.
+    enough = 2 * _MOST_WARMUP * _SENTENCES
+    pairs = max((count_different(text, enough, by_source=False) for text in texts), default=0)
+    return max(1, math.ceil(pairs / batch_sentences))
 
 
 def _holdout(text: ParallelText, by_source: bool) -> int:
     """Return a tenth of the text, but at least one if that leaves any to train on."""
-    count = count_different(text, 10 * _MOST_HELD_OUT, by_source=by_source)
-    return max(1, count // 10) if count > 1 else 0
+    count = count_different(text, _HOLDOUT_DIVISOR * _MOST_HELD_OUT, by_source=by_source)
+    if count <= 1:
+        return 0
+    return max(1, count // _HOLDOUT_DIVISOR)
 
 
 def _max_len(config: TrainConfig, model: Pretrained) -> int:

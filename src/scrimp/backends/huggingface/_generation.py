@@ -1,11 +1,11 @@
 """The tokens that a pretrained model's generation config forces and bans."""
 
-import json
 from typing import Any
 
 import transformers
 
-from scrimp.backends.huggingface._pretrained import Files, as_json
+from scrimp.backends.huggingface._files import Files, as_json, json_in
+from scrimp.backends.huggingface.families._registry import family_of
 
 _FILE = "generation_config.json"
 
@@ -15,18 +15,15 @@ class Generation:
 
     def __init__(self, files: Files) -> None:
         self._files = files
-        self._config = json.loads(files["config.json"])
-        self._settings: dict[str, Any] = self._config | json.loads(files.get(_FILE, "{}"))
+        self._config = json_in(files, "config.json")
+        self._family = family_of(self._config)
+        self._settings: dict[str, Any] = self._config | json_in(files, _FILE)
         self.start: int | None = self._settings.get("decoder_start_token_id")
         self.forced: int | None = self._settings.get("forced_bos_token_id")
         self._words: list[list[int]] = list(self._settings.get("bad_words_ids") or [])
         # Whether the other tokens share the probability of the banned ones.
         self.renormalizes = self._settings.get("renormalize_logits") is True
-
-        if self._config["model_type"] == "marian":
-            # Marian itself has no such token. Converting added it, with an untrained logit that can
-            # be the largest by far.
-            self._ban(self._config.get("pad_token_id"))
+        self._ban(self._family.untrained_token(self._config))
 
     @property
     def banned(self) -> list[int]:
@@ -34,12 +31,8 @@ class Generation:
         return singles + list(self._settings.get("suppress_tokens") or [])
 
     def prepare_for_training(self) -> None:
-        """Let BART write `<s>` only where it is forced to.
-
-        Every target starts with it, and the real models hardly tell their first two positions
-        apart. After a few updates they would write nothing else.
-        """
-        if self._config["model_type"] == "bart":
+        """Let the model write its forced token only where it is forced to, if its family needs."""
+        if self._family.bans_forced_token_in_training:
             self._ban(self.forced)
 
     def files(self) -> Files:
@@ -48,7 +41,7 @@ class Generation:
             return self._files
         # transformers takes nothing from config.json once there is a generation config.
         if _FILE in self._files:
-            settings = json.loads(self._files[_FILE])
+            settings = json_in(self._files, _FILE)
         else:
             known = vars(transformers.GenerationConfig())  # type: ignore[no-untyped-call]
             settings = {key: value for key, value in self._config.items() if key in known}

@@ -1,20 +1,22 @@
 """A pretrained model for translating, with as many of its weights in memory as fit."""
 
 import logging
+from pathlib import Path
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike, NDArray
+from torch import Tensor, nn
 
 from scrimp.backends._inputs import TextStatistics
+from scrimp.backends._search_refusal import search_refusal
 from scrimp.backends.huggingface._converting import ConvertedLinear, convert
-from scrimp.backends.huggingface._layers import Network
 from scrimp.backends.huggingface._model import (
     loaded,
     scratch_folder,
     skeleton,
     whole_load_bytes,
 )
+from scrimp.backends.huggingface._modules import Parts, network_of
 from scrimp.backends.huggingface._saved_model import SavedModel
 from scrimp.backends.huggingface._searching import (
     least_room,
@@ -25,11 +27,11 @@ from scrimp.backends.huggingface._searching import (
 from scrimp.backends.huggingface.tokenizing._tokenizer import limits_of
 from scrimp.distributed._group import ALONE
 from scrimp.memory._devices import Device
-from scrimp.memory._sizes import MIB, Size, budget_bytes, budget_too_small
-from scrimp.memory._torch_build import build_advice, exit_bytes
+from scrimp.memory._ledger import Ledger, runtime_estimate, start_up_estimate
+from scrimp.memory._sizes import Size, budget_bytes
+from scrimp.memory._torch_build import exit_bytes
 from scrimp.memory.storage._store import Store
 from scrimp.ops._quantising import Precision
-from scrimp.planner._estimates import stable_estimate
 from scrimp.runs._folder import RunFolder
 from scrimp.runs._protocols import MemoryReport
 from scrimp.search._beam_search import Scored
@@ -42,14 +44,12 @@ from scrimp.train_step.saving._pretrained import move_resident
 
 _log = logging.getLogger("scrimp")
 _UNKNOWN_RATIO = 1.5  # target tokens for each source token, where no training text tells
-_STEP = 16 * MIB
 
 
 class PretrainedInference(SavedModel):
     """The `Inference` for a Hugging Face model. It checks the budget before fetching weights."""
 
     ranks = ALONE
-    _parts: dict[str, int]  # the bytes besides the search and the large weights
 
     def __init__(
         self,
@@ -61,66 +61,42 @@ class PretrainedInference(SavedModel):
         text_bytes: int,
         precision: Precision = "fp32",
     ) -> None:
+        self.device = device
         self._precision = precision
-        self.device, self._budget = device, budget_bytes(memory, device.available_bytes)
+        self._budget = budget_bytes(memory, device.available_bytes)
         super().__init__(run, folder)
-        statistics = TextStatistics.of(folder) if self.is_run else (_UNKNOWN_RATIO, False)
-        self.length_ratio, self.takes_paragraphs = statistics
+        self.length_ratio = _UNKNOWN_RATIO
+        self.takes_paragraphs = False
+        if self.is_run:
+            self.length_ratio, self.takes_paragraphs = TextStatistics.of(folder)
         self.limits = limits_of(self.tokenizer.config, run.text.max_len, self.tokenizer.prefix)
+
         scratch = scratch_folder()
-        self._can_stream = scratch is not None or not device.is_host
-        self._loading_bytes = 0
-        self._measure(skeleton(self.tokenizer.config, self.source))
-        self._room(settings, text_bytes)
-        self._loading_bytes = whole_load_bytes(self.source, scratch) * device.is_host
+        self._measure(can_stream=scratch is not None or not device.is_host)
+        self._other_peaks = [start_up_estimate("tokenizer", self._counted_tokenizer_peak)]
+        self._room(settings, text_bytes)  # before any download
+        if device.is_host:
+            self._other_peaks.append(self._loading_peak(scratch))
         self._room(settings, text_bytes)
 
-        model = loaded(self.source, scratch)
-        move_resident(model, device.torch)
-        self._offloader = Offloader(model, Store(device, None))
-        self._offloader.begin()
-        convert(model, precision, self._offloader.store)
-        self._offloader.begin()
-        self._network = Network.of(model)
-        # The decoder's weights are read at every step, so they are the first to be kept.
-        early = {*self._network.decoder.module.parameters(), self._network.head}
-        weights = sorted(self._offloader.weights(), key=lambda weight: weight not in early)
-        self._in_files = {w: w.detach() for w in weights if self._offloader.store.holds(w.detach())}
-        self._parts["weights"] = sum(
-            w.nbytes for w in model.parameters() if w not in self._in_files
-        )
-        self._streamed_bytes = sum(weight.nbytes for weight in self._in_files)
-        self._parts["weights"] += self._converted_bytes + sum(
-            buffer.nbytes for buffer in model.buffers()
-        )
-        self._kept: set[torch.Tensor] = set()
+        self._load(scratch)
+        self._kept: set[Tensor] = set()  # the weights of `_in_files` that are in memory too
         self.make_room(settings, text_bytes)
-        if (
-            self.source.is_t5
-            and not self.is_run
-            and not self.tokenizer.prefix
-            and run.config.prefix is None
-        ):
+
+        has_no_prefix = run.config.prefix is None and not self.tokenizer.prefix
+        if self.source.family.needs_task_prefix and has_no_prefix and not self.is_run:
             _log.warning(
                 f'{self.source} may need its task, as in --prefix "translate English to German: ".'
             )
 
     def make_room(self, settings: SearchSettings, text_bytes: int) -> None:
         self._search_bytes, spare = self._room(settings, text_bytes)
-        kept, store = set(), self._offloader.store
+        kept = set()
         for weight in self._in_files:
             if weight.nbytes <= spare:
                 kept.add(weight)
                 spare -= weight.nbytes
-        for weight in self._kept - kept:
-            weight.data = self._in_files[weight]
-        if kept != self._kept:
-            self.device.release_cached()
-            self._offloader.begin()
-        for weight in (weight for weight in self._in_files if weight in kept - self._kept):
-            copy = self._offloader.empty(weight.shape, weight.dtype, offloaded=False)
-            weight.data = store.copy(copy, self._in_files[weight])
-        self._kept = kept
+        self._keep_in_memory(kept)
 
     def search(
         self,
@@ -141,54 +117,100 @@ class PretrainedInference(SavedModel):
         )
 
     def memory(self) -> MemoryReport:
-        parts = self._parts | {"workspace": self._search_bytes}
-        parts["weights"] += sum(weight.nbytes for weight in self._kept)
-        count = sum(weight.numel() for weight in self._offloader.module.parameters())
-        converted = (m for m in self._offloader.module.modules() if isinstance(m, ConvertedLinear))
-        count += sum(each.in_features * each.out_features for each in converted)
-        both = {name: [nbytes, nbytes] for name, nbytes in parts.items()}
+        kept = sum(weight.nbytes for weight in self._kept)
+        ledger = self._ledger().adding({"weights": kept, "workspace": self._search_bytes})
+        parts = {name: [nbytes, nbytes] for name, nbytes in ledger.parts.items()}
+        parameters = _parameter_count(self._offloader.module)
         streams = len(self._kept) < len(self._in_files)
-        return MemoryReport(
-            self._budget, sum(parts.values()), both, count, self._precision, streams
-        )
+        return MemoryReport(self._budget, ledger.total, parts, parameters, self._precision, streams)
 
-    def _measure(self, model: torch.nn.Module) -> None:
+    @property
+    def _counted_tokenizer_peak(self) -> int:
+        return self.tokenizer_peak if self.device.is_host else 0
+
+    def _measure(self, *, can_stream: bool) -> None:
+        """Find the sizes of the model and of the runtime, with no weights loaded."""
+        device = self.device
+        model = skeleton(self.tokenizer.config, self.source)
+        self._network = network_of(model)
         self._converted_bytes = convert(model, self._precision, None)
-        device, self._network = self.device, Network.of(model)
-        self._streamed_bytes = sum(w.nbytes for w in offloadable(model)) * self._can_stream
-        tensors = (*model.parameters(), *model.buffers())
+        self._streamed_bytes = 0
+        if can_stream:
+            self._streamed_bytes = sum(weight.nbytes for weight in offloadable(model))
+        self._resident_bytes = self._model_bytes(model) - self._streamed_bytes
         device.release_cached()
-        runtime = stable_estimate(
-            f"pretrained-search-{device.torch.type}", device.held_bytes(), _STEP
-        )
-        self._parts = {
-            "runtime": runtime + device.profile.first_use_bytes // 2,
-            "weights": sum(tensor.nbytes for tensor in tensors)
-            + self._converted_bytes
-            - self._streamed_bytes,
-            "temporaries": device.profile.reserve_bytes,
+        name = f"pretrained-search-{device.torch.type}"
+        runtime = runtime_estimate(name, device.held_bytes(), device.profile)
+        self._runtime_bytes = runtime + device.profile.search_first_use_bytes
+
+    def _model_bytes(self, model: nn.Module) -> int:
+        tensors = (*model.parameters(), *model.buffers())
+        return sum(tensor.nbytes for tensor in tensors) + self._converted_bytes
+
+    def _loading_peak(self, scratch: Path | None) -> int:
+        """A file that has to be read whole is there beside the weights that are made from it."""
+        files = whole_load_bytes(self.source, scratch)
+        if not files:
+            return 0
+        margin = self.device.profile.whole_load_margin
+        return self._runtime_bytes + files + self._converted_bytes + margin
+
+    def _load(self, scratch: Path | None) -> None:
+        """Load the model, and leave its large weights in their files."""
+        model = loaded(self.source, scratch)
+        move_resident(model, self.device.torch)
+        offloader = Offloader(model, Store(self.device, None))
+        offloader.begin()
+        convert(model, self._precision, offloader.store)
+        offloader.begin()
+        self._offloader = offloader
+
+        # The decoder's weights are read at every step, so they are the first to be kept.
+        parts = Parts(model)
+        decoder = parts[self._network.decoder.name]
+        every_step = {*decoder.parameters(), parts[self._network.head.weight]}
+        weights = sorted(offloader.weights(), key=lambda weight: weight not in every_step)
+        self._in_files = {
+            weight: weight.detach() for weight in weights if offloader.store.holds(weight.detach())
         }
-        is_counted = device.is_host and self.tokenizer_peak
-        self._earlier_peak = is_counted and stable_estimate(
-            "tokenizer", self.tokenizer_peak, 2 * _STEP
-        )
+        self._streamed_bytes = sum(weight.nbytes for weight in self._in_files)
+        self._resident_bytes = self._model_bytes(model) - self._streamed_bytes
+
+    def _keep_in_memory(self, kept: set[Tensor]) -> None:
+        """Let go of the other large weights first, and then read these."""
+        offloader = self._offloader
+        for weight in self._kept - kept:
+            weight.data = self._in_files[weight]
+        if kept != self._kept:
+            self.device.release_cached()
+            offloader.begin()
+        added = kept - self._kept
+        for weight, in_file in self._in_files.items():
+            if weight in added:
+                copy = offloader.empty(weight.shape, weight.dtype, offloaded=False)
+                weight.data = offloader.store.copy(copy, in_file)
+        self._kept = kept
+
+    def _ledger(self) -> Ledger:
+        """Return what the model holds, besides the search and the large weights."""
+        parts = {"runtime": self._runtime_bytes, "weights": self._resident_bytes}
+        ledger = Ledger(self._budget, self.device.profile, parts)
+        return ledger.with_reserve("temporaries").with_other_peaks(*self._other_peaks)
 
     def _room(self, settings: SearchSettings, text_bytes: int) -> tuple[int, int]:
         """Return the bytes for the search and for large weights, or raise `BudgetTooSmall`."""
-        device, beam = self.device, settings.beam
-        fixed = sum(self._parts.values()) + (text_bytes + exit_bytes()) * device.is_host
+        device = self.device
+        beam = settings.beam
+        fixed = self._ledger().adding_on_host({"text": text_bytes, "exit": exit_bytes()})
         least = least_room(self._network, device, self.limits, self.tokenizer.prefix, beam)
-        # A file that has to be read whole is there beside the weights that are made from it.
-        loading = (
-            self._loading_bytes
-            and self._parts["runtime"] + self._loading_bytes + self._converted_bytes + 4 * _STEP
-        )
-        if (minimum := max(fixed + least, loading, self._earlier_peak)) > self._budget:
-            flags = "--n-best or --beam" if settings.n_best > 1 else "--beam"
-            hints = [f"A smaller {flags} needs less."] * (beam > 1)
-            hints += build_advice(on_host=device.is_host)
-            subject = f"Translating with a beam of {beam}"
-            raise budget_too_small(subject, minimum, self._budget, *hints, flag=True)
-        spare = self._budget - fixed
-        room = room_for_search(self._network, device, beam, least, spare, self._streamed_bytes)
-        return room, spare - room
+        smallest = fixed.adding({"workspace": least})
+        if not smallest.fits:
+            raise search_refusal(smallest, settings, on_host=device.is_host)
+        room = room_for_search(self._network, device, beam, least, fixed.room, self._streamed_bytes)
+        return room, fixed.room - room
+
+
+def _parameter_count(model: nn.Module) -> int:
+    converted = (module for module in model.modules() if isinstance(module, ConvertedLinear))
+    in_converted = sum(layer.in_features * layer.out_features for layer in converted)
+    return in_converted + sum(weight.numel() for weight in model.parameters())

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from scrimp.backends.huggingface._modules import network_of
 from scrimp.ops._matrix import Matrix
 
 Module = Any
@@ -79,6 +80,7 @@ class Network(NamedTuple):
     head_bias: Tensor | None
     output_scale: float
     pad: int
+    description: Any
 
     @property
     def head_weight(self) -> Tensor:
@@ -99,6 +101,7 @@ class Network(NamedTuple):
             None if bias is None else bias.view(-1),
             config.d_model**-0.5 if config.model_type == "t5" and is_scaled else 1.0,
             config.pad_token_id,
+            network_of(model),
         )
 
 

@@ -1,6 +1,5 @@
 """Making transformers' model: from its files, or from its config alone."""
 
-import os
 import sys
 import tempfile
 import warnings
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 
 from scrimp.backends.huggingface._pretrained import Pretrained
 from scrimp.backends.huggingface._ties import Contents, tie
+from scrimp.backends.huggingface.families._registry import family_of
 from scrimp.errors import InputError, ScrimpError
 from scrimp.memory._allocator import untouched_zeros
 from scrimp.memory._devices import is_out_of_memory
@@ -24,6 +24,7 @@ from scrimp.runs._folder import RunFolder
 from scrimp.train_step._passes import described
 from scrimp.train_step.offloading._offloader import is_worth_offloading
 from scrimp.train_step.saving._pretrained import load_in_slices
+from scrimp.utils._cache import user_cache_folder
 from scrimp.utils._faults import system_fault
 from scrimp.utils._watched_file import WatchedFile
 
@@ -34,7 +35,8 @@ ADAPTER = "default"  # PEFT's name for the only one
 def loading(name: object) -> Iterator[None]:
     """Keep transformers quiet, and turn its errors into one that names the model."""
     logging: Any = transformers.logging
-    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    has_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
@@ -43,7 +45,8 @@ def loading(name: object) -> Iterator[None]:
     except Exception as error:  # of many kinds, from several libraries
         if isinstance(error, ScrimpError) or is_out_of_memory(error):
             raise
-        if fault := system_fault(error):
+        fault = system_fault(error)
+        if fault:
             raise ScrimpError(
                 f"The system failed while {name} was loading ({fault}). Check the disks and their "
                 "free space, then run the same command again."
@@ -60,18 +63,21 @@ def config_of(settings: dict[str, Any], name: object, dropout: float | None = No
     # A config may name an attention kernel on the hub, which is code.
     kept = {key: value for key, value in settings.items() if "_implementation" not in key}
     with loading(name):
-        config = transformers.CONFIG_MAPPING[kept["model_type"]].from_dict(kept)
+        family = family_of(kept, name)
+        config = transformers.CONFIG_MAPPING[family.name].from_dict(kept)
     config.dtype = torch.float32
-    for key in [key for key in vars(config) if dropout is not None and "drop" in key]:
-        if not dropout or key in ("dropout", "dropout_rate"):
-            setattr(config, key, float(dropout or 0))
+    if dropout:
+        setattr(config, family.dropout_key, float(dropout))
+    elif dropout is not None:
+        for key in [key for key in vars(config) if "drop" in key]:
+            setattr(config, key, 0.0)
     return config
 
 
 def scratch_folder(*preferred: Path) -> Path | None:
     """Return the first usable folder on a disk, or None if offloading is impossible here."""
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    for folder in (*preferred, Path(cache), Path(tempfile.gettempdir()), Path("/var/tmp")):
+    folders = *preferred, user_cache_folder(), Path(tempfile.gettempdir()), Path("/var/tmp")
+    for folder in filter(None, folders):
         with suppress(InputError, OSError):
             return ScratchFile(folder).folder
     return None
@@ -93,8 +99,9 @@ def loaded(model: Pretrained, scratch: Path | None) -> Any:
 
 def load(model: Pretrained, scratch: Path | None) -> tuple[Any, bool]:
     """Return what `loaded` does, and whether a stale head in the files was left out."""
-    if (run := RunFolder(model.folder)).config.is_file():
-        run.model_metadata()
+    run = RunFolder(model.folder)
+    if run.config.is_file():
+        run.model_metadata()  # checks the file
     files = model.weight_files()
     config = config_of(model.config, model)
     # Otherwise transformers would fill a whole table with noise for each name that the files lack.
@@ -112,7 +119,8 @@ def load(model: Pretrained, scratch: Path | None) -> tuple[Any, bool]:
             trust_remote_code=False,
             output_loading_info=True,
         )
-    if missing := sorted(report["missing_keys"]):  # transformers has filled them with noise
+    missing = sorted(report["missing_keys"])
+    if missing:  # transformers has filled them with noise
         raise InputError(
             f"{model} lacks {len(missing)} of its weights, such as {missing[0]}. Restore its files."
         )
@@ -148,7 +156,11 @@ def add_lora(model: Any, rank: int, seed: int) -> None:
     import peft
 
     head = model.get_output_embeddings()
-    layers = [n for n, m in model.named_modules() if isinstance(m, nn.Linear) and m is not head]
+    layers = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and module is not head
+    ]
     config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=layers)
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)

@@ -9,6 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from scrimp.backends.huggingface._files import TOKENIZER_CONFIG, Files, as_json
+from scrimp.backends.huggingface.families._family import Family
+from scrimp.backends.huggingface.families._registry import family_of
 from scrimp.errors import InputError, ScrimpError
 from scrimp.memory._sizes import MIB
 from scrimp.utils._faults import system_fault
@@ -19,17 +22,21 @@ PREFIX_KEY = "scrimp_prefix"  # in the config.json of an export
 MARK = "scrimp_direction"  # in the config.json of an export
 # All that a model needs besides its weights. None of them holds code.
 SMALL_FILES = (
-    *("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "target_vocab.json", "merges.txt", "source.spm", "target.spm"),
+    "config.json",
+    "generation_config.json",
+    TOKENIZER_CONFIG,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "target_vocab.json",
+    "merges.txt",
+    "source.spm",
+    "target.spm",
     *VOCABULARY_FILES,
 )
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"  # in the order that transformers tries
-_TOKENS = {"marian": "unigram", "m2m_100": "bpe", "mbart": "unigram", "bart": "bpe"}
-_TOKENS |= {"t5": "unigram", "mt5": "unigram"}
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
-_LARGEST_FILE = 128 * MIB
-
-Files = dict[str, bytes]  # the small files, by name
+_LARGEST_FILE = 128 * MIB  # of the small files, which are read whole
+_LONGEST_REASON = 200  # characters of another library's error that a message repeats
 
 
 @dataclass(frozen=True)
@@ -43,13 +50,15 @@ class Pretrained:
     @staticmethod
     def find(name: str | os.PathLike[str]) -> "Pretrained":
         """Open a folder, or else fetch all but the weights of the hub's model of this name."""
-        path, is_name = Path(name), _HUB_NAME.fullmatch(os.fspath(name))
-        if not (path / "config.json").is_file() and (path.exists() or not is_name):
+        path = Path(name)
+        may_be_on_hub = not path.exists() and _HUB_NAME.fullmatch(os.fspath(name)) is not None
+        if not (path / "config.json").is_file() and not may_be_on_hub:
             raise _not_a_model(path, "it has neither config.toml nor config.json")
         for package in "transformers", "langcodes":
             require_package(package, "A Hugging Face model")
-        hub_name = None if path.exists() else os.fspath(name)
-        if hub_name:
+        hub_name = None
+        if may_be_on_hub:
+            hub_name = os.fspath(name)
             path = _downloaded(hub_name, SMALL_FILES)
         found = Pretrained(path, read_json(path / "config.json"), hub_name)
         found._check()
@@ -59,38 +68,34 @@ class Pretrained:
         return self.hub_name or str(self.folder)
 
     @property
-    def is_t5(self) -> bool:
-        return self.config["model_type"] in ("t5", "mt5")
+    def family(self) -> Family:
+        return family_of(self.config, self)
 
     @property
     def prefix(self) -> str | None:
         """The prefix of the run that this model was exported from."""
-        return str(self.config.get(PREFIX_KEY) or "") or None
+        prefix = self.config.get(PREFIX_KEY)
+        return str(prefix) if prefix else None
 
     @property
     def positions(self) -> int | None:
         """The most tokens in a sentence, or None if positions are relative."""
-        return None if self.is_t5 else int(self.config.get("max_position_embeddings", 1024))
+        return self.family.positions(self.config)
 
     def shape(self) -> dict[str, Any]:
         """Return the values that scrimp's flags for a model's shape have in this model."""
-        keys = "encoder_layers decoder_layers encoder_ffn_dim encoder_attention_heads"
-        keys = "num_layers num_decoder_layers d_ff num_heads" if self.is_t5 else keys
-        encoder, decoder, ffn, heads = map(self.config.get, keys.split())
+        keys = self.family.size_keys
+        encoder_layers = self.config.get(keys.encoder_layers)
         return {
             "arch": "transformer",
-            "tokens": _TOKENS[self.config["model_type"]],
+            "tokens": self.family.subword_kind,
             "vocab_size": self.config.get("vocab_size"),
-            "n_enc_layers": encoder,
-            "n_dec_layers": decoder or encoder,
+            "n_enc_layers": encoder_layers,
+            "n_dec_layers": self.config.get(keys.decoder_layers) or encoder_layers,
             "dim": self.config.get("d_model"),
-            "ffn": ffn,
-            "heads": heads,
+            "ffn": self.config.get(keys.ffn),
+            "heads": self.config.get(keys.heads),
         }
-
-    @property
-    def dropout_key(self) -> str:
-        return "dropout_rate" if self.is_t5 else "dropout"
 
     def files(self) -> Files:
         paths = (self.folder / name for name in SMALL_FILES)
@@ -107,7 +112,8 @@ class Pretrained:
         for whole in _WEIGHT_FILES:
             if self._fetch([whole]):
                 return [self.folder / whole]
-            if self._fetch([index := f"{whole}.index.json"]):
+            index = f"{whole}.index.json"
+            if self._fetch([index]):
                 return self._shards(self.folder / index)
         raise InputError(f"{self} has no model.safetensors or pytorch_model.bin. Restore one.")
 
@@ -131,26 +137,21 @@ class Pretrained:
         return all((self.folder / name).is_file() for name in missing)
 
     def _check(self) -> None:
-        if (kind := self.config.get("model_type")) not in list(_TOKENS):
-            raise InputError(
-                f"{self} is a model of the type {kind!r}. The commands take Marian, M2M100, NLLB, "
-                "mBART, BART, T5 and mT5. Train any other with scrimp.TrainStep."
-            )
-        tokenizer = self.folder / "tokenizer_config.json"
-        if any(
-            "auto_map" in c
-            for c in (self.config, (tokenizer.exists() and read_json(tokenizer)) or {})
-        ):
+        family = self.family  # which refuses a model of any other
+        tokenizer = self.folder / TOKENIZER_CONFIG
+        tokenizer_config = read_json(tokenizer) if tokenizer.exists() else {}
+        if "auto_map" in self.config or "auto_map" in tokenizer_config:
             raise InputError(f"{self} has code of its own, which scrimp never runs. Give another.")
         if self.config.get("quantization_config"):
             raise InputError(f"{self} is quantized. Give the model that it was made from.")
-        for key in "max_position_embeddings", self.dropout_key:
+        for key in "max_position_embeddings", family.dropout_key:
             if type(self.config.get(key, 0)) not in (int, float):
                 raise InputError(f"{key} in {self.folder / 'config.json'} must be a number.")
 
 
 def require_package(name: str, user: str) -> None:
-    if not find_spec(name.partition(".")[0]) or not find_spec(name):
+    top_level = name.partition(".")[0]  # without it, looking for its modules would raise
+    if not find_spec(top_level) or not find_spec(name):
         raise InputError(f"{user} needs the {name} package. Install scrimp's hf extra: scrimp[hf]")
 
 
@@ -162,10 +163,6 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(found, dict):
         raise InputError(f"{path} is not a JSON object. Restore it.")
     return found
-
-
-def as_json(value: Any, indent: int | None = 2) -> bytes:
-    return json.dumps(value, ensure_ascii=False, indent=indent).encode()
 
 
 def _read(path: Path) -> bytes:
@@ -193,12 +190,14 @@ def _downloaded(name: str, patterns: Any, revision: str | None = None) -> Path:
             )
         return Path(folder)
     except Exception as error:  # it has errors of many kinds, and those of its HTTP client
-        if fault := system_fault(error, errno.EACCES, errno.EPERM):
+        fault = system_fault(error, errno.EACCES, errno.EPERM)
+        if fault:
             raise ScrimpError(
                 f"Could not write {name} to {constants.HF_HUB_CACHE}: {fault.strerror}. Check the "
                 "free space and permissions there, or set HF_HOME to another folder."
             ) from error
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        first_line = str(error).strip().partition("\n")[0]
+        reason = f"{type(error).__name__}: {first_line[:_LONGEST_REASON]}"
         if revision:
             raise InputError(f"Could not download {name} ({reason}). Try again.") from error
         raise _not_a_model(Path(name), f"it does not exist, and the hub gave {reason}") from error

@@ -18,17 +18,19 @@ from scrimp.memory._devices import get_device
 from scrimp.memory.storage._store import Store
 
 _SLICES = 8  # that comparing or saving holds at once
+_FLOAT = 4  # bytes
 
 
 def write_if_head_is_stale(source: Pretrained, request: ExportRequest, folder: Path) -> bool:
     """Write the weights to `folder` as scrimp ties them, unless a copy of their files will do."""
     with loading(source):
         contents = Contents.of(source.weight_files())
-    if contents.is_from_scrimp or HEAD not in contents.names or not is_head_tied(source.config):
+    has_foreign_head = HEAD in contents.names and not contents.is_from_scrimp
+    if not has_foreign_head or not is_head_tied(source.config):
         return False
     scratch = scratch_folder(request.out)
     store = Store(get_device("cpu"), None)
-    slices = 4 * _SLICES * store.device.profile.slice_elements
+    slices = _SLICES * _FLOAT * store.device.profile.slice_elements
     request.require_room(slices + whole_load_bytes(source, scratch))
     model, had_stale_head = load(source, scratch)
     if had_stale_head:

@@ -1,6 +1,7 @@
 """The tokenizer and the directions of a pretrained model that is saved."""
 
 from contextlib import suppress
+from itertools import compress
 
 from scrimp.backends.huggingface._generation import Generation
 from scrimp.backends.huggingface._model import loading
@@ -25,7 +26,8 @@ class SavedModel:
     """The tokenizer and the directions of a run, a Hugging Face folder or a model on the hub."""
 
     def __init__(self, run: ResolvedRun, folder: RunFolder) -> None:
-        self.source, self.is_run = Pretrained.find(folder.path), folder.config.is_file()
+        self.source = Pretrained.find(folder.path)
+        self.is_run = folder.config.is_file()
         prefix = self.source.prefix if run.config.prefix is None else run.config.prefix
         before = peak_resident_bytes()
         name = str(self.source)
@@ -37,40 +39,56 @@ class SavedModel:
             files = Generation(files).files()
         self.tokenizer = PretrainedTokenizer(files, name, prefix, trained)
         self.tokenizer.keep_codes_for_export()
-        self.tokenizer_peak = peak if (peak := peak_resident_bytes()) > before else 0
+        # A peak from before is the caller's own, which is not the tokenizer's doing.
+        peak = peak_resident_bytes()
+        self.tokenizer_peak = peak if peak > before else 0
         self.directions = trained or [self._stated_direction()]
 
     def direction(
         self, source: str | None, target: str | None, names: tuple[str, str]
     ) -> Direction:
-        tokenizer, known = self.tokenizer, self.directions
-        asked = [self._as_known(name, side) for side, name in enumerate([source, target])]
-        is_open = tokenizer.tags_sources, tokenizer.tags_targets
-        for side in 0, 1:  # any language will do if the model has codes, or has not said
-            languages = {each[side] for each in known}
-            is_unnamed = languages == {UNNAMED[side]}
-            if (name := asked[side]) and name not in languages and (is_open[side] or is_unnamed):
-                known = list({(name, b) if side == 0 else (a, name): 0 for a, b in known})
-        if all(is_open) and asked[0] and asked[1]:
-            known = [(asked[0], asked[1])]
-        found = pick_direction(known, asked[0], asked[1], names)
-        for language, is_needed in zip(found, is_open, strict=True):
-            if is_needed and language in UNNAMED:
-                wanted = " and ".join(n for n, on in zip(names, is_open, strict=True) if on)
+        source = self._as_known(source, side=0)
+        target = self._as_known(target, side=1)
+        found = pick_direction(self._possible_directions(source, target), source, target, names)
+        for language, has_code in zip(found, self._has_codes, strict=True):
+            if not has_code:
+                continue
+            if language in UNNAMED:
+                wanted = " and ".join(compress(names, self._has_codes))
                 raise InputError(f"{self.source} knows several languages. Choose with {wanted}.")
-            if is_needed:
-                tokenizer.code(language)
+            self.tokenizer.code(language)  # refuses one that the model lacks
         return found
+
+    @property
+    def _has_codes(self) -> tuple[bool, bool]:
+        """Whether the model is told the language of the source, and of the target, by a code."""
+        return self.tokenizer.tags_sources, self.tokenizer.tags_targets
+
+    def _possible_directions(self, source: str | None, target: str | None) -> list[Direction]:
+        if source and target and all(self._has_codes):
+            return [(source, target)]
+        known = self.directions
+        if source and self._takes_new_language(source, side=0):
+            known = list(dict.fromkeys((source, other) for _, other in known))
+        if target and self._takes_new_language(target, side=1):
+            known = list(dict.fromkeys((other, target) for other, _ in known))
+        return known
+
+    def _takes_new_language(self, name: str, side: int) -> bool:
+        """Any language will do if the model has codes, or has not said which it knows."""
+        languages = {each[side] for each in self.directions}
+        if name in languages:
+            return False
+        return self._has_codes[side] or languages == {UNNAMED[side]}
 
     def _as_known(self, name: str | None, side: int) -> str | None:
         """Return the model's own name for a language, so that `fra` finds `fr`."""
         known = {each[side] for each in self.directions} - {*UNNAMED}
         if name is None or name in known:
             return name
-        if (self.tokenizer.tags_sources, self.tokenizer.tags_targets)[side]:
-            same = [
-                each for each in known if self.tokenizer.code(each) == self.tokenizer.code(name)
-            ]
+        if self._has_codes[side]:
+            code = self.tokenizer.code
+            same = [each for each in known if code(each) == code(name)]
         else:
             same = [each for each in known if is_same_language(name, each)]
         return same[0] if len(same) == 1 else name
@@ -80,10 +98,10 @@ class SavedModel:
         theirs = self.tokenizer.theirs
         if self.tokenizer.tags_sources and getattr(theirs, "tgt_lang", None):
             with suppress(InputError):
-                return bare(self.tokenizer.code(theirs.src_lang)), bare(
-                    self.tokenizer.code(theirs.tgt_lang)
-                )
-        return marian_direction(self.tokenizer)
+                source = self.tokenizer.code(theirs.src_lang)
+                target = self.tokenizer.code(theirs.tgt_lang)
+                return bare(source), bare(target)
+        return only_direction(self.tokenizer)
 
 
 def trained_directions(model: Pretrained) -> list[Direction]:
@@ -97,12 +115,11 @@ def trained_directions(model: Pretrained) -> list[Direction]:
     return []
 
 
-def marian_direction(tokenizer: PretrainedTokenizer) -> Direction:
-    """Return the languages that an OPUS-MT model was made for, on the sides that have just one."""
-    source, target = (
-        str(getattr(tokenizer.theirs, f"{side}_lang", "")) for side in ("source", "target")
-    )
-    return (
-        source if is_language(source) else UNNAMED[0],
-        target if is_language(target) and not tokenizer.codes else UNNAMED[1],
-    )
+def only_direction(tokenizer: PretrainedTokenizer) -> Direction:
+    """Return the languages that a model was made for, on the sides that have just one."""
+    source, target = tokenizer.family.stated_languages(tokenizer.theirs)
+    if not is_language(source):
+        source = UNNAMED[0]
+    if not is_language(target) or tokenizer.codes:
+        target = UNNAMED[1]
+    return source, target

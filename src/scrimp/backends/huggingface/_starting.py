@@ -1,17 +1,14 @@
 """How a run gets its tokenizer and its first weights. Only rank 0 reads the parent."""
 
-import json
 import logging
 from typing import Any
 
+from scrimp.backends.huggingface._files import json_in
 from scrimp.backends.huggingface._generation import Generation
-from scrimp.backends.huggingface._layers import Network
 from scrimp.backends.huggingface._model import loading
+from scrimp.backends.huggingface._modules import token_tables
 from scrimp.backends.huggingface._pretrained import Pretrained
-from scrimp.backends.huggingface._saved_model import (
-    marian_direction,
-    trained_directions,
-)
+from scrimp.backends.huggingface._saved_model import only_direction, trained_directions
 from scrimp.backends.huggingface._tensors import start_rows
 from scrimp.backends.huggingface.tokenizing._correcting import corrected
 from scrimp.backends.huggingface.tokenizing._extending import (
@@ -38,7 +35,8 @@ from scrimp.text._parallel import listed
 from scrimp.text._sources import UNNAMED, Direction
 
 _log = logging.getLogger("scrimp")
-_SAMPLED_ROWS = 512
+_SAMPLED_ROWS = 512  # of an embedding, for the mean and the spread that a new row starts from
+_SEEDS = 2**62  # a seed below this, and the next one, fit torch's generator
 
 
 class Start:
@@ -53,7 +51,8 @@ class Start:
         trained: list[Direction] = []
         with ranks.together():
             if ranks.is_rank_zero:
-                self.source = Pretrained.find((config.out if resuming else config.init) or "")
+                folder = config.out if resuming else config.init
+                self.source = Pretrained.find(folder or "")
                 trained = trained_directions(self.source)
                 if resuming:
                     extension = Extension(self.source.run_files(), {}, {})
@@ -63,7 +62,7 @@ class Start:
         names, *added = ranks.broadcast([list(extension.files), *extension[1:]])
         files = {name: ranks.broadcast_bytes(extension.files.get(name, b"")) for name in names}
         self._extension = Extension(files, *added)
-        self.config = json.loads(files["config.json"])
+        self.config = json_in(files, "config.json")
 
         self.tokenizer: PretrainedTokenizer | None = None
         with ranks.together():
@@ -79,28 +78,25 @@ class Start:
     def start_new_rows(self, model: Any, store: Store) -> None:
         """Start a new code like the model's own codes, and a character like any token."""
         assert self.tokenizer is not None
-        network, (_, source, target), codes = (
-            Network.of(model),
-            self._extension,
-            self.tokenizer.codes,
-        )
+        codes = self.tokenizer.codes
+        seed = self._run.config.seed % _SEEDS
+        source_embedding, target_embedding, head = token_tables(model)
+        # Tables that are tied are one key.
         tables = {
-            network.encoder.embedding: source,
-            network.decoder.embedding: target,
-            network.head_weight: target,
+            source_embedding: self._extension.source,
+            target_embedding: self._extension.target,
+            head: self._extension.target,
         }
         for table, new in tables.items():
             if not new:
                 continue
-            first, seed = min(new.values()), self._run.config.seed % 2**62
+            first = min(new.values())
             usual = list(range(0, first, max(1, first // _SAMPLED_ROWS)))
-            start_rows(
-                table, store, [new[token] for token in new if token not in codes], usual, seed
-            )
-            like = [index for index in codes.values() if index < first] or usual
-            start_rows(
-                table, store, [new[token] for token in new if token in codes], like, seed + 1
-            )
+            old_codes = [index for index in codes.values() if index < first]
+            new_characters = [new[token] for token in new if token not in codes]
+            new_codes = [new[token] for token in new if token in codes]
+            start_rows(table, store, new_characters, usual, seed)
+            start_rows(table, store, new_codes, old_codes or usual, seed + 1)
 
     def _from_parent(self, parent: Pretrained, *, reads_text: bool) -> Extension:
         files = parent.run_files()
@@ -123,15 +119,21 @@ def _check_languages(run: ResolvedRun, tokenizer: PretrainedTokenizer) -> None:
         tokenizer.side(source, target=False)
         if tokenizer.tags_targets:
             tokenizer.code(target)
-    if not tokenizer.tags_targets and len({source for source, _ in directions}) < len(directions):
+    has_choice_of_targets = len({source for source, _ in directions}) < len(directions)
+    if has_choice_of_targets and not tokenizer.tags_targets:
         raise InputError(
             f"{tokenizer.name} has no code by which to choose a target language, so one run "
             f"cannot learn {listed(directions)}. Train one run for each target."
         )
-    made_for = marian_direction(tokenizer)
+    made_for = only_direction(tokenizer)
     sides = [pair for each in directions for pair in zip(each, made_for, strict=True)]
-    if any(b not in UNNAMED and is_language(a) and not is_same_language(a, b) for a, b in sides):
+    if any(_is_other_language(trained, stated) for trained, stated in sides):
         _log.warning(
             f"{tokenizer.name} translates {listed([made_for])}, and this run trains "
             f"{listed(directions)}. Check the order of the files."
         )
+
+
+def _is_other_language(trained: str, stated: str) -> bool:
+    are_both_known = stated not in UNNAMED and is_language(trained)
+    return are_both_known and not is_same_language(trained, stated)

@@ -22,22 +22,24 @@ class _Stored(Offloaded):
 
     def __init__(self, tensor: Tensor, store: Store, lora: Any = None) -> None:
         super().__init__(tensor.numel(), tensor.dtype, _HOST)
-        self._tensor, self._store, self._lora = tensor.detach(), store, lora
+        self._tensor = tensor.detach()
+        self._store = store
+        self._lora = lora
 
     def windows(self, changing: bool) -> Iterator[Tensor]:
-        store, flat, lora = self._store, self._tensor.view(-1), self._lora
+        store = self._store
+        lora = self._lora
+        flat = self._tensor.view(-1)
         store.finish()
         if lora:
-            down, up = (
-                store.on_host(m[ADAPTER].weight.detach()) for m in (lora.lora_A, lora.lora_B)
-            )
+            down = store.on_host(lora.lora_A[ADAPTER].weight.detach())
+            up = store.on_host(lora.lora_B[ADAPTER].weight.detach())
         for part in store.slices(self._tensor):
             window = store.on_host(flat[part])
             if lora:
-                rows = window.view(-1, width := down.shape[1])
-                rows.addmm_(
-                    up[part.start // width : part.stop // width], down, alpha=lora.scaling[ADAPTER]
-                )
+                width = down.shape[1]
+                rows = slice(part.start // width, part.stop // width)
+                window.view(-1, width).addmm_(up[rows], down, alpha=lora.scaling[ADAPTER])
             yield window
             if changing:
                 store.write(flat[part], window)
@@ -64,7 +66,11 @@ def all_tensors(model: nn.Module) -> dict[str, Tensor]:
 def merged_weights(model: nn.Module, store: Store) -> list[Saved]:
     """Return the tensors that transformers loads, with any adapters merged into them."""
     kept = set(map(plain_name, model.state_dict()))
-    loras = {f"{name}.weight": m for name, m in model.named_modules() if hasattr(m, "lora_A")}
+    loras = {
+        f"{name}.weight": module
+        for name, module in model.named_modules()
+        if hasattr(module, "lora_A")
+    }
     return [
         Saved({name: tuple(tensor.shape)}, _Stored(tensor, store, loras.get(name)))
         for name, tensor in all_tensors(model).items()
@@ -74,7 +80,8 @@ def merged_weights(model: nn.Module, store: Store) -> list[Saved]:
 
 def fill_with_zeros(tensor: Tensor, store: Store) -> Tensor:
     parts = store.slices(tensor)
-    zeros = torch.zeros(parts[0].stop if parts else 0, device=_HOST)
+    longest = parts[0].stop if parts else 0
+    zeros = torch.zeros(longest, device=_HOST)
     for part in parts:
         store.write(tensor.view(-1)[part], zeros[: part.stop - part.start])
     return tensor
@@ -89,9 +96,12 @@ def copy_weights(model: nn.Module, store: Store, source: nn.Module | None, ranks
     reader = Store(get_device("cpu"), None)
     with reader.checkpoints.including(theirs.values()):
         for name, tensor in all_tensors(model).items():
-            for part in () if is_adapter(name) else store.slices(tensor):
+            if is_adapter(name):
+                continue
+            for part in store.slices(tensor):
                 window = torch.zeros(part.stop - part.start, device=_HOST)
-                if source and len(values := theirs[name][part]):
+                if source and part.start < len(theirs[name]):
+                    values = theirs[name][part]
                     window[: len(values)] = reader.on_host(values)
                 ranks.broadcast_(window)
                 store.write(tensor.detach().view(-1)[part], window)
@@ -99,9 +109,11 @@ def copy_weights(model: nn.Module, store: Store, source: nn.Module | None, ranks
 
 def start_rows(table: Tensor, store: Store, new: list[int], like: list[int], seed: int) -> None:
     """Start the rows `new` near the mean of the rows `like`, with noise to tell them apart."""
-    table, generator = table.detach(), torch.Generator().manual_seed(seed)
+    table = table.detach()
+    generator = torch.Generator().manual_seed(seed)
     rows = torch.stack([store.on_host(table[row]) for row in like])
-    mean, spread = rows.mean(0), rows.std(0, correction=0)
+    mean = rows.mean(0)
+    spread = rows.std(0, correction=0)
     for row in new:
         noise = torch.randn(len(mean), generator=generator, device=_HOST)
         store.write(table[row], mean + noise * spread / 2)

@@ -13,6 +13,7 @@ import torch
 from safetensors import safe_open
 
 from scrimp.backends.huggingface._pretrained import Pretrained
+from scrimp.backends.huggingface.families._registry import family_of
 from scrimp.errors import InputError
 
 HEAD = "lm_head.weight"
@@ -43,10 +44,7 @@ class Contents(NamedTuple):
 
 def is_head_tied(config: dict[str, Any]) -> bool:
     """Return whether config.json says for sure that the head is the decoder's embedding."""
-    # transformers 5 calls every T5 tied when it saves one. Only the first T5 was, and only that one
-    # scales its outputs.
-    is_later_t5 = config["model_type"] == "mt5" or not config.get("scale_decoder_outputs", True)
-    return bool(config.get("tie_word_embeddings", True)) and not is_later_t5
+    return family_of(config).is_head_tied(config)
 
 
 def tie(model: Any, source: Pretrained, contents: Contents) -> bool:
@@ -55,7 +53,7 @@ def tie(model: Any, source: Pretrained, contents: Contents) -> bool:
         return False
     decoder = model.get_decoder().embed_tokens
     tables = {"decoder.embed_tokens.weight": decoder}
-    if getattr(model.config, "share_encoder_decoder_embeddings", True):
+    if source.family.shares_embeddings(model.config):
         tables = {"shared.weight": model.base_model.shared, **tables}
         tables["encoder.embed_tokens.weight"] = model.get_encoder().embed_tokens
     stored = [table.weight for name, table in tables.items() if name in contents.names]

@@ -16,12 +16,14 @@ Shapes = dict[str, tuple[int, ...]]
 
 # In the order in which transformers looks for them.
 _ENTRY_POINTS = (
-    *("model.safetensors", "model.safetensors.index.json"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
 )
 _LFS_POINTER = b"version https://git-lfs"
 _ZIP = b"PK\x03\x04"
-_LENGTH_BYTES = 8
+_LENGTH_BYTES = 8  # before each storage, in torch's old format
 _WAY_OUT = "Download or copy it again."
 
 
@@ -37,11 +39,15 @@ class WeightFiles:
         self._is_run = run.config.is_file()
         if self._is_run:
             run.model_metadata()  # its errors say how a run gets its model back
-        model.weight_files()
-        entry = next(p for name in _ENTRY_POINTS if (p := model.folder / name).is_file())
-        is_sharded = entry.suffix == ".json"
-        self._shards = _shards_in(entry) if is_sharded else [entry]
-        self.paths = [entry, *self._shards] if is_sharded else [entry]
+        model.weight_files()  # fetches them
+        entries = (model.folder / name for name in _ENTRY_POINTS)
+        entry = next(path for path in entries if path.is_file())
+        if entry.suffix == ".json":
+            self._shards = _shards_in(entry)
+            self.paths = [entry, *self._shards]
+        else:
+            self._shards = [entry]
+            self.paths = [entry]
         self._stamps = list(map(_stamp, self.paths))
         self._shapes: Shapes = {}
         for path in self._shards:
@@ -66,9 +72,7 @@ class WeightFiles:
         for weight, names in tied.items():
             bare = [name.removeprefix(prefix) for name in names]
             shapes = [stored[name] for name in bare if name in stored]
-            # Marian's positions are sinusoids, which transformers computes and does not save.
-            is_computed = ".embed_positions." in names[0] and skeleton.config.model_type == "marian"
-            if not shapes and not is_computed:
+            if not shapes and not self._model.family.is_computed(names[0]):
                 raise InputError(f"{self._model} lacks the weight {names[0]}. Restore its files.")
             for shape in shapes:
                 if shape != tuple(weight.shape):

@@ -1,27 +1,20 @@
 """`scrimp export`: one direction of a Transformer, as a CTranslate2 model."""
 
 import math
-from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from scrimp.backends._ctranslate2 import Converter, Tokens
 from scrimp.backends._export_folder import NATIVE_FILES, ExportFolder, claimed
-from scrimp.backends._exporting import (
-    NEVER,
-    ExportRequest,
-    ctranslate2_specs,
-    in_int8,
-    int8_scales,
-)
-from scrimp.backends.huggingface._pretrained import MARK
+from scrimp.backends._exporting import ExportRequest, ctranslate2_specs
 from scrimp.checkpoint._saving import load
 from scrimp.distributed._group import ALONE
 from scrimp.errors import InputError
 from scrimp.memory._allocator import tune_allocator
+from scrimp.memory._devices import get_device
+from scrimp.memory.storage._store import Store
 from scrimp.models._architectures import build_model
-from scrimp.models._spec import LANGUAGE_TAG, Half
+from scrimp.models._spec import Spec
 from scrimp.models.transformer._model import Transformer
 from scrimp.runs._folder import FOREIGN_FILE, RunFolder
 from scrimp.settings._directions import pick_direction
@@ -30,10 +23,13 @@ from scrimp.text._sources import Direction
 from scrimp.text._vocabulary import Vocabulary
 
 _TOKEN_BYTES = 500  # of the lists of subwords, and of their JSON
+# Room for the tagged embedding, the matrix that is being written, and the slices that fill it.
+_LARGEST_COPIES = 4
 
 
 def export_ctranslate2(run: ResolvedRun, folder: RunFolder, request: ExportRequest) -> str:
-    config, known = run.config, run.objectives.directions
+    config = run.config
+    known = run.objectives.directions
     direction = pick_direction(known, request.source, request.target, ("--from", "--to"))
     if request.format != "ctranslate2":
         raise InputError(
@@ -57,73 +53,41 @@ def _write(
     request: ExportRequest,
     out: ExportFolder,
 ) -> None:
-    specs = ctranslate2_specs()
+    ctranslate2_specs()  # fails early if the package is missing
     folder.model_metadata()  # checks the file
     subwords = Vocabulary.read_model(folder.vocab)
     vocabulary = Vocabulary(subwords, run.text.tokens)
     spec = run.spec(len(vocabulary)).toward(direction)
-    # Besides the weights: their 8-bit copies, the tagged embedding and two temporaries.
-    sizes = [4 * math.prod(shape) for shape in spec.shapes.values()]
     tune_allocator()
-    request.require_room(5 * sum(sizes) // 4 + 4 * max(sizes) + _TOKEN_BYTES * len(vocabulary))
+    request.require_room(_converting_bytes(spec))
     model = build_model(spec, torch.device("cpu"), torch.float32, trainable=False)
     assert isinstance(model, Transformer)
     load(folder.model, model.weights.saved(), ALONE, FOREIGN_FILE)
 
-    layers = spec.encoder_layers, spec.decoder_layers
-    theirs = specs.TransformerSpec.from_config(layers, model.spec.heads)
-    _fill(theirs, model, vocabulary, int8=request.int8)
-    theirs.config.add_attribute(MARK, list(direction))
-    theirs.validate()
-    theirs.optimize()  # stores tied weights once
+    store = Store(get_device("cpu"), None)
+    converter = Converter(
+        model.spec.network, model.tensor_at, store, int8=request.int8, states_scales=False
+    )
+    converted = converter.model(_tokens(vocabulary), direction)
     with out.replacing() as staging:
-        theirs.save(str(staging))
+        converted.save(str(staging))
         (staging / "vocab.model").write_bytes(subwords)
 
 
-def _fill(theirs: Any, model: Transformer, vocabulary: Vocabulary, *, int8: bool) -> None:
-    """Copy the model's weights and vocabulary into the CTranslate2 spec `theirs`."""
-    spec = model.spec
+def _converting_bytes(spec: Spec) -> int:
+    sizes = [4 * math.prod(shape) for shape in spec.shapes.values()]
+    return sum(sizes) + _LARGEST_COPIES * max(sizes) + _TOKEN_BYTES * spec.vocab_size
 
-    def weight(role: str) -> NDArray[np.float32]:
-        return model.weights[spec.stored(role)].value.numpy()
 
-    def fill_matrix(layer: Any, matrix: NDArray[np.float32]) -> None:
-        layer.weight = matrix
-        if int8:
-            layer.weight, layer.weight_scale = in_int8(matrix), int8_scales(matrix)
-
-    def fill_norm(norm: Any, owner: str) -> None:
-        norm.gamma, norm.beta = weight(f"{owner}.norm.scale"), weight(f"{owner}.norm.shift")
-
-    sides: tuple[Half, ...] = "encoder", "decoder"
-    for side in sides:
-        tower = getattr(theirs, side)
-        tower.position_encodings.encodings = model.sinusoids.numpy()
-        fill_norm(tower.layer_norm, side)
-        for name, kind in spec.blocks(side):
-            layer = tower.layer[spec.layer_of(f"{name}.input")[1]]
-            if kind == "feed_forward":
-                block, linears = layer.ffn, [layer.ffn.linear_0, layer.ffn.linear_1]
-            else:
-                block = layer.self_attention if kind == "self_attention" else layer.attention
-                linears = block.linear
-            fill_norm(block.layer_norm, name)
-            roles = (f"{name}.{part}" for part in ("input", "memory", "output"))
-            for linear, role in zip(linears, filter(spec.roles.get, roles), strict=True):
-                fill_matrix(linear, weight(role))
-
-    tag = weight(LANGUAGE_TAG) if LANGUAGE_TAG in spec.roles else np.float32(0)
-    fill_matrix(theirs.encoder.embeddings[0], weight("tables.source"))
-    fill_matrix(theirs.decoder.embeddings, weight("tables.target") + tag)
-    fill_matrix(theirs.decoder.projection, weight("tables.output"))
-    theirs.decoder.projection.bias = bias = np.zeros(len(vocabulary), np.float32)
-    bias[vocabulary.banned_ids()] = NEVER
-
-    tokens = list(map(vocabulary.subword, range(len(vocabulary))))
-    theirs.register_source_vocabulary(tokens)
-    theirs.register_target_vocabulary(tokens)
-    config = theirs.config
-    config.eos_token = config.decoder_start_token = tokens[vocabulary.end]
-    config.unk_token, config.bos_token = tokens[vocabulary.unknown], tokens[vocabulary.blank]
-    config.add_source_eos, config.layer_norm_epsilon = True, 1e-5
+def _tokens(vocabulary: Vocabulary) -> Tokens:
+    subwords = list(map(vocabulary.subword, range(len(vocabulary))))
+    return Tokens(
+        source=subwords,
+        target=subwords,
+        start=vocabulary.end,
+        end=vocabulary.end,
+        unknown=vocabulary.unknown,
+        pad=vocabulary.blank,
+        banned=vocabulary.banned_ids(),
+        adds_source_end=True,
+    )

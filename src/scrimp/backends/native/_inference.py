@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from scrimp.backends._inputs import TextStatistics
 from scrimp.backends._protocols import Inference
+from scrimp.backends._search_refusal import search_refusal
 from scrimp.backends.native._backend import NativeBackend
 from scrimp.backends.native._calibration import calibrate, calibrate_compiled_search
 from scrimp.checkpoint._saving import load
@@ -16,10 +17,10 @@ from scrimp.checkpoint._tensor_file import TensorReader
 from scrimp.distributed._group import ALONE
 from scrimp.memory._arena import Arena
 from scrimp.memory._devices import Device
-from scrimp.memory._sizes import Size, budget_bytes, budget_too_small
-from scrimp.memory._torch_build import build_advice
+from scrimp.memory._sizes import Size, budget_bytes
 from scrimp.memory._workspace import workspace
 from scrimp.models._architectures import build_model, footprint_of, start_decoding
+from scrimp.models.transformer._compiled_model import can_search_compiled
 from scrimp.models.transformer._compiled_search import (
     WORKER_ROWS,
     CompiledFootprint,
@@ -56,25 +57,45 @@ def open_inference(
     precision: Precision = "fp32",
 ) -> Inference:
     """Load a run's model, after checking that it fits the budget."""
-    is_compiled = run.config.arch == "transformer" and usable_kernels(device.torch)[0] != TORCH
-    kind = CompiledInference if is_compiled else TorchInference
-    return kind(run, folder, device, memory, settings, text_bytes, precision)
+    saved = _SavedRun(run, folder, device, memory)
+    spec = saved.spec
+    if isinstance(spec, TransformerSpec) and can_search_compiled(spec.network):
+        kernels = usable_kernels(device.torch)[0]
+        if kernels != TORCH:
+            return CompiledInference(saved, kernels, settings, text_bytes, precision)
+    return TorchInference(saved, settings, text_bytes, precision)
+
+
+class _SavedRun:
+    """What is known of a run before its weights are loaded."""
+
+    def __init__(
+        self, run: ResolvedRun, folder: RunFolder, device: Device, memory: Size | None
+    ) -> None:
+        self.run = run
+        self.folder = folder
+        self.device = device
+        self.statistics = TextStatistics.of(folder)
+        self.budget = budget_bytes(memory, device.available_bytes)
+        self.vocabulary = Vocabulary(Vocabulary.read_model(folder.vocab), run.text.tokens)
+        self.spec = run.spec(len(self.vocabulary))
 
 
 class _Planning:
-    """What both kinds know of a run before they load its weights."""
+    """How both kinds pick a direction and plan a search."""
 
-    _footprint: Footprint
-    _machine: Machine
-    _rows: int | None = None  # hypotheses that are worth searching at once
-
-    def _open(
-        self, run: ResolvedRun, folder: RunFolder, device: Device, memory: Size | None
-    ) -> Vocabulary:
-        self.directions, self.limits = run.objectives.directions, run.limits
-        self.length_ratio, self.takes_paragraphs = TextStatistics.of(folder)
-        self._budget = budget_bytes(memory, device.available_bytes)
-        return Vocabulary(Vocabulary.read_model(folder.vocab), run.text.tokens)
+    def __init__(
+        self, saved: _SavedRun, footprint: Footprint, machine: Machine, rows: int | None = None
+    ) -> None:
+        """`rows` is the most hypotheses that are worth searching at once, if not the device's."""
+        self.directions = saved.run.objectives.directions
+        self.limits = saved.run.limits
+        self.length_ratio, self.takes_paragraphs = saved.statistics
+        self._budget = saved.budget
+        self._is_on_host = saved.device.is_host
+        self._footprint = footprint
+        self._machine = machine
+        self._rows = rows
 
     def direction(
         self, source: str | None, target: str | None, names: tuple[str, str]
@@ -82,14 +103,17 @@ class _Planning:
         return pick_direction(self.directions, source, target, names)
 
     def _plan(self, settings: SearchSettings, text_bytes: int) -> Plan:
-        beam, budget, machine = settings.beam, self._budget, self._machine
-        sizes = self.limits, beam, text_bytes, self._rows
-        if not (plan := plan_search(self._footprint, machine, budget, *sizes)).fits:
-            flags = "--n-best or --beam" if settings.n_best > 1 else "--beam"
-            hints = [f"A smaller {flags} needs less."] * (beam > 1)
-            hints += build_advice(on_host=machine.is_host)
-            subject = f"Translating with a beam of {beam}"
-            raise budget_too_small(subject, plan.minimum_bytes, budget, *hints, flag=True)
+        plan = plan_search(
+            self._footprint,
+            self._machine,
+            self._budget,
+            self.limits,
+            settings.beam,
+            text_bytes,
+            self._rows,
+        )
+        if not plan.fits:
+            raise search_refusal(plan.leanest, settings, on_host=self._is_on_host)
         return plan
 
 
@@ -100,32 +124,33 @@ class CompiledInference(_Planning):
 
     def __init__(
         self,
-        run: ResolvedRun,
-        folder: RunFolder,
-        device: Device,
-        memory: Size | None,
+        saved: _SavedRun,
+        kernels: str,
         settings: SearchSettings,
         text_bytes: int,
         precision: Precision,
     ) -> None:
-        self.device, self._precision = device, precision
-        self.tokenizer = self._open(run, folder, device, memory)
-        spec, kernels = run.spec(len(self.tokenizer)), usable_kernels(device.torch)[0]
+        spec = saved.spec
         assert isinstance(spec, TransformerSpec)
-        self._machine = calibrate_compiled_search(device, kernels, precision)
-        self._footprint = footprint = CompiledFootprint(spec, 4, precision=precision)
-        self._rows = WORKER_ROWS * self._machine.threads
+        self.device = saved.device
+        self.tokenizer = saved.vocabulary
+        self._precision = precision
+        machine = calibrate_compiled_search(self.device, kernels, precision)
+        footprint = CompiledFootprint(spec, torch.float32.itemsize, precision=precision)
+        super().__init__(saved, footprint, machine, WORKER_ROWS * machine.threads)
         self.plan = self._plan(settings, text_bytes)
+
         layout = {name: ("F32", shape) for name, shape in spec.shapes.items()}
-        reader = TensorReader(folder.model, layout, FOREIGN_FILE, whole=True)
+        reader = TensorReader(saved.folder.model, layout, FOREIGN_FILE, whole=True)
         self._model = CompiledTransformer(
             footprint, kernels, lambda buffer: reader.fill(buffer.numpy().view(np.uint8).ravel())
         )
-        device.release_cached()
+        self.device.release_cached()
 
     def make_room(self, settings: SearchSettings, text_bytes: int) -> None:
         self.plan = self._plan(settings, text_bytes)
-        if (scratch := workspace()).nbytes > self.plan.workspace_bytes:
+        scratch = workspace()
+        if scratch.nbytes > self.plan.workspace_bytes:
             scratch.release()
 
     def search(
@@ -136,9 +161,13 @@ class CompiledInference(_Planning):
         settings: SearchSettings,
         banned: ArrayLike,
     ) -> list[list[Scored]]:
-        search = direction, limits[::-1], settings, self.tokenizer.end, banned
+        # The sources come shortest first, and the compiled search is fastest the other way round.
+        end = self.tokenizer.end
         with workspace().borrow(self.plan.workspace_bytes) as scratch:
-            return self._model.search(sources[::-1], *search, scratch)[::-1]
+            found = self._model.search(
+                sources[::-1], direction, limits[::-1], settings, end, banned, scratch
+            )
+        return found[::-1]
 
     def token_scores(
         self, sources: list[Ids], targets: list[list[int]], direction: Direction
@@ -159,24 +188,18 @@ class TorchInference(_Planning, NativeBackend):
     """The `Inference` for all of scrimp's own architectures, on any device."""
 
     def __init__(
-        self,
-        run: ResolvedRun,
-        folder: RunFolder,
-        device: Device,
-        memory: Size | None,
-        settings: SearchSettings,
-        text_bytes: int,
-        precision: Precision,
+        self, saved: _SavedRun, settings: SearchSettings, text_bytes: int, precision: Precision
     ) -> None:
-        vocabulary = self._open(run, folder, device, memory)
+        device = saved.device
         dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-        self._machine = calibrate(run.config, device, dtype, training=False)
-        spec, self._is_int8 = run.spec(len(vocabulary)), precision == "int8"
-        self._footprint = footprint_of(spec, dtype)
+        self._is_int8 = precision == "int8"
+        machine = calibrate(saved.run.config, device, dtype, training=False)
+        _Planning.__init__(self, saved, footprint_of(saved.spec, dtype), machine)
         plan = self._plan(settings, text_bytes)
-        model = build_model(spec, device.torch, dtype, trainable=False)
-        super().__init__(model, plan, vocabulary, run.limits, device)
-        load(folder.model, self.weights(), self.ranks, FOREIGN_FILE)
+
+        model = build_model(saved.spec, device.torch, dtype, trainable=False)
+        NativeBackend.__init__(self, model, plan, saved.vocabulary, self.limits, device)
+        load(saved.folder.model, self.weights(), self.ranks, FOREIGN_FILE)
         model.weights.refresh_operands()
         if self._is_int8:
             model.weights.round_to_int8()
@@ -188,7 +211,8 @@ class TorchInference(_Planning, NativeBackend):
     def token_scores(
         self, sources: list[Ids], targets: list[list[int]], direction: Direction
     ) -> list[NDArray[np.float32]]:
-        model, steps = self._toward(direction), list(map(len, targets))
+        model = self._toward(direction)
+        steps = list(map(len, targets))
 
         def attempt(compute: Compute) -> list[NDArray[np.float32]]:
             found = []

@@ -7,7 +7,6 @@ nothing fragments, and no page is faulted in twice. `_footprint` mirrors their a
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -88,18 +87,6 @@ class Side:
         return dropout.mask(keys, site, self.compute.arena.take(*like.shape))
 
 
-class Cache(Protocol):
-    """The keys and values that a search keeps for each attention block, by the block's name."""
-
-    compute: Compute
-
-    def append(self, block: str, projected: Tensor) -> None:
-        """Store this step's keys and values, which follow the queries in `projected`."""
-
-    def attend(self, block: str, projected: Tensor) -> Tensor:
-        """Return the attention of the queries in `projected` over the stored keys and values."""
-
-
 def layer_norm(weights: Layers, owner: str) -> LayerNorm:
     return LayerNorm(weights[f"{owner}.norm.scale"], weights[f"{owner}.norm.shift"])
 
@@ -119,9 +106,6 @@ class Block(ABC):
     @abstractmethod
     def features(self, projected: Tensor, side: Side) -> Features: ...
 
-    @abstractmethod
-    def step_features(self, projected: Tensor, cache: Cache) -> Tensor: ...
-
     def project(self, x: Tensor, compute: Compute) -> Tensor:
         """Normalise `x` and apply the input projection."""
         out = compute.take(len(x), len(self.input.value))
@@ -133,13 +117,6 @@ class Block(ABC):
         with side.compute.arena.frame():
             features, _ = self.features(self.project(x, side.compute), side)
             side.compute.add_upcast(x, side.compute.linear(features, self.output))
-
-    def step(self, x: Tensor, cache: Cache) -> None:
-        """Update `x`, which has one row for each hypothesis, by one step of decoding."""
-        compute = cache.compute
-        with compute.arena.frame():
-            features = self.step_features(self.project(x, compute), cache)
-            x += compute.mixable(compute.linear(features, self.output))
 
     def train(self, x: Tensor, side: Side, *, recompute: bool) -> tuple[Tensor, Backward]:
         """Return the block's output and its backward pass, which may `recompute` the features."""
@@ -169,15 +146,8 @@ class FeedForward(Block):
         hidden = projected.relu_()
         return hidden, lambda grad: relu_backward_(grad, hidden)
 
-    def step_features(self, projected: Tensor, cache: Cache) -> Tensor:
-        return projected.relu_()
-
 
 class SelfAttention(Block):
-    def step_features(self, projected: Tensor, cache: Cache) -> Tensor:
-        cache.append(self.name, projected)
-        return cache.attend(self.name, projected)
-
     def features(self, projected: Tensor, side: Side) -> Features:
         compute, rows = side.compute, Projections(projected, side.packing, 3)
         out, attention_backward = attend([rows], self.heads, self.causal, compute)
@@ -193,9 +163,6 @@ class CrossAttention(Block):
     def __init__(self, weights: Layers, name: str, heads: int, site: int, causal: bool) -> None:
         super().__init__(weights, name, heads, site, causal=False)
         self.keys_values = weights[f"{name}.memory"]
-
-    def step_features(self, projected: Tensor, cache: Cache) -> Tensor:
-        return cache.attend(self.name, projected)
 
     def features(self, projected: Tensor, side: Side) -> Features:
         compute, encoded = side.compute, side.encoded

@@ -1,9 +1,10 @@
 """The Transformer with packed weights, and its beam search in compiled code.
 
-It finds what `beam_search` finds with `Decoding`, which is its fallback.
+It finds what `beam_search` finds with `ArenaDecoding`, which is its fallback.
 """
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,9 +16,10 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from scrimp.memory._sizes import round_up
-from scrimp.models._spec import LANGUAGE_TAG, Half
+from scrimp.models.transformer._compiled_model import CompiledModel, compiled_model
 from scrimp.models.transformer._footprint import TransformerFootprint
 from scrimp.models.transformer._model import sinusoids
+from scrimp.models.transformer._spec import SINUSOIDS
 from scrimp.ops._geometry import Tiling, row_stride
 from scrimp.ops._matrix import Matrix
 from scrimp.ops._quantising import Precision
@@ -31,45 +33,37 @@ from scrimp.text._sources import Direction
 from scrimp.text._tokenizer import Ids
 
 WORKER_ROWS = 128  # more hypotheses at once would push a worker's buffers out of its cache
-_LOGITS = 512
-_INT, _POINTER = ctypes.c_int64, ctypes.c_void_p
-
-
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
-    return [(name, kind) for name in names.split()]
-
-
-class _Block(ctypes.Structure):
-    _fields_ = _fields(_POINTER, "scale shift input output memory")
-
-
-class _Tower(ctypes.Structure):
-    _fields_ = (
-        *_fields(_POINTER, "embedding tag scale shift"),
-        ("layers", _INT),
-        ("blocks", ctypes.POINTER(_Block)),
-    )
-
-
-class _Transformer(ctypes.Structure):
-    _fields_ = (
-        *_fields(_INT, "dim ffn heads"),
-        ("sinusoids", _POINTER),
-        *_fields(_Tower, "encoder decoder"),
-        ("projection", _POINTER),
-    )
+# These sizes are those of csrc/transformer.h and csrc/search.h.
+_LOGITS = 512  # that are computed at once for each row
+_CACHE_LINE = 64  # bytes, to which each part of the scratch memory is aligned
+_ENTRY_BYTES = 64  # the links of an entry in the cache, before its keys and values
+_CANDIDATE_BYTES = 16
 
 
 class _SearchCall(ctypes.Structure):
+    """The fields of `SearchCall` in csrc/search.h."""
+
     _fields_ = (
-        ("model", _POINTER),
-        *_fields(_INT, "sentences beam n_best end"),
+        ("model", ctypes.c_void_p),
+        ("sentences", ctypes.c_int64),
+        ("beam", ctypes.c_int64),
+        ("n_best", ctypes.c_int64),
+        ("end", ctypes.c_int64),
         ("length_penalty", ctypes.c_double),
-        *_fields(_POINTER, "sources source_starts target_starts banned"),
-        *_fields(_POINTER, "targets lengths scores token_scores"),
-        *_fields(_INT, "workers threads rows capacity"),
-        ("scratch", _POINTER),
-        ("scratch_bytes", _INT),
+        ("sources", ctypes.c_void_p),
+        ("source_starts", ctypes.c_void_p),
+        ("target_starts", ctypes.c_void_p),
+        ("banned", ctypes.c_void_p),
+        ("targets", ctypes.c_void_p),
+        ("lengths", ctypes.c_void_p),
+        ("scores", ctypes.c_void_p),
+        ("token_scores", ctypes.c_void_p),
+        ("workers", ctypes.c_int64),
+        ("threads", ctypes.c_int64),
+        ("rows", ctypes.c_int64),
+        ("capacity", ctypes.c_int64),
+        ("scratch", ctypes.c_void_p),
+        ("scratch_bytes", ctypes.c_int64),
     )
 
 
@@ -85,18 +79,26 @@ class CompiledFootprint(TransformerFootprint):
 
     def weight_bytes(self) -> int:
         shapes = self.spec.shapes.values()
-        packed = sum(Matrix.nbytes(s, self.precision) if s[1:] else 4 * s[0] for s in shapes)
-        return packed + 4 * self.spec.positions * self.dim
+        matrices = sum(Matrix.nbytes(shape, self.precision) for shape in shapes if len(shape) == 2)
+        vectors = sum(4 * shape[0] for shape in shapes if len(shape) == 1)
+        positions = 4 * self.spec.positions * self.dim
+        return matrices + vectors + positions
 
     def search_bytes(self, shape: Shape, tiling: Tiling, beam: int) -> int:
         """Return the scratch memory in which one worker can search these sentences at once."""
-        spec, rows = self.spec, max(beam, WORKER_ROWS)
-        widths = spec.dim, spec.dim, max(3 * spec.dim, spec.ffn, _LOGITS)
-        row = 4 * sum(map(row_stride, (*widths, max(spec.dim, spec.ffn) // 2 + 1)))
+        spec = self.spec
+        rows = max(beam, WORKER_ROWS)
+        projected = max(3 * spec.dim, spec.ffn, _LOGITS)
+        converted = max(spec.dim, spec.ffn) // 2 + 1  # a matmul's input, in bf16 or int8
+        row_bytes = 4 * sum(map(row_stride, (spec.dim, spec.dim, projected, converted)))
+        buffers = max(rows, shape.longest_source) * row_bytes
+
         entries = shape.source_tokens + shape.sentences * shape.longest_target * beam
-        entry = 64 + round_up(8 * spec.decoder_layers * spec.dim, 64)
-        candidates = round_up(16 * rows * (beam + 1), 64)
-        return max(rows, shape.longest_source) * row + entries * entry + candidates
+        keys_and_values = round_up(2 * 4 * spec.decoder_layers * spec.dim, _CACHE_LINE)
+        cache = entries * (_ENTRY_BYTES + keys_and_values)
+        # One candidate more than the beam, since one may be the end.
+        candidates = round_up(_CANDIDATE_BYTES * rows * (beam + 1), _CACHE_LINE)
+        return buffers + cache + candidates
 
 
 class CompiledTransformer:
@@ -105,22 +107,26 @@ class CompiledTransformer:
     def __init__(
         self, footprint: CompiledFootprint, kernels: str, fill: Callable[[Tensor], object]
     ) -> None:
-        self._footprint, self._library, self.spec = footprint, library(kernels), footprint.spec
-        self._sinusoids = sinusoids(self.spec.positions, self.spec.dim)
+        self.spec = footprint.spec
+        self._footprint = footprint
+        self._library = library(kernels)
+        self._models: dict[Direction, CompiledModel] = {}
         self._weights: dict[str, Tensor | PackedMatrix] = {}
-        self._structures: dict[Direction, _Transformer] = {}
+        self._weights[SINUSOIDS] = sinusoids(self.spec.positions, self.spec.dim)
 
         def filled(*shape: int) -> Tensor:
-            fill(buffer := torch.empty(shape, dtype=torch.float32, device="cpu"))
+            buffer = torch.empty(shape, dtype=torch.float32, device="cpu")
+            fill(buffer)
             return buffer
 
         for name, shape in self.spec.shapes.items():
             if len(shape) == 1:
                 self._weights[name] = filled(*shape)
                 continue
-            self._weights[name] = matrix = PackedMatrix(shape, footprint.precision, kernels)
+            matrix = PackedMatrix(shape, footprint.precision, kernels)
             for block in matrix.blocks():
                 matrix.write(block, filled(block.stop - block.start, shape[1]))
+            self._weights[name] = matrix
 
     def search(
         self,
@@ -133,7 +139,8 @@ class CompiledTransformer:
         scratch: Tensor,
     ) -> list[list[Scored]]:
         """Return each source's best translations. It is fastest with the longest sources first."""
-        count, starts = settings.n_best, _starts(limits)
+        count = settings.n_best
+        starts = _starts(limits)
         is_banned = np.zeros(self.spec.vocab_size, np.uint8)
         is_banned[np.asarray(banned, np.int64)] = 1
         targets = np.empty(count * starts[-1], np.int32)
@@ -141,14 +148,10 @@ class CompiledTransformer:
         scores = np.full(lengths.shape, -np.inf, np.float32)
         arrays = {"banned": is_banned, "targets": targets, "lengths": lengths, "scores": scores}
         self._run(sources, direction, starts, settings, end, arrays, scratch)
-        found = zip(starts.tolist(), limits, lengths.tolist(), scores.tolist(), strict=False)
+        sentences = zip(starts.tolist(), limits, lengths.tolist(), scores.tolist(), strict=False)
         return [
-            [
-                (score, targets[count * start + rank * limit :][:length].tolist())
-                for rank, (length, score) in enumerate(zip(*own, strict=True))
-                if not rank or score > -np.inf
-            ]
-            for start, limit, *own in found
+            _n_best(targets[count * start :], limit, own_lengths, own_scores)
+            for start, limit, own_lengths, own_scores in sentences
         ]
 
     def token_scores(
@@ -160,7 +163,8 @@ class CompiledTransformer:
         scratch: Tensor,
     ) -> list[NDArray[np.float32]]:
         """Return the log-probability of each token of each target."""
-        starts, tokens = _starts(list(map(len, targets))), self._joined(targets)
+        starts = _starts(list(map(len, targets)))
+        tokens = self._joined(targets)
         scores = np.empty(len(tokens), np.float32)
         arrays = {"targets": tokens, "token_scores": scores}
         self._run(sources, direction, starts, GREEDY, end, arrays, scratch)
@@ -176,20 +180,26 @@ class CompiledTransformer:
         arrays: dict[str, Any],
         scratch: Tensor,
     ) -> None:
-        beam, threads, steps = settings.beam, torch.get_num_threads(), np.diff(target_starts)
-        longest, limit = max(map(len, sources)), int(steps.max())
-        assert steps.min() > 0 and max(longest, limit) <= self.spec.positions
+        beam = settings.beam
+        steps = np.diff(target_starts)
+        longest = max(map(len, sources))
+        limit = int(steps.max())
+        assert steps.min() > 0
+        assert max(longest, limit) <= self.spec.positions
+
         worst = Shape(1, longest, limit, longest, limit)
-        room = len(scratch) // self._footprint.search_bytes(worst, Tiling(), beam)
-        workers = min(threads, len(sources), room)
+        fitting_workers = len(scratch) // self._footprint.search_bytes(worst, Tiling(), beam)
+        threads = torch.get_num_threads()
+        workers = min(threads, len(sources), fitting_workers)
         if 2 * workers <= threads:  # it is then faster for the threads to share each matmul
             workers = 1
-        arrays |= {"sources": self._joined(sources), "target_starts": target_starts}
+        sentences_each = min(max(1, WORKER_ROWS // beam), math.ceil(len(sources) / workers))
+
+        arrays["sources"] = self._joined(sources)
         arrays["source_starts"] = _starts(list(map(len, sources)))
-        if direction not in self._structures:
-            self._structures[direction] = self._structure(direction)
+        arrays["target_starts"] = target_starts
         call = _SearchCall(
-            model=ctypes.addressof(self._structures[direction]),
+            model=ctypes.addressof(self._model(direction)),
             sentences=len(sources),
             beam=beam,
             n_best=settings.n_best,
@@ -197,13 +207,14 @@ class CompiledTransformer:
             length_penalty=settings.length_penalty,
             workers=workers,
             threads=threads if workers == 1 else 1,
-            rows=beam * min(max(1, WORKER_ROWS // beam), -(-len(sources) // workers)),
+            rows=beam * sentences_each,
             capacity=max(beam, WORKER_ROWS, longest),
             scratch=address(scratch),
-            scratch_bytes=len(scratch) // workers // 64 * 64,
+            scratch_bytes=len(scratch) // workers // _CACHE_LINE * _CACHE_LINE,
             **{name: array.ctypes.data for name, array in arrays.items()},
         )
-        if not room or call_interruptibly(self._library.beam_search, call) != len(sources):
+        finished = call_interruptibly(self._library.beam_search, call) if fitting_workers else 0
+        if finished != len(sources):
             raise RuntimeError("A sentence did not fit. This is a bug in scrimp; please report it.")
 
     def _joined(self, sentences: Sequence[ArrayLike]) -> NDArray[np.int32]:
@@ -211,26 +222,29 @@ class CompiledTransformer:
         assert 0 <= ids.min() <= ids.max() < self.spec.vocab_size
         return ids
 
-    def _structure(self, direction: Direction) -> _Transformer:
-        spec = self.spec.toward(direction)
+    def _model(self, direction: Direction) -> CompiledModel:
+        if direction not in self._models:
+            network = self.spec.toward(direction).network
+            self._models[direction] = compiled_model(network, self._address)
+        return self._models[direction]
 
-        def pointer(role: str) -> int | None:
-            weight = self._weights[spec.stored(role)] if role in spec.roles else None
-            return weight.address if isinstance(weight, PackedMatrix) else address(weight)
+    def _address(self, name: str) -> int | None:
+        weight = self._weights[name]
+        return weight.address if isinstance(weight, PackedMatrix) else address(weight)
 
-        def tower(side: Half, embedding: str, tag: int | None, layers: int) -> _Tower:
-            roles = "norm.scale", "norm.shift", "input", "output", "memory"
-            names = [name for name, _ in spec.blocks(side)]
-            blocks = (_Block(*(pointer(f"{name}.{role}") for role in roles)) for name in names)
-            norm = (pointer(f"{side}.{role}") for role in roles[:2])
-            return _Tower(pointer(embedding), tag, *norm, layers, (_Block * len(names))(*blocks))
 
-        return _Transformer(
-            *(spec.dim, spec.ffn, spec.heads, address(self._sinusoids)),
-            tower("encoder", "tables.source", None, spec.encoder_layers),
-            tower("decoder", "tables.target", pointer(LANGUAGE_TAG), spec.decoder_layers),
-            pointer("tables.output"),
-        )
+def _n_best(
+    targets: NDArray[np.int32], limit: int, lengths: list[int], scores: list[float]
+) -> list[Scored]:
+    """Read one sentence's translations, which have `limit` places each at the start of `targets`.
+
+    A search may find fewer than it was asked for, but never none.
+    """
+    return [
+        (score, targets[rank * limit :][:length].tolist())
+        for rank, (length, score) in enumerate(zip(lengths, scores, strict=True))
+        if rank == 0 or score > -np.inf
+    ]
 
 
 def _starts(lengths: Sequence[int]) -> NDArray[np.int64]:

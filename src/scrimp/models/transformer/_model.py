@@ -11,7 +11,7 @@ from scrimp.data._corpus import Batch
 from scrimp.models._model import IGNORE_INDEX, Head, Model
 from scrimp.models._spec import Half
 from scrimp.models.transformer._blocks import BLOCKS, Backward, EncoderOutput, Side, layer_norm
-from scrimp.models.transformer._spec import TransformerSpec
+from scrimp.models.transformer._spec import SINUSOIDS, TransformerSpec
 from scrimp.ops._compute import Compute
 from scrimp.ops._dropout import KeyedDropout
 from scrimp.ops._embeddings import Embedding
@@ -106,6 +106,12 @@ class Transformer(Model):
         super()._bind()
         self.encoder = Tower(self, self.source_embedding, "encoder")
         self.decoder = Tower(self, self.target_embedding, "decoder")
+
+    def tensor_at(self, name: str) -> Tensor:
+        """Return the tensor that `spec.network` calls `name`."""
+        if name == SINUSOIDS:
+            return self.sinusoids
+        return self.weights[name].value
 
     def encode(self, sources: list[Ids], compute: Compute) -> EncoderOutput:
         side, _ = self.encoder.side(sources, compute)

@@ -4,34 +4,18 @@ import difflib
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import NamedTuple
 
 from langcodes import Language
 
 from scrimp.errors import InputError
+from scrimp.text._language_names import OPUS_CODES, code_named
 from scrimp.text.tabular._languages import CODES
 
-_MOST_SHOWN = 8
-# OPUS has these from OpenSubtitles, and no standard does.
-_OPUS_CODES = {"pob": "pt-BR", "zhs": "zh-Hans", "zht": "zh-Hant"}
+_MOST_SHOWN = 8  # codes in a message
+_MOST_SIMILAR = 5  # of those, for their spelling alone
+_LEAST_SIMILARITY = 0.4  # below difflib's default, as one wrong letter is half of a short code
+_LONGEST_CODE = 3  # letters; a longer word may be a language's name
 _SAME_SCRIPTS = {"Kore": "Hang"}  # Korean's usual script is Hangul with a few Han characters
-
-
-class CodeForm(NamedTuple):
-    """How a family of models writes a language's code as a token."""
-
-    pattern: str
-    template: str
-    example: str
-
-    def matches(self, token: str) -> bool:
-        return bool(re.fullmatch(self.pattern, token))
-
-
-NLLB = CodeForm(r"[a-z]{3}_[A-Z][a-z]{3}", "{}", "myv_Cyrl")
-MBART = CodeForm(r"[a-z]{2,3}_[A-Z]{2}", "{}", "myv_RU")
-M2M100 = CodeForm(r"__[a-z]{2,3}(_\w+)?__", "__{}__", "myv")
-MARIAN = CodeForm(r">>[\w-]+<<", ">>{}<<", "myv")
 
 
 def bare(code: str) -> str:
@@ -41,7 +25,8 @@ def bare(code: str) -> str:
 
 def matching(name: str, codes: Collection[str]) -> list[str]:
     """Return the codes that `name` may stand for."""
-    if spelled := spelled_as(name, codes):
+    spelled = spelled_as(name, codes)
+    if spelled:
         return spelled
     wanted = _parsed(name)
     if wanted is None:
@@ -80,15 +65,15 @@ def spelled_as(name: str, codes: Collection[str]) -> list[str]:
 
 def code_for(name: str, codes: Collection[str]) -> str:
     """Return the one code that `name` stands for, or raise `InputError` with the near matches."""
-    if len(found := matching(name, codes)) == 1:
+    found = matching(name, codes)
+    if len(found) == 1:
         return found[0]
     if found:
         raise InputError(f"The language {name!r} may be {_listed(found)}. Name one of those.")
     by_spelling = {folded(code): code for code in codes}
     near = matching(re.split("[-_]", bare(name))[0], codes)
-    near += (
-        by_spelling[each] for each in difflib.get_close_matches(folded(name), by_spelling, 5, 0.4)
-    )
+    similar = difflib.get_close_matches(folded(name), by_spelling, _MOST_SIMILAR, _LEAST_SIMILARITY)
+    near += (by_spelling[each] for each in similar)
     raise InputError(
         f"The model has no language {name!r}. The nearest are {_listed(near or list(codes))}. Name "
         "one of its own, or train it with --add-language."
@@ -124,15 +109,18 @@ def same_languages(wanted: Language, codes: Mapping[str, Language | None]) -> di
 def standard(name: str) -> Language | None:
     """Return the language that has this standard code, or this name."""
     tag = name.removesuffix("_XX")  # mBART's mark for any territory
+    if len(tag) > _LONGEST_CODE:
+        tag = CODES.get(tag.lower(), tag)
     with suppress(ValueError):
-        language = Language.get(tag if len(tag) < 4 else CODES.get(tag.lower(), tag))
+        language = Language.get(tag)
         if language.language and language.is_valid() and not language.extlangs:
             return language
     return None
 
 
 def _parsed(name: str) -> Language | None:
-    return standard(_OPUS_CODES.get(folded(name), bare(name)))
+    code = OPUS_CODES.get(folded(name), bare(name))
+    return standard(code) or standard(code_named(code) or code)
 
 
 def _script(language: Language) -> str:

@@ -1,14 +1,14 @@
 """Making transformers' tokenizer from a model's small files."""
 
-import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import transformers
 
+from scrimp.backends.huggingface._files import TOKENIZER_CONFIG, Files, json_in
 from scrimp.backends.huggingface._model import loading
-from scrimp.backends.huggingface._pretrained import VOCABULARY_FILES, Files
+from scrimp.backends.huggingface._pretrained import VOCABULARY_FILES
 from scrimp.errors import InputError, ScrimpError
 
 
@@ -39,8 +39,8 @@ def has_vocabulary(files: Files) -> bool:
 def require_subwords(files: Files, name: str) -> None:
     """Refuse a tokenizer, such as ByT5's, that has no file of subwords however it is saved."""
     with loading(name):
-        settings = json.loads(files["config.json"])
-        settings |= json.loads(files.get("tokenizer_config.json", "{}"))
+        settings = json_in(files, "config.json")
+        settings |= json_in(files, TOKENIZER_CONFIG)
         kind = str(settings.get("tokenizer_class"))
         own_files = getattr(getattr(transformers, kind, None), "vocab_files_names", None)
     if own_files is not None and not set(own_files.values()) & set(VOCABULARY_FILES):

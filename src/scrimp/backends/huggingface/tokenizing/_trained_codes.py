@@ -23,7 +23,8 @@ def first_codes(names: Iterable[str], codes: Collection[str]) -> dict[str, str]:
 
 def _first_matching(name: str, codes: Collection[str]) -> list[str]:
     """Saved runs depend on these rules, so they must never change."""
-    if exact := [code for code in codes if folded(code) == folded(name)]:
+    exact = [code for code in codes if folded(code) == folded(name)]
+    if exact:
         return exact
     wanted = standard(bare(name))
     if wanted is None:
@@ -38,5 +39,7 @@ def _first_matching(name: str, codes: Collection[str]) -> list[str]:
         ("language", wanted.language),
         ("script", wanted.script),
     ):
-        found = {c: each for c, each in found.items() if getattr(each, part) == value} or found
+        preferred = {code: each for code, each in found.items() if getattr(each, part) == value}
+        if preferred:
+            found = preferred
     return list(found)
