@@ -18,6 +18,7 @@ from scrimp.backends._exporting import NEVER
 from scrimp.backends.huggingface._modules import Parts
 from scrimp.backends.huggingface._search_shape import SearchShape
 from scrimp.memory._devices import Device, upload
+from scrimp.memory._growth import GrowthCheck
 from scrimp.memory._sizes import MIB
 from scrimp.models._network import (
     AbsolutePositions,
@@ -34,7 +35,6 @@ from scrimp.ops._geometry import spans
 from scrimp.ops._matrix import Matrix
 from scrimp.text._tokenizer import Ids
 from scrimp.train_step.offloading._stream import Stream
-from scrimp.train_step.probing._pressure import GrowthCheck
 
 GROWTH = 8 * MIB  # of freed tensors that the allocator may keep
 

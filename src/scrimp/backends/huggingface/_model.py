@@ -1,6 +1,5 @@
 """Making transformers' model: from its files, or from its config alone."""
 
-import sys
 import tempfile
 import warnings
 import zipfile
@@ -19,6 +18,7 @@ from scrimp.backends.huggingface.families._registry import family_of
 from scrimp.errors import InputError, ScrimpError
 from scrimp.memory._allocator import untouched_zeros
 from scrimp.memory._devices import is_out_of_memory
+from scrimp.memory.storage._mapped import can_release_checkpoints
 from scrimp.memory.storage._scratch_file import ScratchFile
 from scrimp.runs._folder import RunFolder
 from scrimp.train_step._passes import described
@@ -86,7 +86,7 @@ def scratch_folder(*preferred: Path) -> Path | None:
 def whole_load_bytes(model: Pretrained, scratch: Path | None) -> int:
     """Return the memory that loading takes for files that cannot be mapped and released."""
     files = model.weight_files()
-    if scratch is None or sys.platform != "linux":
+    if scratch is None or not can_release_checkpoints():
         return sum(file.stat().st_size for file in files)
     old = (file for file in files if file.suffix == ".bin" and not zipfile.is_zipfile(file))
     return sum(file.stat().st_size for file in old)
