@@ -51,7 +51,9 @@ class ModelFootprint:
         """Return the bytes of a block of weight gradient in bf16, plus a slice of it in fp32."""
         block = _largest_block(matrices)
         narrow = self.bf16_bytes(block)
-        return narrow and narrow + 4 * min(block, UPCAST_ELEMENTS)
+        if not narrow:  # in fp32, gradients are added in place
+            return 0
+        return narrow + 4 * min(block, UPCAST_ELEMENTS)
 
 
 def _largest_block(matrices: Iterable[tuple[int, ...]]) -> int:

@@ -23,7 +23,7 @@ from scrimp.text._sources import Direction
 IGNORE_INDEX = -100  # the label of a padding row
 # Takes hidden states and labels, returns each row's loss, and turns the states into their gradient.
 Head = Callable[[Tensor, Tensor], Tensor]
-_INIT_ELEMENTS = 2**18
+_INIT_ELEMENTS = 2**18  # drawn at once, so that no weight is ever in memory twice
 
 
 class Model(ABC):
@@ -44,7 +44,8 @@ class Model(ABC):
 
     def _bind(self) -> None:
         """Look up the weight that has each role in this direction."""
-        spec, weights = self.spec, self.weights
+        spec = self.spec
+        weights = self.weights
         self.layers = {role: weights[spec.stored(role)] for role in spec.layer_roles}
         self.projection = weights[spec.stored("tables.output")]
         self.source_embedding = weights.embedding(spec.source_embedding)
@@ -95,11 +96,12 @@ class Model(ABC):
         """Draw the weights on the CPU, so that a seed gives the same weights on every device."""
         generator = torch.Generator().manual_seed(seed)
         for name, shape in self.weights.shapes.items():
-            if len(shape) == 1 and not name.startswith("tables"):
+            is_embedding = name.startswith("tables")
+            if len(shape) == 1 and not is_embedding:
                 self.weights[name].value.fill_(1 if ".scale" in name else 0)
                 continue
             # All weights but the embeddings follow Glorot and Bengio (2010).
-            variance = 1 / self.spec.dim if name.startswith("tables") else 2 / sum(shape)
+            variance = 1 / self.spec.dim if is_embedding else 2 / sum(shape)
             bound = math.sqrt(3 * variance)
             for span in spans(math.prod(shape), _INIT_ELEMENTS):
                 drawn = torch.empty(span.stop - span.start, dtype=torch.float32, device="cpu")

@@ -52,8 +52,10 @@ class Spec(ABC):
     def roles(self) -> Shapes:
         """The shapes of all of one direction's weights by role."""
         embeddings = "tables.output", "tables.target", "tables.source"
-        tag = {LANGUAGE_TAG: (self.dim,)} if len(self.targets) > 1 else {}
-        return {**dict.fromkeys(embeddings, (self.vocab_size, self.dim)), **tag, **self.layer_roles}
+        shapes: Shapes = dict.fromkeys(embeddings, (self.vocab_size, self.dim))
+        if len(self.targets) > 1:
+            shapes[LANGUAGE_TAG] = (self.dim,)
+        return shapes | self.layer_roles
 
     @cached_property
     def shapes(self) -> Shapes:
@@ -79,7 +81,8 @@ class Spec(ABC):
 
     def stored(self, role: str) -> str:
         """Return the stored name of the weight that has `role` in the current direction."""
-        return self._stored(role, *(self.direction or (self.sources[0], self.targets[0])))
+        source, target = self.direction or (self.sources[0], self.targets[0])
+        return self._stored(role, source, target)
 
     def stored_as(self, role: str) -> list[str]:
         """Return the stored names of the weights that have `role` in any direction."""
@@ -91,21 +94,33 @@ class Spec(ABC):
         return list(dict.fromkeys(self._stored(role, *each) for each in directions))
 
     def _stored(self, role: str, source: str, target: str) -> str:
+        has_decoder_embedding = self.share_inputs or source in self.targets
+        if role == "tables.source" and self.tie_source and has_decoder_embedding:
+            return self._stored("tables.target", source, source)
+        if role == "tables.output" and self.tie_output:
+            return self._stored("tables.target", source, target)
+        side, is_shared = self._sharing(role)
+        if is_shared:
+            return role
+        if side == "encoder":
+            return _of_language(role, source, self.sources)
+        return _of_language(role, target, self.targets)
+
+    def _sharing(self, role: str) -> tuple[Half, bool]:
+        """Return the side of a weight that is not tied, and whether its languages share it."""
         if role == "tables.source":
-            if self.tie_source and (self.share_inputs or source in self.targets):
-                return self._stored("tables.target", source, source)
-            side, shared = "encoder", self.share_inputs
-        elif role == "tables.output" and not self.tie_output:
-            side, shared = "decoder", self.share_outputs
-        elif role in ("tables.output", "tables.target"):
-            role, side, shared = "tables.target", "decoder", self.share_inputs
-        elif role == LANGUAGE_TAG:
-            side, shared = "decoder", False
-        else:
-            side, layer = self.layer_of(role)
-            shared = layer >= self.own_encoder_layers
-            if side == "decoder":
-                shared = layer < self.decoder_layers - self.own_decoder_layers
-        language = source if side == "encoder" else target
-        languages = self.sources if side == "encoder" else self.targets
-        return role if shared or len(languages) == 1 else f"{role}@{language}"
+            return "encoder", self.share_inputs
+        if role == "tables.target":
+            return "decoder", self.share_inputs
+        if role == "tables.output":
+            return "decoder", self.share_outputs
+        if role == LANGUAGE_TAG:
+            return "decoder", False
+        side, layer = self.layer_of(role)
+        if side == "encoder":
+            return side, layer >= self.own_encoder_layers
+        return side, layer < self.decoder_layers - self.own_decoder_layers
+
+
+def _of_language(role: str, language: str, languages: tuple[str, ...]) -> str:
+    return role if len(languages) == 1 else f"{role}@{language}"

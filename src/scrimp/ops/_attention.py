@@ -26,8 +26,11 @@ class Attention:
 
     def __init__(self, shape: tuple[int, int, int], mask: Mask, arena: Arena) -> None:
         """Reserve room for probabilities of `shape`, (B × H, T, S), if they will be saved."""
-        self._mask, self._arena = mask, arena
-        self._kept = arena.take(*shape) if keeps_probabilities(*shape[1:]) else None
+        self._mask = mask
+        self._arena = arena
+        self._kept: Tensor | None = None
+        if keeps_probabilities(*shape[1:]):
+            self._kept = arena.take(*shape)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out = self._arena.take(*q.shape)
@@ -42,14 +45,20 @@ class Attention:
 
     def backward(self, grad: Tensor, qkv: tuple[Tensor, ...], out: tuple[Tensor, ...]) -> None:
         """Write the gradients of q, k and v to `out`."""
-        (q, k, v), (q_grad, k_grad, v_grad), arena = qkv, out, self._arena
+        q, k, v = qkv
+        q_grad, k_grad, v_grad = out
+        arena = self._arena
         scale = q.shape[2] ** -0.5
         with arena.frame():
-            values, keys = self._transposed(v), self._transposed(k) if self._kept is None else k
+            values = self._transposed(v)
+            keys = self._transposed(k) if self._kept is None else k
             for queries in spans(q.shape[1], QUERY_CHUNK):
-                earlier, part = int(queries.start > 0), grad[:, queries]
+                earlier = int(queries.start > 0)  # the first chunk writes, and the others add
+                part = grad[:, queries]
                 with arena.frame():
-                    p = self._chunk(q, keys, queries) if self._kept is None else self._kept
+                    p = self._kept
+                    if p is None:
+                        p = self._chunk(q, keys, queries)
                     v_grad.baddbmm_(p.mT, part, beta=earlier)
                     # Through the softmax: p * (g − sum(p * g)), where g is the gradient of p.
                     scores = arena.take(*p.shape).baddbmm_(part, values, beta=0).mul_(p)
@@ -66,7 +75,9 @@ class Attention:
     def _transposed(self, padded: Tensor) -> Tensor:
         """Transpose, on a CPU by a copy: MKL's small matmuls are 3× slower if they transpose."""
         flipped = padded.mT
-        return flipped if flipped.is_cuda else self._arena.take(*flipped.shape).copy_(flipped)
+        if flipped.is_cuda:
+            return flipped
+        return self._arena.take(*flipped.shape).copy_(flipped)
 
 
 def probabilities(q: Tensor, keys: Tensor, mask: Mask, out: Tensor, first_query: int = 0) -> Tensor:

@@ -39,15 +39,18 @@ class Compute:
         self, x: Tensor, weight: Weight, out: Tensor | None = None, *, add: bool = False
     ) -> Tensor:
         """Return `x @ weight.T`, written or added to `out`."""
-        count, height = x.shape[0], weight.operand.shape[0]
-        out = self.take(count, height) if out is None else out
+        count = x.shape[0]
+        height = weight.operand.shape[0]
+        if out is None:
+            out = self.take(count, height)
         if self.int8:
             plain = replace(self, int8=False)
             for rows in spans(count, self.tiling.pad(max(1, UPCAST_ELEMENTS // x.shape[1]))):
                 plain.linear(rounded_activations(x[rows]), weight, out[rows], add=add)
             return out
         for block in spans(height, self._block(height)):
-            transposed, columns = _rows(weight.operand, block).T, _columns(out, block)
+            transposed = _rows(weight.operand, block).T
+            columns = _columns(out, block)
             for rows, tiled in self._tiles(count):
                 gemm(_rows(columns, rows), _rows(x, rows), transposed, add=add, tiled=tiled)
         return out
@@ -66,7 +69,8 @@ class Compute:
         if add and add_to is None:
             out.zero_()
         for block in spans(height, self._block(height)):
-            operand, columns = _rows(weight.operand, block), _columns(grad, block)
+            operand = _rows(weight.operand, block)
+            columns = _columns(grad, block)
             for rows, tiled in self._tiles(len(grad)):
                 gemm(_rows(out, rows), _rows(columns, rows), operand, add=add, tiled=tiled)
         return out
@@ -78,18 +82,21 @@ class Compute:
         """
         if not weight.grad.numel():
             return
-        height, is_staged = weight.operand.shape[0], weight.grad.dtype != self.dtype
-        for block in spans(height, weight_block(height) if is_staged else self._block(height)):
-            total, columns = _rows(weight.grad, block), _columns(grad, block)
+        height = weight.operand.shape[0]
+        is_staged = weight.grad.dtype != self.dtype
+        block_height = weight_block(height) if is_staged else self._block(height)
+        for block in spans(height, block_height):
+            total = _rows(weight.grad, block)
+            columns = _columns(grad, block)
             with self.arena.frame():
-                part = total if total.dtype == self.dtype else self.take(*total.shape)
+                part = self.take(*total.shape) if is_staged else total
                 # A GPU's one matmul can overwrite `part`. A CPU's tiles all add, to share a kernel.
-                add = part is total or part.is_cpu or bool(self.tiling.tiles)
-                if add and part is not total:
+                add = not is_staged or part.is_cpu or bool(self.tiling.tiles)
+                if add and is_staged:
                     part.zero_()
                 for rows, tiled in self._tiles(x.shape[0]):
                     gemm(part, _rows(columns, rows).T, _rows(x, rows), add=add, tiled=tiled)
-                if part is not total:
+                if is_staged:
                     self.add_upcast(total, part)
 
     def add_upcast(self, total: Tensor, part: Tensor) -> None:
@@ -98,10 +105,12 @@ class Compute:
             total += part
             return
         if self.kernels:
-            total, part = total.view(-1, total.shape[-1]), part.view(-1, total.shape[-1])
+            total = total.view(-1, total.shape[-1])
+            part = part.view(-1, total.shape[-1])
             self.kernels.add_dropped(total, part, None, total)
             return
-        total, part = total.view(-1), part.view(-1)
+        total = total.view(-1)
+        part = part.view(-1)
         for span in spans(len(total), UPCAST_ELEMENTS):
             with self.arena.frame():
                 total[span].add_(self.arena.cast(part[span], total.dtype))
@@ -112,7 +121,8 @@ class Compute:
 
     def _tiles(self, count: int) -> Iterator[tuple[slice, bool]]:
         """Yield each span of `count` rows, and whether it is a whole tile."""
-        return ((s, s.stop - s.start in self.tiling.tiles) for s in self.tiling.split(count))
+        for rows in self.tiling.split(count):
+            yield rows, rows.stop - rows.start in self.tiling.tiles
 
 
 # Most spans cover the whole matrix, and inside a recurrence even making a view costs time.

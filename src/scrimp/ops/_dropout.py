@@ -33,7 +33,9 @@ class KeyedDropout:
         self._key = key
         draws = keyed_bits(*key, Stream.DROPOUT_POOL, np.arange(DROPOUT_POOL + width))
         kept = (draws >> np.uint64(1)) >= np.uint64(int(rate * 2**63))
-        gain = np.float32(1 / (1 - rate) if rate < 1 else 0)
+        gain = np.float32(0)
+        if rate < 1:
+            gain = np.float32(1 / (1 - rate))
         (self._pool,) = upload([kept * gain], device)
 
     def token_keys(self, sentences: NDArray[np.int64], positions: NDArray[np.int64]) -> Tensor:

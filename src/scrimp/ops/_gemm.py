@@ -38,7 +38,8 @@ def _onednn_fp32() -> Iterator[None]:
 def _onednn_is_better_for_fp32() -> bool:
     """Return whether oneDNN is exact here and faster: on AMD's AVX-512 cores, twice MKL's rate."""
     cpu = torch.cpu.get_capabilities()
-    if "AMD" not in cpu.get("cpu_name", "") or not cpu.get("avx512_bf16") or cpu.get("amx_bf16"):
+    is_amd_avx512 = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_bf16")
+    if not is_amd_avx512 or cpu.get("amx_bf16"):
         return False
     # Rounding these entries to anything below fp32 would lose their last bit.
     probe = torch.full((64, 64), 1 + 2**-23, dtype=torch.float32, device="cpu")
@@ -58,7 +59,8 @@ def _upcast_gemm(out: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
     On a CPU without bf16 instructions, torch's own product can be many times slower. One
     block of each matrix is in fp32 at a time, and the three fit in `_SCRATCH_PER_THREAD`.
     """
-    for rows in spans(out.shape[0], _BLOCK // 2 * torch.get_num_threads()):
+    rows_at_once = _BLOCK // 2 * torch.get_num_threads()
+    for rows in spans(out.shape[0], rows_at_once):
         for columns in spans(out.shape[1], _BLOCK):
             block = out[rows, columns]
             total = block.float() if add else block.new_zeros(block.shape, dtype=torch.float32)

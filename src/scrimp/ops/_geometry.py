@@ -32,8 +32,12 @@ def keeps_probabilities(queries: int, keys: int) -> bool:
 
 def attention_floats(keys: int, head_size: int, *, backward: bool) -> int:
     """Return the scratch floats in which one thread of the compiled attention works."""
-    slots, padded = round_up(keys, 4), round_up(head_size, _VECTOR)
-    return 2 * _VECTOR * padded + (1 + backward) * slots * (_VECTOR + 2 * padded)
+    padded = round_up(head_size, _VECTOR)
+    for_queries = 2 * _VECTOR * padded
+    for_keys = round_up(keys, 4) * (_VECTOR + 2 * padded)  # scores, keys and values
+    if backward:
+        for_keys *= 2  # with their gradients
+    return for_queries + for_keys
 
 
 def row_stride(width: int) -> int:
@@ -45,7 +49,9 @@ def saved_per_row(kind: str, hidden: int, projected: int) -> int:
     """Return how many activation values a recurrent cell saves for each row."""
     if kind == "lstm":
         return 7 * hidden + 2 * projected
-    return (7 if kind == "gru" else 2) * hidden
+    if kind == "gru":
+        return 7 * hidden
+    return 2 * hidden
 
 
 def weight_block(height: int) -> int:
@@ -80,4 +86,6 @@ class Tiling:
 
     def kernels(self, height: int) -> int:
         """Return how many kernels one kind of matmul compiles for a weight of this height."""
-        return len(self.tiles) * (2 if height % weight_block(height) else 1)
+        if height % weight_block(height):  # the last block then has another shape
+            return 2 * len(self.tiles)
+        return len(self.tiles)

@@ -74,7 +74,8 @@ class ChunkedLoss:
         It computes their logits again, so the whole gradient never has to exist in fp32. Its result
         lasts until the arena's frame ends.
         """
-        arena, values = compute.arena, self.weight.operand
+        arena = compute.arena
+        values = self.weight.operand
         scale = scale.where(target != self.ignore_index, 0).float()
 
         def of_classes(classes: slice) -> Tensor:
@@ -90,7 +91,9 @@ class ChunkedLoss:
                     grad -= self.smoothing / len(values)
                     places = target[rows, None] - classes.start
                     inside = places.clamp(0, len(part) - 1)
-                    grad.scatter_add_(1, inside, (inside == places) * (self.smoothing - 1.0))
+                    # A row whose class is not among these adds nothing.
+                    expected = torch.where(inside == places, self.smoothing - 1.0, 0.0)
+                    grad.scatter_add_(1, inside, expected)
                     product.copy_(grad.mul_(scale[rows, None]))
                     compute.add_weight_grad(product, x, block)
             return block.grad
@@ -108,7 +111,7 @@ class ChunkedLoss:
     ) -> None:
         """Write each row's loss and, with `scale`, turn `product` into its gradient."""
         counted = target != self.ignore_index
-        classes = (target * counted)[:, None]
+        classes = target.where(counted, 0)[:, None]  # any valid class will do for the others
         if self.bias is not None:
             product += self.bias.operand
         logits = arena.cast(product, losses.dtype)
@@ -127,7 +130,9 @@ class ChunkedLoss:
         """Turn the logits into log-probabilities in place, and return each row's loss."""
         torch.log_softmax(logits, 1, out=logits)
         expected = logits.gather(1, classes)[:, 0]
-        return -(expected.lerp(logits.mean(1), self.smoothing) if self.smoothing else expected)
+        if self.smoothing:
+            expected = expected.lerp(logits.mean(1), self.smoothing)
+        return -expected
 
     def _to_gradient(self, probabilities: Tensor, classes: Tensor, scale: Tensor) -> None:
         """Turn the probabilities into the scaled gradient of the logits, in place."""

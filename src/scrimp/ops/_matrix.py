@@ -11,6 +11,7 @@ from scrimp.ops._quantising import Precision, rounded_activations, weight_levels
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}
 _ROW_MULTIPLE = 64  # every build's panels divide this
 _CUDA_ROWS = 8192  # at a time, which bounds the bf16 copy of the result
+_ROW_BYTES = 8  # besides its values: its step, and the sum that `PackedMatrix` keeps
 
 
 class Matrix:
@@ -31,14 +32,15 @@ class Matrix:
     @classmethod
     def nbytes(cls, shape: tuple[int, ...], precision: Precision) -> int:
         height, width = cls._padded(shape, precision)
-        return height * (width * DTYPES[precision].itemsize + 8)
+        return height * (width * DTYPES[precision].itemsize + _ROW_BYTES)
 
     def __len__(self) -> int:
         return self.height
 
     def blocks(self) -> list[slice]:
         """Return the spans of rows in which the matrix is to be written."""
-        return list(spans(self.height, round_up(UPCAST_ELEMENTS // self.width or 1, _ROW_MULTIPLE)))
+        rows = max(1, UPCAST_ELEMENTS // self.width)
+        return list(spans(self.height, round_up(rows, _ROW_MULTIPLE)))
 
     def write(self, block: slice, rows: Tensor) -> None:
         """Convert and keep the fp32 rows of one of `blocks`."""
@@ -49,7 +51,8 @@ class Matrix:
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """Return `x @ weight.T` in fp32, in a contiguous `out` if that is given."""
-        out = x.new_empty(*x.shape[:-1], self.height) if out is None else out
+        if out is None:
+            out = x.new_empty(*x.shape[:-1], self.height)
         self._multiply(x.reshape(-1, self.width), out.view(-1, self.height))
         return out
 

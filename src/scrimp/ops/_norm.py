@@ -44,12 +44,18 @@ class LayerNorm:
         argument.
         """
         out = compute.take(*x.shape)
-        scale, shift, chunks = self.scale.value, self.shift.value, []
-        if kernels := compute.kernels:
-            own = self.scale.grad, self.shift.grad
-            return kernels.layer_norm(
-                x, scale, shift, out
-            ), lambda grad, x_grad: kernels.layer_norm_backward(grad, x, scale, (x_grad, *own))
+        scale = self.scale.value
+        shift = self.shift.value
+        kernels = compute.kernels
+        if kernels:
+
+            def compiled_backward(grad: Tensor, x_grad: Tensor) -> None:
+                add_to = x_grad, self.scale.grad, self.shift.grad
+                kernels.layer_norm_backward(grad, x, scale, add_to)
+
+            return kernels.layer_norm(x, scale, shift, out), compiled_backward
+
+        chunks = []
         for rows in _chunks(x):
             part = x[rows]
             normed, moments = layer_norm(part, scale, shift, NORM_EPSILON)

@@ -28,13 +28,15 @@ def attend(
     """Return the attention of the queries in `inputs`, and its backward pass."""
     first = inputs[0]
     out = compute.take(len(first.rows), first.rows.shape[1] // first.parts)
-    return out, (_compiled if compute.kernels else _padded)(inputs, heads, causal, compute, out)
+    forward = _compiled if compute.kernels else _padded
+    return out, forward(inputs, heads, causal, compute, out)
 
 
 def _compiled(
     inputs: Sequence[Projections], heads: int, causal: bool, compute: Compute, out: Tensor
 ) -> Backward:
-    kernels, dim = compute.kernels, out.shape[1]
+    kernels = compute.kernels
+    dim = out.shape[1]
     assert kernels is not None
     queries = Sentences(inputs[0].rows[:, :dim], inputs[0].packing.starts)
     keys = Sentences(inputs[-1].rows[:, -2 * dim :], inputs[-1].packing.starts)
@@ -50,7 +52,9 @@ def _compiled(
 def _padded(
     inputs: Sequence[Projections], heads: int, causal: bool, compute: Compute, out: Tensor
 ) -> Backward:
-    arena, queries, keys = compute.arena, inputs[0].packing, inputs[-1].packing
+    arena = compute.arena
+    queries = inputs[0].packing
+    keys = inputs[-1].packing
     shape = queries.sentences * heads, queries.width, keys.width
     # The causal mask hides padding too, since padding follows every real token.
     attention = Attention(shape, "causal" if causal else keys.key_bias, arena)
@@ -66,7 +70,8 @@ def _padded(
 
     def backward(grad: Tensor, grads: Sequence[Tensor]) -> None:
         with arena.frame():
-            batches, padded_grad = padded(), queries.pad_gradient(grad)
+            batches = padded()
+            padded_grad = queries.pad_gradient(grad)
             batch_grads = [arena.take(*batch.shape) for batch in batches]
             attention.backward(padded_grad, by_part(batches), by_part(batch_grads))
             for each, batch_grad, packed in zip(inputs, batch_grads, grads, strict=True):

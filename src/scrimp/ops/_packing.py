@@ -30,7 +30,8 @@ class Packing:
     def __init__(
         self, lengths: Sequence[int], heads: int, compute: Compute, columns: Sequence[NDArray[Any]]
     ) -> None:
-        self._compute, self._heads = compute, heads
+        self._compute = compute
+        self._heads = heads
         sizes = np.asarray(lengths, np.int64)
         self.sentences = len(sizes)
         self.starts = np.concatenate([[0], np.cumsum(sizes)])  # and then the end
@@ -63,7 +64,8 @@ class Packing:
         Empty slots get a copy of the first row. That is harmless, as they are masked as keys and
         unused as queries.
         """
-        arena, size = self._compute.arena, packed.shape[1] // (parts * self._heads)
+        arena = self._compute.arena
+        size = packed.shape[1] // (parts * self._heads)
         padded = arena.take(parts, self.sentences * self._heads, self.width, size)
         with arena.frame():
             index = self._index("slots", parts)
@@ -82,7 +84,8 @@ class Packing:
 
     def unpad(self, padded: Tensor, out: Tensor) -> Tensor:
         """Write padded batches to `out` as packed rows, reversing `pad`."""
-        arena, (parts, *_, size) = self._compute.arena, padded.shape
+        arena = self._compute.arena
+        parts, *_, size = padded.shape
         with arena.frame():
             index = self._index("tokens", parts)
             slots = arena.cast(padded, out.dtype).view(-1, size)
@@ -97,11 +100,15 @@ class Packing:
         "slots" indexes the packed rows; "tokens" and "empty" index the padded batches. The index is
         the sum of two small tensors. On a GPU it is cached, which saves each layer the launch.
         """
-        if (index := self._indices.get((of, parts))) is not None:
-            return index
-        first, offsets, step = self._layout[of], self._layout["padded offsets"][:parts], 1
+        if (of, parts) in self._indices:
+            return self._indices[of, parts]
+        first = self._layout[of]
         if of == "slots":
-            offsets, step = self._layout["packed offsets"][:parts], parts * self._heads
+            offsets = self._layout["packed offsets"][:parts]
+            step = parts * self._heads
+        else:
+            offsets = self._layout["padded offsets"][:parts]
+            step = 1
         if first.is_cuda and self.sentences * self.width * self._heads <= _MOST_CACHED:
             return self._indices.setdefault((of, parts), offsets.add(first, alpha=step).view(-1))
         shape = np.broadcast_shapes(first.shape, offsets.shape)

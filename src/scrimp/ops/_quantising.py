@@ -9,8 +9,9 @@ from typing import Literal
 from torch import Tensor
 
 Precision = Literal["fp32", "bf16", "int8"]
-_WEIGHT_LEVELS, _ACTIVATION_LEVELS = 64, 255
-_TINY = 1e-30
+_WEIGHT_LEVELS = 64
+_ACTIVATION_LEVELS = 255
+_TINY = 1e-30  # keeps a constant row from dividing by zero
 
 
 def weight_levels(rows: Tensor) -> tuple[Tensor, Tensor]:

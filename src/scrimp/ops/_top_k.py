@@ -7,8 +7,8 @@ from torch import Tensor
 
 from scrimp.ops._geometry import spans
 
-_CHUNK_ELEMENTS = 2**15
-_FEWEST_FOLDS = 8
+_CHUNK_ELEMENTS = 2**15  # of maxima at once, which keeps the temporaries small
+_FEWEST_FOLDS = 8  # with fewer, too little of a row is skipped to pay for the extra calls
 
 
 def largest(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -25,7 +25,8 @@ def largest(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
     width = x.shape[1] // folds
     rest = torch.arange(folds * width, x.shape[1], device=x.device)
     strides = torch.arange(0, folds * width, width, device=x.device)
-    values, places = x.new_empty(len(x), count), rest.new_empty(len(x), count)
+    values = x.new_empty(len(x), count)
+    places = rest.new_empty(len(x), count)
     for span in spans(len(x), max(1, _CHUNK_ELEMENTS // width)):
         rows = x[span]
         columns = rows[:, : folds * width].view(-1, folds, width).amax(1).topk(count).indices

@@ -41,11 +41,14 @@ class Weights:
 
         The sharded embeddings in `shards` are referenced, not copied.
         """
-        self.shapes, self.shards = shapes, shards
+        self.shapes = shapes
+        self.shards = shards
         self.dense_shapes = {name: shape for name, shape in shapes.items() if name not in shards}
         self.values = torch.empty(_count(self.dense_shapes), dtype=torch.float32, device=device)
         self.grads = self.values.new_zeros(len(self.values) if trainable else 0)
-        copied = {} if operand_dtype == torch.float32 else {n: shapes[n] for n in mixed_precision}
+        copied = {}
+        if operand_dtype != torch.float32:
+            copied = {name: shapes[name] for name in mixed_precision}
         operands = _views(self.values.new_empty(_count(copied), dtype=operand_dtype), copied)
         grads = self.named(self.grads) if trainable else {}
         self._weights = {
@@ -76,8 +79,10 @@ class Weights:
 
     def write(self, name: str, start: int, elements: Tensor) -> None:
         """Write `elements` to a weight from flat index `start`, skipping other ranks' parts."""
-        if shard := self.shards.get(name):
-            held, start = shard.weight.view(-1), start - shard.start * shard.weight.shape[1]
+        shard = self.shards.get(name)
+        if shard:
+            held = shard.weight.view(-1)
+            start -= shard.start * shard.weight.shape[1]
         else:
             held = self[name].value.view(-1)
         target = held[max(0, start) : max(0, start + len(elements))]
@@ -86,7 +91,11 @@ class Weights:
     def write_rows(self, name: str, rows: Tensor, values: Tensor) -> None:
         """Write `values` to distinct `rows` of an embedding, skipping other ranks' rows."""
         shard = self.shards.get(name)
-        held, rows = (shard.weight, rows - shard.start) if shard else (self[name].value, rows)
+        if shard:
+            held = shard.weight
+            rows = rows - shard.start
+        else:
+            held = self[name].value
         own = (rows >= 0) & (rows < len(held))
         held.index_copy_(0, rows[own].to(held.device), values[own].to(held.device))
 

@@ -57,9 +57,11 @@ def beam_search(
     The device chooses each step's beams by itself. The host reads the choices of a few steps at
     once, replays them to collect the ended hypotheses, and then drops the finished sentences.
     """
-    beam, last = settings.beam, max(limits)
+    beam = settings.beam
+    last = max(limits)
     interval = PROFILES[arena.device.type].search_interval
-    history, records = _History(limits, settings, end), []
+    history = _History(limits, settings, end)
+    records = []
     (never,) = upload([np.asarray(banned, np.int64)], arena.device)
     scores = torch.full((len(limits), beam), -math.inf, dtype=torch.float32, device=arena.device)
     scores[:, 0] = 0
@@ -80,12 +82,15 @@ def beam_search(
         tokens = tokens.view(len(scores), -1)  # (B, K × C)
         totals = (scores[:, :, None] + values.view(-1, beam, width)).flatten(1)
         ranked = totals.masked_fill(tokens == end, -math.inf).sort(descending=True, stable=True)
-        scores, chosen = ranked.values[:, :beam], ranked.indices[:, :beam]
+        scores = ranked.values[:, :beam]
+        chosen = ranked.indices[:, :beam]
         latest = tokens.gather(1, chosen)
         decoder.reorder(chosen // width)
         # Token ids are below 2²⁴, so they are exact in fp32.
         records.append(torch.cat([totals, tokens.float(), chosen.float()], 1))
-        if step < last and (step % interval or last - step < interval):
+        # A read just before the last one would save too few steps to be worth its wait.
+        is_due = step % interval == 0 and last - step >= interval
+        if step < last and not is_due:
             continue
 
         for record in torch.stack(records).cpu().numpy():
@@ -94,9 +99,11 @@ def beam_search(
         if history.done.all():
             break
         if history.done.any():
-            decoder.keep(survivors := history.drop_finished())
+            survivors = history.drop_finished()
+            decoder.keep(survivors)
             (rows,) = upload([survivors], arena.device)
-            scores, latest = scores[rows], latest[rows]
+            scores = scores[rows]
+            latest = latest[rows]
     return history.ended.lists
 
 
@@ -106,19 +113,27 @@ class _History:
     def __init__(self, limits: Sequence[int], settings: SearchSettings, end: int) -> None:
         self.ended = _Ended(len(limits), settings.n_best)
         self.done = np.zeros(len(limits), bool)  # for each sentence that is still in the batch
-        self._running, self._limits = np.arange(len(limits)), np.array(limits)
+        self._running = np.arange(len(limits))
+        self._limits = np.array(limits)
         self._tokens = np.zeros((len(limits), settings.beam, 0), np.int32)
-        self._settings, self._end = settings, end
+        self._settings = settings
+        self._end = end
 
     def replay(self, record: NDArray[np.float32], width: int) -> None:
         """Follow one step, given its candidates' scores and tokens and the candidates chosen."""
-        beam, running, step = self._settings.beam, self._running, self._tokens.shape[2] + 1
-        totals, numbers = record[:, : beam * width], record[:, beam * width :].astype(np.int32)
-        tokens, chosen = numbers[:, :-beam], numbers[:, -beam:]
-        rows, length = np.arange(len(running))[:, None], step**self._settings.length_penalty
+        beam = self._settings.beam
+        running = self._running
+        step = self._tokens.shape[2] + 1
+        length = step**self._settings.length_penalty
+        rows = np.arange(len(running))[:, None]
+        candidates = beam * width
+        totals = record[:, :candidates]
+        tokens = record[:, candidates:-beam].astype(np.int32)
+        chosen = record[:, -beam:].astype(np.int32)
 
         leaders = np.argsort(-totals, axis=1, kind="stable")[:, :beam]
-        for row, rank in np.argwhere((tokens[rows, leaders] == self._end) & ~self.done[:, None]):
+        has_just_ended = (tokens[rows, leaders] == self._end) & ~self.done[:, None]
+        for row, rank in np.argwhere(has_just_ended):
             candidate = leaders[row, rank]
             ids = self._tokens[row, candidate // width].tolist()
             self.ended.add(running[row], (float(totals[row, candidate] / length), ids))
@@ -137,7 +152,8 @@ class _History:
         count = int((~self.done).sum())
         order = np.arange(count)
         order[self.done[:count]] = count + np.flatnonzero(~self.done[count:])
-        self._running, self._tokens = self._running[order], self._tokens[order]
+        self._running = self._running[order]
+        self._tokens = self._tokens[order]
         self.done = self.done[order]
         return order
 

@@ -18,7 +18,8 @@ def token_scores(
     rows = np.full((len(targets), len(prompt) + max(map(len, targets))), prompt[0], np.int64)
     for row, target in zip(rows, targets, strict=True):
         row[: len(prompt) + len(target)] = [*prompt, *target]
-    (tokens,), columns = upload([rows], arena.device), []
+    (tokens,) = upload([rows], arena.device)
+    columns = []
     for step in range(1, rows.shape[1]):
         with arena.frame():
             scores = decoder.log_probabilities(tokens[:, step - 1 : step])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from scrimp.errors import InputError
 
 _WIDEST_BEAM = 1000
+_HIGHEST_LENGTH_PENALTY = 10
 
 
 @dataclass(frozen=True)
@@ -14,18 +15,20 @@ class SearchSettings:
     n_best: int = 1
 
     def __post_init__(self) -> None:
-        for name, value, kinds, low, high in (
-            ("--beam", self.beam, (int,), 1, _WIDEST_BEAM),
-            ("--length-penalty", self.length_penalty, (int, float), 0, 10),
-            ("--n-best", self.n_best, (int,), 1, _WIDEST_BEAM),
-        ):
-            if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:
-                raise InputError(f"{name} must be from {low} to {high}, but got {value!r}.")
+        _require("--beam", self.beam, (int,), 1, _WIDEST_BEAM)
+        _require("--length-penalty", self.length_penalty, (int, float), 0, _HIGHEST_LENGTH_PENALTY)
+        _require("--n-best", self.n_best, (int,), 1, _WIDEST_BEAM)
         if self.n_best > self.beam:
             raise InputError(
                 f"--n-best {self.n_best} is more than the beam of {self.beam} holds. "
                 f"Add --beam {self.n_best}."
             )
+
+
+def _require(flag: str, value: float, kinds: tuple[type, ...], low: int, high: int) -> None:
+    is_number = isinstance(value, kinds) and not isinstance(value, bool)
+    if not is_number or not low <= value <= high:
+        raise InputError(f"{flag} must be from {low} to {high}, but got {value!r}.")
 
 
 GREEDY = SearchSettings(beam=1)

@@ -38,7 +38,9 @@ class Attention:
 
     def backward_(self, query: Tensor, weights: Tensor, context_grad: Tensor, grads: Pair) -> None:
         """Add to the key and value `grads`, and overwrite `query` with its gradient. K is 1."""
-        count, (keys_grad, values_grad), score = len(query), grads, self.score.value[0]
+        count = len(query)
+        keys_grad, values_grad = grads
+        score = self.score.value[0]
         with self.arena.frame():
             values_grad[:count].addcmul_(weights.mT, context_grad)
             scores_grad = self.arena.take(*weights.shape)

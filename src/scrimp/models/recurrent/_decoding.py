@@ -18,18 +18,26 @@ class RecurrentDecoding:
     """The decoder's state during a beam search. Its size does not grow with the steps."""
 
     def __init__(self, model: Recurrent, sources: list[Ids], beam: int, compute: Compute) -> None:
-        self._model, self._beam, self._compute = model, beam, compute
-        self._fp32 = fp32 = replace(compute, dtype=torch.float32)
-        layout, order = TimeMajor(sources, compute.arena), np.arange(len(sources))
+        fp32 = replace(compute, dtype=torch.float32)
+        self._model = model
+        self._beam = beam
+        self._compute = compute
+        self._fp32 = fp32
+        layout = TimeMajor(sources, compute.arena)
+        order = np.arange(len(sources))
         self._attention, start, _ = model.encode(sources, layout, order, fp32, training=False)
         self._states = [model.zero_state(len(sources) * beam, fp32) for _ in model.decoder]
         self._states[0][0].view(len(sources), beam, -1).copy_(start[:, None])
 
     def log_probabilities(self, tokens: Tensor) -> Tensor:
         """Decode the last `tokens`, (sentences, beam). Return a row for each hypothesis."""
-        model, compute, arena = self._model, self._fp32, self._fp32.arena
-        weights, dim = model.layers, model.spec.dim
-        live, shape = tokens.numel(), tokens.shape
+        model = self._model
+        compute = self._fp32
+        arena = compute.arena
+        weights = model.layers
+        dim = model.spec.dim
+        live = tokens.numel()
+        shape = tokens.shape
         hidden = arena.take(compute.tiling.pad(live), dim).zero_()
         with arena.frame():
             x = model.target_embedding.embed(tokens.flatten(), arena)
@@ -40,19 +48,21 @@ class RecurrentDecoding:
             for cell_weights, state in zip(model.decoder, self._states, strict=True):
                 with arena.frame():
                     cell = CELLS[model.spec.cell](cell_weights, x, compute)
-                    is_first = state is self._states[0]
-                    if is_first:
+                    running = [part[:live] for part in state]
+                    if state is self._states[0]:
                         compute.linear(context, weights["decoder.context"], cell.gates, add=True)
-                    out = x if is_first else queries  # reuses the spent queries' memory
-                    cell.step(slice(live), [part[:live] for part in state], out)
-                    if not is_first:
+                        cell.step(slice(live), running, x)
+                    else:
+                        out = queries  # reuses the spent queries' memory
+                        cell.step(slice(live), running, out)
                         x += out
             features = torch.cat([x, context], 1, out=arena.take(live, 3 * dim))
             compute.linear(features, weights["decoder.readout"], hidden[:live]).tanh_()
         return model.log_probabilities(arena.cast(hidden, model.dtype), live, self._compute)
 
     def reorder(self, parents: Tensor) -> None:
-        arena, (count, beam) = self._compute.arena, parents.shape
+        arena = self._compute.arena
+        count, beam = parents.shape
         firsts = torch.arange(0, count * beam, beam, device=parents.device)
         rows = (parents + firsts[:, None]).flatten()
         with arena.frame():

@@ -12,6 +12,10 @@ from scrimp.models.recurrent._spec import RecurrentSpec
 from scrimp.ops._geometry import Tiling, padded_width, saved_per_row
 from scrimp.planner._footprint import Shape
 
+# Aligning can waste a little before each tensor. These bound how many are held at once.
+_TENSORS_PER_SWEEP = 7
+_OTHER_TENSORS = 32
+
 
 @dataclass(frozen=True)
 class RecurrentFootprint(ModelFootprint):
@@ -35,7 +39,8 @@ class RecurrentFootprint(ModelFootprint):
         return sum(map(tiling.kernels, (*heights, self.spec.vocab_size)))
 
     def training_bytes(self, shape: Shape, tiling: Tiling, recomputed: int, loss_rows: int) -> int:
-        spec, saved = self.spec, self._saved
+        spec = self.spec
+        saved = self._saved
         sentences, sources, targets, slots = self._counts(shape)
         encoder = sources + spec.encoder_layers * 2 * ((saved + 1) * sources + 2 * sentences)
         decoder = 8 * targets + spec.decoder_layers * ((saved + 1) * targets + 2 * sentences)
@@ -53,7 +58,8 @@ class RecurrentFootprint(ModelFootprint):
 
     def scoring_bytes(self, shape: Shape, tiling: Tiling, loss_rows: int) -> int:
         sentences, _, targets, slots = self._counts(shape)
-        layers, padded = self.spec.decoder_layers, tiling.pad(targets)
+        layers = self.spec.decoder_layers
+        padded = tiling.pad(targets)
         attending = self._bytes((8 + self._saved) * targets + 2 * sentences + slots)
         attending += 4 * slots
         upper = (4 + layers + self._saved) * targets + 2 * sentences
@@ -65,7 +71,8 @@ class RecurrentFootprint(ModelFootprint):
 
     def search_bytes(self, shape: Shape, tiling: Tiling, beam: int) -> int:
         sentences, _, _, slots = self._counts(shape)
-        live, rows = sentences * beam, tiling.pad(sentences * beam)
+        live = sentences * beam
+        rows = tiling.pad(live)
         held = self._bytes(2 * sentences + 2 * self.spec.decoder_layers * live + rows)
         step = self._bytes(4 * live + max(beam * slots, self._saved * live)) + 4 * beam * slots
         output = self.bf16_bytes(rows * self.spec.dim) + self.logits_bytes(live, rows - live)
@@ -79,7 +86,8 @@ class RecurrentFootprint(ModelFootprint):
 
     @property
     def _alignment(self) -> int:
-        return ALIGNMENT * (32 + 14 * self.spec.encoder_layers + 7 * self.spec.decoder_layers)
+        sweeps = 2 * self.spec.encoder_layers + self.spec.decoder_layers
+        return ALIGNMENT * (_TENSORS_PER_SWEEP * sweeps + _OTHER_TENSORS)
 
     def _bytes(self, vectors: int) -> int:
         return 4 * self.spec.dim * vectors

@@ -64,7 +64,9 @@ class Recurrent(Model):
 
         The results list the sentences in `order`.
         """
-        arena, dim, weights = compute.arena, self.spec.dim, self.layers
+        arena = compute.arena
+        dim = self.spec.dim
+        weights = self.layers
         rows = layout.padded_rows(order, padded_width(int(layout.lengths.max())))
         filled = np.flatnonzero(rows >= 0)
         ids, row_of_slot, slot_of_row, bias = layout.upload(
@@ -73,9 +75,11 @@ class Recurrent(Model):
             filled[np.argsort(rows.ravel()[filled])],
             np.where(rows < 0, -np.inf, 0).astype(np.float32)[:, None],
         )
-        values, keys = arena.take(rows.size, 2 * dim), arena.take(rows.size, dim)
+        values = arena.take(rows.size, 2 * dim)
+        keys = arena.take(rows.size, dim)
         with arena.frame(keep=training):
-            x, steps = self.source_embedding.embed(ids, arena), []
+            x = self.source_embedding.embed(ids, arena)
+            steps = []
             for layer, cells in enumerate(self._encoder):
                 x, step = self._layer(cells, layout.drop_(x, 2 * layer), layout, compute, training)
                 steps.append(step)
@@ -90,7 +94,8 @@ class Recurrent(Model):
             start_grad *= start.square_().neg_().add_(1)
             summary_grad = compute.linear_backward(start_grad, summary, weights["decoder.start"])
             values_grad[:, 0, dim:] += summary_grad
-            keys_grad, values_grad = keys_grad.flatten(0, 1), values_grad.flatten(0, 1)
+            keys_grad = keys_grad.flatten(0, 1)
+            values_grad = values_grad.flatten(0, 1)
             compute.add_weight_grad(keys_grad, values, weights["attention.keys"])
             compute.input_grad(keys_grad, weights["attention.keys"], add_to=values_grad)
             grad = torch.index_select(values_grad, 0, slot_of_row, out=x)
@@ -109,8 +114,11 @@ class Recurrent(Model):
     ) -> tuple[Tensor, Tensor, Callable[[Tensor], None]]:
         """Return the input of the output projection, its rows' labels, and the backward pass."""
         compute = replace(compute, dtype=torch.float32)
-        arena, dim, readout = compute.arena, self.spec.dim, self.layers["decoder.readout"]
-        source, target = TimeMajor(batch.sources, arena), TimeMajor(batch.targets, arena)
+        arena = compute.arena
+        dim = self.spec.dim
+        readout = self.layers["decoder.readout"]
+        source = TimeMajor(batch.sources, arena)
+        target = TimeMajor(batch.targets, arena)
         for layout in (source, target):
             layout.use_dropout(dropout, batch.numbers)
         attention, start, encoder_backward = self.encode(
@@ -118,7 +126,9 @@ class Recurrent(Model):
         )
 
         # Dropout sites are even in the encoder and odd in the decoder.
-        tokens, embedding = np.concatenate(batch.targets), self.target_embedding
+        output_site = 2 * len(self.decoder) + 1
+        tokens = np.concatenate(batch.targets)
+        embedding = self.target_embedding
         # Each sentence starts from the end token before it.
         ids, targets = target.upload(target.column(np.roll(tokens, 1)), target.column(tokens))
         features = arena.take(target.rows, 3 * dim)  # the top layer's output, and the context
@@ -133,7 +143,7 @@ class Recurrent(Model):
         features[:, :dim] = x
         output = compute.linear(features, readout).tanh_()
         hidden = arena.take(compute.tiling.pad(target.rows), dim).zero_()
-        target.drop_(hidden[: target.rows].copy_(output), 2 * len(self.decoder) + 1)
+        target.drop_(hidden[: target.rows].copy_(output), output_site)
         labels = torch.full((len(hidden),), IGNORE_INDEX, device=arena.device)
         labels[: target.rows] = targets
 
@@ -141,7 +151,7 @@ class Recurrent(Model):
             keys_values = arena.take(*attention.keys.shape), arena.take(*attention.values.shape)
             start_grad = arena.take(*start.shape)
             with arena.frame():
-                grad = target.drop_(hidden_grad[: target.rows], 2 * len(self.decoder) + 1)
+                grad = target.drop_(hidden_grad[: target.rows], output_site)
                 grad *= output.square_().neg_().add_(1)
                 features_grad = compute.linear_backward(grad, features, readout)
                 grad = features_grad[:, :dim]
@@ -160,19 +170,21 @@ class Recurrent(Model):
 
         The layer has a residual connection if its input and output have the same width.
         """
-        count, dim = len(layout.order), self.spec.dim
-        out, sweeps = compute.take(len(x), len(cells) * dim), []
+        count = len(layout.order)
+        out = compute.take(len(x), len(cells) * self.spec.dim)
+        sweeps = []
         orders = layout.steps, layout.steps[::-1]
         for cell, steps, columns in zip(cells, orders, out.chunk(len(cells), 1), strict=False):
             with compute.arena.frame(keep):
                 sweeps.append(ArenaSweep(self.spec.cell, cell, steps, compute))
                 sweeps[-1].forward(x, self.zero_state(count, compute), columns, keep)
-        if residual := out.shape == x.shape:
+        is_residual = out.shape == x.shape
+        if is_residual:
             out += x
 
         def backward(grad: Tensor) -> Tensor:
             x_grad = compute.take(*x.shape)
-            x_grad[:] = grad if residual else 0
+            x_grad[:] = grad if is_residual else 0
             for sweep, columns in zip(sweeps, grad.chunk(len(cells), 1), strict=True):
                 with compute.arena.frame():
                     sweep.backward(columns, self.zero_state(count, compute), x_grad, learn=True)
@@ -194,11 +206,15 @@ class Recurrent(Model):
 
         At each step, the previous h queries attention for a context, which joins the step's input.
         """
-        arena, dim, slots = compute.arena, self.spec.dim, attention.keys.shape[1]
-        to_query, from_context = self.layers["attention.query"], self.layers["decoder.context"]
+        arena = compute.arena
+        dim = self.spec.dim
+        slots = attention.keys.shape[1]
+        to_query = self.layers["attention.query"]
+        from_context = self.layers["decoder.context"]
         out = arena.take(len(x), dim)
         with arena.frame(keep):
-            queries, contexts = arena.take(len(x), 1, dim), arena.take(len(x), 1, 2 * dim)
+            queries = arena.take(len(x), 1, dim)
+            contexts = arena.take(len(x), 1, 2 * dim)
             # Without a backward pass, every step can reuse the same rows of attention weights.
             weights = arena.take(len(x) if keep else len(start), 1, slots)
             cell = CELLS[self.spec.cell](self.decoder[0], x, compute)

@@ -7,6 +7,7 @@ from typing import Literal
 from scrimp.models._spec import Half, Shapes, Spec
 
 DIRECTIONS = ("forward", "backward")
+_GATES = {"lstm": 4, "gru": 3}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +17,7 @@ class RecurrentSpec(Spec):
     @property
     def gates(self) -> int:
         """The total width of a cell's gates."""
-        return self.dim * (4 if self.cell == "lstm" else 3)
+        return self.dim * _GATES[self.cell]
 
     def layer_of(self, role: str) -> tuple[Half, int]:
         """Return a weight's side and layer.
@@ -24,14 +25,19 @@ class RecurrentSpec(Spec):
         The readout belongs to the decoder's last layer, and attention to its first.
         """
         side, part, *_ = role.split(".")
+        if side == "encoder":
+            return "encoder", int(part)
         if part.isdigit():
-            return "encoder" if side == "encoder" else "decoder", int(part)
-        return "decoder", self.decoder_layers - 1 if part == "readout" else 0
+            return "decoder", int(part)
+        if part == "readout":
+            return "decoder", self.decoder_layers - 1
+        return "decoder", 0
 
     @cached_property
     def layer_roles(self) -> Shapes:
         """The shapes by role. Matrices are (outputs, inputs), with the gates in torch's order."""
-        dim, shapes = self.dim, Shapes()
+        dim = self.dim
+        shapes = Shapes()
 
         def add_cell(name: str, inputs: int) -> None:
             shapes[f"{name}.input"] = self.gates, inputs

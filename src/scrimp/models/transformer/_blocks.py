@@ -51,16 +51,18 @@ class Side:
         """Apply the site's dropout mask in place. On a gradient, this is the backward pass."""
         if self.dropout is None:
             return x
-        if kernels := self.compute.kernels:
-            return kernels.add_dropped(None, x, self._masks(site), x)
+        if self.compute.kernels:
+            return self.compute.kernels.add_dropped(None, x, self._masks(site), x)
         dropout, keys = self.dropout
         return dropout.drop_(x, keys, site, self.compute.arena)
 
     def add_dropped(self, x: Tensor, branch: Tensor, site: int, out: Tensor) -> None:
         """Write `x + dropout(branch)` to `out`."""
-        if kernels := self.compute.kernels:
-            kernels.add_dropped(x, branch, self._masks(site), out)
-        elif (mask := self._mask(x, site)) is None:
+        if self.compute.kernels:
+            self.compute.kernels.add_dropped(x, branch, self._masks(site), out)
+            return
+        mask = self._mask(x, site)
+        if mask is None:
             torch.add(x, self.compute.mixable(branch), out=out)
         else:
             torch.addcmul(x, self.compute.mixable(branch), mask, out=out)
@@ -72,12 +74,17 @@ class Side:
             out = compute.take(*grad.shape)
             return compute.kernels.add_dropped(None, grad, self._masks(site), out)
         mask = self._mask(grad, site)
-        if mask is not None and mask.is_cuda and compute.dtype != mask.dtype:
+        if mask is None:
+            return compute.arena.cast(grad, compute.dtype)
+        if mask.is_cuda and compute.dtype != mask.dtype:  # CUDA converts as it writes
             return torch.mul(mask, grad, out=compute.take(*grad.shape))
-        return compute.arena.cast(grad if mask is None else mask.mul_(grad), compute.dtype)
+        return compute.arena.cast(mask.mul_(grad), compute.dtype)
 
     def _masks(self, site: int) -> Masks | None:
-        return self.dropout[0].masks(self.dropout[1], site) if self.dropout else None
+        if self.dropout is None:
+            return None
+        dropout, keys = self.dropout
+        return dropout.masks(keys, site)
 
     def _mask(self, like: Tensor, site: int) -> Tensor | None:
         """Return the site's dropout mask in the shape of `like`, or None without dropout."""
@@ -101,7 +108,10 @@ class Block(ABC):
         self.norm = layer_norm(weights, name)
         self.input = weights[f"{name}.input"]
         self.output = weights[f"{name}.output"]
-        self.name, self.heads, self.site, self.causal = name, heads, site, causal
+        self.name = name
+        self.heads = heads
+        self.site = site
+        self.causal = causal
 
     @abstractmethod
     def features(self, projected: Tensor, side: Side) -> Features: ...
@@ -120,7 +130,8 @@ class Block(ABC):
 
     def train(self, x: Tensor, side: Side, *, recompute: bool) -> tuple[Tensor, Backward]:
         """Return the block's output and its backward pass, which may `recompute` the features."""
-        compute, arena = side.compute, side.compute.arena
+        compute = side.compute
+        arena = compute.arena
         y = arena.take(*x.shape)
         with arena.frame(keep=not recompute):
             kept = self.features(self.project(x, compute), side)
@@ -129,9 +140,10 @@ class Block(ABC):
 
         def backward(grad: Tensor) -> None:
             with arena.frame():
-                features, features_backward = (
-                    self.features(self.project(x, compute), side) if recompute else kept
-                )
+                if recompute:
+                    features, features_backward = self.features(self.project(x, compute), side)
+                else:
+                    features, features_backward = kept
                 branch_grad = side.dropped_operand(grad, self.site)
                 features_grad = compute.linear_backward(branch_grad, features, self.output)
                 projected_grad = features_backward(features_grad)
@@ -149,11 +161,13 @@ class FeedForward(Block):
 
 class SelfAttention(Block):
     def features(self, projected: Tensor, side: Side) -> Features:
-        compute, rows = side.compute, Projections(projected, side.packing, 3)
+        compute = side.compute
+        rows = Projections(projected, side.packing, 3)
         out, attention_backward = attend([rows], self.heads, self.causal, compute)
 
         def backward(grad: Tensor) -> Tensor:
-            attention_backward(grad, [projected_grad := compute.take(*projected.shape)])
+            projected_grad = compute.take(*projected.shape)
+            attention_backward(grad, [projected_grad])
             return projected_grad
 
         return out, backward
@@ -165,9 +179,11 @@ class CrossAttention(Block):
         self.keys_values = weights[f"{name}.memory"]
 
     def features(self, projected: Tensor, side: Side) -> Features:
-        compute, encoded = side.compute, side.encoded
+        compute = side.compute
+        encoded = side.encoded
         assert encoded is not None
-        states, keys_values = encoded.states, compute.linear(encoded.states, self.keys_values)
+        states = encoded.states
+        keys_values = compute.linear(states, self.keys_values)
         rows = Projections(projected, side.packing, 1), Projections(keys_values, encoded.packing, 2)
         out, attention_backward = attend(rows, self.heads, False, compute)
 

@@ -5,6 +5,7 @@ is the elements in its packed rows (rows × dim), and `padded` is the elements i
 (sentences × width × dim).
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -20,6 +21,10 @@ from scrimp.ops._geometry import (
     padded_width,
 )
 from scrimp.planner._footprint import Shape
+
+# Aligning can waste a little before each tensor. These bound how many are held at once.
+_TENSORS_PER_BLOCK = 5
+_OTHER_TENSORS = 32
 
 
 class _Side(NamedTuple):
@@ -55,19 +60,24 @@ class TransformerFootprint(ModelFootprint):
         return sum(tiling.kernels(height) for height, _ in self._matrices)
 
     def training_bytes(self, shape: Shape, tiling: Tiling, recomputed: int, loss_rows: int) -> int:
-        e, spec = self.operand_size, self.spec
+        e = self.operand_size
+        spec = self.spec
         source, target = self._sides(shape, tiling)
         encoder, decoder = self._layers(source, target)
-        held = peak = 0
+        held = 0
+        peak = 0
         towers = (source, encoder, spec.encoder_layers), (target, decoder, spec.decoder_layers)
         for side, layer, layers in towers:
             blocks = len(layer) * layers
             held += (4 * (blocks + 1) + e) * side.cells  # each block's input, and the output
             transient = 0
             for index, block in enumerate(layer):
-                redone = min(layers, max(0, -(-(recomputed - index) // len(layer))))
+                # The layers in which this block is among the first `recomputed`.
+                redone = min(layers, max(0, math.ceil((recomputed - index) / len(layer))))
                 held += (layers - redone) * block.kept
-                transient = max(transient, block.backward + (block.kept if redone else 0))
+                transient = max(transient, block.backward)
+                if redone:
+                    transient = max(transient, block.backward + block.kept)
             if side is source:
                 held += 4 * source.cells  # the gradient of the encoder's output
             peak = max(peak, held + 4 * side.cells + transient)
@@ -86,14 +96,17 @@ class TransformerFootprint(ModelFootprint):
         return peak + self._alignment
 
     def search_bytes(self, shape: Shape, tiling: Tiling, beam: int) -> int:
-        e, spec = self.operand_size, self.spec
+        e = self.operand_size
+        spec = self.spec
         source, _ = self._sides(shape, tiling)
         encoder, _ = self._layers(source, source)
         filling = 3 * e * source.cells + 8 * source.padded + self._repacking(2 * source.padded)
         encoding = 4 * source.cells + max(self._inference(encoder), filling)
 
-        hypotheses, entries = shape.sentences * beam, shape.longest_target * beam
-        cache = 8 * spec.decoder_layers * shape.sentences * entries * spec.dim
+        hypotheses = shape.sentences * beam
+        entries = shape.longest_target * beam
+        keys_and_values = 2 * 4 * spec.decoder_layers  # bytes for each element of a state
+        cache = keys_and_values * shape.sentences * entries * spec.dim
         ancestry = 4 * hypotheses * entries
         rows = tiling.pad(hypotheses)
         scores = 4 * hypotheses * spec.heads * max(entries, source.width)
@@ -102,7 +115,7 @@ class TransformerFootprint(ModelFootprint):
         output = e * rows * spec.dim + self.logits_bytes(hypotheses, rows - hypotheses)
         step = 4 * rows * spec.dim + max(attention, feed_forward, output)
         searching = cache + ancestry + 4 * beam * beam + step
-        return 8 * spec.decoder_layers * source.padded + max(encoding, searching) + self._alignment
+        return keys_and_values * source.padded + max(encoding, searching) + self._alignment
 
     @cached_property
     def _matrices(self) -> set[tuple[int, ...]]:
@@ -114,7 +127,7 @@ class TransformerFootprint(ModelFootprint):
 
     @property
     def _alignment(self) -> int:
-        return ALIGNMENT * (5 * self.blocks + 32)
+        return ALIGNMENT * (_TENSORS_PER_BLOCK * self.blocks + _OTHER_TENSORS)
 
     def _mixed(self, elements: int) -> int:
         """Return the bytes of operands that torch's operators also need in fp32."""
@@ -136,7 +149,9 @@ class TransformerFootprint(ModelFootprint):
 
     def _sides(self, shape: Shape, tiling: Tiling) -> tuple[_Side, _Side]:
         def side(tokens: int, longest: int) -> _Side:
-            rows, width, dim = tiling.pad(tokens), padded_width(longest), self.spec.dim
+            rows = tiling.pad(tokens)
+            width = padded_width(longest)
+            dim = self.spec.dim
             return _Side(shape.sentences, rows, width, rows * dim, shape.sentences * width * dim)
 
         source = side(shape.source_tokens, shape.longest_source)
@@ -151,29 +166,58 @@ class TransformerFootprint(ModelFootprint):
 
     def _attention(self, queries: _Side, encoded: _Side | None = None) -> _Block:
         """Return the cost of a self-attention block, or of cross-attention over `encoded`."""
-        e, keys = self.operand_size, encoded or queries
+        e = self.operand_size
+        keys = encoded or queries
+        if self.kernel_threads:
+            inner = self._compiled_attention(queries, keys)
+        else:
+            inner = self._padded_attention(queries, keys)
         projections = e * (queries.cells + 2 * keys.cells)
+        features = e * queries.cells
+        own = projections + features
+        branch = self._mixed(queries.cells)
+        after = self._input_backward(queries)
+        if encoded:
+            after += e * encoded.cells  # this block's part of the encoder's gradient
+        return _Block(
+            kept=own + inner.kept,
+            forward=max(inner.forward, branch),
+            backward=branch + own + max(inner.backward, after),
+        )
+
+    def _padded_attention(self, queries: _Side, keys: _Side) -> _Block:
+        """Return the cost of attention itself, on torch's operators."""
         qkv = queries.padded + 2 * keys.padded
         score_rows = queries.sentences * self.spec.heads * min(queries.width, QUERY_CHUNK)
         scores = 4 * score_rows * keys.width
-        kept = scores if keeps_probabilities(queries.width, keys.width) else 0
+        moving = self._repacking(qkv)
         # Transposed keys and a chunk of scores. The backward pass needs the same for the values.
-        scoring, moving = 4 * keys.padded + scores, self._repacking(qkv)
-        forward = 4 * (qkv + queries.padded) + max(scoring - kept, moving)
-        scoring = (1 if kept else 2) * scoring + 4 * score_rows
-        backward = 4 * (2 * qkv + queries.padded) + max(scoring, moving)
-        if self.kernel_threads:
-            threads = min(self.kernel_threads, queries.sentences * self.spec.heads)
-            floats = partial(attention_floats, keys.width, self.spec.dim // self.spec.heads)
-            kept = 0
-            forward, backward = (4 * threads * floats(backward=b) for b in (False, True))
-        after = self._input_backward(queries) + (e * encoded.cells if encoded else 0)
-        own = projections + e * queries.cells  # the projections and the features
-        branch = self._mixed(queries.cells)
-        return _Block(own + kept, max(forward, branch), branch + own + max(backward, after))
+        scoring = 4 * keys.padded + scores
+        scoring_backward = scoring + 4 * score_rows
+        kept = 0
+        if keeps_probabilities(queries.width, keys.width):
+            kept = scores
+        else:
+            scoring_backward += scoring  # to compute the probabilities again
+        return _Block(
+            kept=kept,
+            forward=4 * (qkv + queries.padded) + max(scoring - kept, moving),
+            backward=4 * (2 * qkv + queries.padded) + max(scoring_backward, moving),
+        )
+
+    def _compiled_attention(self, queries: _Side, keys: _Side) -> _Block:
+        """Return the cost of attention itself, which is each thread's scratch memory."""
+        threads = min(self.kernel_threads, queries.sentences * self.spec.heads)
+        floats = partial(attention_floats, keys.width, self.spec.dim // self.spec.heads)
+        return _Block(
+            kept=0,
+            forward=4 * threads * floats(backward=False),
+            backward=4 * threads * floats(backward=True),
+        )
 
     def _feed_forward(self, side: _Side) -> _Block:
-        hidden, branch = self.operand_size * side.rows * self.spec.ffn, self._mixed(side.cells)
+        hidden = self.operand_size * side.rows * self.spec.ffn
+        branch = self._mixed(side.cells)
         return _Block(hidden, branch, branch + hidden + self._input_backward(side))
 
     def _input_backward(self, side: _Side) -> int:

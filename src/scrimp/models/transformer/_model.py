@@ -24,10 +24,12 @@ class Tower:
     """The encoder or the decoder: an embedding, residual blocks and a final norm."""
 
     def __init__(self, model: "Transformer", embedding: Embedding, name: Half) -> None:
-        spec, weights = model.spec, model.layers
+        spec = model.spec
+        weights = model.layers
         is_decoder = name == "decoder"
         self._embedding = embedding
-        self._sinusoids, self._heads = model.sinusoids, spec.heads
+        self._sinusoids = model.sinusoids
+        self._heads = spec.heads
         self._site = int(is_decoder)  # dropout sites are even in the encoder, odd in the decoder
         self.blocks = [
             BLOCKS[kind](weights, block, spec.heads, self._site + 2 * (1 + index), is_decoder)
@@ -47,19 +49,21 @@ class Tower:
         `dropout` comes with each sentence's number. The decoder's inputs are its labels, shifted
         so that a sentence starts from the end token before it.
         """
-        lengths, labels = list(map(len, sentences)), np.concatenate(sentences, dtype=np.int64)
+        lengths = list(map(len, sentences))
+        labels = np.concatenate(sentences, dtype=np.int64)
         positions = np.arange(len(labels)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-        columns: list[NDArray[Any]] = [np.roll(labels, int(encoded is not None)), positions, labels]
+        inputs = labels if encoded is None else np.roll(labels, 1)
+        columns: list[NDArray[Any]] = [inputs, positions, labels]
         if dropout:
+            masks, numbers = dropout
             sites = self.blocks[-1].site + 1
-            columns.append(dropout[0].host_keys(np.repeat(dropout[1], lengths), positions, sites))
+            columns.append(masks.host_keys(np.repeat(numbers, lengths), positions, sites))
         packing = Packing(lengths, self._heads, compute, columns)
         ids, places, targets, *keys = packing.columns
         if packing.tokens < packing.rows:
             targets[packing.tokens :] = IGNORE_INDEX
-        return Side(
-            compute, packing, ids, places, dropout and (dropout[0], keys[0]), encoded
-        ), targets
+        keyed = (masks, keys[0]) if dropout else None
+        return Side(compute, packing, ids, places, keyed, encoded), targets
 
     def embed(self, ids: Tensor, positions: Tensor, compute: Compute) -> Tensor:
         arena = compute.arena
@@ -145,5 +149,6 @@ def sinusoids(positions: int, dim: int) -> Tensor:
     rates = 10000.0 ** (-np.arange(half) / max(half, 1))
     embedding = np.zeros((positions, dim), np.float32)
     for position, row in enumerate(embedding):
-        row[:half], row[half : 2 * half] = np.sin(position * rates), np.cos(position * rates)
+        row[:half] = np.sin(position * rates)
+        row[half : 2 * half] = np.cos(position * rates)
     return torch.from_numpy(embedding)

@@ -15,7 +15,7 @@ from scrimp.memory._arena import Arena
 from scrimp.ops._geometry import DROPOUT_POOL, attention_floats
 from scrimp.ops.compiled._library import TORCH, address, library
 
-_WORTH_THREADS = 2**14  # elements
+_WORTH_THREADS = 2**14  # elements; with fewer, waking the other threads costs more than it saves
 
 
 class Masks(NamedTuple):
@@ -48,7 +48,8 @@ class FusedKernels:
     """One build of the kernels, which runs on up to `threads` threads."""
 
     def __init__(self, name: str, threads: int) -> None:
-        self._library, self.threads = library(name), threads
+        self._library = library(name)
+        self.threads = threads
 
     @staticmethod
     def named(name: str) -> "FusedKernels | None":
@@ -105,29 +106,47 @@ class FusedKernels:
         With `grads`, `mixed` is the gradient of that result instead, and those of the queries and
         the keys are written to `grads`, which are laid out as they are.
         """
-        count, size = len(queries.starts) - 1, mixed.shape[1] // heads
+        count = len(queries.starts) - 1
+        size = mixed.shape[1] // heads
         floats = attention_floats(int(np.diff(keys.starts).max()), size, backward=bool(grads))
-        written = zip(grads, (queries, keys), strict=True) if grads else [(mixed, queries)]
-        for rows, side in written:
-            if (end := int(side.starts[-1])) < len(rows):
-                rows[end:].zero_()
+        call = AttentionCall(
+            sentences=count,
+            heads=heads,
+            size=size,
+            causal=causal,
+            itemsize=mixed.element_size(),
+            query_starts=queries.starts.ctypes.data,
+            key_starts=keys.starts.ctypes.data,
+            query_stride=queries.rows.stride(0),
+            key_stride=keys.rows.stride(0),
+            queries=queries.rows.data_ptr(),
+            keys=keys.rows.data_ptr(),
+            mixed=address(mixed),
+            scratch_floats=floats,
+        )
+        if grads:
+            queries_grad, keys_grad = grads
+            call.queries_grad = queries_grad.data_ptr()
+            call.keys_grad = keys_grad.data_ptr()
+            _zero_padding(queries_grad, queries)
+            _zero_padding(keys_grad, keys)
+        else:
+            _zero_padding(mixed, queries)
         with arena.frame():
-            call = AttentionCall(
-                *(count, heads, size, causal, mixed.element_size()),
-                *(side.starts.ctypes.data for side in (queries, keys)),
-                *(side.rows.stride(0) for side in (queries, keys)),
-                *(side.rows.data_ptr() for side in (queries, keys)),
-                address(mixed),
-                *([grad.data_ptr() for grad in grads] if grads else [None, None]),
-                address(arena.take(min(self.threads, count * heads), floats)),
-                floats,
-            )
+            call.scratch = address(arena.take(min(self.threads, count * heads), floats))
             self._library.attend(self.threads, ctypes.byref(call))
 
     def _over(self, x: Tensor) -> tuple[int, int, int]:
         """Return the threads, rows and columns of a call."""
         rows, columns = x.shape
-        return self.threads if rows * columns >= _WORTH_THREADS else 1, rows, columns
+        threads = self.threads if rows * columns >= _WORTH_THREADS else 1
+        return threads, rows, columns
+
+
+def _zero_padding(rows: Tensor, sentences: Sentences) -> None:
+    end = int(sentences.starts[-1])
+    if end < len(rows):
+        rows[end:].zero_()
 
 
 def _typed(tensor: Tensor) -> tuple[int | None, int]:

@@ -34,7 +34,8 @@ def usable_kernels(device: torch.device) -> list[str]:
     The variable SCRIMP_KERNELS leaves out those that are faster than the one it names.
     """
     names = [*_BUILDS, TORCH]
-    if (fastest := os.environ.get("SCRIMP_KERNELS", "").lower() or names[0]) not in names:
+    fastest = os.environ.get("SCRIMP_KERNELS", "").lower() or names[0]
+    if fastest not in names:
         raise InputError(f"SCRIMP_KERNELS is {fastest!r}. Unset it, or give {', '.join(names)}.")
     level = torch.backends.cpu.get_cpu_capability().lower()
     if device.type != "cpu" or level not in _BUILDS:
@@ -63,15 +64,17 @@ def address(tensor: Tensor | None) -> int | None:
 
 @cache
 def _path(name: str) -> str | None:
-    if not (found := find_spec(f"{__package__}._{name}")):
+    found = find_spec(f"{__package__}._{name}")
+    if not found:
         return None
     headers = sorted(Path(__file__).with_name("csrc").glob("*.h"))
     checksum = zlib.crc32(b"".join(header.read_bytes() for header in headers))
     try:
         built_from = ctypes.CDLL(found.origin).sources_checksum() % 2**32
-        problem = None if built_from == checksum else "they were built from other sources"
+        if built_from == checksum:
+            return found.origin
+        problem = "they were built from other sources"
     except OSError as error:
         problem = str(error)
-    if problem:
-        _log.warning(f"The {name} kernels are not used ({problem}). Install scrimp again.")
-    return None if problem else found.origin
+    _log.warning(f"The {name} kernels are not used ({problem}). Install scrimp again.")
+    return None

@@ -24,7 +24,8 @@ class PackedMatrix(Matrix):
 
     def __init__(self, shape: tuple[int, ...], precision: Precision, kernels: str) -> None:
         super().__init__(shape, precision)
-        self._library, self._sums = library(kernels), torch.zeros_like(self._steps)
+        self._library = library(kernels)
+        self._sums = torch.zeros_like(self._steps)
         self._panel: int = self._library.panel_height()
         pointers = map(address, (self._values, self._steps, self._sums))
         self._fields = MatrixFields(*shape, 4 // self._values.element_size(), *pointers)
@@ -42,6 +43,9 @@ class PackedMatrix(Matrix):
     def _multiply(self, x: Tensor, out: Tensor) -> None:
         assert x.dtype == out.dtype == torch.float32 and len(x) == len(out)
         depth = self._values.view(torch.int32).shape[1]
-        buffer = None if self.precision == "fp32" else x.new_empty(len(x), row_stride(depth))
-        pointers = map(address, (x := x.contiguous(), buffer, out))
+        converted = None  # room for `x` in the weights' precision
+        if self.precision != "fp32":
+            converted = x.new_empty(len(x), row_stride(depth))
+        x = x.contiguous()
+        pointers = map(address, (x, converted, out))
         self._library.linear(torch.get_num_threads(), self.address, len(x), *pointers)

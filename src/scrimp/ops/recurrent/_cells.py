@@ -39,7 +39,9 @@ class Cell(ABC):
     """
 
     def __init__(self, weights: CellWeights, x: Tensor, compute: Compute) -> None:
-        self._weights, self._x, self._compute = weights, x, compute
+        self._weights = weights
+        self._x = x
+        self._compute = compute
         # This holds the gates' pre-activations, then their values, and finally their gradients.
         self.gates = compute.linear(x, weights.input)
         self.previous = compute.take(len(x), weights.hidden.value.shape[1])
@@ -68,7 +70,8 @@ class Cell(ABC):
         """Turn the gradient of the state after this step into that of the state before it."""
 
     def add_weight_grads(self) -> None:
-        weights, compute = self._weights, self._compute
+        weights = self._weights
+        compute = self._compute
         compute.add_weight_grad(self.gates, self._x, weights.input)
         compute.add_weight_grad(self._hidden_gates, self.previous, weights.hidden)
         for gates, biases in self._biases():
@@ -126,7 +129,9 @@ class GruCell(Cell):
         return self._compute.take(*self.gates.shape).zero_()
 
     def _activate(self, rows: slice, state: State) -> None:
-        gates, hidden, size = self.gates[rows], self._hidden_gates[rows], state[0].shape[1]
+        gates = self.gates[rows]
+        hidden = self._hidden_gates[rows]
+        size = state[0].shape[1]
         reset, update, new = gates.chunk(3, 1)
         gates[:, : 2 * size].add_(hidden[:, : 2 * size]).sigmoid_()
         new.addcmul_(reset, hidden[:, 2 * size :]).tanh_()
@@ -154,10 +159,13 @@ class GruCell(Cell):
 
 class LstmCell(Cell):
     def _take_saved(self) -> Tensor:
-        take, shape = self._compute.take, (len(self.gates), self.gates.shape[1] // 4)
-        self._c_before, self._tanh_c = take(*shape), take(*shape)
+        take = self._compute.take
+        shape = len(self.gates), self.gates.shape[1] // 4
+        self._c_before = take(*shape)
+        self._tanh_c = take(*shape)
         if self._weights.projection is not None:
-            self._unprojected, self._h_grad = take(*shape), take(*self.previous.shape)
+            self._unprojected = take(*shape)
+            self._h_grad = take(*self.previous.shape)
         return self.gates
 
     def _activate(self, rows: slice, state: State) -> None:
@@ -165,7 +173,8 @@ class LstmCell(Cell):
         i, f, g, o = self._activate_gates(rows)
         self._c_before[rows] = c
         tanh_c = torch.tanh(c.mul_(f).addcmul_(i, g), out=self._tanh_c[rows])
-        if (projection := self._weights.projection) is None:
+        projection = self._weights.projection
+        if projection is None:
             torch.mul(o, tanh_c, out=h)
         else:
             self._compute.linear(torch.mul(o, tanh_c, out=self._unprojected[rows]), projection, h)
@@ -220,7 +229,8 @@ class LstmCell(Cell):
         h_grad, c_grad = grads
         with self._compute.arena.frame():
             out_grad = h_grad
-            if (projection := self._weights.projection) is not None:
+            projection = self._weights.projection
+            if projection is not None:
                 out_grad = self._compute.input_grad(self._h_grad[rows].copy_(h_grad), projection)
             c_grad.addcmul_(out_grad, self._tanh_c[rows])
             gates = self.gates[rows].view(len(h_grad), 4, -1)
@@ -231,7 +241,8 @@ class LstmCell(Cell):
 
     def add_weight_grads(self) -> None:
         super().add_weight_grads()
-        if (projection := self._weights.projection) is not None:
+        projection = self._weights.projection
+        if projection is not None:
             self._compute.add_weight_grad(self._h_grad, self._unprojected, projection)
 
 

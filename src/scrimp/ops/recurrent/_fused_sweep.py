@@ -37,8 +37,12 @@ class FusedSweep:
             parts = _in_order(x, run), *(part[None, :batch] for part in state)
             inputs = [part.clone().requires_grad_(keep) for part in parts]
             with torch.set_grad_enabled(keep):
-                y, last = self._layer(inputs[0], tuple(inputs[1:]) if state[1:] else inputs[1])
-            outputs = [y, *last] if state[1:] else [y, last]
+                if len(state) > 1:  # an LSTM takes and returns (h, c)
+                    y, last = self._layer(inputs[0], tuple(inputs[1:]))
+                    outputs = [y, *last]
+                else:
+                    y, last = self._layer(inputs[0], inputs[1])
+                    outputs = [y, last]
             _rows(out, run).copy_(_flipped(y, run))
             for part, new in zip(state, outputs[1:], strict=True):
                 part[:batch] = new[0]
@@ -64,7 +68,8 @@ class FusedSweep:
 
 def _layer(kind: str, weights: CellWeights) -> nn.RNNBase:
     """Build torch's layer on the meta device, so that it draws no random numbers."""
-    like, size = weights.input.value, weights.hidden.value.shape[1]
+    like = weights.input.value
+    size = weights.hidden.value.shape[1]
     options: dict[str, Any] = {"bias": bool(weights.input_bias), "dtype": like.dtype}
     if weights.projection is not None:
         options["proj_size"], size = weights.projection.value.shape
@@ -76,7 +81,8 @@ def _layer(kind: str, weights: CellWeights) -> nn.RNNBase:
 
 def _rows(packed: Tensor, run: list[slice]) -> Tensor:
     """View a run's rows as (time, batch, width), earliest first."""
-    start, stop = min(run[0].start, run[-1].start), max(run[0].stop, run[-1].stop)
+    start = min(run[0].start, run[-1].start)
+    stop = max(run[0].stop, run[-1].stop)
     return packed[start:stop].view(len(run), -1, packed.shape[1])
 
 

@@ -24,7 +24,10 @@ def running(steps: Sequence[slice], state: State) -> Iterator[tuple[slice, State
     """Yield each step's rows, with the state of the sequences that are running at that step."""
     for rows in steps:
         count = rows.stop - rows.start
-        yield rows, state if count == len(state[0]) else [part[:count] for part in state]
+        if count == len(state[0]):
+            yield rows, state
+        else:
+            yield rows, [part[:count] for part in state]
 
 
 class Sweep(Protocol):
@@ -54,7 +57,10 @@ class ArenaSweep:
     def __init__(
         self, kind: str, weights: CellWeights, steps: Sequence[slice], compute: Compute
     ) -> None:
-        self._kind, self._weights, self._steps, self._compute = kind, weights, steps, compute
+        self._kind = kind
+        self._weights = weights
+        self._steps = steps
+        self._compute = compute
 
     def forward(self, x: Tensor, state: State, out: Tensor, keep: bool) -> None:
         self._cell = CELLS[self._kind](self._weights, x, self._compute)
