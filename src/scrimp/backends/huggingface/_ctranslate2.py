@@ -10,6 +10,7 @@ from scrimp.backends._exporting import ExportRequest, ctranslate2_specs
 from scrimp.backends.huggingface._files import TOKENIZER_CONFIG, Files, as_json, json_in
 from scrimp.backends.huggingface._model import (
     loaded,
+    loading,
     scratch_folder,
     skeleton,
     whole_load_bytes,
@@ -40,7 +41,8 @@ def export_ctranslate2(
     tokenizer = saved.tokenizer
     scratch = scratch_folder(request.out)
     store = Store(get_device("cpu"), None)
-    require_exportable(tokenizer.family.network(tokenizer.config))
+    with loading(saved.source):  # a config with impossible sizes fails here
+        require_exportable(tokenizer.family.network(tokenizer.config))
     needed = _converting_bytes(saved, store, int8=request.int8)
     if saved.source.hub_name:  # so that a hopeless budget is refused before the download
         request.require_room(needed, saved.tokenizer_peak)

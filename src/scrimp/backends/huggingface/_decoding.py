@@ -34,7 +34,7 @@ from scrimp.models.transformer._decoding import Decoding
 from scrimp.ops._geometry import spans
 from scrimp.ops._matrix import Matrix
 from scrimp.text._tokenizer import Ids
-from scrimp.train_step.offloading._stream import Stream
+from scrimp.train_step import Stream
 
 GROWTH = 8 * MIB  # of freed tensors that the allocator may keep
 

@@ -39,8 +39,7 @@ from scrimp.search._settings import SearchSettings
 from scrimp.settings._resolve import ResolvedRun
 from scrimp.text._sources import Direction
 from scrimp.text._tokenizer import Ids
-from scrimp.train_step.offloading._offloader import Offloader, offloadable
-from scrimp.train_step.saving._pretrained import move_resident
+from scrimp.train_step import Offloader, move_resident, offloadable
 
 _log = logging.getLogger("scrimp")
 _UNKNOWN_RATIO = 1.5  # target tokens for each source token, where no training text tells

@@ -21,9 +21,7 @@ from scrimp.memory._devices import is_out_of_memory
 from scrimp.memory.storage._mapped import can_release_checkpoints
 from scrimp.memory.storage._scratch_file import ScratchFile
 from scrimp.runs._folder import RunFolder
-from scrimp.train_step._passes import described
-from scrimp.train_step.offloading._offloader import is_worth_offloading
-from scrimp.train_step.saving._pretrained import load_in_slices
+from scrimp.train_step import described, is_worth_offloading, load_in_slices
 from scrimp.utils._cache import user_cache_folder
 from scrimp.utils._faults import system_fault
 from scrimp.utils._watched_file import WatchedFile

@@ -18,7 +18,6 @@ from scrimp.backends.huggingface._division import (
 )
 from scrimp.backends.huggingface._fine_tuning import special_tokens
 from scrimp.backends.huggingface._footprint import Footprint, Workload, measured
-from scrimp.backends.huggingface._layers import Network
 from scrimp.backends.huggingface._loss import PairLoss, longest_rows
 from scrimp.backends.huggingface._model import (
     add_lora,
@@ -29,6 +28,8 @@ from scrimp.backends.huggingface._model import (
     ties_of,
     whole_load_bytes,
 )
+from scrimp.backends.huggingface._modules import network_of, token_tables
+from scrimp.backends.huggingface._search_shape import token_floats
 from scrimp.backends.huggingface._searching import least_room, room_for_search
 from scrimp.backends.huggingface._starting import Start
 from scrimp.backends.huggingface._tensors import copy_weights
@@ -153,8 +154,7 @@ class PretrainedPlanner:
         model = skeleton(config_of(self._start.config, name, run.update.dropout), name, distinct)
         if config.lora:
             add_lora(model, config.lora, config.seed % _SEEDS)
-            network = Network.of(model)
-            tables = network.encoder.embedding, network.decoder.embedding, network.head_weight
+            tables = token_tables(model)
             for table in tables:  # a new language has rows there to learn
                 table.requires_grad_(bool(config.add_language))
         return model
@@ -169,7 +169,7 @@ class PretrainedPlanner:
         fixed = self._fixed(run, footprint, model.config.vocab_size)
         division = divide(fixed, footprint, can_offload=self._scratch is not None)
         search_bytes = room_for_search(
-            Network.of(model),
+            network_of(model),
             device,
             beam=1,
             least=work.least_search,
@@ -267,13 +267,13 @@ class PretrainedPlanner:
 def _workload(model: Any, run: ResolvedRun, device: Device) -> Workload:
     prefix = run.config.prefix
     limits = limits_of(model.config, run.text.max_len, prefix)
-    network = Network.of(model)
+    network = network_of(model)
     extra = special_tokens(prefix)
     pad = model.config.pad_token_id
     length = limits.trained + extra
     # What a pass saves for backward is about what its layers hold at their peaks.
     stacks = network.encoder, network.decoder
-    floats = sum(len(stack.layers) * stack.token_floats(length) for stack in stacks)
+    floats = sum(len(stack.layers) * token_floats(stack, length) for stack in stacks)
     return Workload(
         loss=PairLoss(model, run.update.label_smoothing),
         longest_trained=longest_rows(limits.trained - 1 + extra, limits.trained + 1, pad),

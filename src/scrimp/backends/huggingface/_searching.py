@@ -23,10 +23,7 @@ from scrimp.search._forcing import token_scores
 from scrimp.search._settings import SearchSettings
 from scrimp.text._sources import Direction
 from scrimp.text._tokenizer import Ids
-from scrimp.train_step import GAPS
-from scrimp.train_step.offloading._offloader import Offloader
-from scrimp.train_step.offloading._stream import Stream
-from scrimp.train_step.offloading._streamed_calls import StreamedCalls
+from scrimp.train_step import GAPS, Offloader, Stream, StreamedCalls
 
 _Found = TypeVar("_Found")
 _USUAL_SHARE = 0.4  # of its limit, within which nearly every translation ends
@@ -50,28 +47,24 @@ class _Job(NamedTuple):
     banned: ArrayLike
 
 
-def _described(network: object) -> Network:
-    return getattr(network, "description", network)  # type: ignore[arg-type]
-
-
 def least_room(
-    network: object, device: Device, limits: Limits, prefix: str | None, beam: int
+    network: Network, device: Device, limits: Limits, prefix: str | None, beam: int
 ) -> int:
     """Return the bytes that the longest sentence needs, alone."""
     shape = SearchShape(1, limits.searched + special_tokens(prefix), beam)
     steps = limits.generated + 1  # with a forced token
-    return _with_overhead(shape.nbytes(_described(network), steps), device)
+    return _with_overhead(shape.nbytes(network, steps), device)
 
 
 def room_for_search(
-    network: object, device: Device, beam: int, least: int, spare: int, weights: int
+    network: Network, device: Device, beam: int, least: int, spare: int, weights: int
 ) -> int:
     """Divide `spare` bytes between a search and `weights` bytes, and return the search's share.
 
     Each step reads every weight that is left out, so it then pays to take more sentences at once.
     """
     full_batch = SearchShape(_most_sentences(device, beam), _USUAL_TOKENS, beam)
-    enough = _with_overhead(full_batch.nbytes(_described(network), _USUAL_STEPS), device)
+    enough = _with_overhead(full_batch.nbytes(network, _USUAL_STEPS), device)
     room = spare - weights
     if room < max(least, enough // _LEAST_ROOM_DIVISOR):
         room = spare // _STREAMING_ROOM_DIVISOR
