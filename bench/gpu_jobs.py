@@ -18,6 +18,7 @@ from torch import nn
 
 import scrimp
 from scrimp import TrainConfig
+from scrimp.settings._config import USUAL, given_or_usual
 
 from peers.plain_transformer import PAD, Plain
 
@@ -42,7 +43,8 @@ def settings(job: str) -> tuple[TrainConfig, range]:
     if SMALL:
         tokens = config.batch_tokens and config.batch_tokens // 25
         config = replace(config, dim=32, ffn=64, vocab_size=200, batch_tokens=tokens)
-    return config, range(5, 9) if SMALL else lengths
+    usual = {name: given_or_usual(config, name) for name in USUAL if name != "preset"}
+    return replace(config, **usual), range(5, 9) if SMALL else lengths
 
 
 def ours(job: str, memory: str, folder: Path) -> Timings:

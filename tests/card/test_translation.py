@@ -121,11 +121,11 @@ def test_beam_search_waits_once_in_four_steps(card, tmp_path, monkeypatch, arch,
     config = toy_config(tmp_path, arch=arch, steps=60, valid=(), lr=0.01, save_every=60)
     lines = config.train[0].read_text().splitlines()[:30]
     run, steps = scrimp.train(config).folder, []
-    expected = scrimp.Translator.load(run, device="cpu").translate(lines)
+    expected = scrimp.Translator.load(run, device="cpu").translate(lines, raw=True)
     translator, real = scrimp.Translator.load(run, device="cuda"), decoder.log_probabilities
     monkeypatch.setattr(decoder, "log_probabilities", lambda *a: steps.append(1) or real(*a))
     with card.counting() as counts:
-        assert translator.translate(lines) == expected
+        assert translator.translate(lines, raw=True) == expected
     assert 0 < 4 * counts["waits"] <= len(steps)
 
 

@@ -75,7 +75,8 @@ def plain_loop(parent, family, config, seen, directions=(None,)):
         for name, w in model.named_parameters()
         if "marian" not in family or "positions" not in name
     ]
-    optimizer = torch.optim.AdamW(trained, betas=(0.9, 0.98), weight_decay=config.weight_decay)
+    decay = 0.01 if config.weight_decay is None else config.weight_decay
+    optimizer = torch.optim.AdamW(trained, betas=(0.9, 0.98), weight_decay=decay)
     found = []
     for batches, rate in seen:
         model.zero_grad()

@@ -49,10 +49,23 @@ def test_tensors_come_back_with_their_values_and_strides(tmp_path):
     assert_close(written_and_read(others, tmp_path), [each.to_dense() for each in others])
 
 
-def test_an_object_is_refused_before_anything_is_written(tmp_path):
-    with pytest.raises(scrimp.InputError, match="holds a range at state/groups/0, "):
-        written_and_read({"groups": [range(3)]}, tmp_path)
-    assert list(tmp_path.iterdir()) == []
+class Note:
+    def __init__(self, text):
+        self.text = text
+
+
+def test_a_state_with_a_class_of_the_users_is_saved_in_torchs_own_file(tmp_path):
+    def step(text):
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD([{"params": model.parameters(), "note": Note(text)}], 0.1)
+        return optimizer, scrimp.TrainStep(model, optimizer, None, lambda m, x: (m(x).sum(), 1))
+
+    with torch.serialization.safe_globals([Note]):
+        step("saved")[1].save(tmp_path)
+        optimizer, other = step("new")
+        other.load(tmp_path)
+    assert optimizer.param_groups[0]["note"].text == "saved"
+    assert [path.suffix for path in (tmp_path / "training_state").iterdir()] == [".pt"]
 
 
 @pytest.mark.parametrize("text", [b"{", b'{"eval": "1"}', b'{"dtype": "load"}', b'{"tensor": {}}'])

@@ -14,9 +14,10 @@ import scrimp
 from scrimp import InputError
 from scrimp.checkpoint._tensor_file import read_metadata
 from scrimp.cli import main
+from scrimp.settings._text_files import TextFiles
 from scrimp.tasks.translation.preprocess import _inputs
-from scrimp.tasks.translation.training import _opening
 from scrimp.tasks.translation.training._validation import Validation
+from scrimp.text._rules import RULES_BY_VERSION
 from tests.support import ROOT, losses, toy_config, write_pairs
 
 
@@ -121,7 +122,7 @@ def test_a_child_finds_the_weights_of_codes_that_its_parent_has_in_capitals(tmp_
     config = toy_config(tmp_path, steps=1, valid=(), para_directions="en-fr,fr-en", share_dec=0)
     config = replace(config, train=[f"{path.suffix[1:].upper()}:{path}" for path in config.train])
     with monkeypatch.context() as patch:
-        patch.setattr(_opening, "RULES", 1)
+        patch.setattr(TextFiles.__init__, "__defaults__", (RULES_BY_VERSION[1],))
         scrimp.train(config)
     child = replace(config, init=config.out, out=tmp_path / "child", para_directions="fr-en", lr=0)
     scrimp.train(child)

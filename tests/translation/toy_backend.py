@@ -152,6 +152,9 @@ class ToyInference(ToyBackend):
     def direction(self, source, target, names):
         return self.directions[0]
 
+    def token_scores(self, sources, targets, direction):
+        return [np.zeros(len(target), np.float32) for target in targets]
+
 
 def _export(run, folder, request):
     request.out.write_text("-".join(run.objectives.directions[0]))

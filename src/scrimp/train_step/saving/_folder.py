@@ -15,6 +15,7 @@ from scrimp.checkpoint._dtypes import torch_name
 from scrimp.checkpoint._tensor_file import DamagedFile
 from scrimp.distributed._group import Ranks
 from scrimp.errors import InputError, ScrimpError
+from scrimp.memory.storage._store import Store
 from scrimp.train_step._runner import BatchRunner
 from scrimp.train_step.saving._description import description, require_same_description
 from scrimp.train_step.saving._optimizer_state import (
@@ -23,13 +24,22 @@ from scrimp.train_step.saving._optimizer_state import (
     make_room_to_load,
 )
 from scrimp.train_step.saving._random_state import random_state, set_random_state
-from scrimp.train_step.saving._state_file import read_state
-from scrimp.train_step.saving._training_state import read_training_state, write_training_state
+from scrimp.train_step.saving._state_file import read_state, write_state
+from scrimp.train_step.saving._training_state import (
+    NotPlain,
+    read_training_state,
+    write_training_state,
+)
 from scrimp.train_step.saving._weights import WeightsFile
 from scrimp.utils._files import file_crc32, writing_to
 
 FORMAT = 2
-_READERS = {1: read_state, 2: read_training_state}  # of the state's file, by format
+_TORCH_FORMAT = 1
+# Of the state's file, by format.
+_READERS = {
+    _TORCH_FORMAT: read_state,
+    FORMAT: read_training_state,
+}
 _STATES = "training_state"  # a subfolder, as some tools take every tensor file for weights
 
 _log = logging.getLogger("scrimp")
@@ -81,19 +91,31 @@ def make_room_to_save(folder: Path, runner: BatchRunner) -> None:
 
 
 def _write(folder: Path, runner: BatchRunner, optimizer: Optimizer, state: dict[str, Any]) -> None:
-    path = folder / _STATES / f"state-{secrets.token_hex(4)}.safetensors"
-    make_room_to_save(path.parent, runner)
+    make_room_to_save(folder / _STATES, runner)
     weights = WeightsFile(runner.module, folder, runner.store)
     state |= {"optimizer": optimizer.state_dict(), "model": weights.left_out()}
-    write_training_state(path, state | description(runner.module, optimizer), runner.store)
+    state |= description(runner.module, optimizer)
+    path, version = _write_state(folder / _STATES, state, runner.store)
     try:
-        weights.write({"format": FORMAT, "state": path.name, "state_crc32": file_crc32(path)})
+        weights.write({"format": version, "state": path.name, "state_crc32": file_crc32(path)})
     except ScrimpError:
         path.unlink()
         raise
     _remove_other_states(path)
     kinds = {torch_name(weight.dtype) for weight in runner.module.parameters()}
     _log.info(f"Saved {' and '.join(sorted(kinds))} weights in {weights.path}.")
+
+
+def _write_state(folder: Path, state: dict[str, Any], store: Store) -> tuple[Path, int]:
+    """Write the state under a new name. Return its file and its format."""
+    path = folder / f"state-{secrets.token_hex(4)}.safetensors"
+    try:
+        write_training_state(path, state, store)
+    except NotPlain:  # only torch's own files can hold a quantized tensor, or a user's class
+        path = path.with_suffix(".pt")
+        write_state(path, state, store)
+        return path, _TORCH_FORMAT
+    return path, FORMAT
 
 
 def _remove_other_states(path: Path) -> None:

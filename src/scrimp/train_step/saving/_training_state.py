@@ -16,10 +16,13 @@ from torch import Tensor, UntypedStorage
 
 from scrimp.checkpoint._dtypes import torch_name
 from scrimp.checkpoint._tensor_file import DamagedFile, places_in
-from scrimp.errors import InputError
 from scrimp.memory._windows import bytes_of
 from scrimp.memory.storage._store import Store
 from scrimp.train_step.saving._tensors import write_in_slices
+
+
+class NotPlain(Exception):
+    """The state has more than plain tensors, numbers, strings and containers of them."""
 
 
 def _dtype_named(name: str) -> torch.dtype:
@@ -44,7 +47,7 @@ _TEXTS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
 
 
 def write_training_state(path: Path, state: Any, store: Store) -> None:
-    """Replace `path` atomically. Raise `InputError` if `state` holds an object of another kind."""
+    """Replace `path` atomically. Raise `NotPlain` first, for an object of another kind."""
     tensors: dict[str, Tensor] = {}
     structure = json.dumps(_encoded(state, "state", tensors))
     tensors[_STRUCTURE] = torch.frombuffer(bytearray(structure.encode()), dtype=torch.uint8)
@@ -82,10 +85,7 @@ def _encoded(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     for kind, (cls, to_text, _) in _TEXTS.items():
         if isinstance(value, cls):
             return {kind: to_text(value)}
-    raise InputError(
-        f"The training state holds a {type(value).__name__} at {path}, which could only be loaded "
-        "by unpickling it. Keep plain tensors, numbers, strings and containers of them there."
-    )
+    raise NotPlain(path)
 
 
 def _encoded_items(items: Any, path: str, tensors: dict[str, Tensor]) -> list[Any]:
