@@ -11,7 +11,6 @@ from collections.abc import Callable
 from torch import Tensor
 
 from scrimp.memory._devices import Device
-from scrimp.memory._growth import GrowthCheck as GrowthCheck
 from scrimp.memory._sizes import MIB
 
 Check = Callable[[], None]  # a check of the process's memory

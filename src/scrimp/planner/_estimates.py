@@ -1,3 +1,0 @@
-from scrimp.memory._estimates import stable_estimate
-
-__all__ = ["stable_estimate"]
