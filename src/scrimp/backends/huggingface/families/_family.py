@@ -7,13 +7,11 @@ defaults. `tokenizer` is transformers' tokenizer.
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from scrimp.backends.huggingface._files import Files
+from scrimp.backends.huggingface.families._editor import Editor, NewTokens
 from scrimp.models._network import Network
-
-if TYPE_CHECKING:
-    from scrimp.backends.huggingface.tokenizing._editing import NewTokens, VocabularyEditor
 
 Settings = dict[str, Any]
 TokenizerLoader = Callable[[Files], Any]
@@ -98,7 +96,7 @@ class Family(ABC):
         """Return the ids of the targets' tokens, if they are not those of the sources'."""
         return None
 
-    def extend_slow_tokenizer(self, editor: "VocabularyEditor") -> "NewTokens":
+    def extend_slow_tokenizer(self, editor: "Editor") -> "NewTokens":
         """Add codes and characters to a tokenizer that has no tokenizer.json."""
         return editor.extend_with_added_tokens()
 

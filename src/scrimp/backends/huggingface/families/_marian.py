@@ -1,14 +1,12 @@
 """Marian, the family of the OPUS-MT models."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from scrimp.backends.huggingface.families._bart_like import BartLike
+from scrimp.backends.huggingface.families._editor import Editor, NewTokens
 from scrimp.backends.huggingface.families._family import CodeForm, Settings
 from scrimp.models._network import AbsolutePositions
-
-if TYPE_CHECKING:
-    from scrimp.backends.huggingface.tokenizing._editing import NewTokens, VocabularyEditor
 
 _CODES = CodeForm(pattern=r">>[\w-]+<<", template=">>{}<<", example="myv")
 
@@ -54,7 +52,7 @@ class Marian(BartLike):
             return dict(tokenizer.target_encoder)
         return None
 
-    def extend_slow_tokenizer(self, editor: "VocabularyEditor") -> "NewTokens":
+    def extend_slow_tokenizer(self, editor: "Editor") -> "NewTokens":
         source = [*editor.codes, *editor.extend_subwords("source.spm", editor.sources())]
         target = editor.extend_subwords("target.spm", editor.targets())
         if editor.tokenizer.theirs.separate_vocabs:
