@@ -107,10 +107,14 @@ class StepPlanner:
         """Return all but the batch that decides what a pass and a step cost."""
         kind = self._device.torch.type
         modes = [module.training for module in self._module.modules()]
-        weights = [(weight.requires_grad, weight.dtype) for weight in self._module.parameters()]
+        weights = [(w.requires_grad, self._dtype_of(w)) for w in self._module.parameters()]
         trained = len(trained_by(self._optimizer)) if self._optimizer else None
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         return modes, weights, trained, autocast, self._passes.loss.chunked
+
+    def _dtype_of(self, weight: torch.Tensor) -> torch.dtype:
+        offloader = self._budget.offloader
+        return offloader.dtype_of(weight) if offloader else weight.dtype
 
     def _touch_weights(self) -> None:
         """A memory-mapped weight is not resident until it is read."""
@@ -182,7 +186,7 @@ class StepPlanner:
     def _fixed(self, constraints: Constraints) -> Ledger:
         """Return the ledger of the parts whose size does not depend on the batch."""
         state = held_bytes(self._optimizer) if self._optimizer else 0
-        weights = sum(weight.nbytes for weight in self._module.parameters())
+        weights = sum(w.numel() * self._dtype_of(w).itemsize for w in self._module.parameters())
         runtime = self._runtime_bytes(constraints, state + weights)
         ledger = self._budget.ledger.adding(
             {

@@ -39,9 +39,19 @@ class Offloader:
 
     An offloaded weight or state is still a tensor with the right values, in the same parameter or
     optimizer. An offloaded gradient is in `gradients`, and its weight's `.grad` is None.
+
+    With `keeps_frozen`, a frozen weight is never written: to offload it is to go back to where it
+    was at first, in its own file. It computes in fp32, whatever type it has there.
     """
 
-    def __init__(self, module: nn.Module, store: Store, optimizer: Optimizer | None = None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        store: Store,
+        optimizer: Optimizer | None = None,
+        *,
+        keeps_frozen: bool = False,
+    ) -> None:
         self.module = module
         self.store = store
         self.optimizer = optimizer
@@ -51,6 +61,10 @@ class Offloader:
         self._kept_in_memory: set[Tensor] = set()
         self._host_room = store.host_room()
         self._weights = offloadable(module)
+        self._origins: dict[Tensor, Tensor] = {}
+        if keeps_frozen:
+            self._origins = {w: w.detach() for w in self._weights if not w.requires_grad}
+            self._find_origins()
 
     def adopt_state_of(self, optimizer: Optimizer) -> None:
         """Move this optimizer's state from now on."""
@@ -65,6 +79,17 @@ class Offloader:
         # One that a pass changes has to be copied and put back, which is only cheap in memory.
         return [w for w in self._weights if w not in self._kept_in_memory and not is_changing(w)]
 
+    def has_origin(self, weight: Tensor) -> bool:
+        return weight in self._origins
+
+    def dtype_of(self, weight: Tensor) -> torch.dtype:
+        """Return the type that a weight computes in, and has in memory."""
+        return exact_dtype(weight) if weight in self._origins else weight.dtype
+
+    def bytes_of(self, weight: Tensor) -> int:
+        """Return the bytes that a weight takes in memory."""
+        return weight.numel() * self.dtype_of(weight).itemsize
+
     def begin(self) -> None:
         """Make sure that no offloaded weight is resident, whatever other code has read."""
         self._weights = offloadable(self.module)
@@ -72,6 +97,7 @@ class Offloader:
         release_scratch_pages()
         weights = (weight.detach() for weight in self._weights)
         self.store.checkpoints.add(w for w in weights if not w.untyped_storage().resizable())
+        self._find_origins()
 
     def states(self, weight: Tensor) -> Iterator[tuple[str, Tensor]]:
         """Yield the optimizer's tensors that have an element for each of the weight's."""
@@ -86,12 +112,15 @@ class Offloader:
 
     def offloaded_bytes(self, kind: Kind) -> int:
         """Return the bytes of this kind that exist, and are not resident now."""
+        if kind == "weights":
+            return sum(self.bytes_of(w) for w in self._weights if self.store.holds(w.detach()))
         tensors = (t for weight in self._weights for t in self._tensors(kind, weight))
         return sum(tensor.nbytes for tensor in tensors if self.store.holds(tensor))
 
     def disk_bytes(self, placement: Placement) -> int:
         """Return the offloaded bytes for which a GPU's host memory has no room."""
-        sizes = [placement.offloaded_activation_bytes, *(i.nbytes for i in placement.offloaded)]
+        written = (item for item in placement.offloaded if item.weight not in self._origins)
+        sizes = [placement.offloaded_activation_bytes, *(item.nbytes for item in written)]
         share = 1 - self._host_room / max(1, sum(map(_pinned_bytes, sizes)))
         return int(max(0, share) * sum(sizes))
 
@@ -115,6 +144,7 @@ class Offloader:
                 values = self.empty(weight.shape, exact_dtype(weight))
                 self.gradients[weight] = OffloadedGradient(self.store, values)
         self.store.checkpoints.clear()
+        self._find_origins()
         self.is_for_training |= for_training
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, *, offloaded: bool = True) -> Tensor:
@@ -142,8 +172,20 @@ class Offloader:
     def _fits_host(self, nbytes: int) -> bool:
         return self.store.host_room() > _pinned_bytes(nbytes) + self._host_room // _HOST_SPARE
 
+    def _find_origins(self) -> None:
+        if self._origins:
+            self.store.checkpoints.add(self._origins.values())
+
     def _move_weight(self, weight: Tensor, outwards: bool) -> None:
         now = weight.detach()
+        if weight in self._origins:
+            if outwards:
+                weight.data = self._origins[weight]
+            elif self.store.holds(now):
+                self.store.device.release_cached()
+                resident = self.empty(now.shape, self.dtype_of(weight), offloaded=False)
+                weight.data = self.store.copy(resident, now)
+            return
         moved = self._moved(now, outwards)
         if moved is not now:
             weight.data = moved

@@ -249,7 +249,7 @@ class OffloadPlanner(StepPlanner):
             held = sum(state.nbytes for _, state in self._offloader.states(weight))
             has_gradient = self._passes.trains and weight.requires_grad
             sizes = {
-                "weights": weight.nbytes,
+                "weights": self._offloader.bytes_of(weight),
                 "gradients": exact_bytes(weight) if has_gradient else 0,
                 "optimizer": max(held, self._states.get(weight, 0)),
             }

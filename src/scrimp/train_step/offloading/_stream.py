@@ -50,7 +50,7 @@ class Stream:
         self._owners: dict[Tensor, int] = {}
         for block in blocks:
             own = [w for w in block.weights() if id(w) in self.data and w not in self._owners]
-            own = [weight for weight in own if weight.nbytes <= _LARGEST_WHOLE]
+            own = [weight for weight in own if self._is_held_whole(weight)]
             if own:
                 self._owners |= dict.fromkeys(own, len(self._blocks))
                 self._blocks.append(own)
@@ -69,14 +69,14 @@ class Stream:
     def whole(self, weight: Tensor) -> Tensor:
         """Return the weight's values on the device."""
         if weight not in self._owners:
-            return self.start_reading(self.data[id(weight)])()
+            return self._widened(weight, self.start_reading(self.data[id(weight)])())
         self._enter(self._owners[weight])
         if weight not in self._values:
             pending = self._pending[self._current].pop(weight, None)
             if pending is None:
                 pending = self.start_reading(self.data[id(weight)])
             self._values[weight] = pending()
-        return self._values[weight]
+        return self._widened(weight, self._values[weight])
 
     def row_ranges(self, matrix: Tensor) -> list[slice]:
         width = matrix.shape[1]
@@ -93,7 +93,7 @@ class Stream:
         for index, rows in enumerate(ranges):
             if index + 1 < len(ranges):
                 pending.append(self.start_reading(data[ranges[index + 1]]))
-            yield rows, pending.pop(0)()
+            yield rows, self._widened(matrix, pending.pop(0)())
 
     def start_reading(self, tensor: Tensor) -> Pending:
         if not self.measures:
@@ -175,6 +175,15 @@ class Stream:
         """Write what is left, at the end of a pass."""
         self._leave(self._weights)
         self._pending.clear()
+
+    def _is_held_whole(self, weight: Tensor) -> bool:
+        """On a CPU, a weight with no gradient to sum is as fast by slices, which stay in cache."""
+        if self.store.device.is_host and self.offloader.has_origin(weight):
+            return False
+        return self.offloader.bytes_of(weight) <= _LARGEST_WHOLE
+
+    def _widened(self, weight: Tensor, values: Tensor) -> Tensor:
+        return values.float() if self.offloader.has_origin(weight) else values
 
     def _enter(self, block: int) -> None:
         if block == self._current:

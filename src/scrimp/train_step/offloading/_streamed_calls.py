@@ -47,6 +47,8 @@ class StreamedCalls(TorchFunctionMode):
             name = getattr(func.__self__, "fget", func.__self__).__name__
         if name in ("device", "is_cuda", "is_cpu"):
             return getattr(torch.empty(0, device=self._stream.store.device.torch), name)
+        if name == "dtype":
+            return self._stream.offloader.dtype_of(weights[0])
         if name in _METADATA or (is_property and name not in _VIEW_PROPERTIES | _EXPOSING):
             return func(*args, **kwargs)
         # A loss's own autograd function takes many slices of a weight, and would copy it for each.
@@ -71,7 +73,8 @@ class StreamedCalls(TorchFunctionMode):
         is_in_place = name.endswith("_") and not name.endswith("__")
         if is_in_place or name in _EXPOSING:
             written += args[:1]
-        return bool(self._among(written))
+        has_origin = self._stream.offloader.has_origin  # such a weight never changes
+        return not all(map(has_origin, self._among(written)))
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with self._stream.touching([args, kwargs]):
@@ -112,7 +115,7 @@ class StreamedCalls(TorchFunctionMode):
         kind = x.device.type
         if torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
             x = x.to(torch.get_autocast_dtype(kind))
-        elif x.dtype != weight.dtype:
+        elif x.dtype != self._stream.offloader.dtype_of(weight):
             return None
         if bias is not None:
             if bias.dim() != 1:
@@ -210,7 +213,7 @@ class _Lookup(torch.autograd.Function):
         ctx.padding = padding
         ctx.stream = stream
         ctx.groups = groups
-        out = ids.new_empty(ids.numel(), table.shape[1], dtype=table.dtype)
+        out = ids.new_empty(ids.numel(), table.shape[1], dtype=stream.offloader.dtype_of(table))
         slices = stream.row_slices(table, [rows for rows, _, _ in groups])
         for (_, places, inside), (_, values) in zip(groups, slices, strict=True):
             out.index_copy_(0, places, values.index_select(0, inside))

@@ -29,7 +29,7 @@ def streamed_loss(
     rows = hidden.reshape(-1, hidden.shape[-1])
     targets = targets.flatten()
     order = labelled_first(targets)[: int(count_labels(targets.cpu()))]
-    rows = rows.index_select(0, order).to(weight.dtype)
+    rows = rows.index_select(0, order).to(stream.offloader.dtype_of(weight))
     targets = targets[order].long()
     wrong = [label for label in targets.tolist() if not 0 <= label < len(weight)]
     if wrong:

@@ -18,6 +18,7 @@ from scrimp.memory.storage._mappings import Mapping, whole_file_mappings
 from scrimp.memory.storage._scratch_file import ScratchFile, release_scratch_pages
 from scrimp.memory.storage._store import Store
 from scrimp.train_step._budget import Folder
+from scrimp.train_step._precision import is_half
 from scrimp.train_step.offloading._offloader import is_worth_offloading, offloadable
 from scrimp.utils._hub import plain_downloads
 from scrimp.utils._pytree import map_tensors
@@ -58,9 +59,14 @@ def from_pretrained(cls: Any, name: Folder, *, offload: Folder | None = None, **
     return loaded
 
 
-def load_in_slices(cls: Any, name: Folder, file: ScratchFile | None, **kwargs: Any) -> Any:
-    """Load on the host. Large weights that cannot stay mapped go to `file`, or else to memory."""
-    loader = _Loader(file)
+def load_in_slices(
+    cls: Any, name: Folder, file: ScratchFile | None, *, keeps_types: bool = False, **kwargs: Any
+) -> Any:
+    """Load on the host. Large weights that cannot stay mapped go to `file`, or else to memory.
+
+    With `keeps_types`, those in half precision stay so, for an `Offloader` that `keeps_frozen`.
+    """
+    loader = _Loader(file, keeps_types)
     tune_allocator(torch.get_num_threads())  # or the heap would strand the slices
     hook = register_module_parameter_registration_hook(loader.keep)
     try:
@@ -87,10 +93,11 @@ def move_resident(model: nn.Module, where: torch.device) -> None:
 class _Loader(TorchFunctionMode):
     """A torch function mode that converts and compares large tensors a slice at a time."""
 
-    def __init__(self, file: ScratchFile | None) -> None:
+    def __init__(self, file: ScratchFile | None, keeps_types: bool) -> None:
         super().__init__()
         self.failure: ScrimpError | None = None
         self._file = file
+        self._keeps_types = keeps_types
         self._store = Store(get_device("cpu"), file)
         self._shards: list[Mapping] | None = None
         self._slots: list[tuple[nn.Module, str]] = []  # where the model's weights will go
@@ -148,6 +155,8 @@ class _Loader(TorchFunctionMode):
                 if place not in copies:
                     copies[place] = self._store.on_host(tensor.detach())
                 tensor.data = copies[place]
+            if self._keeps_types and is_half(tensor) and tensor not in large:
+                tensor.data = tensor.data.float()  # no stream would widen it
 
     def _loaded(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if self._shards is None:
@@ -157,7 +166,9 @@ class _Loader(TorchFunctionMode):
         if not is_worth_offloading(tensor):
             # Writing to a mapped page would keep the checkpoint's pages from being released.
             return self._store.on_host(tensor).to(dtype)
-        return tensor if dtype == tensor.dtype else self._written(tensor, dtype)
+        if dtype == tensor.dtype or (self._keeps_types and is_half(tensor)):
+            return tensor
+        return self._written(tensor, dtype)
 
     def _read_if_mapped(self, tensor: Tensor) -> Tensor:
         return self._store.on_host(tensor) if tensor in self._store.checkpoints else tensor
