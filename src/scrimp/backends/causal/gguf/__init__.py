@@ -1,0 +1,1 @@
+"""The GGUF export, for llama.cpp and Ollama."""
