@@ -15,8 +15,8 @@ from docstring_parser import Docstring, DocstringStyle, parse
 import scrimp
 from scrimp.memory._meter import Usage
 from scrimp.memory._workspace import Workspace
+from scrimp.tasks._result import TrainResult
 from scrimp.tasks.translation.inference._lines import Hypothesis
-from scrimp.tasks.translation.training._result import TrainResult
 from scrimp.train_step import StepPlan
 
 MODULES = (scrimp, scrimp.nn, scrimp.sparse)
@@ -54,8 +54,8 @@ class Entry(NamedTuple):
             member = inspect.getattr_static(self.owner, self.name.rpartition(".")[2])
             bound = bound and not isinstance(member, staticmethod)
         elif inspect.isclass(function):
-            # A `Translator` comes from `Translator.load`.
-            if function in (*RETURNED, scrimp.Translator):
+            # The last two come from their `load`.
+            if function in (*RETURNED, scrimp.Translator, scrimp.Generator):
                 return None
             function, bound = own_members(function).get("__init__"), True
         if not callable(function):

@@ -8,7 +8,7 @@ from cyclopts import Argument
 
 from scrimp.cli._commands import app
 
-COMMANDS = ("train", "plan", "translate", "score", "report", "export", "demo")
+COMMANDS = ("train", "plan", "generate", "translate", "score", "report", "export", "demo")
 HEAD = """# Flags
 
 `scrimp COMMAND --help` shows the same. Underscores do as well as hyphens, a switch has a `--no-`
@@ -23,8 +23,9 @@ def arguments(command: str) -> list[Argument]:
 
 def row(argument: Argument) -> str:
     default, meaning = argument.field_info.default, argument.parameter.help
-    if get_origin(argument.hint) is Literal:
-        meaning = ", ".join(f"`{choice}`" for choice in get_args(argument.hint)) + f". {meaning}"
+    for hint in argument.hint, *get_args(argument.hint):
+        if get_origin(hint) is Literal:
+            meaning = ", ".join(f"`{choice}`" for choice in get_args(hint)) + f". {meaning}"
     shown = "" if argument.required or default is None or default is False else f"`{default}`"
     return f"| `{argument.name}` | {shown} | {meaning} |"
 

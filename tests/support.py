@@ -44,7 +44,7 @@ def run_python(*args, stdin=b"", code=0):
     command = [sys.executable, "-c", _LAUNCHER, *map(str, args)]
     done = subprocess.run(command, input=stdin, capture_output=True, timeout=300)
     err, _, peak = done.stderr.decode().rpartition("\n")
-    assert done.returncode == code, err
+    assert code in (None, done.returncode), err
     return Finished(done.returncode, done.stdout.decode(), err, int(peak))
 
 

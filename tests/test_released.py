@@ -41,6 +41,17 @@ def test_it_opens_translates_and_resumes(tmp_path, monkeypatch, version, name, t
     assert "Validation BLEU" in Path(name, "report.html").read_text()
 
 
+@pytest.mark.parametrize("name", ["adapter", "whole"])
+def test_a_chat_run_generates_and_resumes(tmp_path, monkeypatch, name):
+    pytest.importorskip("peft")
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/saved/v5-chat", tmp_path / "saved"))
+    expected = json.loads(Path("expected.json").read_text())[name]
+    generator = scrimp.Generator.load(name, device="cpu")
+    assert generator.generate(["dog", "old man"], max_new_tokens=4) == expected["answers"]
+    assert main(["train", "--config", f"{name}/config.toml", "--steps", "8"]) == 0
+    assert [loss for _, loss in losses(name)[6:]] == pytest.approx(expected["next_losses"], 1e-4)
+
+
 def described(name, thing):
     """Its parameters in order, each with its default."""
     parameters = inspect.signature(thing).parameters.values()

@@ -17,14 +17,16 @@ if TYPE_CHECKING:
     from scrimp.memory._workspace import workspace
     from scrimp.recompute._scan import scan
     from scrimp.settings._config import TrainConfig
+    from scrimp.tasks._train import train
+    from scrimp.tasks.chat._generator import Generator
     from scrimp.tasks.translation.inference._translator import Translator
-    from scrimp.tasks.translation.training._train import train
     from scrimp.train_step._train_step import TrainStep
     from scrimp.train_step.saving._pretrained import from_pretrained
 
 __version__ = "0.1.0"
 __all__ = [
     "BudgetTooSmall",
+    "Generator",
     "InputError",
     "Prefetcher",
     "ScrimpError",
@@ -42,6 +44,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Generator": "tasks.chat._generator",
     "Prefetcher": "data._prefetcher",
     "TrainConfig": "settings._config",
     "TrainStep": "train_step._train_step",
@@ -49,13 +52,13 @@ _HOMES = {
     "from_pretrained": "train_step.saving._pretrained",
     "measure": "memory._meter",
     "scan": "recompute._scan",
-    "train": "tasks.translation.training._train",
+    "train": "tasks._train",
     "workspace": "memory._workspace",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("train", "Translator"):
+    if name in ("train", "Translator", "Generator"):
         _threads.spin_briefly()
         _forking.before_loading_torch()
     if name in _HOMES:

@@ -17,7 +17,7 @@ from scrimp.backends.huggingface._planning import PretrainedPlanner
 from scrimp.backends.huggingface._trainer import PretrainedTrainer
 from scrimp.cli import main
 from scrimp.memory._devices import Device
-from scrimp.tasks.translation.training._train import plan
+from scrimp.tasks._train import plan
 from scrimp.tasks.translation.training._validation import Validation
 from tests.pretrained.folders import LINES, edit, inputs, write_text
 from tests.pretrained.reference import (

@@ -13,7 +13,7 @@ import scrimp
 from scrimp import InputError, Translator
 from scrimp.backends.huggingface import _starting
 from scrimp.cli import main
-from scrimp.tasks.translation.training._train import plan
+from scrimp.tasks._train import plan
 from tests.pretrained.folders import LINES, edit
 from tests.pretrained.reference import EN_FR, config_for
 from tests.support import losses

@@ -139,9 +139,7 @@ def test_free_space_has_to_hold_three_checkpoints(tmp_path, scratch, monkeypatch
         caplog.clear()
         scrimp.train(replace(config, out=scratch / f"{times}"))
         assert ("does not fit" not in caplog.text) == is_enough
-        summary = scrimp.tasks.translation.training._train.plan(
-            replace(config, out=scratch / "new")
-        )
+        summary = scrimp.tasks._train.plan(replace(config, out=scratch / "new"))
         assert (summary["no_streaming"] is None) == is_enough
 
 

@@ -17,6 +17,7 @@ from scrimp.distributed._group import ALONE
 from scrimp.memory._arena import Arena
 from scrimp.runs._protocols import MemoryReport, Update
 from scrimp.search._beam_search import beam_search
+from scrimp.settings._saved import read_run
 
 END, START, LANGUAGE, SIZE = 0, 1, 2, 128
 
@@ -163,6 +164,7 @@ def _export(run, folder, request):
 
 class Toy:
     name = "toy"
+    task = "translation"
     learns_vocabulary = False
     is_pretrained = False
     unused_settings = editable_files = frozenset()
@@ -171,7 +173,10 @@ class Toy:
     def accepts(self, config):
         return config.tokens == "char"
 
-    def for_inference(self, run, folder, prefix):
+    def read_run(self, folder):
+        return read_run(folder)
+
+    def for_inference(self, run, folder, wishes):
         return run
 
     def describe(self, run):

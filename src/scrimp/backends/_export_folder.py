@@ -14,12 +14,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from scrimp.backends.huggingface._pretrained import MARK, SMALL_FILES, read_json
+from scrimp.backends.huggingface._hub_model import read_json
+from scrimp.backends.huggingface._pretrained import MARK, SMALL_FILES
 from scrimp.errors import InputError
 from scrimp.utils._files import PARTIAL_SUFFIX, being_written, file_crc32, sync_folder, writing_to
 from scrimp.utils._locking import locked
 
 CONFIG = "config.json"
+# An export that has no config lists its files in the second of these.
+_LISTS = CONFIG, "scrimp_export.json"
 FILES_KEY = "scrimp_files"
 # Patterns for the files that each engine would load from a folder.
 CTRANSLATE2_FILES = (
@@ -33,7 +36,14 @@ WEIGHT_FILES = (
 )
 NATIVE_FILES = (*CTRANSLATE2_FILES, "vocab.model")
 # An engine starts from one of these, so a folder without them cannot be taken for a model.
-_ENTRY_POINTS = ("model.bin", "model.safetensors", "pytorch_model.bin", "*.index.json")
+_ENTRY_POINTS = (
+    "model.bin",
+    "model.safetensors",
+    "pytorch_model.bin",
+    "*.index.json",
+    "model.gguf",
+    "adapter_model.safetensors",
+)
 _MOST_LINKS = 40  # as in Linux
 
 
@@ -66,11 +76,15 @@ class ExportFolder:
         The config always lists all the files that are there, so the next export can replace
         them. The entry point is there only while they are complete, so a mixture never loads.
         """
-        for name in sorted(self._earlier - {CONFIG}, key=_is_entry_point, reverse=True):
+        for name in sorted(self._earlier - {*_LISTS}, key=_is_entry_point, reverse=True):
             with suppress(FileNotFoundError):
                 (self.path / name).replace(old / name)  # deleting gigabytes would take longer
-        (new / CONFIG).replace(self.path / CONFIG)
-        for name in sorted(names - {CONFIG}, key=_is_entry_point):
+        for name in _LISTS:
+            if name in names:
+                (new / name).replace(self.path / name)
+            elif name in self._earlier:
+                (self.path / name).unlink()
+        for name in sorted(names - {*_LISTS}, key=_is_entry_point):
             (new / name).replace(self.path / name)
 
 
@@ -93,7 +107,7 @@ def claimed(path: Path, source: Path, patterns: Sequence[str]) -> Iterator[Expor
         if not is_ours:
             raise being_written(path)
         try:
-            earlier = _earlier_export(path)
+            earlier = {name for each in _LISTS for name in _earlier_export(path, each)}
             _refuse_other_files(path, earlier, patterns)
             _refuse_links_into(path, earlier, source)
             _clear_leftovers(path)
@@ -104,13 +118,13 @@ def claimed(path: Path, source: Path, patterns: Sequence[str]) -> Iterator[Expor
                     folder.rmdir()
 
 
-def _earlier_export(folder: Path) -> set[str]:
+def _earlier_export(folder: Path, list_name: str) -> set[str]:
     """Return the names of the files in `folder` that an export wrote."""
     try:
-        config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+        config = read_json(folder / list_name) if (folder / list_name).is_file() else {}
     except InputError:
         return set()
-    if MARK not in config:
+    if MARK not in config and FILES_KEY not in config:
         return set()
     present = sorted(path.name for path in folder.iterdir() if not path.is_dir())
     checksums = config.get(FILES_KEY)
@@ -125,7 +139,7 @@ def _earlier_export(folder: Path) -> set[str]:
                 f"{path} has changed since scrimp export wrote it, and this export would replace "
                 "it. Give another --out, or remove the file."
             )
-    return {CONFIG, *listed}
+    return {list_name, *listed}
 
 
 def _usual_files(folder: Path, config: dict[str, Any]) -> Sequence[str]:
@@ -171,9 +185,12 @@ def _clear_leftovers(folder: Path) -> None:
 def _sealed(folder: Path) -> set[str]:
     """List the folder's files in its config, sync them to disk, and return their names."""
     paths = sorted(folder.iterdir())
-    config = read_json(folder / CONFIG)
-    config[FILES_KEY] = {path.name: file_crc32(path) for path in paths if path.name != CONFIG}
-    (folder / CONFIG).write_text(json.dumps(config, indent=2))
+    has_config = folder / CONFIG in paths
+    listing = folder / (CONFIG if has_config else _LISTS[1])
+    config = read_json(listing) if has_config else {}
+    config[FILES_KEY] = {path.name: file_crc32(path) for path in paths if path != listing}
+    listing.write_text(json.dumps(config, indent=2))
+    paths = sorted(folder.iterdir())
     for path in paths:
         with path.open("r+b") as file:
             os.fsync(file.fileno())

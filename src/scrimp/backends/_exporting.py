@@ -1,6 +1,6 @@
 """What the backends' exports share. This does not import torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +26,24 @@ class ExportRequest:
     """The flags of `scrimp export`."""
 
     out: Path
-    format: str
+    format: str | None  # None is the usual one for the model
     int8: bool
     source: str | None = None
     target: str | None = None
     memory: Size | None = None
+    precision: str | None = None
 
     def __post_init__(self) -> None:
         if self.memory is not None:
             check_size(self.memory)
-        if self.int8 and self.format != "ctranslate2":
-            raise InputError("--quantization is for --format ctranslate2. Drop it.")
+        if self.int8 and self.format in ("huggingface", "peft"):
+            raise InputError("--quantization is for --format ctranslate2 or gguf. Drop it.")
+
+    def for_an_encoder_decoder(self, name: Path) -> "ExportRequest":
+        if self.format in ("peft", "gguf") or self.precision:
+            asked = "--precision" if self.precision else f"--format {self.format}"
+            raise InputError(f"{asked} is for a language model, which {name} is not.")
+        return replace(self, format=self.format or "ctranslate2")
 
     def require_room(self, nbytes: int, earlier_peak: int = 0) -> None:
         """Raise `BudgetTooSmall` unless the process can take `nbytes` more than it holds."""

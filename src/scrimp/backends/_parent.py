@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from scrimp.backends._registry import backend_of, read_trained_run
+from scrimp.backends._registry import backend_for, backend_of, read_trained_run
 from scrimp.errors import InputError
 from scrimp.runs._folder import RunFolder
 from scrimp.settings._config import TrainConfig
-from scrimp.settings._saved import read_run
+from scrimp.settings._saved import read_config
 from scrimp.settings._text_files import TextFiles
 
 
@@ -29,12 +29,13 @@ def parents_settings(
     if parent.config.is_file() and not resumed:
         read_trained_run(parent)
     config = replace(config, **recorded)
-    return recorded | backend_of(parent).inherited_settings(config, parent, files)
+    backend = backend_of(resumed) if resumed else backend_for(config)
+    return recorded | backend.inherited_settings(config, parent, files)
 
 
 def _recorded_init(config: TrainConfig, folder: RunFolder) -> dict[str, Any]:
     """Refuse another `--init` than the run's. Return the recorded name if the parent is gone."""
-    saved = read_run(folder).config
+    saved = read_config(folder)
     needs_parent = saved.init and backend_of(folder).is_pretrained
     if not config.init and not needs_parent:
         return {}

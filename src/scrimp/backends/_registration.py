@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from scrimp.runs._folder import RunFolder
 from scrimp.settings._config import TrainConfig
 from scrimp.settings._resolve import ResolvedRun
+from scrimp.settings._saved import Wishes
 from scrimp.settings._text_files import TextFiles
 
 if TYPE_CHECKING:
@@ -16,10 +17,15 @@ if TYPE_CHECKING:
     from scrimp.backends._protocols import Inference, Planner
 
 
+# The tasks, of which each backend learns one.
+TRANSLATION = "translation"
+CHAT = "chat"
+
+
 class Implementation(NamedTuple):
     """A backend's entry points. Each takes the arguments of the native backend's."""
 
-    planner: Callable[..., Planner]
+    planner: Callable[..., Planner] | None  # for the task of translation
     inference: Callable[..., Inference]
     export: Callable[..., str]  # returns a hint on how to use what it wrote
     kernels: Callable[[torch.device], list[str]]  # the builds that can train here, fastest first
@@ -30,6 +36,7 @@ class Registration(Protocol):
 
     Attributes:
         name: What config.toml calls it.
+        task: What it learns.
         learns_vocabulary: Whether scrimp learns a SentencePiece model for it.
         is_pretrained: Whether its models know things before training. They are scored at the
             start, and may have more languages than their run.
@@ -40,6 +47,7 @@ class Registration(Protocol):
     """
 
     name: str
+    task: str
     learns_vocabulary: bool
     is_pretrained: bool
     unused_settings: frozenset[str]
@@ -55,11 +63,16 @@ class Registration(Protocol):
     ) -> dict[str, Any]:
         """Return the settings that follow from starting with `parent`, or refuse a clash."""
 
-    def starting_files(self, init: str) -> dict[str, bytes]:
-        """Return the small files that a new run from `init` would keep, if `init` alone says."""
+    def starting_files(self, config: TrainConfig) -> dict[str, bytes]:
+        """Return the small files that a new run would keep, if `--init` alone says."""
 
-    def for_inference(self, run: ResolvedRun, folder: RunFolder, prefix: str | None) -> ResolvedRun:
-        """Return the settings to translate with."""
+    def read_run(self, folder: RunFolder) -> ResolvedRun: ...
+
+    def as_a_run(self, folder: RunFolder) -> ResolvedRun:
+        """Return the settings of a run that would start from a model that is no run."""
+
+    def for_inference(self, run: ResolvedRun, folder: RunFolder, wishes: Wishes) -> ResolvedRun:
+        """Return the settings to use the model with, or refuse a wish that is not for it."""
 
     def describe(self, run: ResolvedRun) -> str:
         """Name the model in a few words."""

@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from scrimp.backends._registration import Implementation, Registration
+from scrimp.backends.causal._registration import Causal
 from scrimp.backends.huggingface._registration import HuggingFace
 from scrimp.backends.native._registration import Native
 from scrimp.errors import InputError
@@ -11,11 +12,13 @@ from scrimp.runs._folder import RunFolder
 from scrimp.runs._record import changes
 from scrimp.settings._config import TrainConfig
 from scrimp.settings._config_file import read_header
-from scrimp.settings._resolve import ResolvedRun, resolve
-from scrimp.settings._saved import read_run, recorded_settings
+from scrimp.settings._resolve import ResolvedRun
+from scrimp.settings._saved import Wishes, recorded_settings
 
-_FOREIGN = HuggingFace()  # for a model that is not a run
-BACKENDS: dict[str, Registration] = {each.name: each for each in (Native(), _FOREIGN)}
+# A later one is asked first whether it takes a model.
+BACKENDS: dict[str, Registration] = {
+    each.name: each for each in (Native(), HuggingFace(), Causal())
+}
 
 
 def backend_for(config: TrainConfig) -> Registration:
@@ -30,7 +33,7 @@ def backend_for(config: TrainConfig) -> Registration:
 def backend_of(folder: RunFolder) -> Registration:
     """Return the backend of a run, a Hugging Face folder or a name on the hub."""
     if not folder.config.is_file():
-        return _FOREIGN
+        return backend_for(TrainConfig(init=folder.path))
     name = read_header(folder.config).backend
     if name not in BACKENDS:
         raise InputError(f"{folder.config} names an unknown backend, {name!r}. Upgrade scrimp.")
@@ -39,10 +42,11 @@ def backend_of(folder: RunFolder) -> Registration:
 
 def read_trained_run(folder: RunFolder) -> ResolvedRun:
     """Read the settings. Refuse them or the vocabulary if the weights were made with others."""
-    run = read_run(folder)
+    backend = backend_of(folder)
+    run = backend.read_run(folder)
     record = folder.model_record()
     model = folder.model.name
-    now = recorded_settings(run.config, backend_of(folder).unused_settings)
+    now = recorded_settings(run.config, backend.unused_settings)
     if changed := changes(record.get("settings", {}), now):
         raise InputError(
             f"{folder.config} does not match {model}, which was made with other "
@@ -58,18 +62,11 @@ def read_trained_run(folder: RunFolder) -> ResolvedRun:
     return run
 
 
-def open_model(folder: RunFolder, prefix: str | None = None) -> tuple[ResolvedRun, Implementation]:
-    """Return the settings and the backend of a run, a Hugging Face folder or a model on the hub.
-
-    A model that is not a run is given the settings of one that would start from it.
-    """
-    if folder.config.is_file():
-        run = read_trained_run(folder)
-    else:
-        _FOREIGN.require_model(folder)  # before torch is imported, which takes seconds
-        run = resolve(TrainConfig(init=folder.path))
+def open_model(folder: RunFolder, wishes: Wishes) -> tuple[ResolvedRun, Implementation]:
+    """Return the settings and the backend of a run, a Hugging Face folder or a model on the hub."""
     backend = backend_of(folder)
-    return backend.for_inference(run, folder, prefix), backend.load()
+    run = read_trained_run(folder) if folder.config.is_file() else backend.as_a_run(folder)
+    return backend.for_inference(run, folder, wishes), backend.load()
 
 
 def is_a_models_file(path: Path, model: Path) -> bool:

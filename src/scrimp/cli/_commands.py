@@ -1,6 +1,7 @@
 """One function for each command. Torch is imported only once a command needs it."""
 
 import json as json_format
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,10 +11,12 @@ from cyclopts import App, Parameter
 
 from scrimp import __version__
 from scrimp.backends._exporting import ExportRequest
-from scrimp.backends._registry import open_model
-from scrimp.cli import _demo, _tables
+from scrimp.backends._registration import CHAT
+from scrimp.backends._registry import backend_of, open_model
+from scrimp.cli import _demo, _generating, _tables
 from scrimp.cli._console import say
 from scrimp.cli._flags import Columns, ConfigFile, FileList, with_training_flags
+from scrimp.cli._output import Output, compressing
 from scrimp.cli._progress import TrainingDisplay, show_weights
 from scrimp.distributed._launch import launch
 from scrimp.memory._sizes import format_size
@@ -21,11 +24,14 @@ from scrimp.runs._folder import RunFolder
 from scrimp.search._settings import SearchSettings
 from scrimp.settings._config import TrainConfig, check_setting
 from scrimp.settings._config_file import config_from, given_settings
+from scrimp.settings._saved import Wishes
 from scrimp.settings._values import column_names
-from scrimp.tasks.translation.training import _train
-from scrimp.tasks.translation.training._reporting import write_report
-from scrimp.tasks.translation.training._result import TrainResult
+from scrimp.tasks import _train
+from scrimp.tasks._reporting import write_report
+from scrimp.tasks._result import TrainResult
+from scrimp.tasks.chat._generator import NEW_TOKENS, Asking, Generator
 from scrimp.text._sources import Reading
+from scrimp.text.conversations._files import holds_examples, read_examples
 from scrimp.text.documents._glossary import glossary_bytes
 
 if TYPE_CHECKING:
@@ -44,6 +50,16 @@ _Model = Annotated[
 ]
 _Prefix = Annotated[
     str | None, Parameter(help="Text to put before each line. By default the run's own.")
+]
+_Prompt = Annotated[
+    str | None,
+    Parameter(help="How to ask a language model, with {text}. By default the run's own."),
+]
+_Template = Annotated[
+    bool | None, Parameter(help="Whether a prompt goes through the model's chat template.")
+]
+_System = Annotated[
+    str | None, Parameter(help="A system message, where there is none. By default the run's own.")
 ]
 _Glossary = Annotated[Path | None, Parameter(help="A table of terms and their translations.")]
 _Protect = Annotated[
@@ -105,7 +121,7 @@ def demo(
 @app.command(sort_key=1)
 @with_training_flags
 def train(*, config: ConfigFile = None, **flags: Any) -> None:
-    """Train a translation model, or resume one."""
+    """Train a translation model or fine-tune a chat model, or resume either."""
     if not launch().is_rank_zero:
         _train.train(config_from(config, flags))
         return
@@ -128,6 +144,43 @@ def plan(*, config: ConfigFile = None, json: _Json = False, **flags: Any) -> Non
 
 
 @app.command(sort_key=3)
+def generate(
+    run: _Model,
+    /,
+    *,
+    input: Annotated[
+        Path | None,
+        Parameter(help="A prompt on each line, or a table of conversations. By default stdin."),
+    ] = None,
+    output: Annotated[
+        Path | None, Parameter(help="One JSON object for each prompt. By default stdout.")
+    ] = None,
+    system: _System = None,
+    max_new_tokens: Annotated[int, Parameter(help="The most tokens in an answer.")] = NEW_TOKENS,
+    temperature: Annotated[float, Parameter(help="Above 0, tokens are sampled.")] = 0.0,
+    seed: Annotated[int, Parameter(help="Seed of the sampling.")] = 1,
+    memory: _Memory = None,
+    device: _Device = "auto",
+    threads: _Threads = None,
+    encoding: _Encoding = "utf-8",
+) -> None:
+    """Answer prompts with a language model. At a terminal, chat with it."""
+    check_setting("encoding", encoding)
+    asking = Asking(max_new_tokens, temperature, seed)
+    asking.check()
+    destination = Output(output, [input], run)
+    blocks = _generating.checked(input, Reading(encoding))
+    generator = Generator.load(run, memory, device=device, threads=threads, system=system)
+    if memory is None:
+        say(f"Budget {format_size(generator.budget_bytes)}, 80% of what is available.")
+    if input is None and output is None and sys.stdin.isatty():
+        _generating.chat(generator, asking)
+        return
+    with destination.opened() as raw, compressing(raw, destination.file) as file:
+        _generating.answer_all(generator, blocks, asking, file)
+
+
+@app.command(sort_key=4)
 def translate(
     run: _Model,
     /,
@@ -144,6 +197,8 @@ def translate(
     source: _From = None,
     target: _To = None,
     prefix: _Prefix = None,
+    prompt: _Prompt = None,
+    template: _Template = None,
     glossary: _Glossary = None,
     protect: _Protect = None,
     split: _Split = None,
@@ -163,7 +218,7 @@ def translate(
 ) -> None:
     """Translate lines of text, or subtitles, a message catalogue or a table."""
     check_setting("encoding", encoding)
-    search = SearchSettings(beam, length_penalty, 1 if n_best is None else n_best)
+    search = SearchSettings(beam, length_penalty, 1 if n_best is None else n_best, bool(n_best))
     reading = Reading(encoding, column_names(columns, (0, 1, 2)), header=header)
     from scrimp.cli._files import Files
 
@@ -175,13 +230,14 @@ def translate(
     from scrimp.cli._translating import Translating
     from scrimp.tasks.translation.inference._translator import direction_of, options_of
 
-    translator = _load(run, memory, device, threads, beam, held, prefix, precision)
+    wishes = Wishes(prefix, prompt, template=template)
+    translator = _load(run, memory, device, threads, beam, held, wishes, precision)
     direction = direction_of(translator, source, target, ("--from", "--to"))
     options = options_of(translator, direction, split, raw, glossary, encoding, protect or ())
     Translating(translator, direction, search, options).run(files, as_json=bool(n_best))
 
 
-@app.command(sort_key=4)
+@app.command(sort_key=5)
 def score(
     run: _Model,
     /,
@@ -192,6 +248,8 @@ def score(
     source: _From = None,
     target: _To = None,
     prefix: _Prefix = None,
+    prompt: _Prompt = None,
+    template: _Template = None,
     glossary: _Glossary = None,
     protect: _Protect = None,
     split: _Split = None,
@@ -205,10 +263,18 @@ def score(
     header: _Header = None,
     json: _Json = False,
 ) -> None:
-    """Translate a test set and print its BLEU and chrF."""
+    """Print the BLEU and chrF of a test set of pairs, or the loss of conversations' answers."""
     check_setting("encoding", encoding)
-    search = SearchSettings(beam, length_penalty)
+    search = SearchSettings(beam, length_penalty, needs_scores=False)
     reading = Reading(encoding, column_names(columns), header=header)
+    if _scores_a_loss(run, test, prompt, reading):
+        from scrimp.tasks.chat._scoring import score_examples
+
+        examples = read_examples(test, reading)
+        scores = score_examples(run, examples, memory, device, threads, template)
+        line = "Loss {loss:.4f}  perplexity {perplexity:.2f}  on {tokens:,} tokens of answers"
+        print(json_format.dumps(scores) if json else line.format_map(scores))
+        return
     from scrimp.cli._reviews import Reviews
     from scrimp.tasks.translation.inference._scoring import TestSet
     from scrimp.tasks.translation.inference._translator import options_of
@@ -216,45 +282,57 @@ def score(
     text = TestSet(test, reading, RunFolder(run), (source, target))
     held = text.held_bytes + glossary_bytes(glossary)
     reviews = Reviews()
-    translator = _load(run, memory, device, threads, beam, held, prefix, precision)
+    wishes = Wishes(prefix, prompt, template=template)
+    translator = _load(run, memory, device, threads, beam, held, wishes, precision)
     options = options_of(
         translator, text.direction(translator), split, raw, glossary, encoding, protect or ()
     )
-    scores = text.score(translator, search, options, reviews.add)
+    found = text.score(translator, search, options, reviews.add)
     reviews.show()
     if json:
-        print(json_format.dumps(scores))
+        print(json_format.dumps(found))
     else:
-        print("BLEU {bleu:.2f}  chrF {chrf:.2f}  {signature}".format_map(scores))
-
-
-@app.command(sort_key=5)
-def report(run: _Run, /) -> None:
-    """Write a run's memory, curves and sample translations to report.html in its folder."""
-    print(write_report(RunFolder(run)))
+        print("BLEU {bleu:.2f}  chrF {chrf:.2f}  {signature}".format_map(found))
 
 
 @app.command(sort_key=6)
+def report(run: _Run, /) -> None:
+    """Write a run's memory, curves and samples to report.html in its folder."""
+    print(write_report(RunFolder(run)))
+
+
+@app.command(sort_key=7)
 def export(
     run: _Model,
     /,
     *,
     out: Annotated[Path, Parameter(help="The folder to write.")],
     format: Annotated[
-        Literal["ctranslate2", "huggingface"], Parameter(help="Target engine.")
-    ] = "ctranslate2",
+        Literal["ctranslate2", "huggingface", "peft", "gguf"] | None,
+        Parameter(help="By default ctranslate2, and huggingface for a language model."),
+    ] = None,
     quantization: Annotated[
-        Literal["float32", "int8"], Parameter(help="int8 is a quarter of the size.")
+        Literal["float32", "int8"], Parameter(help="int8 is the smallest. For gguf, it is Q8_0.")
     ] = "float32",
     source: _From = None,
     target: _To = None,
     memory: _Memory = None,
+    precision: Annotated[
+        Literal["fp32", "bf16"] | None,
+        Parameter(help="Of a language model's weights for huggingface. By default fp32."),
+    ] = None,
 ) -> None:
-    """Write one direction of a trained Transformer for another engine to serve."""
+    """Write a trained model for another engine to serve."""
     folder = RunFolder(run)
-    request = ExportRequest(out, format, quantization == "int8", source, target, memory)
-    saved, implementation = open_model(folder)
+    request = ExportRequest(out, format, quantization == "int8", source, target, memory, precision)
+    saved, implementation = open_model(folder, Wishes())
     say(f"Wrote the model to {out}. {implementation.export(saved, folder, request)}")
+
+
+def _scores_a_loss(run: Path, test: list[str], prompt: str | None, reading: Reading) -> bool:
+    if prompt is not None or not holds_examples(test[0], reading):
+        return False
+    return backend_of(RunFolder(run)).task == CHAT
 
 
 def _train_showing_progress(config: TrainConfig) -> TrainResult:
@@ -271,12 +349,12 @@ def _load(
     threads: int | None,
     beam: int,
     held: int,
-    prefix: str | None,
+    wishes: Wishes,
     precision: _Precision,
 ) -> "Translator":
     from scrimp.tasks.translation.inference._translator import Loading, Translator
 
-    request = Loading(RunFolder(run), memory, device, threads, beam, held, prefix, precision)
+    request = Loading(RunFolder(run), memory, device, threads, beam, held, wishes, precision)
     translator = Translator(request)
     if memory is None:
         say(f"Budget {format_size(translator.budget_bytes)}, 80% of what is available.")

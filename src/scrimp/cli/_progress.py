@@ -5,19 +5,22 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
+from statistics import fmean
 from typing import Any, Self, TypeVar
 
 from rich.progress import BarColumn, Progress, TextColumn
 
 from scrimp.cli._console import console, say
+from scrimp.cli._examples import show_examples
 from scrimp.memory._sizes import format_size
 from scrimp.settings._config import TrainConfig
-from scrimp.tasks.translation.training._result import TrainResult
+from scrimp.tasks._result import TrainResult
 
 _Line = TypeVar("_Line")
 # The least time between two reports. A bar is drawn in place, while plain lines fill a log.
 _BAR_SECONDS = 0.2
 _LINE_SECONDS = 15
+_UPDATES_TO_FORECAST = 3
 _RECENT_UPDATES = 30  # the loss and the speed are averaged over these, as one batch is noisy
 
 
@@ -65,7 +68,10 @@ class TrainingDisplay:
 
     def _show_start(self, event: dict[str, Any]) -> None:
         self._start = event | {"at": time.monotonic()}
-        _show_texts(event)
+        if "counts" in event:
+            show_examples(event)
+        else:
+            _show_texts(event)
         _show_model(event)
         budget = format_size(event["budget_bytes"])
         if self._config.memory is None:
@@ -75,7 +81,7 @@ class TrainingDisplay:
             say("What does not fit is offloaded. The update is the same.")
         if event["step"]:
             say(f"Resuming from the checkpoint of update {event['step']}.")
-        if event["held_out"]:
+        if event.get("held_out"):
             say(f"{event['held_out']:,} pairs are held out for validation.")
         if console.is_terminal:
             self._bar.start()
@@ -83,6 +89,7 @@ class TrainingDisplay:
     def _show_update(self, event: dict[str, Any]) -> None:
         self._recent.append(event)
         now = time.monotonic()
+        self._forecast(event)
         has_bar = self._bar.live.is_started
         interval = _BAR_SECONDS if has_bar else _LINE_SECONDS
         if now - self._shown < interval:
@@ -95,6 +102,18 @@ class TrainingDisplay:
             self._bar.refresh()
         else:
             say(f"Update {status}")
+
+    def _forecast(self, event: dict[str, Any]) -> None:
+        """Say once what is to come. The first update also measures the model, so it is slower."""
+        start = self._start
+        if event["step"] - start["step"] != _UPDATES_TO_FORECAST or not start.get("written_bytes"):
+            return
+        _, *later = (update["seconds"] for update in self._recent)
+        seconds = fmean(later) * (start["total_steps"] - event["step"])
+        say(
+            f"The updates will take about {timedelta(seconds=round(seconds))} more, and the run "
+            f"will write about {format_size(start['written_bytes'])} to disk in all."
+        )
 
     def _status(self, event: dict[str, Any], now: float) -> str:
         tokens = sum(update["target_tokens"] for update in self._recent) or 1
@@ -158,11 +177,15 @@ def _show_model(start: dict[str, Any]) -> None:
     if start["ranks"] > 1:
         where += f", in {start['ranks']} ranks with a budget each"
     say(f"{start['parameters']:,} parameters and {start['vocab_size']:,} subwords, {where}.")
+    if start.get("trained_parameters", math.inf) < start["parameters"]:
+        say(f"{start['trained_parameters']:,} of the parameters are trained.")
 
 
 def _show_validation(event: dict[str, Any]) -> None:
-    figures = f"loss {event['loss']:.3f}  BLEU {event['bleu']:.2f}"
-    if len(event["directions"]) > 1:
+    figures = f"loss {event['loss']:.3f}"
+    if "bleu" in event:
+        figures += f"  BLEU {event['bleu']:.2f}"
+    if len(event.get("directions", ())) > 1:
         each = [f"{name} {scores['bleu']:.2f}" for name, scores in event["directions"].items()]
         figures += f" ({', '.join(each)})"
     if event["best"]:
@@ -171,7 +194,8 @@ def _show_validation(event: dict[str, Any]) -> None:
 
 
 def _bleu_and_loss(scores: dict[str, Any]) -> str:
-    return f"BLEU {scores['bleu']:.2f}, loss {scores['loss']:.3f}"
+    loss = f"loss {scores['loss']:.3f}"
+    return f"BLEU {scores['bleu']:.2f}, {loss}" if "bleu" in scores else loss
 
 
 def _validation_name(scores: dict[str, Any]) -> str:

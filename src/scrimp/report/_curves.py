@@ -95,10 +95,12 @@ class Curves:
         elif event["event"] == "validation":
             self.on_seen_text |= bool(event.get("on_seen_text"))
             self.loss["validation"].add(step, event["loss"])
-            for name, scores in event.get("directions", {"BLEU": event}).items():
+            by_direction = event.get("directions", {"BLEU": event}) if "bleu" in event else {}
+            for name, scores in by_direction.items():
                 self.bleu[name].add(step, scores["bleu"])
             if event["best"]:
-                self.best = {"step": step, "bleu": float(event["bleu"])}
+                name = "bleu" if "bleu" in event else "loss"
+                self.best = {"step": step, name: float(event[name] or 0)}
 
 
 def _events(log: Path) -> Iterator[tuple[int, Any]]:

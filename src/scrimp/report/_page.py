@@ -27,7 +27,7 @@ def page(
     """Return the HTML of a run's report.
 
     `parts` maps each part of the peak memory to its predicted and measured bytes. Each of the
-    `samples` is a direction, a source, its translation and its reference.
+    `samples` is a label, an input, its output and its reference.
     """
     memory = {
         MEMORY_NAMES[key]: [(step, value / MIB) for step, value in curve.points]
@@ -67,7 +67,11 @@ def _figures(curves: Curves, memory: Mapping[str, Sequence[tuple[float, float]]]
         figures["Peak memory"] = f"{used} MiB"
     best = curves.best
     if best:
-        figures[f"Best BLEU{_label(curves)}, at update {best['step']:,.0f}"] = f"{best['bleu']:.2f}"
+        when = f"{_label(curves)}, at update {best['step']:,.0f}"
+        if "bleu" in best:
+            figures[f"Best BLEU{when}"] = f"{best['bleu']:.2f}"
+        else:
+            figures[f"Best loss{when}"] = f"{best['loss']:.3f}"
     if curves.seconds:
         figures["Target tokens a second"] = f"{curves.tokens / curves.seconds:,.0f}"
         figures["Time in updates"] = str(timedelta(seconds=round(curves.seconds)))
@@ -100,10 +104,10 @@ def _parts(parts: Mapping[str, Sequence[int]]) -> Markup:
 
 
 def _samples(samples: Sequence[Sequence[str]]) -> Markup:
-    """Render the table of sample translations."""
+    """Render the table of sample outputs."""
     if not samples:
         return Markup("")
-    head = tag("tr", *(tag("th", name) for name in ("", "source", "translation", "reference")))
+    head = tag("tr", *(tag("th", name) for name in ("", "input", "output", "reference")))
     rows = (tag("tr", *(tag("td", cell, dir="auto") for cell in sample)) for sample in samples)
     table = tag("table", head, *rows)
-    return tag("section", tag("h2", "Sample translations"), table, class_="wide")
+    return tag("section", tag("h2", "Samples"), table, class_="wide")

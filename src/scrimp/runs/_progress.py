@@ -28,7 +28,7 @@ class Progress:
     kernels: str = "torch"  # which a resume keeps, as others round differently
     fingerprints: dict[str, list[str]] = field(default_factory=dict)  # of the data, by flag
     made_with: Record = field(default_factory=dict)
-    lexicons: dict[str, Any] = field(default_factory=dict)  # tables that the task works out once
+    lexicons: dict[str, Any] = field(default_factory=dict)  # what the task works out only once
     # For the report: predicted and measured bytes, and outputs of the saved model.
     memory_parts: dict[str, list[int]] = field(default_factory=dict)
     samples: list[list[str]] = field(default_factory=list)

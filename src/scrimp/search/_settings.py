@@ -13,6 +13,7 @@ class SearchSettings:
     beam: int
     length_penalty: float = 1.0  # a score is the log-probability over the length to this power
     n_best: int = 1
+    needs_scores: bool = True  # or else a backend for which they are extra work may give 0
 
     def __post_init__(self) -> None:
         _require("--beam", self.beam, (int,), 1, _WIDEST_BEAM)

@@ -26,6 +26,7 @@ _PRESETS = {
     "small": (3, 3, 256, 1024, 4),
     "base": (6, 6, 512, 2048, 8),
 }
+LONGEST = 2**24  # tokens in an example
 _DEFAULT_EPOCHS = 10
 _DEFAULT_BATCH_TOKENS = 2048
 _MONO_BATCH_TOKENS = 512  # smaller, because an update has four or more objectives
@@ -72,14 +73,14 @@ class TrainConfig:
 
     # fmt: off
     train: Sequence[FileName] = _setting(
-        "Files", (), "Parallel text: pairs of source and target files, or tabular files.")
+        "Files", (), "Conversations, or pairs of source and target files, or tabular files.")
     valid: Sequence[FileName] = _setting("Files", (), "Validation text, in the form of --train.")
     mono: Sequence[FileName] = _setting("Files", (), "Monolingual text, as en:FILE fr:FILE.")
     out: FileName | None = _setting("Files", None, "The run folder. A run in it is resumed.")
     init: FileName | None = _setting(
         "Files", None, "Start from this run, Hugging Face folder or model on the hub.")
     holdout: int | None = _setting(
-        "Files", None, "Set N pairs of --train aside for validation, in each direction.", 0, 10**5)
+        "Files", None, "Set N examples of --train aside for validation.", 0, 10**5)
     tensorboard: bool = _setting("Files", False, "Also log for TensorBoard, in the run folder.")
     encoding: str = _setting("Files", "utf-8", "Encoding of files with no byte order mark.")
     columns: str | Sequence[str | int] | None = _setting(
@@ -111,19 +112,26 @@ class TrainConfig:
         "Text", None, "Maximum number of subwords, for all languages.", 5, 2**22)
     vocab: FileName | None = _setting("Text", None, "An existing SentencePiece model to use.")
     max_len: int | None = _setting(
-        "Text", None, "Training pairs with more tokens are left out.", 1, 2**16)
+        "Text", None, "Examples with more tokens are left out.", 1, LONGEST)
 
     prefix: str | None = _setting(
         "Pretrained", None, "Text to put before each source, such as T5's name of a task.")
     add_language: str | None = _setting(
         "Pretrained", None, "Add these language codes, and the characters that the model lacks.")
+    prompt: str | None = _setting(
+        "Pretrained", None, "How to ask a language model for a translation, with {text}, and if "
+        "you like {source_language} and {target_language}.")
+    system: str | None = _setting(
+        "Pretrained", None, "A system message, for each conversation that has none.")
+    template: bool | None = _setting(
+        "Pretrained", None, "Whether prompts go through the chat template, if there is one.")
     lora: int | None = _setting(
         "Pretrained", None, "Train LoRA adapters of this rank, and not the weights.", high=1024)
 
     batch_tokens: int | None = _setting(
         "Update", None, "Target tokens in each objective's batch. "
         f"By default {_DEFAULT_BATCH_TOKENS}, or {_MONO_BATCH_TOKENS} with --mono.")
-    batch_sentences: int | None = _setting("Update", None, "Sentences per batch, not tokens.")
+    batch_sentences: int | None = _setting("Update", None, "Examples per batch, not tokens.")
     lr: float | None = _setting("Update", None, "Peak learning rate. By default 0.5 / dim.", 0)
     warmup: int | None = _setting(
         "Update", None, "Warm-up updates; 0 keeps the rate constant.", 0)
@@ -238,7 +246,8 @@ def settings_in(*groups: str) -> list[str]:
 
 
 def refuse_pretrained_settings(config: TrainConfig) -> None:
-    names = [name for name in settings_in("Pretrained") if getattr(config, name)]
+    chosen = [name for name in given(config) if getattr(config, name) != ""]
+    names = [name for name in settings_in("Pretrained") if name in chosen]
     if names:
         raise InputError(
             f"{flag(names[0])} is for a Hugging Face model. Name one with --init, or drop it."

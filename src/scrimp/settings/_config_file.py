@@ -3,7 +3,7 @@
 import difflib
 import re
 import tomllib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ from scrimp.settings._upgrade import (
     upgraded_settings,
 )
 from scrimp.text._reading import read_lines
-from scrimp.text._sources import absolute_names
+from scrimp.text._sources import FileName, absolute_names
 
 # tomllib takes quadratic time and memory in the number of parts of a dotted key.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
@@ -105,7 +105,7 @@ def to_toml(
         if name == "mono":
             value = [file.absolute_name() for file in files.by_setting[name]]
         elif name in FILE_LISTS:
-            value = absolute_names(files.by_setting[name])
+            value = absolute_names(files.by_setting[name]) or _absolute(value)
         elif name in FILES and value is not None and (name != "init" or Path(value).exists()):
             value = str(Path(value).absolute())
         if value is None:
@@ -113,6 +113,11 @@ def to_toml(
         else:
             lines.append(tomli_w.dumps({name: value}).rstrip("\n"))
     return "\n".join([*lines, ""])
+
+
+def _absolute(names: Sequence[FileName]) -> list[str]:
+    """Return the names of files that are not read as pairs."""
+    return [str(Path(name).expanduser().absolute()) for name in names]
 
 
 def _parse(path: Path) -> tuple[str, dict[str, Any]]:

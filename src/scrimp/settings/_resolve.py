@@ -145,6 +145,12 @@ def resolve(config: TrainConfig, files: TextFiles | None = None) -> ResolvedRun:
     return _checked(ResolvedRun(config, files, Objectives(config, files)))
 
 
+def resolve_without_pairs(config: TrainConfig) -> ResolvedRun:
+    """Fill in the defaults of a run whose files hold no pairs, and so have no languages."""
+    run = resolve(replace(config, train=(), valid=()))
+    return replace(run, config=replace(run.config, train=config.train, valid=config.valid))
+
+
 def _checked(run: ResolvedRun) -> ResolvedRun:
     if run.config.sparse_emb and not run.sparse_embeddings(run.spec(run.text.vocab_size)):
         raise InputError(NO_SPARSE_EMBEDDING)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from scrimp.errors import InputError
 from scrimp.runs._folder import RunFolder
@@ -21,13 +21,18 @@ _MAY_CHANGE = {
 
 
 def read_run(folder: RunFolder) -> ResolvedRun:
+    """Return the settings of a run that was trained on pairs, with its languages."""
+    config = read_config(folder)
+    return resolve(config, TextFiles(config, read_header(folder.config).rules))
+
+
+def read_config(folder: RunFolder) -> TrainConfig:
     if not folder.config.is_file():
         raise InputError(
             f"{folder.path} is not a run folder: it has no config.toml. "
             "Give the folder that was --out in scrimp train."
         )
-    config = config_from(folder.config, {})
-    return resolve(config, TextFiles(config, read_header(folder.config).rules))
+    return config_from(folder.config, {})
 
 
 def recorded_settings(config: TrainConfig, unused: Collection[str] = ()) -> dict[str, Any]:
@@ -49,3 +54,15 @@ def recorded_settings(config: TrainConfig, unused: Collection[str] = ()) -> dict
             value = getattr(config, name)
             recorded[name] = defaults.get(name) if value is None else value
     return recorded
+
+
+class Wishes(NamedTuple):
+    """Settings that a command may give in place of a run's own. None keeps the run's."""
+
+    prefix: str | None = None
+    prompt: str | None = None
+    system: str | None = None
+    template: bool | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value is not None}

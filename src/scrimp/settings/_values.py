@@ -17,6 +17,8 @@ WEIGHT_SETTINGS = ("lambda_xe_para", "lambda_xe_mono", "lambda_xe_otfd")
 MANY = 2**40  # the upper limit of a number that needs none
 _MOST_FILES = 10_000
 _LONGEST_PREFIX = 1000
+_LONGEST_PROMPT = 2**16
+_NOT_TEXT = re.compile("[\ud800-\udfff]")
 _BREAK = re.compile("[\r\n\ud800-\udfff]")  # or bytes that were not text
 
 
@@ -57,6 +59,8 @@ def check_value(setting: Field[Any], value: object) -> None:
         check_size(value)
     elif name in ("prefix", "add_language") and not _is_short_line(value):
         raise InputError(f"{flag(name)} must be one line of up to {_LONGEST_PREFIX} characters.")
+    elif name in ("prompt", "system") and not _is_short_text(value):
+        raise InputError(f"{flag(name)} must be text of up to {_LONGEST_PROMPT:,} characters.")
     elif name == "device" and not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", str(value)):
         raise InputError(f"--device must be auto, cpu, cuda or cuda:N, but got {value!r}.")
     elif name == "encoding":
@@ -75,6 +79,10 @@ def _choices_of(hint: Any) -> tuple[str, ...]:
         if get_origin(each) is Literal:
             return get_args(each)
     return ()
+
+
+def _is_short_text(value: object) -> bool:
+    return isinstance(value, str) and len(value) <= _LONGEST_PROMPT and not _NOT_TEXT.search(value)
 
 
 def _is_short_line(value: object) -> bool:

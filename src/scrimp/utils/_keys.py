@@ -28,6 +28,8 @@ class Stream(IntEnum):
     SWAP_LANGUAGE = 31
 
     EMBEDDING_INIT = 40
+    EXAMPLE_ORDER = 50
+    SAMPLING = 51
 
 
 def keyed_bits(*key: int | NDArray[np.integer]) -> NDArray[np.uint64]:

@@ -2,11 +2,17 @@
 
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from scrimp.backends.huggingface._footprint import Footprint
+from scrimp.backends.huggingface._hub_model import HubModel
 from scrimp.backends.huggingface._learner import Allowance
+from scrimp.backends.huggingface._model import whole_load_bytes
 from scrimp.backends.huggingface._tensors import is_adapter
 from scrimp.distributed._group import Ranks
 from scrimp.distributed._launch import launch
@@ -92,12 +98,21 @@ class Division:
         runtime = self.parts["runtime"] + self.parts.get("text", 0)
         return Allowance(report, runtime, search_bytes)
 
-    def disk_bytes(self, checkpoints: int = MOST_CHECKPOINTS, models: int = MOST_MODELS) -> int:
-        model = self.footprint.held("weights")
+    @property
+    def scratch_bytes(self) -> int:
+        """The offloaded bytes that are written somewhere. A frozen base stays in its own files."""
+        away = self.footprint.held("weights") - self.parts["weights"]
+        return self.offloaded_bytes - min(away, self.footprint.unsaved_bytes)
+
+    def save_bytes(self, checkpoints: int, models: int) -> int:
+        model = self.footprint.held("weights") - self.footprint.unsaved_bytes
         checkpoint = model + self.footprint.held("optimizer")
-        nbytes = checkpoints * checkpoint + models * model
+        return checkpoints * checkpoint + models * model
+
+    def disk_bytes(self, checkpoints: int = MOST_CHECKPOINTS, models: int = MOST_MODELS) -> int:
+        nbytes = self.save_bytes(checkpoints, models)
         if self.leanest.profile.is_host:  # a GPU offloads to host memory first
-            nbytes += self.offloaded_bytes * launch().local_size
+            nbytes += self.scratch_bytes * launch().local_size
         return nbytes
 
     def require_disk(self, folder: RunFolder) -> None:
@@ -174,3 +189,25 @@ def allocate_weights(offloader: Offloader, room: int) -> None:
             room -= weight.nbytes
             offloaded = can_offload and room < 0
             weight.data = offloader.empty(weight.shape, weight.dtype, offloaded=offloaded)
+
+
+def require_room_to_load(source: HubModel, scratch: Path | None, division: Division) -> None:
+    """Refuse a budget that does not hold the files that cannot be mapped."""
+    leanest = division.leanest
+    whole = whole_load_bytes(source, scratch)
+    if not whole or not leanest.profile.is_host:
+        return
+    loading = Ledger(leanest.budget, leanest.profile)
+    loading = loading.adding({"runtime": division.parts["runtime"], "files": whole})
+    if not scratch:  # the run's own copy of the weights has nowhere else to be
+        loading = loading.adding({"weights": division.parts["weights"]})
+    if not loading.fits:
+        raise loading.refusal(f"Reading the weights of {source} whole", flag=True)
+
+
+def weights_in_checkpoints(folder: RunFolder) -> list[str]:
+    """Return the weights that a run's checkpoints have, which tells the ties between them."""
+    for path in sorted(folder.checkpoints.glob("*.safetensors"), reverse=True):
+        with suppress(OSError, SafetensorError), safe_open(path, "np") as file:
+            return [name.removeprefix("weights/") for name in file.offset_keys()]
+    return []

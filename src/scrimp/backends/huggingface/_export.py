@@ -27,6 +27,7 @@ _FILES = (*SMALL_FILES, *WEIGHT_FILES, *CTRANSLATE2_FILES, "adapter_config.json"
 
 
 def export(run: ResolvedRun, folder: RunFolder, request: ExportRequest) -> str:
+    request = request.for_an_encoder_decoder(folder.path)
     tune_allocator()
     model = SavedModel(run, folder)
     direction = model.direction(request.source, request.target, ("--from", "--to"))

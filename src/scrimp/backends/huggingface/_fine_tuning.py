@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from scrimp.backends.huggingface._pretrained import Pretrained, require_package
+from scrimp.backends.huggingface._hub_model import require_package
+from scrimp.backends.huggingface._pretrained import Pretrained
 from scrimp.errors import InputError
 from scrimp.runs._record import flag
 from scrimp.settings._config import TrainConfig, given, given_or_usual, settings_in
@@ -23,7 +24,15 @@ _MOST_BETWEEN_VALIDATIONS = 500
 _HOLDOUT_DIVISOR = 10
 _MOST_HELD_OUT = 200
 _ALLOWED = "para_directions", "lambda_xe_para"
-_REFUSED = {*settings_in("Sharing", "Objectives"), "mono", "average", "optimizer"} - {*_ALLOWED}
+_REFUSED = {
+    *settings_in("Sharing", "Objectives"),
+    "mono",
+    "average",
+    "optimizer",
+    "prompt",
+    "system",
+    "template",
+} - {*_ALLOWED}
 
 
 def fine_tuning_settings(

@@ -31,6 +31,7 @@ class Workload(NamedTuple):
     row_tokens: int  # in the longest trained row
     batch_tokens: int  # in the largest batch
     token_bytes: int  # that a pass saves for backward for each of those
+    cache_bytes: int = 0  # that generating holds beside a pass over the longest scored row
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Footprint:
     least_workspace: int  # for the longest row alone, with everything offloaded
     resident_workspace: int  # the same with nothing offloaded
     most_workspace: int  # more would be no faster
+    unsaved_bytes: int = 0  # of frozen weights that are never written to disk
 
     @property
     def large_bytes(self) -> int:
@@ -53,12 +55,18 @@ class Footprint:
 
 
 def measured(
-    model: Any, work: Workload, device: Device, precision: str, weight_decay: float
+    model: Any,
+    work: Workload,
+    device: Device,
+    precision: str,
+    weight_decay: float,
+    *,
+    keeps_frozen: bool = False,
 ) -> Footprint:
     """Run the longest rows through `model` on fake tensors, which take no memory."""
     move_resident(model.train(), device.torch)
     optimizer = adamw(model, weight_decay)
-    offloader = Offloader(model, Store(device, None), optimizer)
+    offloader = Offloader(model, Store(device, None), optimizer, keeps_frozen=keeps_frozen)
     large = set(offloader.weights())
     with in_precision(precision, device.torch):
         training = least_pass_bytes(offloader, work.loss, work.longest_trained, trains=True)
@@ -66,10 +74,11 @@ def measured(
         scoring = least_pass_bytes(offloader, work.loss, work.longest_scored, trains=False)
     stepping = least_step_bytes(offloader, optimizer)
 
-    least = max(training, scoring, work.least_search, stepping) + _MARGIN
+    least = max(training, scoring + work.cache_bytes, work.least_search, stepping) + _MARGIN
     resident = least + device.profile.loss_bytes + work.row_tokens * work.token_bytes
     useful_tokens = min(work.batch_tokens, device.profile.micro_batch_tokens)
     tensors = [*model.parameters(), *model.buffers()]
+    frozen = sum(tensor.nbytes for tensor in tensors if not tensor.requires_grad)
     return Footprint(
         parameters=sum(weight.numel() for weight in model.parameters()),
         small=_sizes([tensor for tensor in tensors if tensor not in large]),
@@ -77,6 +86,7 @@ def measured(
         least_workspace=least,
         resident_workspace=resident,
         most_workspace=resident + useful_tokens * work.token_bytes,
+        unsaved_bytes=frozen if keeps_frozen else 0,
     )
 
 

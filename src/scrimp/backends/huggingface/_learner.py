@@ -103,18 +103,10 @@ class PretrainedLearner:
         shares = [self._share_of(batch) for batch in batches]
         with self.ranks.together(), self._in_precision():
             sums = self._accumulate.weighted(shares, (self._config.seed, step))
-        self._sum_gradients()
-        # On a GPU, this is the one time that the host waits.
-        *own_losses, own_norm = torch.cat([sums, self._accumulate.norm().to(sums)[None]]).tolist()
         for index, share in enumerate(shares):
             if not share.weight:
-                own_losses[index] = 0.0
-        losses = self.ranks.sum(*own_losses)
-        # A maximum over ranks need not pass a NaN on.
-        (norm,) = self.ranks.max(own_norm if math.isfinite(own_norm) else math.inf)
-        if math.isfinite(norm):
-            self._step(norm, lr)
-        self._runner.drop_gradients()
+                sums[index] = 0.0
+        losses, norm = self._step_if_finite(sums, lr)
         means = [loss / batch.terms for loss, batch in zip(losses, batches, strict=True)]
         return Update(means, norm)
 
@@ -141,7 +133,7 @@ class PretrainedLearner:
 
     def state(self) -> list[Saved]:
         found: list[Saved] = []
-        for name, tensor in all_tensors(self._model).items():
+        for name, tensor in self._saved_tensors().items():
             state = {"weights": tensor}
             if tensor.requires_grad:
                 state |= self._state_of(tensor)
@@ -167,6 +159,23 @@ class PretrainedLearner:
     def _own(self) -> slice:
         """This rank's rows of any batch."""
         return slice(self.ranks.rank, None, self.ranks.size)
+
+    def _saved_tensors(self) -> dict[str, Tensor]:
+        return all_tensors(self._model)
+
+    def _step_if_finite(self, own_losses: Tensor, lr: float) -> tuple[list[float], float]:
+        """Step on the ranks' summed gradients. Return their summed losses, and the norm."""
+        self._sum_gradients()
+        # On a GPU, this is the one time that the host waits.
+        own_norm = self._accumulate.norm().to(own_losses)
+        *losses, norm = torch.cat([own_losses, own_norm[None]]).tolist()
+        losses = self.ranks.sum(*losses)
+        # A maximum over ranks need not pass a NaN on.
+        (norm,) = self.ranks.max(norm if math.isfinite(norm) else math.inf)
+        if math.isfinite(norm):
+            self._step(norm, lr)
+        self._runner.drop_gradients()
+        return losses, norm
 
     def _share_of(self, batch: WeightedRows) -> WeightedRows:
         """Return this rank's rows. They stay padded as the whole batch is, which keys dropout."""

@@ -12,6 +12,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from scrimp.backends.huggingface._hub_model import HubModel
 from scrimp.backends.huggingface._pretrained import Pretrained
 from scrimp.backends.huggingface._ties import Contents, tie
 from scrimp.backends.huggingface.families._registry import family_of
@@ -81,7 +82,7 @@ def scratch_folder(*preferred: Path) -> Path | None:
     return None
 
 
-def whole_load_bytes(model: Pretrained, scratch: Path | None) -> int:
+def whole_load_bytes(model: HubModel, scratch: Path | None) -> int:
     """Return the memory that loading takes for files that cannot be mapped and released."""
     files = model.weight_files()
     if scratch is None or not can_release_checkpoints():
@@ -104,7 +105,7 @@ def load(model: Pretrained, scratch: Path | None) -> tuple[Any, bool]:
     config = config_of(model.config, model)
     # Otherwise transformers would fill a whole table with noise for each name that the files lack.
     config.tie_word_embeddings = True
-    with _unchanged(model, files), loading(model):
+    with unchanged(model, files), loading(model):
         contents = Contents.of(files)
         found, report = load_in_slices(
             transformers.AutoModelForSeq2SeqLM,
@@ -126,13 +127,15 @@ def load(model: Pretrained, scratch: Path | None) -> tuple[Any, bool]:
     return found.eval(), had_stale_head
 
 
-def skeleton(config: Any, name: object, distinct: Collection[str] = ()) -> Any:
+def skeleton(config: Any, name: object, distinct: Collection[str] = (), kind: Any = None) -> Any:
     """Return a model of zeros, whose large weights take no memory.
 
     The weights that `distinct` names are not tied to an earlier one, whatever the config says.
+    `kind` is a class of transformers that makes the model, by default for an encoder-decoder.
     """
+    kind = kind or transformers.AutoModelForSeq2SeqLM
     with loading(name), torch.device("meta"):
-        model = transformers.AutoModelForSeq2SeqLM.from_config(config, trust_remote_code=False)  # type: ignore[no-untyped-call]
+        model = kind.from_config(config, trust_remote_code=False)
     made: dict[Tensor, Tensor] = {}
     for path, weight in list(model.named_parameters(remove_duplicate=False)):
         if weight not in made or path in distinct:
@@ -166,7 +169,7 @@ def add_lora(model: Any, rank: int, seed: int) -> None:
 
 
 @contextmanager
-def _unchanged(model: Pretrained, paths: list[Path]) -> Iterator[None]:
+def unchanged(model: HubModel, paths: list[Path]) -> Iterator[None]:
     """Raise `ScrimpError` if a file of weights changes in the block, whatever else that causes."""
     with loading(model):
         files = [WatchedFile(path) for path in paths]

@@ -1,13 +1,10 @@
 """Planning the fine-tuning of a translation model from its config, and then loading that model."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from safetensors import SafetensorError, safe_open
 
 from scrimp.backends._inputs import Inputs, Lexicons
 from scrimp.backends.huggingface._division import (
@@ -15,6 +12,8 @@ from scrimp.backends.huggingface._division import (
     allocate_weights,
     divide,
     prepare_precision,
+    require_room_to_load,
+    weights_in_checkpoints,
 )
 from scrimp.backends.huggingface._fine_tuning import special_tokens
 from scrimp.backends.huggingface._footprint import Footprint, Workload, measured
@@ -130,7 +129,7 @@ class PretrainedPlanner:
         distinct = []
         with ranks.together():
             if self._start.source and resuming:
-                distinct = self._saved_weights()
+                distinct = weights_in_checkpoints(self._folder)
             elif self._start.source:
                 source = self._loaded()
                 distinct = list(ties_of(source).values())
@@ -238,15 +237,7 @@ class PretrainedPlanner:
         """Load the weights to start from, unless the files that cannot be mapped do not fit."""
         source = self._start.source
         assert source is not None
-        parts = self._division.parts
-        whole = whole_load_bytes(source, self._scratch)
-        if whole and self._device.is_host:
-            loading = Ledger(self._budget, self._device.profile)
-            loading = loading.adding({"runtime": parts["runtime"], "files": whole})
-            if not self._scratch:  # the run's own copy of the weights has nowhere else to be
-                loading = loading.adding({"weights": parts["weights"]})
-            if not loading.fits:
-                raise loading.refusal(f"Reading the weights of {source} whole", flag=True)
+        require_room_to_load(source, self._scratch, self._division)
         return loaded(source, self._scratch)
 
     def _room_for_weights(self) -> int:
@@ -255,13 +246,6 @@ class PretrainedPlanner:
         if source and self._scratch and self._is_new and whole_load_bytes(source, self._scratch):
             return 0
         return self._division.kept_weight_bytes
-
-    def _saved_weights(self) -> list[str]:
-        """Return the weights that the checkpoints have, which tells the ties between them."""
-        for path in sorted(self._folder.checkpoints.glob("*.safetensors"), reverse=True):
-            with suppress(OSError, SafetensorError), safe_open(path, "np") as file:
-                return [name.removeprefix("weights/") for name in file.offset_keys()]
-        return []
 
 
 def _workload(model: Any, run: ResolvedRun, device: Device) -> Workload:

@@ -3,14 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from scrimp.backends._registration import Implementation
+from scrimp.backends._registration import TRANSLATION, Implementation
 from scrimp.backends.huggingface._fine_tuning import fine_tuning_settings
 from scrimp.backends.huggingface._pretrained import SMALL_FILES, Pretrained
+from scrimp.errors import InputError
 from scrimp.memory._allocator import without_collecting
 from scrimp.runs._folder import RunFolder
+from scrimp.runs._record import flag
 from scrimp.settings._config import TrainConfig, settings_in
-from scrimp.settings._resolve import ResolvedRun
-from scrimp.settings._saved import read_run
+from scrimp.settings._resolve import ResolvedRun, resolve
+from scrimp.settings._saved import Wishes, read_run
 from scrimp.settings._shape import require_shape
 from scrimp.settings._text_files import TextFiles
 
@@ -19,6 +21,7 @@ _FROM_THE_MODEL = {*settings_in("Model", "Sharing"), "tokens", "vocab_size"}
 
 class HuggingFace:
     name = "huggingface"
+    task = TRANSLATION
     learns_vocabulary = False
     is_pretrained = True
     unused_settings = frozenset(_FROM_THE_MODEL - {"dropout"})
@@ -28,10 +31,6 @@ class HuggingFace:
 
     def accepts(self, config: TrainConfig) -> bool:
         return bool(config.init)
-
-    def require_model(self, folder: RunFolder) -> None:
-        """Refuse a name that is neither a model's folder nor on the hub."""
-        Pretrained.find(folder.path)
 
     def inherited_settings(
         self, config: TrainConfig, parent: RunFolder, files: TextFiles | None
@@ -45,15 +44,23 @@ class HuggingFace:
             taken["prefix"] = read_run(parent).config.prefix if is_run else model.prefix
         return taken | fine_tuning_settings(replace(config, **taken), model, files)
 
-    def starting_files(self, init: str) -> dict[str, bytes]:
+    def starting_files(self, config: TrainConfig) -> dict[str, bytes]:
         from scrimp.backends.huggingface.tokenizing._correcting import corrected
 
+        init = str(config.init)
         return corrected(Pretrained.find(init).run_files(), init)
 
-    def for_inference(self, run: ResolvedRun, folder: RunFolder, prefix: str | None) -> ResolvedRun:
-        if prefix is None:
-            return run
-        return replace(run, config=replace(run.config, prefix=prefix))
+    def read_run(self, folder: RunFolder) -> ResolvedRun:
+        return read_run(folder)
+
+    def as_a_run(self, folder: RunFolder) -> ResolvedRun:
+        Pretrained.find(folder.path)  # which refuses it before torch is imported
+        return resolve(TrainConfig(init=folder.path))
+
+    def for_inference(self, run: ResolvedRun, folder: RunFolder, wishes: Wishes) -> ResolvedRun:
+        for name in wishes.given().keys() - {"prefix"}:
+            raise InputError(f"{flag(name)} is for a language model, which {folder.path} is not.")
+        return replace(run, config=replace(run.config, **wishes.given()))
 
     def describe(self, run: ResolvedRun) -> str:
         config = run.config

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from scrimp.backends.huggingface._pretrained import Pretrained, read_json
+from scrimp.backends.huggingface._hub_model import read_json
+from scrimp.backends.huggingface._pretrained import Pretrained
 from scrimp.checkpoint._tensor_file import DamagedFile, read_metadata
 from scrimp.errors import InputError
 from scrimp.runs._folder import RunFolder

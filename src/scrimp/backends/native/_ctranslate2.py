@@ -29,6 +29,7 @@ _LARGEST_COPIES = 4
 
 def export_ctranslate2(run: ResolvedRun, folder: RunFolder, request: ExportRequest) -> str:
     config = run.config
+    request = request.for_an_encoder_decoder(folder.path)
     known = run.objectives.directions
     direction = pick_direction(known, request.source, request.target, ("--from", "--to"))
     if request.format != "ctranslate2":

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from scrimp.backends._registration import Implementation
+from scrimp.backends._registration import TRANSLATION, Implementation
 from scrimp.errors import InputError
 from scrimp.runs._folder import RunFolder
+from scrimp.runs._record import flag
 from scrimp.settings._config import TrainConfig, refuse_pretrained_settings, ties
 from scrimp.settings._resolve import ResolvedRun
-from scrimp.settings._saved import read_run
+from scrimp.settings._saved import Wishes, read_run
 from scrimp.settings._shape import SHAPE, require_shape
 from scrimp.settings._text_files import TextFiles
 from scrimp.settings._upgrade import DEFAULT_BACKEND
@@ -15,6 +16,7 @@ from scrimp.settings._upgrade import DEFAULT_BACKEND
 
 class Native:
     name = DEFAULT_BACKEND
+    task = TRANSLATION
     learns_vocabulary = True
     is_pretrained = False
     unused_settings = frozenset[str]()
@@ -42,12 +44,21 @@ class Native:
                 taken[name] = getattr(theirs, name)
         return taken
 
-    def starting_files(self, init: str) -> dict[str, bytes]:
+    def starting_files(self, config: TrainConfig) -> dict[str, bytes]:
         return {}  # the vocabulary is read or learned with the text
 
-    def for_inference(self, run: ResolvedRun, folder: RunFolder, prefix: str | None) -> ResolvedRun:
-        if prefix:
-            raise InputError(f"--prefix is for a Hugging Face model, which {folder.path} is not.")
+    def read_run(self, folder: RunFolder) -> ResolvedRun:
+        return read_run(folder)
+
+    def as_a_run(self, folder: RunFolder) -> ResolvedRun:
+        return read_run(folder)  # which refuses it, as these models are always runs
+
+    def for_inference(self, run: ResolvedRun, folder: RunFolder, wishes: Wishes) -> ResolvedRun:
+        for name, value in wishes.given().items():
+            if value != "":
+                raise InputError(
+                    f"{flag(name)} is for a Hugging Face model, which {folder.path} is not."
+                )
         return run
 
     def describe(self, run: ResolvedRun) -> str:

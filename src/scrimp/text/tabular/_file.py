@@ -7,6 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar, cast
 
+from scrimp.errors import InputError
 from scrimp.text._encoding import suffix_of
 from scrimp.text._reading import LANGUAGE, first_characters, require_regular, shortened
 from scrimp.text._rules import RULES, TextRules
@@ -72,6 +73,10 @@ class TabularFile:
         return suffix_of(self.path) in (*JSON_SUFFIXES, *_BILINGUAL, ".xlsx")
 
     @property
+    def is_json(self) -> bool:
+        return suffix_of(self.path) in JSON_SUFFIXES
+
+    @property
     def is_json_array(self) -> bool:
         """Whether the file is one array of rows. Arrays of arrays can be JSON Lines too."""
         if suffix_of(self.path) not in JSON_SUFFIXES:
@@ -112,6 +117,23 @@ class TabularFile:
             keys = self.layout().keys
             return self.worksheets().rows(keys)
         return self.sheet().rows
+
+    def has_asked_columns(self) -> bool:
+        """Return whether a delimited file or a workbook has a header with the `asked` names."""
+        if suffix_of(self.path) not in _DELIMITED:
+            return False
+        try:
+            return len(find_all(self.sheet(), self.asked)) == len(self.asked)
+        except InputError:  # as when it has no clear header, which reading it as pairs reports
+            return False
+
+    def every_sheet(self) -> Iterator[tuple[dict[str, str], Iterator[Row]]]:
+        """Yield the labels and the rows of each sheet that has the `asked` columns."""
+        sheet = self.sheet()
+        if self.has_worksheets:
+            yield from self.worksheets().whole_sheets(find_all(sheet, self.asked))
+        else:
+            yield sheet.labels, sheet.rows
 
     def worksheets(self) -> Worksheets:
         return Worksheets(Workbook(self.path), self.asked, self.languages, self.header, self.rules)

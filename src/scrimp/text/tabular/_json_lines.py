@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from scrimp.errors import InputError
 from scrimp.text._encoding import decode, opened
@@ -25,13 +26,36 @@ _ITEM = "\0"  # stands for an item among the characters that may come next; no t
 _ALLOWED_AFTER = {"[": _ITEM + "]", ",": _ITEM, "]": ""}
 
 
+class _Item(NamedTuple):
+    line: int
+    chars: int
+    value: object
+
+
 def read_json_lines(path: Path, encoding: str) -> Sheet:
-    return _sheet(_lines(path, encoding))
+    return _sheet(_rows(path, _lines(path, encoding, row_decoder())))
 
 
 def read_json_array(path: Path, encoding: str) -> Sheet:
     """Open a file that is one array, and hold only a block of its text at a time."""
-    return _sheet(_Array(path).items(encoding))
+    return _sheet(_rows(path, _Array(path, row_decoder()).items(encoding)))
+
+
+def json_values(
+    path: Path, encoding: str, decoder: json.JSONDecoder, *, is_array: bool
+) -> Iterator[tuple[int, object]]:
+    """Yield each row's line and its value, which stays nested."""
+    items = _Array(path, decoder).items(encoding) if is_array else _lines(path, encoding, decoder)
+    return ((item.line, item.value) for item in items)
+
+
+def _rows(path: Path, items: Iterator[_Item]) -> Iterator[Row]:
+    for line, chars, value in items:
+        try:
+            cells = cells_of(value)
+        except (ValueError, RecursionError) as error:
+            raise _fault(path, line, error) from None
+        yield Row(line, chars, cells)
 
 
 def _sheet(every_row: Iterator[Row]) -> Sheet:
@@ -47,13 +71,12 @@ def row_decoder() -> json.JSONDecoder:
     )
 
 
-def _lines(path: Path, encoding: str) -> Iterator[Row]:
-    decoder = row_decoder()
+def _lines(path: Path, encoding: str, decoder: json.JSONDecoder) -> Iterator[_Item]:
     for number, line in enumerate(read_lines(path, encoding), start=1):
         line = line.removeprefix("\ufeff").strip()
         if line:
             try:
-                yield Row(number, len(line), cells_of(decoder.decode(line)))
+                yield _Item(number, len(line), decoder.decode(line))
             except (ValueError, RecursionError) as error:
                 raise _fault(path, number, error) from None
 
@@ -61,15 +84,15 @@ def _lines(path: Path, encoding: str) -> Iterator[Row]:
 class _Array:
     """Finds the items of an array. One that does not parse is tried again with more text."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, decoder: json.JSONDecoder) -> None:
         self._path = path
-        self._decoder = row_decoder()
+        self._decoder = decoder
         self._text = ""
         self._at = 0  # how much of the text has been read
         self._line = 1  # of that place
         self._allowed = "["  # what may come next
 
-    def items(self, encoding: str) -> Iterator[Row]:
+    def items(self, encoding: str) -> Iterator[_Item]:
         with opened(self._path) as stream:
             for more, problem in decode(stream, encoding):
                 self._text = self._text[self._at :] + more
@@ -81,7 +104,7 @@ class _Array:
             reason = "the array does not end. Check that the file is complete."
             raise fault(self._path, self._line, reason)
 
-    def _whole_items(self, *, is_last: bool) -> Iterator[Row]:
+    def _whole_items(self, *, is_last: bool) -> Iterator[_Item]:
         while found := _NOT_SPACE.search(self._text, self._at):
             if found.start() > self._at:
                 self._advance(found.start())
@@ -92,19 +115,19 @@ class _Array:
                 continue
             if _ITEM not in self._allowed:
                 raise fault(self._path, self._line, f"this is not one JSON array. {_ONE_EACH}")
-            row = self._item(is_last=is_last)
-            if row is None:
+            item = self._item(is_last=is_last)
+            if item is None:
                 return
-            yield row
-            self._advance(self._at + row.chars)
+            yield item
+            self._advance(self._at + item.chars)
             self._allowed = ",]"
         self._advance(len(self._text))
 
-    def _item(self, *, is_last: bool) -> Row | None:
+    def _item(self, *, is_last: bool) -> _Item | None:
         """Return the item that starts here, or None if more text may complete it."""
         try:
             value, end = self._decoder.raw_decode(self._text, self._at)
-            return Row(self._line, end - self._at, cells_of(value))
+            return _Item(self._line, end - self._at, value)
         except json.JSONDecodeError as error:
             if not is_last and len(self._text) - self._at <= LONGEST_LINE:
                 return None

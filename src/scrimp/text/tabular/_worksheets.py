@@ -60,6 +60,11 @@ class Worksheets:
                     texts = (cell_of(row.cells, key) for key in own_keys)
                     yield row._replace(cells=dict(zip(keys, texts, strict=True)))
 
+    def whole_sheets(self, keys: Sequence[str]) -> Iterator[tuple[dict[str, str], Iterator[Row]]]:
+        """Yield the labels and the rows of every sheet that has the columns, with its others."""
+        for worksheet, form, _ in self.having(keys):
+            yield dict(form.labels), _rows(worksheet, form)
+
     def _leading(self) -> tuple[Worksheet, Form]:
         """Return the first sheet that names the columns, or else the first that is not empty."""
         names = [name for name in self.asked or self.languages if not name.isdecimal()]

@@ -13,6 +13,10 @@ from scrimp.errors import InputError
 FAMILIES = Marian(), M2M100(), MBart(), Bart(), T5(), MT5()
 
 
+def is_a_family(settings: Settings) -> bool:
+    return any(family.name == settings.get("model_type") for family in FAMILIES)
+
+
 def family_of(settings: Settings, model: object = "This") -> Family:
     """Return the family that a config.json names. An error calls its model `model`."""
     kind = settings.get("model_type")
@@ -20,8 +24,8 @@ def family_of(settings: Settings, model: object = "This") -> Family:
         if family.name == kind:
             return family
     raise InputError(
-        f"{model} is a model of the type {kind!r}. The commands take Marian, M2M100, NLLB, "
-        "mBART, BART, T5 and mT5. Train any other with scrimp.TrainStep."
+        f"{model} is a model of the type {kind!r}. Of encoder-decoders, the commands take "
+        "Marian, M2M100, NLLB, mBART, BART, T5 and mT5. Train any other with scrimp.TrainStep."
     )
 
 

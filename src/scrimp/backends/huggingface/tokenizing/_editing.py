@@ -8,7 +8,8 @@ from typing import Any
 import sentencepiece
 
 from scrimp.backends.huggingface._files import TOKENIZER_CONFIG, as_json, json_in
-from scrimp.backends.huggingface._pretrained import require_package
+from scrimp.backends.huggingface._hub_model import require_package
+from scrimp.backends.huggingface.families._editor import NewTokens, Numbered
 from scrimp.backends.huggingface.families._special_tokens import (
     OLDER_SPECIAL_TOKENS,
     SPECIAL_TOKENS,
@@ -17,8 +18,6 @@ from scrimp.backends.huggingface.tokenizing._tokenizer import PretrainedTokenize
 from scrimp.settings._objectives import Objectives
 from scrimp.text._tokenizer import stretches
 
-Numbered = dict[str, int]  # the id of each token
-NewTokens = tuple[Numbered, Numbered]  # of the sources and of the targets
 _FLAGS = "lstrip", "rstrip", "single_word", "normalized"  # of an added token
 
 

@@ -19,6 +19,10 @@ def loaded_tokenizer(files: Files, name: str) -> Any:
             f"{name} has no tokenizer. Save it there with tokenizer.save_pretrained, or copy its "
             "files from the model that this one was made from."
         )
+    return tokenizer_from(files, name)
+
+
+def tokenizer_from(files: Files, name: str) -> Any:
     try:
         with TemporaryDirectory() as folder:
             for file, contents in files.items():

@@ -7,7 +7,6 @@ from scrimp.backends._registry import backend_of
 from scrimp.errors import InputError
 from scrimp.runs._folder import RunFolder
 from scrimp.search._settings import SearchSettings
-from scrimp.settings._saved import read_run
 from scrimp.tasks.translation.inference._faithful import Options
 from scrimp.tasks.translation.inference._translator import (
     OnReviews,
@@ -30,11 +29,14 @@ class TestSet:
         folder: RunFolder,
         asked: Sequence[str | None] = (None, None),
     ) -> None:
-        known = read_run(folder).objectives.directions if folder.config.is_file() else [UNNAMED]
+        backend = backend_of(folder)
+        known = (
+            backend.read_run(folder).objectives.directions if folder.config.is_file() else [UNNAMED]
+        )
         expected = (asked[0] or known[0][0], asked[1] or known[0][1])
         self._text = text = ParallelText.named(names, "--test", reading, expected)
         # A Hugging Face model has other names for its languages, and may know more of them.
-        is_open = backend_of(folder).is_pretrained or any(asked)
+        is_open = backend.is_pretrained or any(asked)
         found, *others = text.by_direction() if is_open else text.sorted_into(known)
         if others:
             raise InputError(

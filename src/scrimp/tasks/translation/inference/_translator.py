@@ -15,6 +15,7 @@ from scrimp.ops._quantising import Precision
 from scrimp.runs._folder import RunFolder
 from scrimp.search._settings import SearchSettings
 from scrimp.settings._config import check_setting
+from scrimp.settings._saved import Wishes
 from scrimp.tasks.translation.inference._faithful import FaithfulTranslator, Options, Review
 from scrimp.tasks.translation.inference._hypotheses import Hypothesis
 from scrimp.tasks.translation.inference._lines import LineTranslator
@@ -40,7 +41,7 @@ class Loading(NamedTuple):
     threads: int | None
     beam: int
     held_bytes: int
-    prefix: str | None
+    wishes: Wishes
     precision: Precision
 
 
@@ -64,7 +65,7 @@ class Translator:
     budget_bytes: int
 
     def __init__(self, _request: Loading) -> None:
-        folder, memory, device, threads, beam, held_bytes, prefix, precision = _request
+        folder, memory, device, threads, beam, held_bytes, wishes, precision = _request
         check_setting("threads", threads)
         if precision not in get_args(Precision):
             raise InputError(f"--precision must be fp32, bf16 or int8, but got {precision!r}.")
@@ -72,7 +73,7 @@ class Translator:
         self._last_call = threading.local()
         self._busy = Turns()  # two searches at once would need two workspaces
         with _loading.taken():
-            run, implementation = open_model(folder, prefix)
+            run, implementation = open_model(folder, wishes)
             self._device = get_device(device)
             self._threads = threads
             if precision == "int8" and not self._device.is_host:
@@ -102,6 +103,8 @@ class Translator:
         beam: int = 5,
         prefix: str | None = None,
         precision: Precision = "fp32",
+        prompt: str | None = None,
+        template: bool | None = None,
     ) -> "Translator":
         """Load the model of a run, or a Hugging Face model.
 
@@ -114,6 +117,8 @@ class Translator:
             beam: The beam size that the budget must have room for.
             prefix: Text to put before each line, for a Hugging Face model. None keeps a run's own.
             precision: "fp32", or "bf16" or "int8", which are smaller and round more.
+            prompt: How to ask a language model, with `{text}`. None keeps a run's own.
+            template: False gives a language model the prompt without its chat template.
 
         Returns:
             A translator with the run's best weights.
@@ -124,7 +129,8 @@ class Translator:
             BudgetTooSmall: The model and a search with `beam` do not fit in `memory`.
         """
         folder = RunFolder(Path(run))
-        return cls(Loading(folder, memory, device, threads, beam, 0, prefix, precision))
+        wishes = Wishes(prefix, prompt, template=template)
+        return cls(Loading(folder, memory, device, threads, beam, 0, wishes, precision))
 
     def translate(
         self,
@@ -168,7 +174,7 @@ class Translator:
             BudgetTooSmall: This search does not fit in the budget.
             ScrimpError: The device has less free memory than the search needs.
         """
-        search = SearchSettings(beam, length_penalty)
+        search = SearchSettings(beam, length_penalty, needs_scores=False)
         found = self._search(lines, search, (source, target), (split, raw, glossary, protect))
         return [hypotheses[0].text for hypotheses in found]
 

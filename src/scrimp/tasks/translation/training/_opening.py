@@ -6,29 +6,26 @@ A command that resumes a run must have the same settings and data as that run.
 from __future__ import annotations
 
 import logging
-import zlib
-from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from scrimp.backends._inputs import Inputs, Learning
 from scrimp.backends._parent import parents_settings
-from scrimp.backends._registration import Registration
 from scrimp.backends._registry import backend_for, backend_of
-from scrimp.errors import InputError, ScrimpError
+from scrimp.errors import InputError
 from scrimp.runs._folder import RunFolder
 from scrimp.runs._progress import Progress
-from scrimp.runs._record import changes, flag
-from scrimp.settings._config import FILE_LISTS, FILES, TrainConfig
+from scrimp.runs._record import flag
+from scrimp.settings._config import TrainConfig
 from scrimp.settings._resolve import ResolvedRun, resolve
 from scrimp.settings._saved import read_run, recorded_settings
 from scrimp.settings._text_files import TextFiles
 from scrimp.settings._upgrade import kept_defaults, renamed_files, upgraded_progress
+from scrimp.tasks._resuming import check_ranks_agree, check_same_settings, restore_small_files
 from scrimp.tasks.translation.preprocess._inputs import examine
 from scrimp.text._sources import absolute_names
 from scrimp.text._vocabulary import Vocabulary
-from scrimp.utils._files import write_whole
 
 if TYPE_CHECKING:
     from scrimp.distributed._group import Ranks
@@ -47,12 +44,8 @@ class Opening:
     decided: dict[str, Any]  # settings that follow from files, which other machines may not have
 
 
-Found = Opening | ScrimpError | None  # rank 0's result or error; None on the other ranks
-
-
-def open_run(config: TrainConfig, folder: RunFolder | None) -> Opening:
+def open_run(config: TrainConfig, folder: RunFolder | None, progress: Progress | None) -> Opening:
     """Check the text, and the saved run in `folder` if there is one, without importing torch."""
-    progress = folder.find_progress() if folder else None
     if folder and progress:
         return _resumed(config, folder, progress)
     files = TextFiles(config)
@@ -66,10 +59,26 @@ def open_run(config: TrainConfig, folder: RunFolder | None) -> Opening:
     return Opening(run, backend.name, inputs, progress, decided | _tabular_files(files))
 
 
+def open_for_plan(config: TrainConfig, *, sizes_given: bool) -> Opening:
+    """`sizes_given` means that the files need not exist."""
+    files = TextFiles(config)
+    paths = [file.path for listed in files.by_setting.values() for file in listed]
+    if config.pretrained_emb:
+        paths.append(Path(config.pretrained_emb))
+    missing = [path for path in paths if not path.exists()]
+    if not sizes_given or not missing:
+        return open_run(config, None, None)
+    _log.warning(f"There is no {missing[0]}, so this plan is made without reading any file.")
+    kept = "init", "vocab", "vocab_size", "tokens", "memory"
+    sized = open_run(TrainConfig(**{name: getattr(config, name) for name in kept}), None, None)
+    decided = parents_settings(config, None)
+    return replace(sized, run=resolve(replace(config, **decided), files), decided=decided)
+
+
 def _resumed(config: TrainConfig, folder: RunFolder, progress: Progress) -> Opening:
     backend = backend_of(folder)
     if not backend.learns_vocabulary:
-        _restore_tokenizer(config, backend, progress, folder)
+        restore_small_files(config, backend, progress, folder)
     saved = read_run(folder)
     progress = upgraded_progress(progress, recorded_settings(saved.config, backend.unused_settings))
     rules = saved.files.reading.rules
@@ -79,7 +88,7 @@ def _resumed(config: TrainConfig, folder: RunFolder, progress: Progress) -> Open
     decided = kept_defaults(saved.config, config) | parents_settings(config, files, folder)
     run = resolve(replace(config, **decided), files)
     _check_patience(run)
-    _check_same_settings(run.config, backend, progress, folder)
+    check_same_settings(run.config, backend, progress, folder)
     if backend.learns_vocabulary:
         inputs = examine(run, _saved_vocabulary(run.config, folder))
     else:
@@ -102,14 +111,8 @@ def _check_patience(run: ResolvedRun) -> None:
         raise InputError("--patience counts validations, so it needs --valid or --holdout.")
 
 
-def broadcast_opening(config: TrainConfig, found: Found, ranks: Ranks) -> Opening:
-    """Return rank 0's `Opening` on every rank, or raise its error on every rank.
-
-    Raise `InputError` if a rank's settings differ from those of rank 0.
-    """
-    with ranks.together():
-        if isinstance(found, ScrimpError):
-            raise found
+def broadcast_opening(config: TrainConfig, found: Opening | None, ranks: Ranks) -> Opening:
+    """Return rank 0's `Opening` on every rank. Refuse a rank whose settings differ."""
     vocabulary = b""
     sent = None
     if found:
@@ -120,44 +123,9 @@ def broadcast_opening(config: TrainConfig, found: Found, ranks: Ranks) -> Openin
     backend, inputs, progress, decided = ranks.broadcast(sent)
     with ranks.together():
         run = found.run if found else resolve(replace(config, **decided))
-    ours = _common_settings(run)
-    of_rank_zero = ranks.broadcast(ours)
-    with ranks.together():
-        other = [flag(name) for name in ours if ours[name] != of_rank_zero.get(name)]
-        if other:
-            raise InputError(
-                f"Rank {ranks.rank} differs from rank 0 in {', '.join(other)}. "
-                "Run the same command on every machine."
-            )
+    check_ranks_agree(run, ranks)
     inputs |= {"vocabulary": vocabulary or None, "learning": Learning(**inputs["learning"])}
     return found or Opening(run, backend, Inputs(**inputs), Progress(**progress), decided)
-
-
-def _common_settings(run: ResolvedRun) -> dict[str, str]:
-    """Return the settings that all ranks must agree on: everything but budgets and paths."""
-    config = run.config
-    files = run.files.by_setting
-    common = {}
-    for setting in fields(config):
-        value = getattr(config, setting.name)
-        if setting.name in FILE_LISTS:
-            value = [file.language for file in files[setting.name]]
-        elif setting.name in FILES:
-            value = setting.name in ("init", "pretrained_emb") and bool(value)
-        if setting.metadata["group"] != "Budget":
-            common[setting.name] = str(value)
-    return common
-
-
-def _check_same_settings(
-    config: TrainConfig, backend: Registration, progress: Progress, folder: RunFolder
-) -> None:
-    now = recorded_settings(config, backend.unused_settings)
-    if changed := changes(progress.made_with["settings"], now):
-        raise InputError(
-            f"{folder.path} holds a run with other settings: {changed}. Put them back "
-            "to resume it, or give another --out to start a new one."
-        )
 
 
 def _saved_vocabulary(config: TrainConfig, folder: RunFolder) -> Path | None:
@@ -172,25 +140,6 @@ def _saved_vocabulary(config: TrainConfig, folder: RunFolder) -> Path | None:
         )
         return Path(origin) if origin else None
     return folder.vocab
-
-
-def _restore_tokenizer(
-    config: TrainConfig, backend: Registration, progress: Progress, folder: RunFolder
-) -> None:
-    """Copy a pretrained model's lost files from `--init`, if the run did not change them."""
-    for name in folder.changed_files(progress.made_with):
-        path = folder.path / name
-        contents = b""
-        if not path.exists():
-            with suppress(InputError):
-                contents = backend.starting_files(str(config.init)).get(name, b"")
-        if path.exists() or zlib.crc32(contents) != progress.made_with["files"][name]:
-            state = "has changed since the run began" if path.exists() else "is missing"
-            raise InputError(
-                f"{path} {state}. Restore the run's own, or give another --out to start a new one."
-            )
-        write_whole(path, contents)
-        _log.warning(f"{path} was missing, and is restored from {config.init}.")
 
 
 def _check_same_data(

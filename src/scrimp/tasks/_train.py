@@ -1,32 +1,25 @@
 """`scrimp.train` and `scrimp plan`. Both check their inputs before they import torch."""
 
-import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from scrimp.backends._parent import parents_settings
 from scrimp.distributed._launch import launch
 from scrimp.errors import InputError, ScrimpError
 from scrimp.memory._allocator import without_collecting
 from scrimp.report._tensorboard import TensorBoard
 from scrimp.runs._folder import RunFolder
 from scrimp.settings._config import TrainConfig
-from scrimp.settings._resolve import resolve
-from scrimp.settings._text_files import TextFiles
-from scrimp.tasks.translation.training._opening import Found, Opening, open_run
-from scrimp.tasks.translation.training._result import TrainResult
+from scrimp.tasks._opening import Found, Opened, open_for_plan, open_run
+from scrimp.tasks._result import TrainResult
 from scrimp.utils._forking import before_loading_torch
-
-_log = logging.getLogger("scrimp")
 
 
 def train(
     config: TrainConfig, *, on_event: Callable[[dict[str, Any]], None] | None = None
 ) -> TrainResult:
-    """Train a translation model into `config.out`, or resume the run that is there.
+    """Train a translation model or a chat model into `config.out`, or resume the run that is there.
 
     The budget covers the whole process, including any memory that the caller already holds. Under
     torchrun, every rank calls this function, and the ranks train one model together.
@@ -50,12 +43,12 @@ def train(
             unless a second Ctrl-C follows.
     """
     if not (config.train or config.mono) or config.out is None:
-        raise InputError("Training needs --train SOURCE TARGET or --mono FILES, and --out FOLDER.")
+        raise InputError("Training needs --train FILES or --mono FILES, and --out FOLDER.")
     folder = RunFolder(Path(config.out))
     board = TensorBoard(folder.tensorboard) if config.tensorboard else None
     with ExitStack() as stack:
 
-        def claim_and_open() -> Opening:
+        def claim_and_open() -> Opened:
             stack.enter_context(folder.claimed())
             return open_run(config, folder)
 
@@ -63,7 +56,7 @@ def train(
 
         before_loading_torch()
         with without_collecting():  # import torch only after learning the vocabulary
-            from scrimp.tasks.translation.training._session import run_session
+            from scrimp.tasks._session import run_session
 
         def tell(event: dict[str, Any]) -> None:
             if board and launch().is_rank_zero:
@@ -82,29 +75,15 @@ def plan(config: TrainConfig, *, sizes_given: bool = False) -> dict[str, Any]:
     if config.tensorboard:
         TensorBoard(Path())  # so that the plan counts the memory of its imports
 
-    def opening() -> Opening:
-        files = TextFiles(config)
-        paths = [file.path for listed in files.by_setting.values() for file in listed]
-        if config.pretrained_emb:
-            paths.append(Path(config.pretrained_emb))
-        missing = [path for path in paths if not path.exists()]
-        if not sizes_given or not missing:
-            return open_run(config, None)
-        _log.warning(f"There is no {missing[0]}, so this plan is made without reading any file.")
-        kept = "init", "vocab", "vocab_size", "tokens", "memory"
-        sized = open_run(TrainConfig(**{name: getattr(config, name) for name in kept}), None)
-        decided = parents_settings(config, None)
-        return replace(sized, run=resolve(replace(config, **decided), files), decided=decided)
-
-    found = _on_rank_zero(opening)
+    found = _on_rank_zero(lambda: open_for_plan(config, sizes_given=sizes_given))
 
     with without_collecting():
-        from scrimp.tasks.translation.training._session import plan_session
+        from scrimp.tasks._session import plan_session
 
     return plan_session(config, found)
 
 
-def _on_rank_zero(opening: Callable[[], Opening]) -> Found:
+def _on_rank_zero(opening: Callable[[], Opened]) -> Found:
     """Call `opening` on rank 0, and return None on the other ranks.
 
     With several ranks, an error is returned, so that it can be raised once all have joined.

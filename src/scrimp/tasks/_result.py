@@ -13,11 +13,11 @@ class TrainResult:
         folder: The run folder.
         steps: The number of updates, over all resumes.
         stopped_by: The limit that was reached: "steps", "epochs", "minutes" or "patience".
-        best: The `step`, `bleu` and `loss` of the best validation, or None if there was none.
-            It also has `on_seen_text` if the model trained on sentences that were scored.
+        best: The `step`, `loss` and, for pairs, `bleu` of the best validation, or None if there
+            was none. It also has `on_seen_text` if the model trained on text that was scored.
         peak_bytes: The peak memory of the process on its device.
         budget_bytes: The memory budget.
-        start: The `bleu` and `loss` of a Hugging Face model before the first update, or else None.
+        start: The same scores of a Hugging Face model before the first update, or else None.
     """
 
     folder: Path

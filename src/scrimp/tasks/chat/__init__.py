@@ -1,0 +1,1 @@
+"""Chat: teaching a language model its answers, and generating with it."""

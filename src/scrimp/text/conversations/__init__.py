@@ -1,0 +1,1 @@
+"""Examples for a language model: conversations, completions and plain text."""
