@@ -54,11 +54,14 @@ def masked(tokenizer: Any, messages: list[dict[str, str]]) -> dict[str, list[int
     for place in range(1, len(messages), 2):
         mask += [0] * (len(ids(messages[:place], add_generation_prompt=True)) - len(mask))
         mask += [1] * (len(ids(messages[: place + 1])) - 1 - len(mask))  # but for a line end
-    return {"input_ids": ids(messages)[: len(mask)], "completion_mask": mask}
+    tokens = ids(messages)[: len(mask)]
+    labels = [token if is_answer else -100 for token, is_answer in zip(tokens, mask, strict=True)]
+    return {"input_ids": tokens, "labels": labels}
 
 
 def trl_side(folder: Path) -> None:
     import datasets
+    import pyarrow
     import torch
     import transformers as hf
     import trl
@@ -81,7 +84,7 @@ def trl_side(folder: Path) -> None:
         lr_scheduler_type="constant",
         adam_beta2=0.98,
         weight_decay=0.01,
-        completion_only_loss=True,
+        dataset_kwargs={"skip_prepare_dataset": True},
         gradient_checkpointing=False,
         bf16=False,
         use_cpu=True,
@@ -90,7 +93,8 @@ def trl_side(folder: Path) -> None:
         report_to=[],
     )
     model = hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    data = datasets.Dataset.from_list([masked(tokenizer, rows[index]) for index in order])
+    table = pyarrow.Table.from_pylist([masked(tokenizer, rows[index]) for index in order])
+    data = datasets.Dataset(table, fingerprint="chat")
     trainer = trl.SFTTrainer(
         model, settings, train_dataset=data, processing_class=tokenizer, callbacks=[Clock()]
     )
