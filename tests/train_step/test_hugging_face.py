@@ -89,3 +89,20 @@ def test_a_batch_needs_labels():
 def test_pretrained_models_train_in_their_budgets(job, budget):
     done = run_python(ROOT / "bench/train_step.py", job, "--side", "ours", "--updates", 2)
     assert done.peak_bytes <= budget
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_hooks_that_a_model_adds_at_its_first_call_are_added_once(monkeypatch, micro_batches):
+    def loss(model, ids):
+        states = model(input_ids=ids, output_hidden_states=True).hidden_states
+        assert len(states) == model.config.num_hidden_layers + 1
+        return states[-2].square().sum(), ids.numel()
+
+    force(monkeypatch, micro_batches)
+    model = build("llama")
+    step = scrimp.TrainStep(model, sgd(model.parameters()), None, loss)
+    ids = torch.randint(3, 20, (4, 6))
+    expected = torch.div(*loss(copy.deepcopy(model), ids)).item()
+    assert step(ids) == pytest.approx(expected, 1e-5)
+    assert len(step.plan.micro_batches) == micro_batches
+    loss(model, ids)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from scrimp.recompute._forward_hooks import ForwardHooks
+
 _TORCHS_OWN = frozenset(vars(nn.Module()))  # its tables of weights, buffers, children and hooks
 _PLAIN = (int, float, str, type(None), np.generic, np.ndarray, Tensor)
 _LARGEST_ARRAY = 2**16  # bytes; a larger one is data
@@ -25,6 +27,8 @@ class Attributes:
         self.tables: list[tuple[str, dict[Any, Any], dict[Any, Any]]] = []
         self.lists: list[tuple[str, list[Any], int]] = []
         self._arrays: list[tuple[Any, Any]] = []
+        modules = list(modules)
+        self._hooks = ForwardHooks(modules)
         for module in modules:
             if not _is_a_metric(module):
                 self._add(type(module).__name__, vars(module), is_a_module=True)
@@ -43,6 +47,7 @@ class Attributes:
                 yield "a NumPy array", copy, array
 
     def restore(self) -> None:
+        self._hooks.restore()
         for _, table, saved in self.tables:
             for key in _changed_keys(table, saved):
                 if key in saved:
