@@ -53,7 +53,10 @@ class CardMode(TorchDispatchMode):
             self._launch(name, inputs, _written(func, args, kwargs), unsized)
         elif PINNED in places and name not in _NO_KERNEL:
             self._order(card.host, inputs, _written(func, args, kwargs))
-        result = func(*args, **kwargs)
+        if name == "histc" and not args[0].is_floating_point():  # only CUDA counts integers
+            result = func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
+        else:
+            result = func(*args, **kwargs)
         known = [storage_of(tensor) for tensor in inputs]
         for index, tensor in enumerate(_tensors([result, [t for t in inputs if t.is_sparse]])):
             storage = storage_of(tensor)

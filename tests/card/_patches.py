@@ -166,6 +166,7 @@ def _cuda(patch, card):
             card.streams.append(self)
 
     properties = SimpleNamespace(name="stand-in", uuid="0", total_memory=card.capacity)
+    properties.memory_clock_rate = properties.memory_bus_width = 0
     for name, member in {
         "is_available": lambda: True,
         "is_bf16_supported": lambda *_, **__: True,
