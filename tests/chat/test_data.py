@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from scrimp import InputError
 from scrimp.data._labelled import Labelled, from_bytes, to_bytes
 from scrimp.data._shuffling import shuffled
+from scrimp.tasks.chat._examples import Examples
+from scrimp.tasks.chat._survey import key_of, survey
 from scrimp.text._sources import Reading
 from scrimp.text.conversations._files import holds_examples, read_examples
 from scrimp.text.conversations._prompts import prompt_for
@@ -90,6 +92,15 @@ def test_a_bad_row_is_an_error_with_its_line(tmp_path, row, cause):
     (tmp_path / "a.jsonl").write_text(f'{{"text": "a"}}\n\n{row}\n')
     with pytest.raises(InputError, match=rf"a\.jsonl, line 3: .*{cause}"):
         list(read_examples([tmp_path / "a.jsonl"], Reading()))
+
+
+@pytest.mark.parametrize("common", range(8))
+def test_a_question_that_most_examples_ask_is_not_held_out(tmp_path, common):
+    asked = [*range(12), *[common] * 50]
+    path = written(tmp_path / "a.jsonl", [{"prompt": f"Q{n}", "completion": "A"} for n in asked])
+    train = Examples([path], Reading())
+    held_out = survey(train, Examples([], Reading()), 6).held_out
+    assert sum(key_of(example) in held_out for example in train) == 6
 
 
 def test_a_prompt_names_its_languages_and_keeps_other_braces():

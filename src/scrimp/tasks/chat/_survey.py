@@ -11,6 +11,7 @@ from scrimp.text.conversations._example import Example
 
 _MOST_HELD_OUT = 100  # by default; each costs a pass at every validation
 _HELD_OUT_SHARE = 10  # by default, one example in this many
+_COMMON_SHARE = 20  # holding out a question of one example in this many would cost too many
 _KEY_BYTES = 12  # so that not even billions of questions have two with one key
 
 
@@ -51,8 +52,7 @@ def survey(train: Examples, valid: Examples, holdout: int | None) -> Survey:
     wanted = holdout
     if holdout is None:
         wanted = 0 if valid.names else _MOST_HELD_OUT * _HELD_OUT_SHARE
-    # One more than is wanted shows that some would be left to train on.
-    smallest = _Smallest((wanted or 0) + 1)
+    smallest = _Smallest((wanted or 0) + _COMMON_SHARE)  # with some to spare for common ones
     count = overlapping = train_mark = 0
     for example in train:
         train_mark = _marked(example, train_mark)
@@ -67,7 +67,7 @@ def survey(train: Examples, valid: Examples, holdout: int | None) -> Survey:
             "Check the files."
         )
 
-    keys = smallest.in_order()
+    keys = smallest.in_order(most_uses=max(1, count // _COMMON_SHARE))
     if holdout is None:
         holdout = min(wanted or 0, len(keys)) // _HELD_OUT_SHARE
     if holdout >= len(keys):
@@ -92,15 +92,17 @@ class _Smallest:
     def __init__(self, most: int) -> None:
         self._most = most
         self._negated: list[int] = []  # a heap
-        self._members: set[int] = set()
+        self._uses: dict[int, int] = {}
 
     def add(self, key: int) -> None:
-        if key in self._members:
+        if key in self._uses:
+            self._uses[key] += 1
             return
-        self._members.add(key)
+        self._uses[key] = 1
         heapq.heappush(self._negated, -key)
         if len(self._negated) > self._most:
-            self._members.remove(-heapq.heappop(self._negated))
+            del self._uses[-heapq.heappop(self._negated)]
 
-    def in_order(self) -> list[int]:
-        return sorted(self._members)
+    def in_order(self, most_uses: int) -> list[int]:
+        """Those that came more often than `most_uses` go last."""
+        return sorted(self._uses, key=lambda key: (self._uses[key] > most_uses, key))
