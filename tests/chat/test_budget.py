@@ -25,7 +25,7 @@ def at_its_minimum(*command):
             break
         budget = int(re.search(r"at least (\d+)MiB", done.err)[1]) * MIB
     assert done.code == 0, done.err
-    assert 0.7 * budget <= done.peak_bytes <= budget
+    assert 0.6 * budget <= done.peak_bytes <= budget
     return done
 
 

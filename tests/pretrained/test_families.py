@@ -156,11 +156,13 @@ def asks_for_the_family(node):
 
 
 def test_no_module_outside_the_families_asks_which_one_it_has():
+    """A causal model's type is only looked up: in transformers, and among GGUF's own families."""
     families = Path(_registry.__file__).parent
+    causal = families.parent.with_name("causal")
     asking = [
         f"{path}:{node.lineno}"
         for path in Path(scrimp.__file__).parent.rglob("*.py")
-        if path.parent != families
+        if path.parent not in (families, causal / "gguf") and path != causal / "_loading.py"
         for node in ast.walk(ast.parse(path.read_text()))
         if asks_for_the_family(node)
     ]

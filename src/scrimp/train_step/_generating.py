@@ -76,9 +76,14 @@ def generate(
     if passes.budget.offloader:
         ledger = ledger.adding({"runtime": -planner.movable_bytes()})
         if least * row_bytes <= ledger.room:
-            planner.make_room(count * row_bytes, constraints)
-            passes.device.release_cached()
+            # The weights that come in fill the rest, and bringing them may grow the process.
+            wanted = count * row_bytes
+            planner.make_room(wanted, constraints)
             ledger = _ledger(passes, meter)
+            while ledger.room < least * row_bytes and wanted < ledger.budget:
+                wanted += least * row_bytes - ledger.room + ledger.profile.runtime_step
+                planner.make_room(wanted, constraints)
+                ledger = _ledger(passes, meter)
 
     size = min(count, ledger.room // row_bytes)
     outputs = []
@@ -124,6 +129,7 @@ def _option_that_needs_all_rows(model: Any, options: dict[str, Any]) -> str | No
 
 def _ledger(passes: Passes, meter: Meter) -> Ledger:
     """Return the account of all that the process holds now, or has yet to load."""
+    passes.device.release_cached()  # or what measuring has freed would count as held
     held = passes.device.held_bytes()
     if not meter.has_kernels:
         held += passes.device.profile.first_use_bytes

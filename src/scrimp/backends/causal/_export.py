@@ -84,7 +84,7 @@ def _adapter(model: LanguageModel, run: ResolvedRun, out: ExportFolder) -> str:
     assert model.adapter_config is not None
     tensors = adapter_tensors(model.model)
     settings = model.adapter_config.to_dict()
-    settings["target_modules"] = sorted(settings["target_modules"])
+    settings |= {name: sorted(each) for name, each in settings.items() if isinstance(each, set)}
     settings |= {"base_model_name_or_path": str(run.config.init), "inference_mode": True}
     files = _small_files(model, run)
     # Given the base's config, transformers would look for the base's weights here too.

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scrimp.backends.causal._adapters import adapter_tensors, add_adapters
-from scrimp.backends.causal._answering import Answering
+from scrimp.backends.causal._answering import Answer, Answering
 from scrimp.backends.causal._encoding import TooLong
 from scrimp.backends.causal._files import CausalFiles, positions_of
 from scrimp.backends.causal._format import Wording
@@ -32,7 +32,7 @@ from scrimp.memory._devices import Device, working_on
 from scrimp.memory._host import peak_resident_bytes
 from scrimp.memory._ledger import Ledger, runtime_estimate, start_up_estimate
 from scrimp.memory._overrun import keeping_to
-from scrimp.memory._sizes import MIB, Size, budget_bytes
+from scrimp.memory._sizes import MIB, Size, budget_bytes, budget_too_small, round_up
 from scrimp.memory._torch_build import exit_bytes
 from scrimp.memory.storage._scratch_file import ScratchFile
 from scrimp.memory.storage._store import Store
@@ -139,20 +139,39 @@ class LanguageModel:
     ) -> list[tuple[str, bool]]:
         """Return each answer, and whether it ended by itself. The questions count from `first`."""
         prompts = [self.prompt_ids(question) for question in questions]
-        if temperature or on_text:
-            answers = []
-            for number, prompt in enumerate(prompts, start=first):
-                own_seed = int(keyed_bits(seed, number, Stream.SAMPLING)[0]) >> 1
-                on_token = self._printer(on_text) if on_text else None
-                answer = self.answering.one(prompt, max_new_tokens, temperature, own_seed, on_token)
-                answers.append(answer)
-        else:
-            found = self.answering.search(prompts, [max_new_tokens] * len(prompts))
-            answers = [best for best, *_ in found]
+        limit = max_new_tokens
+        with self._refusing("Generating", "A smaller --max-new-tokens needs less."):
+            if temperature or on_text:
+                answers = []
+                for number, prompt in enumerate(prompts, start=first):
+                    own_seed = int(keyed_bits(seed, number, Stream.SAMPLING)[0]) >> 1
+                    printer = self._printer(on_text) if on_text else None
+                    answers.append(
+                        self._answering.one(prompt, limit, temperature, own_seed, printer)
+                    )
+            else:
+                found = self._answering.search(prompts, [limit] * len(prompts))
+                answers = [best for best, *_ in found]
         return [(self.form.decode(each.ids), each.finished) for each in answers]
 
+    def search(
+        self, prompts: Sequence[list[int]], limits: Sequence[int], **options: Any
+    ) -> list[list[Answer]]:
+        """Return each prompt's best answers. `options` are those of transformers' `generate`."""
+        with self._refusing("Translating"):
+            return self._answering.search(prompts, limits, **options)
+
+    @contextmanager
+    def _refusing(self, subject: str, *hints: str) -> Iterator[None]:
+        """A runner's minimum leaves out the caller's text, and does not name the flag."""
+        try:
+            yield
+        except BudgetTooSmall as refusal:
+            minimum = round_up(refusal.minimum_bytes + self._held_bytes, MIB)
+            raise budget_too_small(subject, minimum, self.budget_bytes, *hints, flag=True) from None
+
     @cached_property
-    def answering(self) -> Answering:
+    def _answering(self) -> Answering:
         loss = AnswerLoss(self.model, self._rows, 0, has_plain_head=False)
         runner = self._runner(loss)
         return Answering(runner, self.form.stop_ids, self.positions, lambda: self._longest_packed)
@@ -181,7 +200,8 @@ class LanguageModel:
         while True:
             rows = list(self._rows.of(sequences))
             try:
-                results = runner([row for _, row in rows])
+                with self._refusing("Scoring the longest example"):
+                    results = runner([row for _, row in rows])
             except BudgetTooSmall:
                 if not self._rows.halve(longest):
                     raise

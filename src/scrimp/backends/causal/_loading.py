@@ -87,6 +87,7 @@ def load_causal(source: CausalFiles, config: Any, scratch: Path | None) -> Any:
             generation_config=transformers.GenerationConfig(),  # type: ignore[no-untyped-call]
             dtype=torch.float32,
             trust_remote_code=False,
+            use_kernels=False,  # on a GPU, transformers would fetch their code from the hub
             output_loading_info=True,
         )
     missing = sorted(report["missing_keys"])

@@ -68,10 +68,11 @@ def _logits(offloader: Offloader, row: dict[str, Any]) -> Tensor:
 def _running(offloader: Offloader, *, measures: bool) -> Iterator[None]:
     tune_allocator(torch.get_num_threads())
     offloader.begin()
-    stream = Stream(offloader, measures=measures)
-    with torch.no_grad(), in_eval_mode(offloader.module), StreamedCalls(stream):
-        yield
-    stream.finish()
+    with torch.no_grad(), in_eval_mode(offloader.module):
+        stream = Stream(offloader, measures=measures)  # which notes the mode
+        with StreamedCalls(stream):
+            yield
+        stream.finish()
     offloader.store.device.release_cached()
 
 

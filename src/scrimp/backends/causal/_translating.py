@@ -144,7 +144,7 @@ class PromptedInference:
                 "num_return_sequences": settings.n_best,
                 "length_penalty": settings.length_penalty,
             }
-        found = self._model.answering.search(prompts, limits, **options)
+        found = self._model.search(prompts, limits, **options)
         if not settings.needs_scores:  # which would take another pass
             return [[(0.0, answer.ids) for answer in answers] for answers in found]
         sequences = []

@@ -116,6 +116,7 @@ def load(model: Pretrained, scratch: Path | None) -> tuple[Any, bool]:
             generation_config=transformers.GenerationConfig(),  # type: ignore[no-untyped-call]
             dtype=torch.float32,
             trust_remote_code=False,
+            use_kernels=False,  # on a GPU, transformers would fetch their code from the hub
             output_loading_info=True,
         )
     missing = sorted(report["missing_keys"])
