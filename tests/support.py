@@ -69,6 +69,11 @@ def minimum_of(operation, *args, **options):
     return refusal.value.minimum_bytes
 
 
+def quick_only(quick, cases):
+    """The parameters for `cases`, of which only the `quick` ones run in the quick suite."""
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
+
+
 def write_pairs(folder, name, lengths, words=12, seed=0):
     """A toy language pair: the target is the source with every word respelled."""
     rng = random.Random(seed)

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from tests.chat.models import conversations, save_model, write_rows
-from tests.support import MIB, run_scrimp
+from tests.chat.models import WORDS, conversation, conversations, save_model, write_rows
+from tests.support import MIB, losses, run_scrimp
 
 
 @pytest.fixture(scope="module")
@@ -49,3 +49,28 @@ def test_generating_scoring_and_exporting_fit(large, scratch):
     assert json.loads(at_its_minimum("score", run, "--test", rows, "--json").out)["tokens"] > 0
     for kind in "huggingface", "peft", "gguf":
         at_its_minimum("export", run, "--format", kind, "--out", scratch / kind)
+
+
+@pytest.mark.slow
+def test_a_long_example_needs_no_more_than_a_short_one(scratch):
+    base = save_model(scratch.parent / "base", intermediate_size=2048, max_position_embeddings=9000)
+
+    def command(words):
+        text = " ".join(WORDS * (words // len(WORDS)))
+        talks = [conversation(text, "dog"), conversation(f"big {text}", "cat"), *conversations(2)]
+        rows = write_rows(scratch.parent / f"{words}.jsonl", talks)
+        flags = ["--train", rows, "--valid", rows, "--steps", 1, "--device", "cpu"]
+        return "--init", base, *flags
+
+    def minimum(words):
+        return json.loads(run_scrimp("plan", *command(words), "--json").out)["minimum_bytes"]
+
+    assert minimum(8000) <= 1.05 * minimum(500)
+    at_its_minimum("train", *command(8000), "--out", scratch / "tight")
+    run_scrimp("train", *command(8000), "--out", scratch / "roomy", "--memory", "4GiB")
+    (_, tight), (_, roomy) = (*losses(scratch / "tight"), *losses(scratch / "roomy"))
+    assert tight == pytest.approx(roomy, abs=1e-4)
+    rows = scratch.parent / "8000.jsonl"
+    generating = "generate", base, "--input", rows, "--max-new-tokens", 4, "--device", "cpu"
+    assert at_its_minimum(*generating).out == run_scrimp(*generating).out
+    at_its_minimum("score", base, "--test", rows, "--json")

@@ -24,10 +24,10 @@ from tests.chat.models import (
     tokenizer,
     write_rows,
 )
-from tests.support import events, losses, run_ranks
+from tests.support import events, losses, quick_only, run_ranks
 
 ROWS = [*conversations(5), conversation("dog", "cat " * 60)]  # answers of very different lengths
-QUICK = ("llama",)
+CASES = quick_only(["llama"], FAMILIES)
 
 
 def values(run):
@@ -39,11 +39,7 @@ def rows_for(family):
     return [conversation("a", "b"), conversation("dog cat", "c")] if family == "mamba" else ROWS
 
 
-def families():
-    return [pytest.param(f, marks=() if f in QUICK else pytest.mark.slow) for f in FAMILIES]
-
-
-@pytest.mark.parametrize("family", families())
+@pytest.mark.parametrize("family", CASES)
 def test_the_losses_are_a_plain_loops(base, tmp_path, family):
     rows = rows_for(family)
     run = scrimp.train(chat_config(tmp_path, base(family), rows)).folder
@@ -56,7 +52,7 @@ def test_the_losses_are_a_plain_loops(base, tmp_path, family):
 
 
 @pytest.mark.parametrize("is_offloaded", [False, True])
-@pytest.mark.parametrize("family", families())
+@pytest.mark.parametrize("family", CASES)
 def test_an_adapter_trains_as_pefts_does(base, tmp_path, monkeypatch, device, family, is_offloaded):
     peft = pytest.importorskip("peft")
     rows = rows_for(family)

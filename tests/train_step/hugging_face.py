@@ -10,7 +10,7 @@ LLAMA = LAYERS | {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim":
 BART = {"d_model": 16, "encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 32}
 BART |= {"decoder_ffn_dim": 32, "decoder_start_token_id": 2, "max_position_embeddings": 40}
 T5 = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "decoder_start_token_id": 0}
-# The class, its settings, and whether its loss is plain cross-entropy of its head.
+# The class, its settings, and whether its loss can be taken without the logits.
 MODELS = {
     "t5": ("T5ForConditionalGeneration", T5, True),
     "gpt2": ("GPT2LMHeadModel", LAYERS, True),
@@ -18,8 +18,8 @@ MODELS = {
     "bart": ("BartForConditionalGeneration", BART, True),
     "masked": ("BertForMaskedLM", LAYERS | {"intermediate_size": 32}, True),
     "biased": ("EsmForMaskedLM", LAYERS | {"intermediate_size": 32}, False),
-    "capped": ("Gemma2ForCausalLM", LLAMA, False),
-    "scaled": ("CohereForCausalLM", LLAMA, False),
+    "capped": ("Gemma2ForCausalLM", LLAMA, True),
+    "scaled": ("CohereForCausalLM", LLAMA, True),
 }
 
 

@@ -25,6 +25,8 @@ class DeviceProfile:
     is_host: bool  # whether a budget counts the resident memory of the whole process
     micro_batch_tokens: int  # source tokens beyond which a larger micro-batch is no faster
     micro_batch_cost: int  # the fixed cost of one more micro-batch, in tokens
+    chunk_positions: int  # of a long row, beyond which a larger chunk is no faster
+    key_block: int  # the most keys that such a chunk attends to at once
     loss_rows: int  # rows of logits in one chunk of the loss
     loss_bytes: int  # the same for `TrainStep`, whose minimum budget it raises
     search_rows: int  # hypotheses in one batch of beam search
@@ -86,6 +88,8 @@ PROFILES = {
         is_host=True,
         micro_batch_tokens=4096,
         micro_batch_cost=200,
+        chunk_positions=2048,
+        key_block=1024,
         loss_rows=512,
         loss_bytes=64 * MIB,
         search_rows=640,
@@ -112,6 +116,8 @@ PROFILES = {
         is_host=False,
         micro_batch_tokens=65536,
         micro_batch_cost=16000,
+        chunk_positions=16384,
+        key_block=4096,
         loss_rows=4096,
         loss_bytes=512 * MIB,
         search_rows=4096,

@@ -5,7 +5,7 @@ offloaded model does not pay for the code that trains.
 
 - To train: a `GradientAccumulator` sets the gradients, given a `Budget` and a `Loss`.
 - To evaluate or generate: a `BatchRunner` that does not train.
-- To plan before a model is loaded: `least_pass_bytes` and `least_step_bytes`, on its skeleton.
+- To plan before a model is loaded: `least_pass` and `least_step_bytes`, on its skeleton.
 - To place and read a model's large weights: an `Offloader`, and a `Stream` from it.
 - To save and load a slice at a time: the names of the last group.
 """
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from scrimp.train_step._accumulator import GradientAccumulator, WeightedRows, scale_gradients
     from scrimp.train_step._budget import GAPS, Budget, Folder
     from scrimp.train_step._data_parallel import ranks_of, sum_gradients
-    from scrimp.train_step._estimating import least_pass_bytes, least_step_bytes
+    from scrimp.train_step._estimating import least_pass, least_step_bytes
+    from scrimp.train_step._head_form import HeadForm
     from scrimp.train_step._head_loss import IGNORE_INDEX
     from scrimp.train_step._hugging_face import (
         HuggingFaceLoss,
@@ -26,10 +27,12 @@ if TYPE_CHECKING:
         predicts_next_token,
     )
     from scrimp.train_step._losses import FunctionLoss, Loss, Result, divisor
-    from scrimp.train_step._passes import RowLayout, described
+    from scrimp.train_step._passes import RowLayout
     from scrimp.train_step._plan import StepPlan
+    from scrimp.train_step._replaying import described
     from scrimp.train_step._rows import RowBatch, joined
     from scrimp.train_step._runner import BatchRunner, Split
+    from scrimp.train_step._token_scores import token_scores
     from scrimp.train_step.interception._reductions import Reductions
     from scrimp.train_step.offloading._offloader import Offloader, is_worth_offloading, offloadable
     from scrimp.train_step.offloading._stream import Stream
@@ -42,7 +45,7 @@ if TYPE_CHECKING:
         load_optimizer_state,
         make_room_to_load,
     )
-    from scrimp.train_step.saving._pretrained import load_in_slices, move_resident
+    from scrimp.train_step.saving._pretrained import from_pretrained, load_in_slices, move_resident
     from scrimp.train_step.saving._state_file import read_state, write_state
     from scrimp.train_step.saving._weights import WeightsFile
     from scrimp.train_step.stepping._integrity import Integrity
@@ -56,6 +59,7 @@ __all__ = [
     "Folder",
     "FunctionLoss",
     "GradientAccumulator",
+    "HeadForm",
     "HuggingFaceLoss",
     "Integrity",
     "Loss",
@@ -75,12 +79,13 @@ __all__ = [
     "count_terms",
     "described",
     "divisor",
+    "from_pretrained",
     "in_eval_mode",
     "is_hugging_face",
     "is_worth_offloading",
     "joined",
     "keep_precision_on_load",
-    "least_pass_bytes",
+    "least_pass",
     "least_step_bytes",
     "load_in_slices",
     "load_optimizer_state",
@@ -93,6 +98,7 @@ __all__ = [
     "read_state",
     "scale_gradients",
     "sum_gradients",
+    "token_scores",
     "unmapped",
     "write_state",
 ]
@@ -102,7 +108,8 @@ _NAMES_BY_MODULE = {
     "_accumulator": ["GradientAccumulator", "WeightedRows", "scale_gradients"],
     "_budget": ["Budget", "Folder", "GAPS"],
     "_data_parallel": ["ranks_of", "sum_gradients"],
-    "_passes": ["RowLayout", "described"],
+    "_passes": ["RowLayout"],
+    "_replaying": ["described"],
     "_plan": ["StepPlan"],
     "_rows": ["RowBatch", "joined"],
     "_runner": ["BatchRunner", "Split"],
@@ -110,11 +117,13 @@ _NAMES_BY_MODULE = {
     "stepping._integrity": ["Integrity"],
     # Losses
     "_losses": ["FunctionLoss", "Loss", "Result", "divisor"],
+    "_token_scores": ["token_scores"],
+    "_head_form": ["HeadForm"],
     "_head_loss": ["IGNORE_INDEX"],
     "_hugging_face": ["HuggingFaceLoss", "count_terms", "is_hugging_face", "predicts_next_token"],
     "interception._reductions": ["Reductions"],
     # Planning ahead
-    "_estimating": ["least_pass_bytes", "least_step_bytes"],
+    "_estimating": ["least_pass", "least_step_bytes"],
     # Offloading
     "offloading._offloader": ["Offloader", "is_worth_offloading", "offloadable"],
     "offloading._stream": ["Stream"],
@@ -127,7 +136,7 @@ _NAMES_BY_MODULE = {
         "load_optimizer_state",
         "make_room_to_load",
     ],
-    "saving._pretrained": ["load_in_slices", "move_resident"],
+    "saving._pretrained": ["from_pretrained", "load_in_slices", "move_resident"],
     "saving._state_file": ["read_state", "write_state"],
     "saving._weights": ["WeightsFile"],
     "stepping._masters": ["keep_precision_on_load"],

@@ -62,7 +62,7 @@ class GradientAccumulator:
     ) -> None:
         self._model = model
         self._ranks = ranks_of(model)
-        self._optimizer = optimizer
+        self.optimizer = optimizer
         self._device = budget.device
         self._offloader = budget.offloader
         self._sliced = None
@@ -105,7 +105,7 @@ class GradientAccumulator:
 
     def weights(self) -> list[Tensor]:
         """Return the model's trained weights, and any others that the optimizer has."""
-        return list(dict.fromkeys([*self.runner.trained_weights(), *trained_by(self._optimizer)]))
+        return list(dict.fromkeys([*self.runner.trained_weights(), *trained_by(self.optimizer)]))
 
     def has_half_weights(self) -> bool:
         return any(map(is_half, self.weights()))
@@ -134,7 +134,7 @@ class GradientAccumulator:
         """Return a context in which `optimizer.step()` covers offloaded and master weights."""
         if self._sliced:
             return self._sliced.attached()
-        return with_masters(self._optimizer)
+        return with_masters(self.optimizer)
 
     def finish(self) -> None:
         """Leave the gradients as plain PyTorch would, once the optimizer has used them."""

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from scrimp.train_step._pieces import WHOLE, Pieces
+
 _RECOMPUTE_COST = 1 / 3  # relative to a block's forward and backward
 _WORTH_A_PROBE = 1.15  # measure again only for this multiple of the rows known to fit
 _MOST_CHUNKS = 16  # each adds to the autograd graph, which no probe sees
@@ -18,7 +20,7 @@ class Cost:
     burst: float = 1  # the share of `nbytes` that may be allocated between two memory checks
     flops: int = 0
     fixed_flops: float = 0  # the overhead of a pass of any size, expressed in FLOPs
-    saved_bytes: int = 0  # of the blocks' inputs, in a streamed pass; `nbytes` leaves them out
+    saved_bytes: int = 0  # of what a pass keeps and could offload; `nbytes` leaves them out
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Choice:
     time: float = field(default=1, compare=False)  # relative to one pass with no recomputation
     chunks: int = 0  # in which each block takes a micro-batch; 0 if the weights are not streamed
     saved_bytes: int = 0
+    pieces: Pieces = WHOLE
 
 
 Measure = Callable[[int, int], Cost]  # takes a number of rows and a checkpointing level

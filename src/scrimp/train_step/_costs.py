@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from scrimp.train_step._choosing import Cost
+from scrimp.train_step._pieces import WHOLE, Pieces
 from scrimp.train_step._rows import RowBatch, RowShape
 
 _CLOSE_ENOUGH = 0.75  # a shape at least this share of a measured shape's size reuses its costs
@@ -17,6 +18,7 @@ class _Kind(NamedTuple):
     level: int
     is_whole: bool
     chunks: int
+    pieces: Pieces
 
 
 class Costs:
@@ -24,10 +26,16 @@ class Costs:
         self._known: dict[RowShape, dict[_Kind, Cost]] = {}
 
     def of(
-        self, batch: RowBatch, rows: int, level: int, chunks: int, measure: Callable[[], Cost]
+        self,
+        batch: RowBatch,
+        rows: int,
+        level: int,
+        chunks: int,
+        measure: Callable[[], Cost],
+        pieces: Pieces = WHOLE,
     ) -> Cost:
         """Return the cost of a pass over `rows` rows, and `measure` it only if it is not known."""
-        kind = _Kind(rows, level, rows == batch.count, chunks)
+        kind = _Kind(rows, level, rows == batch.count, chunks, pieces)
         known = self._costs_like(batch.row_shape, kind)
         if kind not in known:
             known[kind] = measure()

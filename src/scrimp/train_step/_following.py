@@ -31,6 +31,7 @@ def follow_plan(
         passes.streaming(choice.chunks),
         averages=averages,
         weight=weight,
+        pieces=choice.pieces,
     )
     # Rows that may cost more than the measured ones are watched as they run.
     guarded_room = 0

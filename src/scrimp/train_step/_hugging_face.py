@@ -6,6 +6,7 @@ Nothing here imports transformers: a model is recognised by its behaviour.
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
 from typing import Any, TypeGuard
 
 import torch
@@ -14,13 +15,16 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from scrimp.errors import InputError
+from scrimp.train_step._head_form import PLAIN, HeadForm
 from scrimp.train_step._head_loss import IGNORE_INDEX, HeadLoss, count_labels
 from scrimp.train_step._losses import OnTwoRows
 from scrimp.train_step._rows import RowBatch
+from scrimp.train_step.caching._deferring import computed
 from scrimp.train_step.interception._in_place import takes_gradient_in_place
 from scrimp.train_step.interception._reductions import Reductions
+from scrimp.train_step.long_rows._chunking import LONG_ROWS
 from scrimp.train_step.offloading._stream import Stream
-from scrimp.train_step.offloading._streamed_loss import streamed_loss
+from scrimp.train_step.offloading._streamed_loss import Head, labelled, slices_for, token_losses
 from scrimp.train_step.restoring._hooks import watches_output
 from scrimp.utils._context import IS_TRACING
 from scrimp.utils._patching import replaced
@@ -45,6 +49,8 @@ class HuggingFaceLoss:
     `count`, the summed loss is divided by what that returns for the batch.
     """
 
+    whole_because = None
+
     def __init__(
         self,
         model: Any,
@@ -65,8 +71,9 @@ class HuggingFaceLoss:
         self._head: Any = model.get_output_embeddings()
         self._around_head = [module for module in model.modules() if _contains(module, self._head)]
         self._shifted = predicts_next_token(model)
-        # Whether the loss is plain cross-entropy of the head's logits, once that is known.
+        # Whether the loss is cross-entropy of the head's output in some form, once that is known.
         self._is_plain: bool | None = None
+        self._form = PLAIN
         if mean_loss and smoothing is None:
             self._is_plain = False
 
@@ -91,15 +98,18 @@ class HuggingFaceLoss:
         count = count_terms(labels, shifted=self._shifted)
         terms = self._count(rows) if self._count else count
         if self.chunked:
-            hidden = self._hidden(rows)
-            return self._head_loss(hidden, _targets(labels, self._shifted), stream), terms
+            return self.cross_entropy(rows, _targets(labels, self._shifted), stream), terms
         if isinstance(count, Tensor):  # the mean over no label is NaN, even when multiplied by 0
             rows = {**rows, "labels": labels * (count > 0)}  # with no branch, for a GPU's sake
         return self.function(rows, count).float() * count, terms
 
     def cross_entropy(self, inputs: Any, targets: Tensor, stream: Stream | None) -> Tensor:
         """Return the summed cross-entropy of each position's logits with its own target."""
-        return self._head_loss(self._hidden(inputs), targets, stream)
+        loss_of = partial(self._head_loss, stream=stream)
+        long_rows = LONG_ROWS.get()
+        if long_rows:
+            return long_rows.summed_loss(inputs, targets, self._hidden, loss_of)
+        return loss_of(self._hidden(inputs), targets)
 
     def _check(self, rows: Any) -> None:
         """Compare the model's loss with plain cross-entropy, on a few tokens of two rows."""
@@ -125,6 +135,7 @@ class HuggingFaceLoss:
         logits = _LOGIT_SCALE * torch.randn(*labels.shape, head.out_features, device=labels.device)
         added = self._added_bias()
         shapes = []
+        form = None
 
         def large_logits(hidden: Tensor) -> Tensor:
             shapes.append(hidden.shape[:-1])
@@ -142,35 +153,38 @@ class HuggingFaceLoss:
             # Class weights and other ignored classes need not show in so few tokens.
             if own.requires_grad or reductions.treats_classes_apart or shapes != [labels.shape]:
                 return False
-            if added is not None:
-                logits = logits + added
-            for shifted in self._shifted, not self._shifted:
-                plain = F.cross_entropy(logits.flatten(0, 1), _targets(labels, shifted).flatten())
-                if math.isclose(own, plain, rel_tol=_ROUNDING):
-                    self._shifted = shifted
-                    return True
+            form = PLAIN if added is not None else self._fitted_form(rows, logits.shape)
+        if form is None:
+            return False
+        logits = form.applied_to(logits) if added is None else logits + added
+        for shifted in self._shifted, not self._shifted:
+            plain = F.cross_entropy(logits.flatten(0, 1), _targets(labels, shifted).flatten())
+            if math.isclose(own, plain, rel_tol=_ROUNDING):
+                self._shifted = shifted
+                self._form = form
+                return True
         return False
+
+    def _fitted_form(self, rows: Any, shape: torch.Size) -> HeadForm | None:
+        given = HeadForm.trial(shape, _labels(rows).device)
+        with replaced(self._head, "forward", lambda _: given.clone()):
+            logits = getattr(self._model(**rows), "logits", None)
+        return PLAIN if logits is None else HeadForm.fitted(given, logits)
 
     def _head_loss(self, hidden: Tensor, targets: Tensor, stream: Stream | None) -> Tensor:
         if IS_TRACING.get():  # one term for each position
             return hidden.sum()
-        head = HeadLoss(self._head, self._added_bias(), self._smoothing)
+        own = HeadLoss(self._head, self._added_bias(), self._smoothing)
         weight = self._head.weight
-        if stream and id(weight) in stream.data:
-            return streamed_loss(hidden, weight, head.bias(), targets, self._smoothing, stream)
-        return head(hidden, targets)
+        slices = slices_for(weight, stream)
+        if slices is not stream and self._form == PLAIN:
+            return own(computed(hidden), targets)
+        head = Head(weight, own.bias(), self._form, slices)
+        _, rows, labels = labelled(computed(hidden), targets, head)
+        return token_losses(rows, labels, head, self._smoothing).sum()
 
     def _hidden(self, inputs: Any) -> Tensor:
-        """Run the model as far as its output head, and return the head's input."""
-        found = []
-
-        def stop(hidden: Tensor) -> Tensor:
-            found.append(hidden)
-            raise _AtTheHead
-
-        with suppress(_AtTheHead), replaced(self._head, "forward", stop):
-            self._model(**inputs)
-        return found.pop()
+        return head_input(self._model, self._head, inputs)
 
     def _added_bias(self) -> Tensor | None:
         """Return the constant that BART and its relatives add to the head's logits, if any."""
@@ -178,6 +192,19 @@ class HuggingFaceLoss:
         if isinstance(bias, Tensor) and not bias.requires_grad:
             return bias.view(-1)
         return None
+
+
+def head_input(model: Any, head: nn.Module, inputs: Any) -> Tensor:
+    """Run a model as far as its output head, and return the head's input."""
+    found = []
+
+    def stop(hidden: Tensor) -> Tensor:
+        found.append(hidden)
+        raise _AtTheHead
+
+    with suppress(_AtTheHead), replaced(head, "forward", stop):
+        model(**inputs)
+    return found.pop()
 
 
 def is_hugging_face(model: object) -> bool:
@@ -202,6 +229,11 @@ def count_terms(labels: Tensor, *, shifted: bool) -> int | Tensor:
 def without_cache(model: nn.Module) -> AbstractContextManager[object]:
     """Turn off the key-value cache, which training does not use and recomputation would extend."""
     return _set_to(model, "use_cache", False)
+
+
+def without_own_checkpointing(model: nn.Module) -> AbstractContextManager[object]:
+    """Turn off transformers' gradient checkpointing, for a pass that recomputes in any case."""
+    return _set_to(model, "gradient_checkpointing", False)
 
 
 def every_layer(model: nn.Module) -> AbstractContextManager[object]:

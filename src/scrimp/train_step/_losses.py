@@ -37,6 +37,10 @@ class Loss(Protocol):
     def chunked(self) -> bool:
         """Whether the next pass will do without holding all the logits."""
 
+    @property
+    def whole_because(self) -> str | None:
+        """Why it must see whole batches, if that is known beforehand."""
+
     def prepare(self, on_two_rows: OnTwoRows) -> None:
         """Decide how to compute the loss of the coming update."""
 
@@ -52,8 +56,9 @@ class FunctionLoss:
 
     chunked = False
 
-    def __init__(self, function: LossFunction) -> None:
+    def __init__(self, function: LossFunction, whole_because: str | None = None) -> None:
         self.function = function
+        self.whole_because = whole_because
 
     def prepare(self, on_two_rows: OnTwoRows) -> None:
         """There is only one way to compute it."""

@@ -13,8 +13,10 @@ from scrimp.memory._devices import is_out_of_memory
 from scrimp.memory._tracking import storages
 from scrimp.train_step._choosing import Cost
 from scrimp.train_step._hugging_face import every_layer
-from scrimp.train_step._passes import Pass, Passes, blaming_the_split, described
+from scrimp.train_step._passes import Pass, Passes, blaming_the_split
+from scrimp.train_step._pieces import WHOLE, Pieces
 from scrimp.train_step._precision import exact_bytes, exact_dtype
+from scrimp.train_step._replaying import described
 from scrimp.train_step._rows import RowBatch
 from scrimp.train_step.interception._calls import BATCH_NORM, CannotSplit
 from scrimp.train_step.offloading._streamer import Streaming
@@ -55,15 +57,14 @@ class Meter:
         *,
         exact: bool,
         streaming: Streaming | None = None,
+        pieces: Pieces = WHOLE,
     ) -> Cost:
         """Return the cost of a pass over the first `rows` rows, and undo the pass's effects.
 
         Both the cost and `room` exclude the gradients. Unless `exact`, a cost above `room` may come
         back as infinite.
         """
-        if streaming:
-            streaming = streaming._replace(measures=True)
-        how = Pass(batch, slice(0, rows), level, streaming, is_trial=True)
+        how = Pass(batch, slice(0, rows), level, streaming, pieces=pieces).measuring()
         work = partial(self._measure, how)
         cost = self.probed(work, room, exact=exact, streams=streaming is not None)
         return cost or Cost(math.inf)
@@ -156,7 +157,7 @@ class Meter:
         burst = 1.0
         if probe.sees_everything:
             burst = min(1, probe.burst_bytes / max(1, probe.cost_bytes))
-        saved_bytes = how.streaming.streamer.saved_bytes if how.streaming else 0
+        saved_bytes = self._passes.saved_bytes
         return Cost(probe.cost_bytes, burst, probe.flops, fixed_flops, saved_bytes)
 
 

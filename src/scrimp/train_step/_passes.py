@@ -1,5 +1,6 @@
 """Running a forward and backward pass over a micro-batch."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -7,19 +8,25 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 
 from scrimp.errors import ScrimpError
 from scrimp.memory._devices import is_out_of_memory
 from scrimp.train_step._blocks import checkpointed, checkpointing, checkpointing_levels
 from scrimp.train_step._budget import UNLIMITED, Budget
 from scrimp.train_step._data_parallel import unwrapped
+from scrimp.train_step._hugging_face import without_own_checkpointing
 from scrimp.train_step._losses import Loss, Result, checked, divisor
+from scrimp.train_step._pieces import WHOLE, Pieces
+from scrimp.train_step._replaying import PassContext, backward, described
 from scrimp.train_step._rollback import Rollback
 from scrimp.train_step._rows import RowBatch, copy_of
+from scrimp.train_step.caching._deferring import caching
 from scrimp.train_step.interception._calls import Calls, CannotSplit, Traits
 from scrimp.train_step.interception._keyed_dropout import RowDropout
 from scrimp.train_step.interception._noise import Noise
+from scrimp.train_step.long_rows._chunking import LongRows
+from scrimp.train_step.long_rows._transformers import Transformer
+from scrimp.train_step.offloading._shelf import Shelf
 from scrimp.train_step.offloading._stream import Stream
 from scrimp.train_step.offloading._streamer import Streamer, Streaming
 from scrimp.train_step.probing._fake_tensors import Shapes
@@ -30,7 +37,6 @@ from scrimp.train_step.restoring._snapshot import Snapshot
 Key = tuple[int, ...]  # decides the dropout masks of an update
 
 NO_KEY: Key = (0,)  # for passes that drop nothing, or whose masks do not matter
-_LONGEST_MESSAGE = 200  # characters of another's error, quoted inside one of ours
 
 
 class RowLayout(NamedTuple):
@@ -53,6 +59,8 @@ class Pass(NamedTuple):
     is_trial: bool = False  # whether its gradients must not reach the batch's own tensors
     forward_only: bool = False
     noise_stream: int | None = None  # see `Noise`
+    pieces: Pieces = WHOLE
+    measures: bool = False  # whether only its memory matters, so that it may skip work
 
     @property
     def rows(self) -> range:
@@ -66,11 +74,18 @@ class Pass(NamedTuple):
     def chunks(self) -> int:
         return self.streaming.chunks if self.streaming else 0
 
+    def measuring(self) -> "Pass":
+        streaming = self.streaming and self.streaming._replace(measures=True)
+        return self._replace(streaming=streaming, is_trial=True, measures=True)
+
 
 class Passes:
     """The runner of a model's forward passes and, if it `trains`, its backward passes.
 
     The loss receives `model`, and `module` is that model without any wrapper.
+
+    Attributes:
+        saved_bytes: The most that the last pass kept for later, of what could be offloaded.
     """
 
     def __init__(
@@ -95,6 +110,14 @@ class Passes:
         self.shapes = Shapes()
         self.traits = Traits(dropout_layouts={} if self._layout.come_first else None)
         self.dropout_key = NO_KEY
+        self.saved_bytes = 0
+
+    def with_loss(self, loss: Loss) -> "Passes":
+        """Return the same passes for an experiment with another loss, whose rows may be others."""
+        other = copy.copy(self)
+        other.loss = loss
+        other.traits = Traits()
+        return other
 
     @property
     def snapshot(self) -> Snapshot:
@@ -159,6 +182,7 @@ class Passes:
         numbers: Any = range(self._layout.first, UNLIMITED, self._layout.step)[how.span]
         keyed = RowDropout(self.dropout_key, numbers, self.traits.dropout_layouts)
         noise = Noise(self.device, keyed, how.noise_stream)
+        context = self._context(how, keyed)
         is_split = not how.is_whole or how.chunks > 1
         guard = self.snapshot.guard
         calls = Calls(self.traits, MemoryChecks(check), noise, guard, is_split=is_split)
@@ -166,17 +190,32 @@ class Passes:
             torch.set_grad_enabled(trains),
             noise.applied_to(self.module),
             calls,
-            self._checkpointing(how, noise, trains=trains) as stream,
+            without_own_checkpointing(self.module) if self._recomputes(how) else nullcontext(),
+            self._checkpointing(how, context, trains=trains) as stream,
+            self._in_chunks(how.pieces, context),
+            caching(how.pieces, context) as end_forward,
         ):
             rows = self.on_device(how.batch.rows(how.span), detach=how.is_trial)
             result = checked(self.loss(self._model, rows, stream))._replace(path=calls.path)
+            del rows  # a model may have left its outputs there
+            end_forward(result)
             if how.weight is not None:
                 result = result._replace(terms=float(len(how.rows)))
             is_void = _is_void(result)
             if trains and result.loss.requires_grad and not is_void:
                 self._backward(result, how)
         guard.finish_pass()
+        self.saved_bytes = context.shelf.most_bytes
         return _detached(result, is_void=is_void)
+
+    def _recomputes(self, how: Pass) -> bool:
+        return bool(how.pieces or (how.streaming and self.levels[how.level]))
+
+    def _context(self, how: Pass, keyed: RowDropout) -> PassContext:
+        offloader = how.streaming.streamer.offloader if how.streaming else self.budget.offloader
+        where = self.device.torch
+        shelf = Shelf(where, offloader, measures=how.measures)
+        return PassContext(where, keyed, self.snapshot.generators, shelf, how.measures)
 
     def forward(self, rows: Any, noise: Noise) -> Result:
         """Call the loss as a pass does, but with no plan and no backward pass."""
@@ -204,25 +243,29 @@ class Passes:
         return copy_of(rows, copy)
 
     def _checkpointing(
-        self, how: Pass, noise: Noise, *, trains: bool
+        self, how: Pass, context: PassContext, *, trains: bool
     ) -> AbstractContextManager[Stream | None]:
         blocks = self.levels[how.level]
-        generators = self.snapshot.generators
         if how.streaming is None:
-            return checkpointing(blocks, partial(checkpointed, generators))
+            return checkpointing(blocks, partial(checkpointed, context.generators))
         if not trains:  # nothing is saved, and all the weights go by slices
             blocks = ()
         streamer = how.streaming.streamer
-        return streamer.for_pass(how.streaming, blocks, len(how.rows), noise.keyed, generators)
+        rows = len(how.rows)
+        return streamer.for_pass(how.streaming, blocks, rows, context, in_pieces=bool(how.pieces))
+
+    def _in_chunks(self, pieces: Pieces, context: PassContext) -> AbstractContextManager[None]:
+        transformer = Transformer.inside(self.module) if pieces.positions else None
+        if transformer is None:
+            return nullcontext()
+        return LongRows(transformer, pieces, context).applied()
 
     def _backward(self, result: Result, how: Pass) -> None:
         count = divisor(result.terms) if how.averages else 1
         scale = torch.ones_like(result.loss) / count
         if how.weight is not None:
             scale = scale * how.weight
-        # `loss.backward()` would suspend `Calls`, which any recomputation has to see again.
-        with torch.autocast(self.device.torch.type, enabled=False):
-            torch.autograd.backward([get_gradient_edge(result.loss)], [scale])
+        backward([result.loss], [scale])
 
 
 @contextmanager
@@ -238,12 +281,6 @@ def blaming_the_split(how: Pass) -> Iterator[None]:
             raise
         rows = len(how.rows)
         raise CannotSplit(f"a pass over {rows} of its rows fails ({described(error)})") from None
-
-
-def described(error: Exception) -> str:
-    """Return an error's type and the start of its message, on one line."""
-    first_line = str(error).partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:_LONGEST_MESSAGE]}"
 
 
 def _is_void(result: Result) -> bool:

@@ -7,6 +7,7 @@ from scrimp.errors import BudgetTooSmall
 from scrimp.memory._ledger import Ledger
 from scrimp.memory._sizes import format_size
 from scrimp.train_step._choosing import Choice
+from scrimp.train_step._choosing_pieces import Leeway
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,9 @@ class Constraints:
         caution: A factor on the measured costs, raised when an allocation fails despite the plan.
         kept_rows: The number of rows whose outputs the caller needs room for.
         least_runtime: The caller's own estimate of the runtime, which a smaller one does not lower.
+        whole_calls_because: Why the model's calls must take all their rows, if they must.
+        whole_rows_because: Why a row must not be cut into chunks, if it must not.
+        leeway: If given, the model's calls go in pieces, within these bounds.
     """
 
     whole_because: str | None = None
@@ -26,6 +30,9 @@ class Constraints:
     caution: float = 1.0
     kept_rows: int = 0
     least_runtime: int = 0
+    whole_calls_because: str | None = None
+    whole_rows_because: str | None = None
+    leeway: Leeway | None = None
 
     @property
     def may_split(self) -> bool:
@@ -50,6 +57,9 @@ class StepPlan:
         disk_bytes: The space that the offloaded tensors need in the offload folder.
         read_bytes: The bytes that the update read from that folder.
         written_bytes: The bytes that it wrote there.
+        cached: The names of the modules that took a whole batch in parts, by gradient caching.
+        cached_rows: The most rows in such a part, or 0 if there were none.
+        positions: The most positions in a chunk of a long row, or 0 if rows went whole.
     """
 
     micro_batches: tuple[int, ...]
@@ -63,6 +73,9 @@ class StepPlan:
     disk_bytes: int = 0
     read_bytes: int = 0
     written_bytes: int = 0
+    cached: tuple[str, ...] = ()
+    cached_rows: int = 0
+    positions: int = 0
 
     @property
     def predicted_peak_bytes(self) -> int:
@@ -77,6 +90,10 @@ class StepPlan:
             f"{len(self.micro_batches)} micro-batches of up to {max(self.micro_batches)} rows",
             recomputed,
         ]
+        if self.cached_rows:
+            clauses.insert(1, f"gradient caching in parts of {self.cached_rows} rows")
+        if self.positions:
+            clauses.insert(1, f"rows in chunks of {self.positions} positions")
         if self.chunked_loss:
             clauses.append("the chunked loss")
         peak = format_size(self.predicted_peak_bytes)
@@ -121,12 +138,16 @@ class Plan:
 
 @dataclass(frozen=True)
 class Refusal:
-    """No way to run a batch fits. `ledger` has the leanest, and `margin` is as for its refusal."""
+    """No way to run a batch fits. `ledger` has the leanest, and `margin` is as for its refusal.
+
+    With a `fault`, not even that could be measured.
+    """
 
     subject: str
     ledger: Ledger
     margin: int
     notes: tuple[str, ...]
+    fault: str | None = None
 
     @property
     def minimum_bytes(self) -> int:

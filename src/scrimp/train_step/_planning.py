@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -10,20 +11,20 @@ import torch
 from torch.optim import Optimizer
 
 from scrimp.distributed._launch import even_split
-from scrimp.errors import ScrimpError
 from scrimp.memory._ledger import Ledger, runtime_estimate
-from scrimp.memory._sizes import format_size
 from scrimp.memory._torch_build import build_advice
 from scrimp.memory._workspace import workspace
 from scrimp.train_step._budget import GAPS, UNLIMITED
 from scrimp.train_step._choosing import Choice, Cost, choose
+from scrimp.train_step._choosing_pieces import choose_pieces
 from scrimp.train_step._costs import Costs
 from scrimp.train_step._measuring import Meter
 from scrimp.train_step._passes import Passes
+from scrimp.train_step._pieces import Pieces
 from scrimp.train_step._plan import Constraints, Plan, Refusal, StepPlan
 from scrimp.train_step._precision import exact_bytes
 from scrimp.train_step._rows import RowBatch
-from scrimp.train_step.interception._calls import Unproven
+from scrimp.train_step.offloading._streamer import Streaming
 from scrimp.train_step.probing._optimizer_cost import (
     OptimizerCost,
     held_bytes,
@@ -154,13 +155,7 @@ class StepPlanner:
     def _verdict(self, fit: Fit, batch: RowBatch, constraints: Constraints) -> Plan | Refusal:
         choice = fit.choice
         if choice.nbytes == math.inf:
-            fault = self._meter.last_fault
-            if constraints.may_split and batch.count > 1:
-                raise Unproven(f"a pass over 1 of its rows fails ({fault})")
-            raise ScrimpError(
-                f"No pass over this batch fits in {format_size(self._budget.nbytes)}, and a pass "
-                f"on fake tensors failed ({fault}). Try a larger budget."
-            )
+            return replace(self._refusal(fit.ledger, constraints), fault=self._meter.last_fault)
         if not fit.ledger.fits:
             return self._refusal(fit.ledger, constraints)
         report = StepPlan(
@@ -170,6 +165,9 @@ class StepPlanner:
             unsplit_because=constraints.whole_because,
             budget_bytes=self._budget.nbytes,
             parts=dict(fit.ledger.parts),
+            cached=tuple(block.name for block in choice.pieces.cached),
+            cached_rows=choice.pieces.rows,
+            positions=choice.pieces.positions,
         )
         return Plan(choice, fit.room, constraints, report)
 
@@ -179,6 +177,10 @@ class StepPlanner:
         notes = []
         if constraints.whole_because:
             notes.append(f"The batch is not split, because {constraints.whole_because}.")
+        if reason := constraints.whole_calls_because:
+            notes.append(f"The model cannot take it in parts either, because {reason}.")
+        if constraints.whole_rows_because:
+            notes.append(f"Each row stays whole, because {constraints.whole_rows_because}.")
         notes += build_advice(on_host=self._device.is_host)
         subject = "This update" if self._passes.trains else "Evaluating this batch"
         return Refusal(subject, ledger, margin, tuple(notes))
@@ -241,12 +243,51 @@ class StepPlanner:
 
     def _choose(self, batch: RowBatch, constraints: Constraints, room: int) -> Choice:
         """Choose how to run the batch in `room` bytes, measuring costs that are not cached."""
+        if constraints.leeway:
+            return self._choose_pieces(batch, constraints, room, None)
         measure = partial(self._cost, batch, constraints, room)
         levels = self._passes.levels
         most_blocks = max(1, *map(len, levels))
         # The last level has fewer blocks only because they are larger, so no share may fall.
         shares = list(accumulate((len(blocks) / most_blocks for blocks in levels), max))
         return choose(measure, shares, batch.count, room, splittable=constraints.may_split)
+
+    def _choose_pieces(
+        self, batch: RowBatch, constraints: Constraints, room: int, streaming: Streaming | None
+    ) -> Choice:
+        """A batch that may be split goes a row at a time, as not even one has fitted."""
+        assert constraints.leeway is not None
+        rows = 1 if constraints.may_split else batch.count
+        chunks = int(streaming is not None)
+        most_blocks = self._passes.level_with_most_blocks
+        levels = [most_blocks] if streaming else sorted({0, most_blocks})
+
+        def cost(pieces: Pieces, level: int) -> Cost:
+            measure = partial(self._measure_on_fakes, batch, rows, level, streaming, pieces)
+            return self._costs.of(batch, rows, level, chunks, measure, pieces)
+
+        pieces, level, found = choose_pieces(cost, constraints.leeway, levels, room)
+        return Choice(
+            batch.count // rows,
+            level,
+            found.nbytes,
+            found.burst,
+            chunks=chunks,
+            saved_bytes=found.saved_bytes,
+            pieces=pieces,
+        )
+
+    def _measure_on_fakes(
+        self, batch: RowBatch, rows: int, level: int, streaming: Streaming | None, pieces: Pieces
+    ) -> Cost:
+        self._measured_since = True
+        measure = partial(
+            self._meter.measure, batch, rows, level, exact=True, streaming=streaming, pieces=pieces
+        )
+        cost = measure(0)
+        if cost.nbytes == math.inf:  # the model needs real values
+            return measure(self._budget.room_for_tensors())
+        return cost
 
     def _cost(
         self, batch: RowBatch, constraints: Constraints, room: int, rows: int, level: int

@@ -1,7 +1,7 @@
 """Splitting a user's batch by rows."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,9 +37,12 @@ class RowBatch:
         # Python can read these without any call that a mode would see.
         self.has_python_data = not all(isinstance(x, Tensor | PackedSequence) for x in leaves)
         self.has_python_numbers = any(map(_holds_integers, leaves))
-        heights = sorted({shape[0] for shape in shapes} - {1}) or [1]
+        borders = _borders_in(batch)
+        heights = sorted({shape[0] for shape in shapes} - {1, *map(len, borders)}) or [1]
         self.count = heights[-1]
         self.unsplittable = _why_unsplittable(leaves, heights)
+        if borders:
+            self.unsplittable = "it lists the borders of the examples in all its rows"
         if not self.unsplittable:
             shapes = [shape[1:] for shape in shapes]
         self.row_shape: RowShape = tuple(shapes)
@@ -109,6 +112,14 @@ def joined(parts: list[Any]) -> Any:
 
     results = map(join, zip(*columns, strict=True))
     return map_leaves(parts[-1], lambda _: next(results), torch.is_tensor)
+
+
+def _borders_in(batch: Any) -> list[Tensor]:
+    """Return the lists of borders that transformers' padding-free batches have."""
+    if not isinstance(batch, Mapping):
+        return []
+    found = (batch.get(name) for name in ("cu_seq_lens_q", "cu_seq_lens_k"))
+    return [each for each in found if isinstance(each, Tensor)]
 
 
 def _why_unsplittable(leaves: list[Any], heights: list[int]) -> str | None:

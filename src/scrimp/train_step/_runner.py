@@ -18,14 +18,16 @@ from scrimp.memory._overrun import reporting_overruns
 from scrimp.memory._sizes import format_size
 from scrimp.memory._workspace import workspace
 from scrimp.memory.storage._store import Store
-from scrimp.train_step._budget import Budget
+from scrimp.train_step._budget import UNLIMITED, Budget
+from scrimp.train_step._choosing_pieces import Leeway
 from scrimp.train_step._compiled import has_compiled_code
 from scrimp.train_step._following import follow_plan
-from scrimp.train_step._generating import generate
+from scrimp.train_step._generating import Generation
 from scrimp.train_step._hugging_face import without_cache
 from scrimp.train_step._losses import Loss, Result
 from scrimp.train_step._measuring import Meter
 from scrimp.train_step._passes import NO_KEY, Key, Passes, RowLayout
+from scrimp.train_step._pieces import WholeCalls, WholeRows
 from scrimp.train_step._plan import Constraints, Plan, Refusal, StepPlan
 from scrimp.train_step._planning import StepPlanner
 from scrimp.train_step._rows import RowBatch
@@ -131,7 +133,9 @@ class BatchRunner:
     def generate(self, inputs: dict[str, Any]) -> Any:
         """Return what a Hugging Face model's `generate(**inputs)` would."""
         with self._uncompiled():
-            return generate(self._passes, self._meter, self._planner, self._constraints, inputs)
+            proof = self._proofs.positions if self._split else None
+            generation = Generation(self._passes, self._meter, proof, inputs)
+            return generation.run(self._planner, self._constraints)
 
     def summed(self, results: list[Result]) -> Tensor:
         """Return the sum of the losses and the sum of the counts, in one tensor on the device."""
@@ -154,6 +158,12 @@ class BatchRunner:
             self.budget.offloader.begin()
         self._planner.make_room(nbytes, self._constraints, states)
         self.budget.device.release_cached()
+
+    def offload_for_good(self) -> None:
+        """Offload all that can be, and keep it so, to leave room for another model."""
+        if self.budget.offloader:
+            self.make_room(UNLIMITED)
+            self.budget.offloader.keep_away()
 
     def trained_weights(self) -> list[Tensor]:
         return self._passes.trained_weights()
@@ -195,7 +205,7 @@ class BatchRunner:
         return StepPlanner(self._passes, self._meter, self._optimizer)
 
     def _new_proofs(self) -> Proofs:
-        return Proofs(self._passes, is_trusted=self._split == "always")
+        return Proofs(self._passes, self._meter, is_trusted=self._split == "always")
 
     def _traffic_now(self) -> tuple[int, int]:
         file = self.store.file
@@ -233,6 +243,7 @@ class BatchRunner:
     def _run_until_it_holds(self, jobs: list[_Job], kept_rows: int) -> list[Result]:
         """Plan all the batches and run them. A plan that proves wrong tightens the constraints."""
         self._constrain(whole_because=self._lasting_reason, caution=1, kept_rows=kept_rows)
+        self._constrain(whole_calls_because=None, whole_rows_because=None)
         self._has_sought_costliest = False
         lasting_reason = self._lasting_reason
         while True:
@@ -249,6 +260,10 @@ class BatchRunner:
                 pass  # the next attempt traces it
             except CannotChunk:
                 self._constrain(may_chunk=False)
+            except WholeCalls as obstacle:
+                self._constrain(whole_calls_because=str(obstacle))
+            except WholeRows as obstacle:
+                self._constrain(whole_rows_because=str(obstacle))
             except CannotSplit as obstacle:
                 # The caution was for rows that were not measured, and now all are.
                 self._constrain(whole_because=str(obstacle), caution=1)
@@ -271,7 +286,9 @@ class BatchRunner:
         self._constraints = replace(self._constraints, **changes)
 
     def _constraints_for(self, batch: RowBatch) -> Constraints:
-        own_reason = batch.unsplittable if self._split else "split is False"
+        own_reason = batch.unsplittable or self._passes.loss.whole_because
+        if not self._split:
+            own_reason = "split is False"
         if own_reason:
             return replace(self._constraints, whole_because=own_reason)
         return self._constraints
@@ -290,12 +307,32 @@ class BatchRunner:
             verdict = self._planner.plan(self._planner.costliest(measured), self._constraints)
         if isinstance(verdict, Refusal):
             self._proofs.check_refusal(batch, constraints)
-            raise self._with_advice(verdict, measured, constraints.whole_because)
+            verdict = self._plan_in_pieces(batch, measured, verdict)
         self._proofs.check_numbers(batch, verdict)
         return verdict
 
+    def _plan_in_pieces(self, batch: RowBatch, measured: RowBatch, refusal: Refusal) -> Plan:
+        """Divide the model's calls, which costs a forward pass, or else raise the lower refusal."""
+        constraints = self._constraints_for(batch)
+        leeway = self._proofs.leeway(batch, constraints) if self._split else None
+        if leeway:
+            verdict = self._planner.plan(measured, replace(constraints, leeway=leeway))
+            if isinstance(verdict, Plan):
+                return verdict
+            refusal = min(refusal, verdict, key=lambda each: each.ledger.total)
+        if refusal.fault is None:
+            raise self._with_advice(
+                refusal, measured, Constraints(constraints.whole_because), leeway
+            )
+        if constraints.may_split and batch.count > 1:
+            raise Unproven(f"a pass over 1 of its rows fails ({refusal.fault})")
+        raise ScrimpError(
+            f"No pass over this batch fits in {format_size(self.budget.nbytes)}, and a pass on "
+            f"fake tensors failed ({refusal.fault}). Try a larger budget."
+        )
+
     def _with_advice(
-        self, refusal: Refusal, batch: RowBatch, whole_because: str | None
+        self, refusal: Refusal, batch: RowBatch, constraints: Constraints, leeway: Leeway | None
     ) -> BudgetTooSmall:
         """Add the minimum that `offload=` would give, if that is lower."""
         budget = self.budget
@@ -303,10 +340,13 @@ class BatchRunner:
             return refusal.error()
         offloader = Offloader(self.module, Store(budget.device, None), self._optimizer)
         minimum = refusal.minimum_bytes
-        if offloader.weights():
-            with suppress(InputError, CannotSplit):  # an optimizer or a model that cannot stream
+        if offloader.weights() or leeway:
+            # The optimizer or the model may be one that cannot stream.
+            with suppress(InputError, CannotSplit, WholeCalls, WholeRows):
                 planner = OffloadPlanner(self._passes, self._meter, Streamer(offloader))
-                minimum = planner.minimum(batch, Constraints(whole_because))
+                for bounds in dict.fromkeys([None, leeway]):
+                    found = planner.minimum(batch, replace(constraints, leeway=bounds))
+                    minimum = min(minimum, found)
         if minimum >= refusal.minimum_bytes:
             return refusal.error()
         return refusal.error(f"With offload=, a folder on a disk, it needs {format_size(minimum)}.")
@@ -319,7 +359,7 @@ class BatchRunner:
         for job, plan in zip(jobs, plans, strict=True):
             self.plan = plan.report
             traced = self._proofs.check_structure(job.batch, plan)
-            if plan.choice.chunks:  # streamed passes are measured on fake tensors
+            if plan.choice.chunks or plan.choice.pieces:  # such passes are measured on fake tensors
                 self._meter.note_real_pass()
             for result in follow_plan(
                 self._passes,

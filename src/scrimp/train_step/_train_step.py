@@ -39,7 +39,8 @@ class TrainStep:
 
     Args:
         model: A module with all its parameters on one device, or its `DistributedDataParallel`.
-        optimizer: Any `torch.optim` optimizer of the model's parameters.
+        optimizer: Any `torch.optim` optimizer of the model's parameters. Without one, only
+            `evaluate` and `generate` work.
         memory: The budget for the whole process. None takes 80% of what is available.
         loss: A function of `(model, micro_batch)` that returns the summed loss and the number of
             terms in that sum. None means a Hugging Face model, with `labels` in each batch.
@@ -68,7 +69,7 @@ class TrainStep:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | None = None,
         memory: Size | None = None,
         loss: LossFunction | None = None,
         clip_norm: float | None = None,
@@ -84,12 +85,11 @@ class TrainStep:
         self._model = model
         self._module = unwrapped(model)
         self._ranks = ranks_of(model)
-        self._optimizer = optimizer
         self._budget = Budget.of(self._module, memory, offload)
-        self._accumulate = GradientAccumulator(
-            model, optimizer, self._budget, _loss_of(self._module, loss), split
-        )
-        self._runner = self._accumulate.runner
+        self._accumulator = None
+        if optimizer is not None:
+            own_loss = _loss_of(self._module, loss)
+            self._accumulator = GradientAccumulator(model, optimizer, self._budget, own_loss, split)
         self._evaluator = BatchRunner(
             model, _loss_of(self._module, loss), optimizer, self._budget, split, trains=False
         )
@@ -115,13 +115,15 @@ class TrainStep:
 
         Raises:
             BudgetTooSmall: No way to run this batch fits. The weights have not changed.
-            InputError: The batch has no rows, or `loss` does not return a sum and a count.
+            InputError: The batch has no rows, `loss` does not return a sum and a count, or there
+                is no optimizer.
             ScrimpError: Five gradients in a row were not finite, another rank failed, or the
                 offload folder has too little space.
         """
         self._integrity.require_whole()
+        optimizer = self._optimizer
         try:
-            if needs_closure(self._optimizer):
+            if needs_closure(optimizer):
                 return self._update_by_closure(batch)
             loss, norm = self._clipped_gradient(batch)
             if not self._is_usable(norm):
@@ -133,7 +135,7 @@ class TrainStep:
                 self._accumulate.stepping(),
                 self._integrity.changing(),
             ):
-                self._optimizer.step()
+                optimizer.step()
                 self._count_update()
             return loss
         finally:
@@ -153,7 +155,7 @@ class TrainStep:
             InputError: The batch has no rows, or `loss` does not return a sum and a count.
         """
         self._integrity.require_whole()
-        self._runner.drop_gradients()
+        self._drop_gradients()
         with (
             in_eval_mode(self._module),
             unsynchronised(self._model),
@@ -182,7 +184,7 @@ class TrainStep:
             InputError: The model has no `generate`.
         """
         self._integrity.require_whole()
-        self._runner.drop_gradients()
+        self._drop_gradients()
         with in_eval_mode(self._module), self._watching():
             return self._evaluator.generate(inputs)
 
@@ -223,6 +225,24 @@ class TrainStep:
             self.updates, self.skipped, self._skipped_in_a_row, seed = state["counters"]
             if self._seed is None:
                 self._seed = seed
+
+    @property
+    def _accumulate(self) -> GradientAccumulator:
+        if self._accumulator is None:
+            raise InputError("With no optimizer, a TrainStep can only evaluate and generate.")
+        return self._accumulator
+
+    @property
+    def _optimizer(self) -> Optimizer:
+        return self._accumulate.optimizer
+
+    @property
+    def _runner(self) -> BatchRunner:
+        return self._accumulate.runner
+
+    def _drop_gradients(self) -> None:
+        if self._accumulator:
+            self._runner.drop_gradients()
 
     def _watching(self) -> AbstractContextManager[None]:
         return reporting_overruns(self._budget.device, self._budget.nbytes)

@@ -72,6 +72,13 @@ def _children(node: Any) -> Iterator[tuple[Any, Any]]:
         yield from ((field.name, getattr(node, field.name)) for field in fields(node))
 
 
+def leaves_in(value: Any) -> list[Any]:
+    """Return all in `value` that is not a container with something in it."""
+    found: list[Any] = []
+    map_leaves(value, found.append, lambda node: next(_children(node), None) is None)
+    return found
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
     map_leaves(value, found.append, lambda leaf: isinstance(leaf, Tensor))

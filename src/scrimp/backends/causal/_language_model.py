@@ -172,7 +172,7 @@ class LanguageModel:
 
     @cached_property
     def _answering(self) -> Answering:
-        loss = AnswerLoss(self.model, self._rows, 0, has_plain_head=False)
+        loss = AnswerLoss(self.model, self._rows, 0, None)
         runner = self._runner(loss)
         return Answering(runner, self.form.stop_ids, self.positions, lambda: self._longest_packed)
 
@@ -187,9 +187,9 @@ class LanguageModel:
     @cached_property
     def _scorers(self) -> dict[type[AnswerLoss], BatchRunner]:
         self._rows = Rows(_PACK_TOKENS, self.positions, self._longest_packed)
-        is_plain = self._traits.has_plain_head
+        head = self._traits.head
         return {
-            kind: self._runner(kind(self.model, self._rows, 0, has_plain_head=is_plain))
+            kind: self._runner(kind(self.model, self._rows, 0, head))
             for kind in (AnswerLoss, TokenScores)
         }
 

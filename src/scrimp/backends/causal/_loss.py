@@ -11,8 +11,9 @@ from torch import Tensor
 
 from scrimp.backends.causal._packing import in_packs, model_inputs, row_of
 from scrimp.data._labelled import Labelled
-from scrimp.train_step import IGNORE_INDEX, HuggingFaceLoss, Result, RowBatch, Stream
+from scrimp.train_step import IGNORE_INDEX, HeadForm, HuggingFaceLoss, Result, RowBatch, Stream
 
+SMALLEST_PACK = 128  # tokens; a longer example can go alone, in chunks of positions
 _SCORED_AT_ONCE = 32  # positions, whose logits are all that `TokenScores` holds
 _SHORTEST = 16
 _LENGTH_STEP = 2**0.5
@@ -30,9 +31,9 @@ class Rows:
         self._longest = longest  # of any sequence
         self._longest_packed = min(longest_packed, longest)
 
-    def halve(self, least: int | None = None) -> bool:
-        """Make packs smaller, down to `least` or else the longest sequence. Return if they are."""
-        least = least or self._longest
+    def halve(self, longest: int | None = None) -> bool:
+        """Make packs smaller, and return if they are. `longest` is of the sequences in hand."""
+        least = min(SMALLEST_PACK, longest or self._longest)
         if self.size <= least:
             return False
         self.size = max(least, self.size // 2)
@@ -79,15 +80,16 @@ def all_trained(length: int) -> Labelled:
 
 
 class AnswerLoss(HuggingFaceLoss):
-    """The summed cross-entropy of the trained tokens. A plain head sees only their positions."""
+    """The summed cross-entropy of the trained tokens. A known `head` sees only their positions."""
 
-    def __init__(self, model: Any, rows: Rows, smoothing: float, *, has_plain_head: bool) -> None:
+    def __init__(self, model: Any, rows: Rows, smoothing: float, head: HeadForm | None) -> None:
         super().__init__(model, smoothing=smoothing)
-        self.chunked = has_plain_head
+        self.chunked = head is not None
+        self._form = head or HeadForm()
         self._rows = rows
 
     def prepare(self, on_two_rows: object) -> None:
-        """Whether the head is plain was found when the model was made."""
+        """The form of the head was found when the model was made."""
 
     def costliest(self, batch: RowBatch) -> RowBatch:
         return RowBatch(self._rows.costliest(batch.batch))
@@ -119,7 +121,7 @@ class TokenScores(AnswerLoss):
         for positions in torch.split(scored, _SCORED_AT_ONCE):
             logits = found[0].index_select(0, positions)
             if self.chunked:
-                logits = self._head(logits)
+                logits = self._form.applied_to(self._head(logits))
             targets = labels.index_select(0, positions)
             parts.append(-F.cross_entropy(logits.float(), targets, reduction="none"))
         scores = torch.cat(parts)

@@ -16,7 +16,7 @@ from scrimp.backends.causal._loading import (
     load_causal,
     stays_in_its_files,
 )
-from scrimp.backends.causal._loss import AnswerLoss, Rows, all_trained
+from scrimp.backends.causal._loss import SMALLEST_PACK, AnswerLoss, Rows, all_trained
 from scrimp.backends.causal._packing import use_packed_attention
 from scrimp.backends.causal._trainer import ChatTrainer, Setup
 from scrimp.backends.causal._traits import Traits, longest_packed, traits_of
@@ -216,7 +216,8 @@ class ChatPlanner:
             size = max(_FEWEST_TOKENS, beside_state, min(room // token, _ENOUGH_TOKENS))
             most = profile.micro_batch_tokens // _RESIDENT_SHARE
         else:  # each pack reads all the weights, so there should be few
-            size = self._lengths.trained + spare * self._traits.layers // (_BLOCK_COPIES * token)
+            size = min(self._lengths.trained, SMALLEST_PACK)  # which the least workspace holds
+            size += spare * self._traits.layers // (_BLOCK_COPIES * token)
             most = profile.micro_batch_tokens
         # A batch varies around its usual size.
         useful = max(self._lengths.scored, 3 * self._lengths.usual_batch // (2 * self._ranks.size))
@@ -233,14 +234,15 @@ class ChatPlanner:
         rows = Rows(lengths.scored, lengths.scored, longest_packed=0)
         smoothing = run.update.label_smoothing
         work = Workload(
-            loss=AnswerLoss(model, rows, smoothing, has_plain_head=traits.has_plain_head),
+            loss=AnswerLoss(model, rows, smoothing, traits.head),
             longest_trained=rows.padded([all_trained(lengths.trained)] * 2),
             longest_scored=rows.padded([all_trained(lengths.scored)] * 2),
             least_search=0,
             row_tokens=lengths.trained,
             batch_tokens=max(lengths.trained, lengths.usual_batch),
             token_bytes=traits.token_bytes,
-            cache_bytes=_cache_bytes(model, traits, lengths),
+            generating_bytes=_generating_bytes(model, traits),
+            cache_bytes=_cache_bytes(traits, lengths),
         )
         decay = run.update.weight_decay
         footprint = measured(model, work, device, self._precision, decay, keeps_frozen=bool(lora))
@@ -292,9 +294,13 @@ class ChatPlanner:
                 yield Advice(as_flags(changes), self._ranks.size, *minimums, changes_model=True)
 
 
-def _cache_bytes(model: Any, traits: Traits, lengths: Lengths) -> int:
-    """Return what generating for the longest prompt holds, beside one pass over that prompt."""
-    tokens = lengths.scored + _CACHE_COPIES * lengths.new_tokens
-    cache = _CACHE_COPIES * traits.cache_bytes + tokens * traits.cache_token_bytes
+def _generating_bytes(model: Any, traits: Traits) -> int:
+    """Return what generating holds for a row of any length, beside one pass over its prompt."""
     logits = _LOGIT_COPIES * 4 * model.config.get_text_config().vocab_size
-    return int(GAPS * (cache + logits))
+    return int(GAPS * (_CACHE_COPIES * traits.cache_bytes + logits))
+
+
+def _cache_bytes(traits: Traits, lengths: Lengths) -> int:
+    """Return the size of the keys and values of the longest prompt and its answer."""
+    tokens = lengths.scored + _CACHE_COPIES * lengths.new_tokens
+    return int(GAPS * tokens * traits.cache_token_bytes)

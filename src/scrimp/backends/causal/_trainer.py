@@ -54,9 +54,9 @@ class ChatTrainer(PretrainedLearner):
         setup: Setup,
     ) -> None:
         model = offloader.module
-        is_plain = setup.traits.has_plain_head
-        smoothed = AnswerLoss(model, setup.rows, config.label_smoothing, has_plain_head=is_plain)
-        plain = AnswerLoss(model, setup.rows, 0, has_plain_head=is_plain)
+        head = setup.traits.head
+        smoothed = AnswerLoss(model, setup.rows, config.label_smoothing, head)
+        plain = AnswerLoss(model, setup.rows, 0, head)
         super().__init__(config, offloader, allowance, ranks, smoothed, plain)
         self.longest_packed = setup.longest_packed
         self._rows = setup.rows

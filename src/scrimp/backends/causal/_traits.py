@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from scrimp.backends.causal._packing import enable_packing, model_inputs
 from scrimp.memory._allocator import tune_allocator
-from scrimp.train_step import Offloader, Stream, StreamedCalls, in_eval_mode
+from scrimp.train_step import HeadForm, Offloader, Stream, StreamedCalls, in_eval_mode
 from scrimp.utils._patching import replaced
 from scrimp.utils._pytree import tensors_in
 
@@ -19,7 +19,6 @@ _FLOAT_BYTES = 4
 _BETWEEN_PRODUCTS = 1.25  # a layer also saves its activation's and its norms' results
 _ACTIVE_EXPERTS = 4  # of a stack of experts, for a token; an estimate that only affects speed
 _TRIAL_LENGTHS = 2, 4
-_LARGE_LOGIT = 100.0  # which any cap would change
 
 
 @dataclass(frozen=True)
@@ -27,13 +26,13 @@ class Traits:
     """They follow from a model's structure, so a skeleton has the same.
 
     Attributes:
-        has_plain_head: Whether the logits are just a linear layer's output.
+        head: How the logits follow from a linear layer's output, or None if they do not.
         cache_bytes: What generating keeps for a row of any length.
         cache_token_bytes: What it adds for each token.
         token_bytes: About what a pass saves for backward, for each token.
     """
 
-    has_plain_head: bool
+    head: HeadForm | None
     cache_bytes: int
     cache_token_bytes: int
     token_bytes: int
@@ -45,10 +44,10 @@ def traits_of(offloader: Offloader) -> Traits:
     model: Any = offloader.module
     with _running(offloader, measures=True):
         trials = [_trial(model, length, offloader.store.device.torch) for length in _TRIAL_LENGTHS]
-    (is_plain, short_cache), (_, long_cache) = trials
+    (head, short_cache), (_, long_cache) = trials
     growth = (long_cache - short_cache) // (_TRIAL_LENGTHS[1] - _TRIAL_LENGTHS[0])
     layers = getattr(model.config.get_text_config(), "num_hidden_layers", 1)
-    return Traits(is_plain, short_cache, growth, _token_bytes(model), max(1, layers))
+    return Traits(head, short_cache, growth, _token_bytes(model), max(1, layers))
 
 
 def longest_packed(offloader: Offloader) -> int:
@@ -76,17 +75,16 @@ def _running(offloader: Offloader, *, measures: bool) -> Iterator[None]:
     offloader.store.device.release_cached()
 
 
-def _trial(model: Any, length: int, where: torch.device) -> tuple[bool, int]:
-    """Return whether the head's output is the logits, and the bytes of the cache."""
+def _trial(model: Any, length: int, where: torch.device) -> tuple[HeadForm | None, int]:
+    """Return the form of the head, and the bytes of the cache."""
     ids = torch.ones(1, length, dtype=torch.long, device=where)
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear:
-        return False, _cache_bytes(model(input_ids=ids, use_cache=True))
-    given = torch.linspace(-_LARGE_LOGIT, _LARGE_LOGIT, length * head.out_features, device=where)
-    given = given.view(1, length, -1)
+        return None, _cache_bytes(model(input_ids=ids, use_cache=True))
+    given = HeadForm.trial((1, length, head.out_features), where)
     with replaced(head, "forward", lambda _: given.clone()):
         output = model(input_ids=ids, use_cache=True)
-    return torch.equal(output.logits, given), _cache_bytes(output)
+    return HeadForm.fitted(given, output.logits), _cache_bytes(output)
 
 
 def _cache_bytes(output: Any) -> int:

@@ -13,7 +13,7 @@ from scrimp.train_step import (
     Loss,
     Offloader,
     in_eval_mode,
-    least_pass_bytes,
+    least_pass,
     least_step_bytes,
     move_resident,
 )
@@ -31,7 +31,8 @@ class Workload(NamedTuple):
     row_tokens: int  # in the longest trained row
     batch_tokens: int  # in the largest batch
     token_bytes: int  # that a pass saves for backward for each of those
-    cache_bytes: int = 0  # that generating holds beside a pass over the longest scored row
+    generating_bytes: int = 0  # that it holds beside a pass over the longest scored row
+    cache_bytes: int = 0  # the same for keys and values, which a model in chunks can offload
 
 
 @dataclass(frozen=True)
@@ -69,12 +70,15 @@ def measured(
     offloader = Offloader(model, Store(device, None), optimizer, keeps_frozen=keeps_frozen)
     large = set(offloader.weights())
     with in_precision(precision, device.torch):
-        training = least_pass_bytes(offloader, work.loss, work.longest_trained, trains=True)
+        training = least_pass(offloader, work.loss, work.longest_trained, trains=True)
     with in_eval_mode(model):
-        scoring = least_pass_bytes(offloader, work.loss, work.longest_scored, trains=False)
+        scoring = least_pass(offloader, work.loss, work.longest_scored, trains=False)
     stepping = least_step_bytes(offloader, optimizer)
 
-    least = max(training, scoring + work.cache_bytes, work.least_search, stepping) + _MARGIN
+    generating = scoring.nbytes + work.generating_bytes
+    if not scoring.has_chunks:
+        generating += work.cache_bytes
+    least = max(training.nbytes, generating, work.least_search, stepping) + _MARGIN
     resident = least + device.profile.loss_bytes + work.row_tokens * work.token_bytes
     useful_tokens = min(work.batch_tokens, device.profile.micro_batch_tokens)
     tensors = [*model.parameters(), *model.buffers()]

@@ -1,5 +1,6 @@
 """Planning the fine-tuning of a translation model from its config, and then loading that model."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -53,6 +54,7 @@ from scrimp.settings._resolve import ResolvedRun
 from scrimp.text._metrics import metric_bytes
 from scrimp.train_step import Offloader, move_resident
 
+_log = logging.getLogger("scrimp")
 _TOKEN_BYTES = 3 * KIB // 2  # in a tokenizer, for a plan that has none to measure
 _ADVISED_RANK = 16  # of the LoRA adapters that advice prices
 _FLOAT_BYTES = 4
@@ -95,6 +97,8 @@ class PretrainedPlanner:
         self._tokenizer_peak = 0
         if peak > peak_before:  # an earlier peak is not this run's doing
             self._tokenizer_peak = start_up_estimate("tokenizer", peak)
+        if ranks.is_rank_zero:
+            _log.info("Measuring the model on its longest pair.")
         with ranks.together():
             self._division, self._search_bytes = self._planned(run)
 

@@ -8,6 +8,7 @@ from types import FrameType
 _PASSING_ON = (
     "scrimp.memory._tracking",
     "scrimp.recompute._capture",
+    "scrimp.train_step.caching._deferring",
     "scrimp.train_step.interception._calls",
     "scrimp.train_step.interception._reductions",
     "scrimp.train_step.offloading._streamed_calls",

@@ -1,6 +1,7 @@
 """Dropout whose masks depend on the update and the row, and not on how the batch is split."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -17,7 +18,9 @@ from scrimp.train_step.interception._attention import attention_with
 from scrimp.train_step.interception._layouts import ROWS_FIRST, Layout, Layouts, site_of
 from scrimp.train_step.interception._masks import Mask, dropped, dropped_product
 from scrimp.train_step.interception._recurrent import RnnCall, by_layers
+from scrimp.train_step.interception._windows import NO_POSITIONS, Window
 from scrimp.utils._keys import keyed_uniform
+from scrimp.utils._patching import replaced
 
 _CHANNEL_DIMS = {F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}  # of an input that has a batch
 _SHARED_ROW = -1  # the number under which a tensor that all rows share is keyed
@@ -36,7 +39,8 @@ class RowDropout:
         self._key = key
         self._layouts = layouts or {}
         self._pools: dict[tuple[float, int], KeyedDropout] = {}
-        self._vector_keys: dict[tuple[int, int], Tensor] = {}
+        self._vector_keys: dict[Hashable, Tensor] = {}
+        self._window: Window | None = None
         self.rows = np.array(rows)
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any], rate: float) -> Any:
@@ -61,10 +65,10 @@ class RowDropout:
         if call.batch_sizes is None:
             return by_layers(func, call, partial(self._dropped, rate=call.rate))
         sizes = call.batch_sizes.tolist()
-        divides_among_the_rows = sizes[0] % len(self.rows) == 0
+        divides_among_the_rows = sizes[0] % len(self.own_rows) == 0
         if not divides_among_the_rows:
             return by_layers(func, call, partial(F.dropout, p=call.rate))
-        places = SequenceRows(sizes, order, self.rows).places(slice(None))
+        places = SequenceRows(sizes, order, self.own_rows).places(slice(None))
 
         def drop(x: Tensor) -> Tensor:
             pool = self._pool(call.rate, x.shape[1], x.device)
@@ -75,10 +79,32 @@ class RowDropout:
 
     def uniform(self, like: Tensor) -> Tensor | None:
         """Return keyed numbers in [0, 1) of this shape, or None if it does not start with rows."""
-        if ROWS_FIRST.runs(like, len(self.rows)) is None:
+        if not like.dim() or (not self._window and len(like) % len(self.rows)):
             return None
-        numbers = keyed_uniform(*self._key, drawn_number(), *self._places(1, like.numel()))
+        places = self._places(like.shape, ROWS_FIRST, NO_POSITIONS)
+        numbers = keyed_uniform(*self._key, drawn_number(), *places)
         return upload([numbers.astype(np.float32)], like.device)[0].view(like.shape)
+
+    def attention_mask(self, query: Tensor, rate: float) -> Mask:
+        """Return the mask of a chunk's attention. Each query's vector covers the row's keys."""
+        assert self._window is not None
+        pool = self._pool(rate, self._window.length, query.device)
+        return self._vectors_mask(pool, query.shape[:-1], ROWS_FIRST, position_dim=2)
+
+    @property
+    def own_rows(self) -> NDArray[np.int64]:
+        """The rows that the running code has, as far as a window shows that."""
+        window = self._window
+        if window is None or window.height != len(self.rows):
+            return self.rows
+        return self.rows[window.rows.start : window.rows.stop]
+
+    @contextmanager
+    def within(self, window: Window) -> Iterator[None]:
+        """Inside the context, calls get this piece's part of the masks of the whole call."""
+        window = window.inside(self._window)
+        with replaced(self, "_window", window), replaced(self, "_vector_keys", {}):
+            yield
 
     @contextmanager
     def narrowed(self, span: slice) -> Iterator[None]:
@@ -100,47 +126,50 @@ class RowDropout:
         return self._layouts.get(site_of(x), ROWS_FIRST)
 
     def _dropped(self, x: Tensor, rate: float) -> Tensor:
-        mask = self._mask(x, rate, self.layout_of(x))
-        if mask is None:
-            return F.dropout(x, rate)
-        return dropped(x, mask)
+        return dropped(x, self._mask(x, rate, self.layout_of(x)))
 
     def _dropped_product(self, weights: Tensor, values: Tensor, rate: float) -> Tensor:
-        mask = self._mask(weights, rate, self.layout_of(weights))
-        if mask is None:
-            return F.dropout(weights, rate) @ values
-        return dropped_product(weights, values, mask)
+        return dropped_product(weights, values, self._mask(weights, rate, self.layout_of(weights)))
 
     def _without_channels(self, x: Tensor, rate: float) -> Tensor:
         channels = x.new_empty(x.shape[:2])
-        mask = self._mask(channels, rate, self.layout_of(x))
-        gains = F.dropout(channels.fill_(1), rate) if mask is None else mask.like(channels)
+        gains = self._mask(channels, rate, self.layout_of(x)).like(channels)
         positions = [1] * (x.dim() - 2)
         return x * gains.view(*gains.shape, *positions)
 
-    def _mask(self, x: Tensor, rate: float, layout: Layout) -> Mask | None:
-        """Return the next site's mask, or None if `x` has no room for the rows in this layout."""
-        runs = layout.runs(x, len(self.rows))
-        if runs is None:
-            return None
+    def _mask(self, x: Tensor, rate: float, layout: Layout) -> Mask:
+        """Return the next site's mask."""
         # A vector is masked as a whole, so it must lie within one row.
         has_vectors = x.dim() > 0 and layout.dim != x.dim() - 1
-        width = x.shape[-1] if has_vectors else 1
-        pool = self._pool(rate, width, x.device)
-        shape = (runs, x.numel() // width)
-        if shape not in self._vector_keys:
-            self._vector_keys[shape] = pool.token_keys(*self._places(*shape))
-        return Mask(pool, pool.offsets(self._vector_keys[shape], drawn_number()))
+        if not has_vectors:
+            return self._vectors_mask(self._pool(rate, 1, x.device), x.shape, layout)
+        return self._vectors_mask(self._pool(rate, x.shape[-1], x.device), x.shape[:-1], layout)
 
-    def _places(self, runs: int, count: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Return the row of each of `count` things, and its place among that row's."""
-        if not runs:
-            return np.full(count, _SHARED_ROW), np.arange(count)
-        in_a_run = count // (runs * len(self.rows))  # things of one row
-        shape = (runs, len(self.rows), in_a_run)
-        rows = np.broadcast_to(self.rows[:, None], shape)
-        places = np.broadcast_to(np.arange(runs * in_a_run).reshape(runs, 1, -1), shape)
-        return rows.ravel(), places.ravel()
+    def _vectors_mask(
+        self, pool: KeyedDropout, shape: torch.Size, layout: Layout, position_dim: int | None = None
+    ) -> Mask:
+        """`shape` leaves out the vectors' own dimension."""
+        known_as = shape, layout, position_dim
+        if known_as not in self._vector_keys:
+            places = self._places(shape, layout, position_dim)
+            self._vector_keys[known_as] = pool.token_keys(*places)
+        return Mask(pool, pool.offsets(self._vector_keys[known_as], drawn_number()))
+
+    def _places(
+        self, shape: Sequence[int], layout: Layout, position_dim: int | None = None
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return the row of each element of an array, and its place among that row's."""
+        if self._window:
+            shape, indices = self._window.locate(shape, layout.dim, position_dim)
+        else:
+            indices = np.arange(math.prod(shape))
+        runs = layout.runs(shape, len(self.rows))
+        if not runs:  # all rows share it, or it has no room for them
+            return np.full(len(indices), _SHARED_ROW), indices
+        in_a_run = math.prod(shape) // (runs * len(self.rows))  # elements of one row
+        stretches, places = np.divmod(indices, in_a_run)
+        run, row = np.divmod(stretches, len(self.rows))
+        return self.rows[row], run * in_a_run + places
 
     def _pool(self, rate: float, width: int, device: torch.device) -> KeyedDropout:
         if (rate, width) not in self._pools:

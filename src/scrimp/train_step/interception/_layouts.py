@@ -1,7 +1,8 @@
 """Where a batch's rows are in the tensor that a call of dropout gets."""
 
+import math
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from types import FrameType
 from typing import NamedTuple
 
@@ -23,17 +24,17 @@ class Layout(NamedTuple):
     dim: int | None = 0  # None for a tensor that all rows share, such as a weight
     rounds: int | None = 1  # None for as many as it has room for, as (time × rows) does
 
-    def runs(self, x: Tensor, rows: int) -> int | None:
-        """Return how often the elements of `x` run through the rows, or None if they cannot."""
+    def runs(self, shape: Sequence[int], rows: int) -> int | None:
+        """Return how often an array's elements run through the rows, or None if they cannot."""
         if self.dim is None:
             return 0
-        if self.dim >= x.dim():
+        if self.dim >= len(shape):
             return None
-        size = x.shape[self.dim]
+        size = shape[self.dim]
         rounds = self.rounds or max(1, size // rows)
         if size % (rounds * rows):
             return None
-        return x.shape[: self.dim].numel() * rounds
+        return math.prod(shape[: self.dim]) * rounds
 
 
 ROWS_FIRST = Layout()

@@ -105,7 +105,7 @@ class Noise:
     def _recurrent(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("input")
         order = x.sorted_indices if isinstance(x, PackedSequence) else None
-        with replaced(self, "_order", order), setting(PASS_ROWS, self.keyed.rows):
+        with replaced(self, "_order", order), setting(PASS_ROWS, self.keyed.own_rows):
             return forward(*args, **kwargs)
 
     def _stochastic_depth(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -70,6 +70,10 @@ class Offloader:
         """Move this optimizer's state from now on."""
         self.optimizer = optimizer
 
+    def keep_away(self) -> None:
+        """Let no evaluation bring back what is offloaded, as if training needed the room."""
+        self.is_for_training = True
+
     def keep_in_memory(self, weights: Iterable[Tensor]) -> None:
         """Leave these out of the next placements, in place of any that were named before."""
         self._kept_in_memory = set(weights)

@@ -13,6 +13,7 @@ from scrimp.train_step._budget import GAPS, UNLIMITED
 from scrimp.train_step._choosing import Choice, Cost, choose_streamed
 from scrimp.train_step._measuring import Meter
 from scrimp.train_step._passes import Passes
+from scrimp.train_step._pieces import WHOLE
 from scrimp.train_step._plan import Constraints, Plan, Refusal
 from scrimp.train_step._planning import Fit, StepPlanner
 from scrimp.train_step._precision import exact_bytes
@@ -158,6 +159,11 @@ class OffloadPlanner(StepPlanner):
 
     def _resident_fit(self, batch: RowBatch, constraints: Constraints) -> _Option:
         """Keep the weights and their gradients, and the state too unless that is much slower."""
+        if constraints.leeway:  # larger pieces save more time than the state's traffic takes
+            fixed = partial(self._fixed_without, _STATE, constraints)
+            choose_in = partial(self._choose, batch, constraints)
+            fit = self._fit(choose_in, fixed, constraints.caution, self._sliced_step_bytes)
+            return _Option(fit, _STATE)
         whole = None
         if self._fixed(constraints).room > 0:
             whole = self._fit_in_memory(batch, constraints)
@@ -199,10 +205,14 @@ class OffloadPlanner(StepPlanner):
         chunkable = constraints.may_chunk and has_blocks and not batch.unsplittable
 
         def cost(rows: int, chunks: int) -> Cost:
-            measure = partial(self._measure_streamed, batch, rows, level, chunks)
+            streaming = Streaming(self._streamer, chunks)
+            measure = partial(self._measure_on_fakes, batch, rows, level, streaming, WHOLE)
             return self._costs.of(batch, rows, level, chunks, measure)
 
         def choose_in(room: int) -> Choice:
+            if constraints.leeway:
+                streaming = Streaming(self._streamer, 1)
+                return self._choose_pieces(batch, constraints, 0 if leanest else room, streaming)
             return choose_streamed(
                 cost,
                 level,
@@ -214,15 +224,6 @@ class OffloadPlanner(StepPlanner):
 
         fixed = partial(self._fixed_without, KINDS, constraints)
         return self._fit(choose_in, fixed, constraints.caution, self._sliced_step_bytes)
-
-    def _measure_streamed(self, batch: RowBatch, rows: int, level: int, chunks: int) -> Cost:
-        self._measured_since = True
-        streaming = Streaming(self._streamer, chunks)
-        measure = partial(self._meter.measure, batch, rows, level, exact=True, streaming=streaming)
-        cost = measure(0)
-        if cost.nbytes == math.inf:  # the model needs real values
-            return measure(self._budget.room_for_tensors())
-        return cost
 
     def _place(self, kinds: Sequence[Kind], spare: int, saved: int = 0) -> Placement:
         offloader = self._offloader

@@ -60,6 +60,9 @@ class Stream:
         self._sums: dict[Tensor, Tensor] = {}
         self._exposed: dict[object, Tensor] = {}  # by their storages
 
+    def dtype_of(self, weight: Tensor) -> torch.dtype:
+        return self.offloader.dtype_of(weight)
+
     def comes_whole(self, weight: Tensor, dtype: torch.dtype) -> bool:
         """Return whether a product in `dtype` should use `whole`, and not `row_slices`."""
         is_resident = not self.measures and not self.store.holds(self.data[id(weight)])

@@ -3,6 +3,7 @@
 All the chunks go through one block before the next block starts, so its weights are read once.
 """
 
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -15,9 +16,8 @@ from torch import Tensor, nn
 from scrimp.distributed._launch import even_split
 from scrimp.memory._sizes import KIB
 from scrimp.train_step._blocks import checkpointed
-from scrimp.train_step.interception._keyed_dropout import RowDropout
+from scrimp.train_step._replaying import PassContext
 from scrimp.train_step.offloading._stream import Stream
-from scrimp.train_step.restoring._generators import Generators
 from scrimp.train_step.restoring._model_state import ModelState
 from scrimp.utils._pytree import map_tensors, tensors_in
 
@@ -39,19 +39,17 @@ class StreamedBlocks:
         stream: Stream,
         rows: int,
         chunks: int,
-        keyed: RowDropout,
         rowless: set[object],
-        generators: Generators,
+        context: PassContext,
     ) -> None:
-        self._generators = generators
+        self._generators = context.generators
+        self._shelf = context.shelf
         self._stream = stream
         self._rows = rows
-        self._keyed = keyed
+        self._keyed = context.keyed
         self._rowless = rowless
         self._sizes = even_split(rows, min(rows, chunks))
-        self._room = 0 if stream.measures else stream.offloader.placement.kept_activation_bytes
-        self._last_saved: Tensor | None = None
-        self.input_bytes = 0  # of all the inputs that could be offloaded
+        self._last_saved: Callable[[], Tensor | None] = lambda: None
 
     def __call__(
         self, modules: list[nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -95,16 +93,14 @@ class StreamedBlocks:
         is_plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
         if not is_plain or x.nbytes < _SMALLEST_INPUT or not x.is_contiguous():
             return None, None
-        self.input_bytes += x.nbytes
-        self._room -= x.nbytes
-        if self._room >= 0:
+        if self._shelf.keeps_input(x.nbytes):
             return None, None
         if self._stream.measures:
             return torch.empty((), dtype=x.dtype, device="cpu").expand(x.shape), None
-        earlier = self._last_saved
+        earlier = self._last_saved()
         saved = self._stream.offloader.empty(x.shape, x.dtype)
         self._stream.store.write(saved, x.detach())
-        self._last_saved = saved
+        self._last_saved = weakref.ref(saved)  # so that each piece of a call frees its own
         return saved, earlier
 
     def _chunk(

@@ -7,14 +7,13 @@ from typing import NamedTuple
 from scrimp.errors import ScrimpError
 from scrimp.memory._devices import is_out_of_memory
 from scrimp.train_step._blocks import Block, checkpointing
+from scrimp.train_step._replaying import PassContext
 from scrimp.train_step.interception._calls import CannotSplit
-from scrimp.train_step.interception._keyed_dropout import RowDropout
 from scrimp.train_step.offloading._gradients import Sketches
 from scrimp.train_step.offloading._offloader import Offloader
 from scrimp.train_step.offloading._stream import Stream
 from scrimp.train_step.offloading._streamed_blocks import CannotChunk, StreamedBlocks
 from scrimp.train_step.offloading._streamed_calls import StreamedCalls
-from scrimp.train_step.restoring._generators import Generators
 
 
 class Streaming(NamedTuple):
@@ -27,15 +26,10 @@ class Streaming(NamedTuple):
 
 
 class Streamer:
-    """Gives each pass a stream of its own, and keeps what one pass learns for the next.
-
-    Attributes:
-        saved_bytes: The size of the blocks' inputs in the last pass.
-    """
+    """Gives each pass a stream of its own, and keeps what one pass learns for the next."""
 
     def __init__(self, offloader: Offloader) -> None:
         self.offloader = offloader
-        self.saved_bytes = 0
         self._rowless: set[object] = set()
 
     @contextmanager
@@ -44,8 +38,9 @@ class Streamer:
         how: Streaming,
         blocks: Sequence[Block],
         rows: int,
-        keyed: RowDropout,
-        generators: Generators,
+        context: PassContext,
+        *,
+        in_pieces: bool,
     ) -> Iterator[Stream]:
         """Checkpoint the blocks, and stream the weights and their gradients, inside the context."""
         stream = Stream(
@@ -55,7 +50,9 @@ class Streamer:
             measures=how.measures,
             sketches=how.sketches,
         )
-        caller = StreamedBlocks(stream, rows, how.chunks, keyed, self._rowless, generators)
+        # Pieces have other heights than the pass, so they say nothing of which arguments have rows.
+        rowless = set() if in_pieces else self._rowless
+        caller = StreamedBlocks(stream, rows, how.chunks, rowless, context)
         try:
             with checkpointing(blocks, caller), StreamedCalls(stream):
                 yield stream
@@ -65,7 +62,6 @@ class Streamer:
                 raise
             raise CannotChunk from error
         stream.finish()
-        self.saved_bytes = caller.input_bytes
 
     @contextmanager
     def for_inference(self, *, measures: bool = False) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """Comparing the loss and the gradient of a few rows together with those of their parts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ from scrimp.memory._foreach import foreach_
 from scrimp.sparse._clipping import total_norm
 from scrimp.train_step._choosing import Choice
 from scrimp.train_step._losses import divisor
-from scrimp.train_step._passes import Pass, Passes, blaming_the_split, described
+from scrimp.train_step._passes import Pass, Passes, blaming_the_split
+from scrimp.train_step._replaying import described
 from scrimp.train_step._rows import RowBatch
 from scrimp.train_step._trials import Trial
 from scrimp.train_step.interception._calls import CannotSplit, Unproven
@@ -45,13 +46,16 @@ class _Attempt(NamedTuple):
 class SplitProof:
     """What is known about whether a loss can be split. `check` raises `CannotSplit` if not.
 
-    With `of_chunks`, the question is instead whether streamed blocks can take their rows in chunks.
+    With `divided`, the question is instead whether the passes that it makes of a whole one give the
+    same. Their loss sees all the rows. It also takes the number of rows to set apart.
     """
 
-    def __init__(self, passes: Passes, *, of_chunks: bool = False) -> None:
+    def __init__(
+        self, passes: Passes, divided: Callable[[Pass, int], list[Pass]] | None = None
+    ) -> None:
         self._passes = passes
         self._trial = Trial(passes)
-        self._of_chunks = of_chunks
+        self._divided = divided
         self._contrasts = Contrasts()
         self._batches_since: int | None = None  # the last check that passed
 
@@ -156,8 +160,8 @@ class SplitProof:
             (4, _SHORTER, planned),
             (2, _SHORTEST, planned),
         ]
-        if self._of_chunks:
-            # The loss sees all the rows in any case, and how blocks treat them shows in short ones.
+        if self._divided:
+            # The loss sees all the rows in any case, and how layers treat them shows in short ones.
             sizes.insert(0, (4, _SHORTER, planned))
         # Without autocast, smaller errors show. But a model may depend on it.
         for autocast in dict.fromkeys([False, self._has_autocast]):
@@ -221,8 +225,8 @@ class SplitProof:
 
     def _parts(self, whole: Pass, first_part: int) -> list[Pass]:
         """Return the passes that together must give what `whole` does."""
-        if self._of_chunks:
-            return [whole._replace(streaming=self._passes.streaming(first_part + 1))]
+        if self._divided:
+            return self._divided(whole, first_part)
         first = slice(0, first_part)
         rest = slice(first_part, whole.batch.count)
         return [whole._replace(span=first), whole._replace(span=rest)]

@@ -10,7 +10,8 @@ from collections.abc import Hashable, Sequence
 from scrimp.errors import ScrimpError
 from scrimp.memory._tracking import can_intercept
 from scrimp.train_step._blocks import Block
-from scrimp.train_step._passes import Passes, described
+from scrimp.train_step._passes import Passes
+from scrimp.train_step._replaying import described
 from scrimp.train_step._rows import RowBatch
 from scrimp.train_step.interception._calls import CannotSplit, Unproven
 from scrimp.train_step.interception._layouts import ROWS_FIRST

@@ -38,7 +38,8 @@ class DropoutSites(RowDropout):
         if self._known is not None:
             used = self._known.get(site, ROWS_FIRST)
         count = len(self.rows)
-        keys_the_right_rows = actual is not None and used.runs(x, count) == actual.runs(x, count)
+        runs = used.runs(x.shape, count)
+        keys_the_right_rows = actual is not None and runs == actual.runs(x.shape, count)
         if not keys_the_right_rows:
             self.obstacle = "its dropout gets the rows in an order that depends on the batch"
         return used

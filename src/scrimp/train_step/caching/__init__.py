@@ -1,0 +1,1 @@
+"""Gradient caching: the loss sees the whole batch, while the model takes it in parts."""

@@ -1,0 +1,1 @@
+"""A causal Transformer that takes a long row a chunk of positions at a time."""
