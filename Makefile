@@ -33,5 +33,5 @@ bench: $(READY)
 $(READY): pyproject.toml constraints.txt setup.py $(wildcard src/scrimp/ops/compiled/csrc/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q $(shell grep '^torch==' constraints.txt)
-	$(BIN)/pip install -q -c constraints.txt -e '.[demo,documents,export,hf,lightning,tensorboard,dev]'
+	$(BIN)/pip install -q -c constraints.txt -e '.[demo,documents,export,hf,lightning,tensorboard,trl,dev]'
 	touch $@

@@ -23,6 +23,7 @@ def _own_cache_and_one_thread(tmp_path_factory):
     """Leave the user's cache alone, and the other core to the other test process."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["CI"] = "1"  # or TRL would report each trainer that a test builds
     torch.set_num_threads(1)
 
 

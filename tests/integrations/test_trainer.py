@@ -87,7 +87,7 @@ def test_accumulation_logs_what_the_stock_trainer_does_on_the_doubled_batch(
     assert len(logged(ours)) == 10
     assert_close(logged(ours), logged(stock), rtol=2e-4, atol=0)
     assert ours.plan.micro_batches == (2, 2)
-    assert ours.plan.chunked_loss == (name != "capped" and case != "focal")
+    assert ours.plan.chunked_loss == (case != "focal")
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
+from scrimp.errors import InputError
 from scrimp.memory._devices import get_device
 from scrimp.memory.storage._store import Store
 from scrimp.train_step import (
@@ -47,6 +48,12 @@ class OffloadingTrainer(transformers.Trainer):
         self._offload = offload
         self._patches = ExitStack()
         self._integrity = Integrity()
+        next_save = super()._save.__func__  # type: ignore[attr-defined]
+        if offload is not None and next_save is not transformers.Trainer._save:
+            raise InputError(
+                f"{next_save.__qualname__.partition('.')[0]} saves its model in a way of its own, "
+                "which would bring all of it into memory. Leave out offload=."
+            )
         super().__init__(*args, **kwargs)
         if self._streams():
             self.accelerator.device_placement = False
@@ -114,12 +121,10 @@ class OffloadingTrainer(transformers.Trainer):
         state = self._own_optimizer().state_dict()
         return write_state(Path(output_dir, OPTIMIZER_NAME), state, self._runner().store)
 
-    def _load_from_checkpoint(
-        self, resume_from_checkpoint: str, model: nn.Module | None = None
-    ) -> None:
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *others: Any) -> None:
         if self._offload is None:
             with self._loading_weights():
-                return super()._load_from_checkpoint(resume_from_checkpoint, model)
+                return super()._load_from_checkpoint(resume_from_checkpoint, *others)
         return self._load_weights(Path(resume_from_checkpoint))
 
     def _load_best_model(self) -> None:

@@ -1,8 +1,7 @@
 """Hugging Face's `Trainer` and `Seq2SeqTrainer`, inside a memory budget."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -28,6 +27,7 @@ from scrimp.train_step import (
     StepPlan,
     count_terms,
     divisor,
+    in_eval_mode,
     is_hugging_face,
     joined,
     predicts_next_token,
@@ -79,14 +79,7 @@ class Trainer(OffloadingTrainer):
     ) -> None:
         if memory is not None:
             check_size(memory)
-        super().__init__(*args, offload=offload, **kwargs)
-        is_data_parallel = self.args.n_gpu > 1
-        is_supported = self.accelerator.distributed_type in _SUPPORTED
-        if self.args.fp16 or is_data_parallel or not is_supported:
-            raise InputError(
-                "A memory budget does not work with fp16, DeepSpeed, FSDP or DataParallel. Use "
-                "bf16 or fp32, and torchrun for several GPUs."
-            )
+        # Another subclass's constructor may already run the model.
         self._memory = memory
         self._split = split
         self._budget: Budget | None = None
@@ -98,6 +91,28 @@ class Trainer(OffloadingTrainer):
         self._preprocess: Any = None
         self._rows_ahead: int | None = None  # that this evaluation has yet to predict
         self._rows_kept = 0
+        super().__init__(*args, offload=offload, **kwargs)
+        is_data_parallel = self.args.n_gpu > 1
+        is_supported = self.accelerator.distributed_type in _SUPPORTED
+        if self.args.fp16 or is_data_parallel or not is_supported:
+            raise InputError(
+                "A memory budget does not work with fp16, DeepSpeed, FSDP or DataParallel. Use "
+                "bf16 or fp32, and torchrun for several GPUs."
+            )
+
+    def generate(self, **inputs: Any) -> Any:
+        """Call the model's `generate` in eval mode, inside the budget.
+
+        Args:
+            **inputs: The keyword arguments of the model's `generate`.
+
+        Returns:
+            What `TrainStep.generate` does.
+        """
+        self._integrity.require_whole()
+        runner = self._evaluator(predicts=False)
+        with in_eval_mode(runner.module), self.compute_loss_context_manager():
+            return runner.generate(inputs)
 
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
@@ -107,7 +122,7 @@ class Trainer(OffloadingTrainer):
         self._waiting.append(inputs)
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
-        batches = [self._prepare_inputs(each) for each in self._waiting]
+        batches = [self._batch_for(each) for each in self._waiting]
         self._waiting = []
         model.train()
         getattr(self.optimizer, "train", lambda: None)()
@@ -120,6 +135,7 @@ class Trainer(OffloadingTrainer):
         accumulate = self._accumulator
         with self._counting_locally(), self.compute_loss_context_manager():
             loss_sum, count = accumulate(batches)
+        self._note_results(batches, accumulate.outputs)
         self._follow(accumulate)
         self.plan = accumulate.runner.plan
 
@@ -190,15 +206,26 @@ class Trainer(OffloadingTrainer):
 
     def _mean_loss(self, inputs: Any) -> Tensor:
         runner = self._evaluator(predicts=False)
+        batches = [self._batch_for(inputs)]
         with self._counting_locally(), self.compute_loss_context_manager():
-            loss, count = runner.summed(runner([inputs]))
-        return torch.div(loss, count).float()
+            results = runner(batches)
+        self._note_results(batches, results)
+        return torch.div(*runner.summed(results)).float()
+
+    def _batch_for(self, inputs: Any) -> Any:
+        """Return the batch on which the loss is to run."""
+        return self._prepare_inputs(inputs)
+
+    def _note_results(self, batches: list[Any], results: list[Result]) -> None:
+        """Is told of the real passes of the loss, once they have all run."""
+
+    def _stock_prediction(self, model: nn.Module, batch: Any) -> _Prediction:
+        return transformers.Trainer.prediction_step(self, model, batch, False, self._ignore_keys)
 
     def _predicted(self, model: nn.Module, batch: Any, *, shifted: bool) -> Result:
         """The loss function of an evaluation that keeps its predictions."""
         count = _count(batch, shifted=shifted)
-        step = transformers.Trainer.prediction_step
-        mean, logits, labels = step(self, model, batch, False, self._ignore_keys)
+        mean, logits, labels = self._stock_prediction(model, batch)
         if self._preprocess and logits is not None:
             logits = self._preprocess(logits, labels)
         if mean is None:
@@ -297,11 +324,9 @@ class Trainer(OffloadingTrainer):
     def _runner(self) -> BatchRunner:
         return self._evaluator(predicts=False)
 
-    @contextmanager
-    def _counting_locally(self) -> Iterator[None]:
+    def _counting_locally(self) -> AbstractContextManager[None]:
         """Ranks may split their batches differently, so they must not talk in a micro-batch."""
-        with replaced(self.args, "average_tokens_across_devices", False):
-            yield
+        return replaced(self.args, "average_tokens_across_devices", False)
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
