@@ -217,6 +217,25 @@ def test_the_outermost_modules_that_keep_rows_apart_go_in_parts(monkeypatch):
     assert_caches_as_plain(Towers(), list(torch.randn(2, ROWS, 5)), compared, ("left", "right"))
 
 
+def groups_of_eight(model, batch):
+    scores = model(batch[0]).sum(1).view(-1, 8)
+    return -scores.log_softmax(1)[:, 0].sum(), len(scores)
+
+
+def hardest_five(model, batch):
+    return (model(batch[0]) @ model(batch[1]).T).topk(5).values.logsumexp(1).mean(), 1
+
+
+def given_targets(model, batch):
+    return F.cross_entropy(model(batch[0]) @ model(batch[1]).T, batch[2]), 1
+
+
+@pytest.mark.parametrize("loss", [groups_of_eight, hardest_five, given_targets])
+def test_a_loss_that_cannot_take_a_few_rows_is_checked_on_more(loss, monkeypatch):
+    force_pieces(monkeypatch, rows=5)
+    assert_caches_as_plain(tower(), [*torch.randn(2, 24, 5), torch.arange(24).flip(0)], loss)
+
+
 class Features(nn.Module):
     """As in sentence-transformers, it writes its results into the dict that it is given."""
 

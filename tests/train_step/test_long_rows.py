@@ -29,6 +29,7 @@ LONG_ROPE = {"rope_parameters": {"rope_type": "longrope", **FACTORS}}
 DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 CAPS = {"attn_logit_softcapping": 0.05, "final_logit_softcapping": 2.0}
+LLAMA4 = {"attention_chunk_size": 9, "intermediate_size_mlp": 32, "num_local_experts": 2}
 FAMILIES = {
     "llama": ("llama", LLAMA),
     "dynamic rope": ("llama", LLAMA | {"max_position_embeddings": 20} | DYNAMIC_ROPE),
@@ -39,6 +40,11 @@ FAMILIES = {
     "gpt2": ("gpt2", LAYERS),
     "scaled head": ("cohere", LLAMA),
     "sinks": ("gpt_oss", WINDOWED | EXPERTS),
+    "wrapped decoder": (
+        "opt",
+        LAYERS | {"ffn_dim": 32, "word_embed_proj_dim": LAYERS["hidden_size"]},
+    ),
+    "chunked attention": ("llama4_text", LLAMA | LLAMA4),
     "experts": ("mixtral", LLAMA | EXPERTS),
 }
 
@@ -90,7 +96,7 @@ def test_chunks_give_plain_pytorchs_update(family, monkeypatch):
 
 
 @pytest.mark.parametrize("batch", [padded, lambda: padded("left"), packed])
-@pytest.mark.parametrize("family", quick_only(["qwen3"], ["qwen3", "gpt2"]))
+@pytest.mark.parametrize("family", quick_only(["qwen3"], ["qwen3", "gpt2", "chunked attention"]))
 def test_padding_and_packing_come_out_right(family, batch, monkeypatch):
     force_pieces(monkeypatch, positions=8, level=-1)
     assert_chunks_as_plain(causal(family), batch(), atol=1e-5)
@@ -176,11 +182,17 @@ def test_evaluating_needs_no_optimizer(batch, monkeypatch):
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("gemma2", {}), ("qwen3", {"num_beams": 3}), ("gpt2", {}), ("phi3", {"max_new_tokens": 12})],
+    [
+        ("gemma2", {"cache_implementation": "hybrid"}),
+        ("qwen3", {"num_beams": 3}),
+        ("wrapped decoder", {}),
+        ("phi3", {"max_new_tokens": 12}),
+    ],
 )
 def test_a_prompt_read_in_chunks_gives_the_same_tokens(family, options, tmp_path, monkeypatch):
     model = causal(family).eval()
     inputs = one_row(14) if family == "phi3" else padded("left")  # it passes 20 as it generates
+    inputs["inputs"] = inputs.pop("input_ids")
     del inputs["labels"]
     inputs |= {"max_new_tokens": 6, "use_cache": True, "eos_token_id": None} | options
     expected = model.generate(**inputs)
@@ -210,7 +222,7 @@ def hybrid():
     [
         (lambda: build("masked"), one_row, "not a causal Transformer"),
         (lambda: causal("llama", is_causal=False), one_row, "attend to later ones"),
-        (lambda: causal("gemma2"), lambda: padded("left"), "pad on the right"),
+        (lambda: causal("gemma2"), lambda: padded("left"), "sdpa"),
         (lambda: causal("experts", router_jitter_noise=0.1), one_row, "random numbers"),
         (hybrid, one_row, "layers other than"),
         (lambda: causal("bloom", **LAYERS), one_row, "layers other than"),
@@ -220,6 +232,44 @@ def test_a_model_that_cannot_be_cut_keeps_whole_rows_and_says_why(make, batch, r
     force_pieces(monkeypatch, positions=8)
     with pytest.raises(scrimp.BudgetTooSmall, match=f"Each row stays whole, because .*{reason}"):
         step_of(make())(batch())
+
+
+def uses_a_hook(model, batch):
+    inner = []
+    with model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: inner.append(out)):
+        return model(**batch).loss + inner[-1].square().mean(), 1
+
+
+def takes_a_gradient(model, batch):
+    x = model.get_input_embeddings()(batch["input_ids"])
+    (grad,) = torch.autograd.grad(model(inputs_embeds=x, labels=batch["labels"]).loss, x)
+    return model(inputs_embeds=x + grad, labels=batch["labels"]).loss, 1
+
+
+def changes_its_input(model, batch):
+    mask = torch.ones_like(batch["input_ids"])
+    logits = model(input_ids=batch["input_ids"], attention_mask=mask).logits
+    mask[:, 1:9] = 0
+    return logits.square().mean(), 1
+
+
+def asks_for_a_cache(model, batch):
+    return model(**packed(), use_cache=True).loss, 1
+
+
+@pytest.mark.parametrize(
+    ("loss", "reason"),
+    [
+        (uses_a_hook, "a hook"),
+        (takes_a_gradient, "asks autograd"),
+        (changes_its_input, "inputs again"),
+        (asks_for_a_cache, "use_cache"),
+    ],
+)
+def test_a_loss_that_chunks_would_change_keeps_whole_rows(loss, reason, monkeypatch):
+    force_pieces(monkeypatch, positions=8)
+    with pytest.raises(scrimp.BudgetTooSmall, match=f"Each row stays whole, because .*{reason}"):
+        step_of(causal("llama"), loss)(one_row())
 
 
 def test_a_model_that_sums_over_positions_only_faintly_is_found(monkeypatch):

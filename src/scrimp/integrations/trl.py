@@ -209,7 +209,7 @@ class DPOTrainer(_TrlTrainer, dpo_trainer.DPOTrainer):
             `sync_ref_model` or `precompute_ref_log_probs`.
     """
 
-    _stock = dpo_trainer.DPOTrainer
+    _stock: ClassVar[Any] = dpo_trainer.DPOTrainer
 
     def __init__(
         self,

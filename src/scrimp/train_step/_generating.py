@@ -86,6 +86,10 @@ class Generation:
         self._passes = passes
         self._meter = meter
         self._proof = proof
+        if isinstance(inputs.get("inputs"), Tensor):  # another name for the model's main input
+            main = getattr(self._model, "main_input_name", "inputs")
+            if main not in inputs:
+                inputs = {main if name == "inputs" else name: inputs[name] for name in inputs}
         tensors = {name: value for name, value in inputs.items() if _has_rows(name, value)}
         self._options = {name: value for name, value in inputs.items() if name not in tensors}
         self._batch = RowBatch(tensors) if tensors else None
@@ -142,7 +146,9 @@ class Generation:
         if self._proof is None or leeway is None:
             return
         for name in _OWN_CACHE:
-            if _setting(self._model, self._options, name):
+            # Gemma's checkpoints ask for a hybrid cache, and transformers ignores that.
+            value = _setting(self._model, self._options, name)
+            if value and value != "hybrid":
                 raise WholeRows(f"of {name}")
         self._proof.check_numbers()
         self._meter.note_real_pass()

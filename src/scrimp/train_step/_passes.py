@@ -192,13 +192,15 @@ class Passes:
             calls,
             without_own_checkpointing(self.module) if self._recomputes(how) else nullcontext(),
             self._checkpointing(how, context, trains=trains) as stream,
-            self._in_chunks(how.pieces, context),
+            self._in_chunks(how.pieces, context) as long_rows,
             caching(how.pieces, context) as end_forward,
         ):
             rows = self.on_device(how.batch.rows(how.span), detach=how.is_trial)
             result = checked(self.loss(self._model, rows, stream))._replace(path=calls.path)
             del rows  # a model may have left its outputs there
             end_forward(result)
+            if long_rows:
+                long_rows.has_loss = True
             if how.weight is not None:
                 result = result._replace(terms=float(len(how.rows)))
             is_void = _is_void(result)
@@ -254,7 +256,9 @@ class Passes:
         rows = len(how.rows)
         return streamer.for_pass(how.streaming, blocks, rows, context, in_pieces=bool(how.pieces))
 
-    def _in_chunks(self, pieces: Pieces, context: PassContext) -> AbstractContextManager[None]:
+    def _in_chunks(
+        self, pieces: Pieces, context: PassContext
+    ) -> AbstractContextManager[LongRows | None]:
         transformer = Transformer.inside(self.module) if pieces.positions else None
         if transformer is None:
             return nullcontext()

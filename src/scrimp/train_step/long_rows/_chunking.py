@@ -22,6 +22,7 @@ from scrimp.train_step.long_rows._history import History
 from scrimp.train_step.long_rows._inputs import Inputs, Run, runs_of
 from scrimp.train_step.long_rows._masks import Chunk
 from scrimp.train_step.long_rows._transformers import Transformer
+from scrimp.train_step.restoring._hooks import has_users_forward_hooks
 from scrimp.utils._context import setting
 from scrimp.utils._patching import replaced
 from scrimp.utils._pytree import map_tensors, tensors_in
@@ -32,7 +33,7 @@ HeadLoss = Callable[[Tensor, Tensor], Tensor]  # summed, given hidden states and
 LONG_ROWS: ContextVar["LongRows | None"] = ContextVar("long_rows", default=None)
 _BLIND = (
     "its eager attention lets padding that sees no token attend to the whole row, and the loss may "
-    'use that; pad on the right, or load the model with attn_implementation="sdpa"'
+    'use that; load the model with attn_implementation="sdpa"'
 )
 
 
@@ -42,20 +43,27 @@ def key_block(size: int, device: torch.device) -> int:
 
 
 class LongRows:
-    """Makes a Transformer take its rows in chunks, for the length of one pass."""
+    """Makes a Transformer take its rows in chunks, for the length of one pass.
+
+    Attributes:
+        has_chunked: Whether any call of the backbone has gone in chunks.
+        has_loss: Whether the loss has been computed, so that backward is the pass's own.
+    """
 
     def __init__(self, transformer: Transformer, pieces: Pieces, context: PassContext) -> None:
         self._transformer = transformer
         self._pieces = pieces
         self._context = context
         self._forward = transformer.backbone.forward
+        self.has_chunked = False
+        self.has_loss = False
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self) -> Iterator["LongRows"]:
         """Inside the context, any call of the backbone goes in chunks, and joins their outputs."""
         backbone = self._transformer.backbone
         with replaced(backbone, "forward", self._joined), setting(LONG_ROWS, self):
-            yield
+            yield self
 
     def summed_loss(
         self, given: Mapping[str, Any], targets: Tensor, hidden_of: HiddenStates, loss_of: HeadLoss
@@ -80,12 +88,18 @@ class LongRows:
         inputs = Inputs(self._transformer.named(args, kwargs))
         if inputs.length <= self._pieces.positions:
             return self._forward(*args, **kwargs)
+        backbone = self._transformer.backbone
+        inner = (module for module in backbone.modules() if module is not backbone)
+        if any(map(has_users_forward_hooks, inner)):
+            raise WholeRows("a hook on one of its layers would see only a chunk at a time")
+        self.has_chunked = True
         call = _Call(self._transformer, inputs, self._pieces, self._context)
-        joining = _Joining(call, self._forward)
+        joining = _Joining(call, self._forward, lambda: self.has_loss)
         if not torch.is_grad_enabled():
             return joining.arranged(joining.forward(trains=False))
         anchor = _anchor(self._context.device)
-        return joining.arranged(_Joined.apply(joining, anchor, inputs.embeddings))  # type: ignore[no-untyped-call]
+        wholes = _Joined.apply(joining, anchor, inputs.embeddings, *inputs.tensors())  # type: ignore[no-untyped-call]
+        return joining.arranged(wholes)
 
 
 class _Piece(NamedTuple):
@@ -222,7 +236,10 @@ class _DeferredSum(torch.autograd.Function):
 class _Joining:
     """A call of the backbone whose outputs are put together, for any loss."""
 
-    def __init__(self, call: _Call, forward: Callable[..., Any]) -> None:
+    def __init__(
+        self, call: _Call, forward: Callable[..., Any], has_loss: Callable[[], bool]
+    ) -> None:
+        self.has_loss = has_loss
         self._call = call
         self._forward = forward
         self._form: Any = None  # of a chunk's output
@@ -306,6 +323,7 @@ class _Joined(torch.autograd.Function):
     def forward(ctx: Any, joining: _Joining, *sources: Tensor | None) -> tuple[Tensor, ...]:
         ctx.joining = joining
         ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*sources)  # so that autograd notices if they change
         return tuple(joining.forward(trains=True))
 
     @staticmethod
@@ -314,7 +332,11 @@ class _Joined(torch.autograd.Function):
         joining = vars(ctx).pop("joining", None)
         if joining is None:
             raise WholeRows("its loss runs backward more than once")
-        return None, None, joining.backward(grads)
+        if not joining.has_loss():  # the chunks would add to the weights' gradients
+            raise WholeRows("its loss asks autograd for a gradient")
+        with blaming(WholeRows, "reading its inputs again"):
+            _, _, *others = ctx.saved_tensors
+        return None, None, joining.backward(grads), *[None] * len(others)
 
 
 _NO_TENSOR = torch.empty(0, device="cpu")

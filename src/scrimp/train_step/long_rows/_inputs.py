@@ -32,6 +32,10 @@ class Inputs:
             raise WholeRows("its input is not rows of tokens")
         self.height, self.length = tokens.shape[:2]
 
+    def tensors(self) -> list[Tensor]:
+        """Return those that the call is given, without their graphs."""
+        return [each.detach() for each in self._given.values() if isinstance(each, Tensor)]
+
     def last_position(self, before: int = 0) -> Tensor | int:
         return before + self.length - 1 if self._places is None else self._places.max()
 
@@ -44,6 +48,8 @@ class Inputs:
                 is_known = isinstance(value, _PLAIN)
             if not is_known or (name == "output_attentions" and value):
                 raise WholeRows(f"its {name} cannot be cut between positions")
+        if self._given.get("use_cache") and self._is_packed():
+            raise WholeRows("with use_cache, transformers lets packed examples see each other")
 
     def of(self, rows: range, positions: range, before: int = 0) -> dict[str, Any]:
         """Return a chunk's arguments. The mask also covers what came `before` this call."""
@@ -73,6 +79,9 @@ class Inputs:
             return [self.length]
         lengths: list[int] = np.bincount(packing.examples.cpu().numpy()).tolist()
         return lengths
+
+    def _is_packed(self) -> bool:
+        return any(len(self.example_lengths(row)) > 1 for row in range(self.height))
 
     def _has_positions(self, name: str, value: Tensor) -> bool:
         has_rows = len(value) in (1, self.height)

@@ -130,7 +130,7 @@ class ChunkMask:
         head = self._indices(range(1)).view(1, 1, 1, 1)
         query = self._indices(queries).view(1, 1, -1, 1)
         key = self._indices(keys).view(1, 1, 1, -1)
-        if self.chunk.packing:
+        if self.chunk.packing:  # Llama 4 counts its spans of attention from each example's start
             examples, places = self.chunk.packing
             visible = self._rule(row, head, places[query], places[key])
             visible = visible & (examples[query] == examples[key])

@@ -40,7 +40,7 @@ class Transformer:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.backbone: nn.Module = model.base_model
+        self.backbone = _backbone_of(model)
         parameters = inspect.signature(type(self.backbone).forward).parameters
         self.cache_name = "cache" if "cache" in parameters else "past_key_values"
         self._names = list(parameters)[1:]
@@ -48,17 +48,13 @@ class Transformer:
         configs = {id(config): config for config in (vars(m).get("config") for m in modules)}
         self._configs = [c for c in configs.values() if hasattr(c, _IMPLEMENTATION)]
         self._rotaries = [module for module in modules if "rope_type" in vars(module)]
-        self._implementation = getattr(self.backbone.config, _IMPLEMENTATION, None)
+        self._implementation = getattr(vars(self.backbone)["config"], _IMPLEMENTATION, None)
         self.is_eager = self._implementation == "eager"
 
     @staticmethod
     def inside(module: nn.Module) -> "Transformer | None":
         """Return the outermost such model among a module's."""
-        modeling = sys.modules.get("transformers.modeling_utils")
-        if modeling is None:
-            return None
-        found = (each for each in module.modules() if isinstance(each, modeling.PreTrainedModel))
-        return next(map(Transformer, found), None)
+        return next(map(Transformer, filter(_is_a_model, module.modules())), None)
 
     @property
     def is_causal(self) -> bool:
@@ -91,6 +87,23 @@ class Transformer:
     def caps_scores(self) -> bool:
         """torch's fused attention cannot, so transformers gives it no cap."""
         return self._implementation != "sdpa"
+
+
+def _is_a_model(module: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def _backbone_of(model: Any) -> nn.Module:
+    """Llama 4 names itself as its base model, and OPT names a wrapper that it never calls."""
+    found: nn.Module = model.base_model
+    while True:
+        children = list(found.children())
+        inner = list(filter(_is_a_model, children))
+        is_a_wrapper = found is model or len(children) == 1
+        if len(inner) != 1 or not is_a_wrapper:
+            return found
+        found = inner[0]
 
 
 def empty_cache(length: int) -> Any:

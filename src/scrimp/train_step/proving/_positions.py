@@ -16,6 +16,7 @@ from scrimp.train_step._pieces import Pieces, WholeRows
 from scrimp.train_step._rows import RowBatch
 from scrimp.train_step._trials import Trial
 from scrimp.train_step.interception._calls import CannotSplit
+from scrimp.train_step.long_rows._chunking import LONG_ROWS
 from scrimp.train_step.long_rows._inputs import Inputs
 from scrimp.train_step.long_rows._masks import Chunk
 from scrimp.train_step.long_rows._transformers import Transformer
@@ -109,6 +110,9 @@ class PositionProof:
 
         def loss(_: object, row: dict[str, Tensor]) -> tuple[Tensor, int]:
             found.append(self._hidden(transformer, row).float())
+            long_rows = LONG_ROWS.get()
+            if long_rows and not long_rows.has_chunked:
+                raise WholeRows("it does not call the model that it names as its base")
             return found[-1].sum(), 1
 
         passes = self._passes.with_loss(FunctionLoss(loss))
@@ -119,6 +123,8 @@ class PositionProof:
         for how in whole, whole._replace(pieces=Pieces(positions=math.ceil(_TOKENS / 2))):
             with trial.running():
                 trial.execute(how)
+        if found[0].shape != found[1].shape:
+            return False
         is_coarse = passes.traits.has_half_precision
         slack = slack_of(passes.module, passes.device, has_half_precision=is_coarse)
         error, largest = torch.stack([(found[0] - found[1]).abs().max(), found[0].abs().max()])

@@ -116,14 +116,21 @@ class SplitProof:
     ) -> list[int] | None:
         """Check on as many and as long rows as fit. Return them, or None if they have no loss."""
         failure = None
-        for attempt in self._attempts(choice, gradients):
+        has_no_loss = False
+        for attempt in self._attempts(choice, batch.count, gradients):
             rows = self._contrasts.pick(attempt.rows)
+            if self._divided:  # such a loss may know its rows by their places, as in groups
+                rows = list(range(min(attempt.rows, batch.count)))
             sample = self._sample(batch, rows, attempt.length)
             if sample is None:
                 continue
             is_shortened = attempt.length is not None
             try:
-                return rows if self._agree(sample, attempt, gradients) else None
+                has_no_loss = not self._agree(sample, attempt, gradients)
+                if not self._divided:
+                    return None if has_no_loss else rows
+                if not has_no_loss:
+                    return list(range(batch.count))
             except CannotSplit as refusal:
                 # A model need not take shortened rows, so a failure on them shows nothing.
                 is_failure = str(refusal).startswith("a pass over")
@@ -133,6 +140,8 @@ class SplitProof:
                 is_as_planned = not is_shortened and attempt.level == choice.level
                 if is_as_planned and not is_out_of_memory(error):
                     failure = f"a pass over {len(rows)} of its rows fails ({described(error)})"
+        if has_no_loss:
+            return None
         if failure:
             raise CannotSplit(failure)
         raise _NoRoom
@@ -143,7 +152,7 @@ class SplitProof:
             return sample
         return _shortened(sample, length, is_host=self._passes.device.is_host)
 
-    def _attempts(self, choice: Choice, gradients: bool) -> Iterator[_Attempt]:
+    def _attempts(self, choice: Choice, count: int, gradients: bool) -> Iterator[_Attempt]:
         """Yield the most telling first. Some losses tie rows together only from three up."""
         planned = choice.level
         chunks = min(1, choice.chunks)
@@ -163,6 +172,10 @@ class SplitProof:
         if self._divided:
             # The loss sees all the rows in any case, and how layers treat them shows in short ones.
             sizes.insert(0, (4, _SHORTER, planned))
+            # It may also need more of them, as one does that takes the top five.
+            heights = [8 << doublings for doublings in range((count // 8).bit_length())]
+            for rows in *heights, count:
+                sizes += [(rows, length, leanest) for length in (_SHORTEST, None)]
         # Without autocast, smaller errors show. But a model may depend on it.
         for autocast in dict.fromkeys([False, self._has_autocast]):
             for rows, length, level in dict.fromkeys(sizes):

@@ -15,6 +15,8 @@ from torch.utils.hooks import RemovableHandle
 _OF_WEIGHTS = "_backward_hooks", "_post_accumulate_grad_hooks"
 # Those that a module misses if its forward pass ends early.
 _OF_MODULES = "_forward_hooks", "_backward_hooks", "_backward_pre_hooks"
+_AROUND_FORWARD = "_forward_hooks", "_forward_pre_hooks"
+_LIBRARIES = "accelerate", "peft", "scrimp", "transformers"  # whose hooks keep nothing for a loss
 
 
 def has_hooks(weight: Tensor) -> bool:
@@ -25,6 +27,16 @@ def watches_output(module: nn.Module) -> bool:
     """Return whether a hook, of the module's own or a global one, needs the module's output."""
     own = (getattr(module, name, True) for name in _OF_MODULES)
     return any(own) or any(global_hooks())
+
+
+def has_users_forward_hooks(module: nn.Module) -> bool:
+    """Return whether a hook of the user's sees what goes into a module, or comes out."""
+    if not all(hasattr(module, name) for name in _AROUND_FORWARD):
+        return True
+    hooks = (hook for name in _AROUND_FORWARD for hook in getattr(module, name).values())
+    functions = (getattr(hook, "func", hook) for hook in hooks)  # of a `partial`
+    packages = (str(getattr(each, "__module__", "")).partition(".")[0] for each in functions)
+    return any(package not in _LIBRARIES for package in packages)
 
 
 def has_step_hooks(optimizer: object) -> bool:
