@@ -290,3 +290,19 @@ def test_a_streamed_choice_fits_whenever_any_would(rows, room, splittable, chunk
     assert choice.nbytes == measure(-(-rows // choice.micro_batches), choice.chunks).nbytes
     assert choice.nbytes <= room or measure(1 if splittable else rows, 1).nbytes > room
     assert (splittable or choice.micro_batches == 1) and (chunkable or choice.chunks == 1)
+
+
+def test_the_plan_counts_what_is_read_from_the_models_own_files(tmp_path, scratch, monkeypatch):
+    hf = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 2}
+    config = hf.LlamaConfig(vocab_size=256, num_hidden_layers=2, **sizes)
+    hf.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    model = scrimp.from_pretrained(hf.LlamaForCausalLM, tmp_path, offload=scratch)
+    trained = model.requires_grad_(False).model.layers[0].input_layernorm.requires_grad_()
+    offload_as(monkeypatch)
+    optimizer = torch.optim.SGD(trained.parameters(), 0.1)
+    step = scrimp.TrainStep(model, optimizer, "90%", offload=scratch)
+    ids = torch.randint(256, (1, 4))
+    for _ in range(2):
+        step({"input_ids": ids, "labels": ids})
+    assert step.plan.read_bytes > step.plan.offloaded["weights"] > 0

@@ -55,8 +55,8 @@ class StepPlan:
             outside the budget. A kind with none is left out.
         chunks: The number of chunks of rows in which each block took a micro-batch.
         disk_bytes: The space that the offloaded tensors need in the offload folder.
-        read_bytes: The bytes that the update read from that folder.
-        written_bytes: The bytes that it wrote there.
+        read_bytes: The bytes that the update read from that folder, and from the model's own files.
+        written_bytes: The bytes that it wrote to the folder.
         cached: The names of the modules that took a whole batch in parts, by gradient caching.
         cached_rows: The most rows in such a part, or 0 if there were none.
         positions: The most positions in a chunk of a long row, or 0 if rows went whole.

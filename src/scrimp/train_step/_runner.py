@@ -211,7 +211,7 @@ class BatchRunner:
         file = self.store.file
         if file is None:
             return 0, 0
-        return file.read_bytes, file.written_bytes
+        return file.read_bytes + self.store.checkpoints.read_bytes, file.written_bytes
 
     @contextmanager
     def _uncompiled(self) -> Iterator[None]:
