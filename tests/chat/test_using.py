@@ -118,6 +118,28 @@ def test_score_gives_the_mean_loss_over_the_answers(base, tmp_path, capsys):
     )
 
 
+def test_score_compares_the_losses_of_two_models(tuned, base, tmp_path, capsys):
+    rows = conversations(24, seed=5, longest=2)
+    test = "--test", str(write_rows(tmp_path / "test.jsonl", rows)), "--json"
+    assert main(["score", str(tuned.folder), *test, "--against", str(base())]) == 0
+    found = json.loads(capsys.readouterr().out)
+    with torch.no_grad():
+        expected = plain_loss(in_fp32(base()), tokenizer(), rows).item()
+    assert found["loss"] < found["against"]["loss"] == pytest.approx(expected, abs=1e-4)
+    assert found["p_value"] < 0.01
+    assert main(["score", str(base()), *test, "--against", str(base(template="prose"))]) == 2
+    assert "different tokens" in capsys.readouterr().err
+
+
+def test_a_resumed_fine_tune_says_whether_its_gain_is_noise(base, tmp_path, capsys):
+    rows = write_rows(tmp_path / "chat.jsonl", conversations(8, longest=2))
+    valid = write_rows(tmp_path / "valid.jsonl", conversations(21, seed=1, longest=3))
+    flags = ["--init", base(), "--train", rows, "--valid", valid, "--out", tmp_path / "run"]
+    for steps in 1, 3:
+        assert main(list(map(str, ["train", *flags, "--cooldown", 0, "--steps", steps]))) == 0
+        assert "The change in loss is beyond noise (p = 0.001)" in capsys.readouterr().err
+
+
 def test_a_merged_export_states_its_type_and_its_loss_and_stays_tied(tuned, tmp_path, capsys):
     peft = pytest.importorskip("peft")
     rows = conversations(4, seed=3)

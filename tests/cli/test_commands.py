@@ -118,6 +118,34 @@ def test_translate_in_place_and_score(capsys, trained, tmp_path):
     assert scores["bleu"] > 90
 
 
+def test_score_compares_two_models_and_keeps_the_translations(capsys, trained, tmp_path):
+    test = [trained.parent / f"valid.{language}" for language in ("en", "fr")] * 2
+    poor = scrimp.train(toy_config(tmp_path, steps=1)).folder
+    kept = tmp_path / "kept.fr"
+    scores = call(
+        capsys, "score", trained, "--test", *test, "--against", poor, "--output", kept, "--json"
+    )
+    found = json.loads(scores.out)
+    assert found["bleu"] > 90 > 10 > found["against"]["bleu"]
+    assert max(found["p_value"], found["chrf_p_value"]) < 0.01
+    assert kept.read_text() == 2 * call(capsys, "translate", trained, "--input", test[0]).out
+    same = call(capsys, "score", trained, "--test", *test, "--against", trained).out
+    assert "BLEU may be noise (p = 1.000)" in same
+    refused = call(
+        capsys,
+        "score",
+        trained,
+        "--test",
+        *test,
+        "--against",
+        poor,
+        "--output",
+        poor / "config.toml",
+        code=2,
+    )
+    assert "a model's own files" in refused.err
+
+
 def test_n_best_is_one_json_line_for_each_line(capsys, trained):
     source = trained.parent / "valid.en"
     flags = ["--input", source, "--n-best", 2, "--length-penalty", 0]

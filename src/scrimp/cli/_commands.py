@@ -3,6 +3,7 @@
 import json as json_format
 import sys
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -13,12 +14,13 @@ from scrimp import __version__
 from scrimp.backends._exporting import ExportRequest
 from scrimp.backends._registration import CHAT
 from scrimp.backends._registry import backend_of, open_model
-from scrimp.cli import _demo, _generating, _tables
+from scrimp.cli import _demo, _generating, _scoring, _tables
 from scrimp.cli._console import say
 from scrimp.cli._flags import Columns, ConfigFile, FileList, with_training_flags
 from scrimp.cli._output import Output, compressing
 from scrimp.cli._progress import TrainingDisplay, show_weights
 from scrimp.distributed._launch import launch
+from scrimp.errors import InputError
 from scrimp.memory._sizes import format_size
 from scrimp.runs._folder import RunFolder
 from scrimp.search._settings import SearchSettings
@@ -29,8 +31,8 @@ from scrimp.settings._values import column_names
 from scrimp.tasks import _train
 from scrimp.tasks._reporting import write_report
 from scrimp.tasks._result import TrainResult
-from scrimp.tasks.chat._generator import NEW_TOKENS, Asking, Generator
-from scrimp.text._sources import Reading
+from scrimp.tasks.chat._generator import NEW_TOKENS, Asking, Generator, open_language_model
+from scrimp.text._sources import Reading, TextFile
 from scrimp.text.conversations._files import holds_examples, read_examples
 from scrimp.text.documents._glossary import glossary_bytes
 
@@ -243,6 +245,12 @@ def score(
     /,
     *,
     test: Annotated[FileList, Parameter(help="Source and reference files, or tabular files.")],
+    against: Annotated[
+        Path | None, Parameter(help="Another model, to compare with by a paired bootstrap.")
+    ] = None,
+    output: Annotated[
+        Path | None, Parameter(help="Keep the translations in this file, a line for each.")
+    ] = None,
     beam: _Beam = 5,
     length_penalty: _LengthPenalty = 1.0,
     source: _From = None,
@@ -268,31 +276,29 @@ def score(
     search = SearchSettings(beam, length_penalty, needs_scores=False)
     reading = Reading(encoding, column_names(columns), header=header)
     if _scores_a_loss(run, test, prompt, reading):
-        from scrimp.tasks.chat._scoring import score_examples
-
-        examples = read_examples(test, reading)
-        scores = score_examples(run, examples, memory, device, threads, template)
-        line = "Loss {loss:.4f}  perplexity {perplexity:.2f}  on {tokens:,} tokens of answers"
-        print(json_format.dumps(scores) if json else line.format_map(scores))
+        if output:
+            raise InputError("Conversations get a loss and no translations. Leave out --output.")
+        wishes = Wishes(template=template)
+        load = partial(
+            open_language_model, memory=memory, device=device, threads=threads, wishes=wishes
+        )
+        read = partial(read_examples, test, reading)
+        _scoring.of_answers(load, run, against, read, threads).show(as_json=json)
         return
-    from scrimp.cli._reviews import Reviews
+    destination = _output_for_scoring(output, test, glossary, [run, against or run])
     from scrimp.tasks.translation.inference._scoring import TestSet
     from scrimp.tasks.translation.inference._translator import options_of
 
-    text = TestSet(test, reading, RunFolder(run), (source, target))
-    held = text.held_bytes + glossary_bytes(glossary)
-    reviews = Reviews()
-    wishes = Wishes(prefix, prompt, template=template)
-    translator = _load(run, memory, device, threads, beam, held, wishes, precision)
-    options = options_of(
-        translator, text.direction(translator), split, raw, glossary, encoding, protect or ()
-    )
-    found = text.score(translator, search, options, reviews.add)
-    reviews.show()
-    if json:
-        print(json_format.dumps(found))
-    else:
-        print("BLEU {bleu:.2f}  chrF {chrf:.2f}  {signature}".format_map(found))
+    def loaded(name: Path) -> _scoring.Loaded:
+        text = TestSet(test, reading, RunFolder(name), (source, target), compares=bool(against))
+        held = text.held_bytes + glossary_bytes(glossary)
+        wishes = Wishes(prefix, prompt, template=template)
+        translator = _load(name, memory, device, threads, beam, held, wishes, precision)
+        direction = text.direction(translator)
+        options = options_of(translator, direction, split, raw, glossary, encoding, protect or ())
+        return _scoring.Loaded(text, translator, options)
+
+    _scoring.of_pairs(loaded, run, against, search, destination).show(as_json=json)
 
 
 @app.command(sort_key=6)
@@ -333,6 +339,18 @@ def _scores_a_loss(run: Path, test: list[str], prompt: str | None, reading: Read
     if prompt is not None or not holds_examples(test[0], reading):
         return False
     return backend_of(RunFolder(run)).task == CHAT
+
+
+def _output_for_scoring(
+    path: Path | None, test: list[str], glossary: Path | None, models: list[Path]
+) -> Output | None:
+    """Check the file against all that the command reads."""
+    if path is None:
+        return None
+    sources = [TextFile.named(name).path for name in test]
+    sources += [glossary] if glossary else []
+    output, *_ = [Output(path, sources, model) for model in models]
+    return output
 
 
 def _train_showing_progress(config: TrainConfig) -> TrainResult:

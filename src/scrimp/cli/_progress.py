@@ -15,6 +15,7 @@ from scrimp.cli._examples import show_examples
 from scrimp.memory._sizes import format_size
 from scrimp.settings._config import TrainConfig
 from scrimp.tasks._result import TrainResult
+from scrimp.text._significance import verdict
 
 _Line = TypeVar("_Line")
 # The least time between two reports. A bar is drawn in place, while plain lines fill a log.
@@ -151,6 +152,9 @@ def show_weights(result: TrainResult) -> None:
         before = _bleu_and_loss(result.start)
         after = _bleu_and_loss(result.best)
         say(f"{_validation_name(result.best)} before training: {before}. After: {after}.")
+        if "p_value" in result.best:
+            what = "BLEU" if "bleu" in result.best else "loss"
+            say(f"The change in {what} {verdict(result.best['p_value'])}.")
         if not result.best["step"]:
             which = "the starting ones, as no update validated better. Try another --lr"
     say(f"The weights in {result.folder} are {which}.")

@@ -21,6 +21,7 @@ class Progress:
     seconds: float = 0.0
     validated_step: int = 0
     start: Scores | None = None  # before the first update, if known
+    start_tallies: list[list[float]] = field(default_factory=list)  # to tell a gain from noise
     best: Scores | None = None  # with its "step"
     validations_without_gain: int = 0
     log_bytes: int = 0

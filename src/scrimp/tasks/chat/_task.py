@@ -7,6 +7,8 @@ from itertools import chain, count
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from scrimp.backends.causal._answering import Answer, longest_translation
 from scrimp.backends.causal._format import ChatFormat
 from scrimp.backends.causal._trainer import ChatBatch, ChatTrainer
@@ -15,14 +17,17 @@ from scrimp.data._shuffling import shuffled
 from scrimp.runs._progress import Progress, Scores
 from scrimp.runs._protocols import Stop
 from scrimp.settings._resolve import ResolvedRun
+from scrimp.tasks._gain import GROUPS, against_the_start, bleu_against_the_start
 from scrimp.tasks.chat._corpus import Corpus, Counts, Question
 from scrimp.text._metrics import Metrics
 from scrimp.text._reading import clean, shortened
+from scrimp.text._significance import FEWEST_ROWS, Tallies, mean_loss
 from scrimp.text._sources import Direction
 from scrimp.utils._keys import Stream
 
 SAMPLE_TOKENS = 32  # each reads all the weights, which is slow for an offloaded model
 _SAMPLE_CHARS = 400
+_LOSS_GROUPS = 32  # enough to tell a gain from noise; each takes a pass of its own
 _VALIDATED_AT_ONCE = 64  # examples; few, so that their ids take no memory to speak of
 
 
@@ -62,22 +67,21 @@ class ChatTask:
 
     def validate(self, stop: Stop) -> Scores | None:
         counts = self._counts["valid"]
-        loss = 0.0
-        for sequences in self._validation([range(counts.examples)]):
-            if self._ranks.max(stop())[0]:
-                return None
-            loss += self._trainer.loss(sequences)
-        scores: Scores = {"loss": loss / counts.answer_tokens}
+        tallies = self._losses(counts.examples, stop)
+        if tallies is None:
+            return None
+        scores: Scores = {"loss": float(tallies[:, 0].sum()) / counts.answer_tokens}
         directions = {}
         for direction, ranges in self._directions():
-            bleu = self._bleu(direction, ranges, stop)
-            if bleu is None:
+            metrics = self._bleu(direction, ranges, stop)
+            if metrics is None:
                 return None
-            directions["-".join(direction)] = {"bleu": bleu}
-        if directions:
-            scores["bleu"] = fmean(each["bleu"] for each in directions.values())
-            scores["directions"] = directions
-        return scores
+            directions["-".join(direction)] = metrics
+        if not directions:
+            return scores | against_the_start(self._progress, tallies, mean_loss)
+        scores["directions"] = {name: metrics.scores() for name, metrics in directions.items()}
+        scores["bleu"] = fmean(each["bleu"] for each in scores["directions"].values())
+        return scores | bleu_against_the_start(self._progress, list(directions.values()))
 
     def merit(self, scores: Scores) -> tuple[float, ...]:
         return scores.get("bleu", 0.0), -scores["loss"]
@@ -125,6 +129,17 @@ class ChatTask:
                     data = b"".join(map(self._corpus.valid.read, wanted))
                 yield from_bytes(self._ranks.broadcast_bytes(data))
 
+    def _losses(self, examples: int, stop: Stop) -> Tallies | None:
+        """Return the summed loss and the tokens of each of a few groups, or None if stopped."""
+        groups = min(examples, _LOSS_GROUPS) if examples >= FEWEST_ROWS else 1
+        tallies = np.zeros((groups, 2))
+        for group, tally in enumerate(tallies):
+            for sequences in self._validation([range(group, examples, groups)]):
+                if self._ranks.max(stop())[0]:
+                    return None
+                tally += self._trainer.loss(sequences), sum(s.answer_tokens for s in sequences)
+        return tallies
+
     def _directions(self) -> list[tuple[Direction, list[range]]]:
         sent = []
         if self._corpus:
@@ -135,8 +150,8 @@ class ChatTask:
             for (source, target), ranges in self._ranks.broadcast(sent)
         ]
 
-    def _bleu(self, direction: Direction, ranges: Sequence[range], stop: Stop) -> float | None:
-        metrics = Metrics(direction[1], chrf=False)
+    def _bleu(self, direction: Direction, ranges: Sequence[range], stop: Stop) -> Metrics | None:
+        metrics = Metrics(direction[1], chrf=False, groups=GROUPS)
         for sequences in self._validation(ranges):
             if self._ranks.max(stop())[0]:
                 return None
@@ -145,7 +160,7 @@ class ChatTask:
             answers = self._trainer.answers([prompt for prompt, _ in pairs], limits)
             for answer, (_, reference) in zip(answers, pairs, strict=True):
                 metrics.add(clean(self._text(answer)), self._text(self._answer_of(reference)))
-        return metrics.scores()["bleu"]
+        return metrics
 
     def _answer_of(self, ids: list[int]) -> Answer:
         return Answer.until(self._form.stop_ids, ids)

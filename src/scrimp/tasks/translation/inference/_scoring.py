@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
+from typing import BinaryIO
 
 from scrimp.backends._registry import backend_of
 from scrimp.errors import InputError
@@ -16,11 +17,17 @@ from scrimp.tasks.translation.inference._translator import (
 )
 from scrimp.text._metrics import Metrics, metric_bytes
 from scrimp.text._parallel import ParallelText, listed
+from scrimp.text._significance import MOST_ROWS
 from scrimp.text._sources import UNNAMED, Direction, Reading
+
+_TALLY_BYTES = 512  # for a line, in two systems' statistics of BLEU and chrF and in one draw
 
 
 class TestSet:
-    """A checked test set. The translator must reserve `held_bytes` of its budget for it."""
+    """A checked test set. The translator must reserve `held_bytes` of its budget for it.
+
+    If it `compares` models, it keeps the statistics of each line.
+    """
 
     def __init__(
         self,
@@ -28,6 +35,8 @@ class TestSet:
         reading: Reading,
         folder: RunFolder,
         asked: Sequence[str | None] = (None, None),
+        *,
+        compares: bool = False,
     ) -> None:
         backend = backend_of(folder)
         known = (
@@ -47,6 +56,10 @@ class TestSet:
         surveys = self._text.survey()
         self.held_bytes = 2 * max(found.held_bytes for found in surveys)  # it is read twice at once
         self.held_bytes += metric_bytes(max(found.longest for found in surveys[1::2]), chrf=True)
+        self._groups = 1
+        if compares:
+            self._groups = max(1, min(MOST_ROWS, sum(found.lines for found in surveys[::2])))
+            self.held_bytes += _TALLY_BYTES * self._groups
 
     def direction(self, translator: Translator) -> Direction:
         source, target = self._languages
@@ -58,12 +71,15 @@ class TestSet:
         search: SearchSettings,
         options: Options,
         on_reviews: OnReviews,
-    ) -> dict[str, float | str]:
-        """Translate the test set, and return BLEU, chrF and sacreBLEU's BLEU signature."""
+        output: BinaryIO | None = None,
+    ) -> Metrics:
+        """Translate the test set, a line of `output` for each pair, and return its metrics."""
         direction = self.direction(translator)
-        metrics = Metrics(direction[1], chrf=True)
+        metrics = Metrics(direction[1], chrf=True, groups=self._groups)
         sources = [(source for source, _ in self._text)]
         blocks = translate_blocks(translator, sources, direction, search, options, on_reviews)
         for found, (_, reference) in zip(chain.from_iterable(blocks), self._text, strict=True):
             metrics.add(found[0].text, reference)
-        return {**metrics.scores(), "signature": metrics.signature()}
+            if output:
+                output.write(found[0].text.replace("\n", " ").encode() + b"\n")
+        return metrics

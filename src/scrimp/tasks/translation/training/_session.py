@@ -62,7 +62,7 @@ def prepare(
     device.release_cached()
 
     backend = planner.build(progress.lexicons, resuming=bool(progress.step))
-    task = TranslationTask(run.objectives, texts, loader, backend)
+    task = TranslationTask(run.objectives, texts, loader, backend, progress)
     total = run.length.total_updates(task.per_epoch)
     with ranks.together():
         if ranks.is_rank_zero and total:

@@ -6,7 +6,7 @@ from typing import Any
 
 from scrimp.backends._inputs import TextStatistics
 from scrimp.backends._protocols import Trainable, WeightedBatch
-from scrimp.runs._progress import Scores
+from scrimp.runs._progress import Progress, Scores
 from scrimp.runs._protocols import Stop
 from scrimp.settings._objectives import Objectives
 from scrimp.tasks.translation.inference._lines import LineTranslator
@@ -19,12 +19,17 @@ class TranslationTask:
     """The `Task` of a run's objectives. Only rank 0 has `texts`."""
 
     def __init__(
-        self, objectives: Objectives, texts: Texts | None, loader: DataLoader, backend: Trainable
+        self,
+        objectives: Objectives,
+        texts: Texts | None,
+        loader: DataLoader,
+        backend: Trainable,
+        progress: Progress,
     ) -> None:
         self._loader = loader
         self._backend = backend
         translator = LineTranslator(backend, loader.length_ratio)
-        self._validation = Validation(objectives, texts, translator)
+        self._validation = Validation(objectives, texts, translator, progress)
         self.per_epoch = loader.per_epoch
         self.can_validate = bool(self._validation)
 

@@ -10,8 +10,10 @@ import numpy as np
 
 from scrimp.backends._protocols import Trainable
 from scrimp.data._corpus import Batch
+from scrimp.runs._progress import Progress
 from scrimp.runs._protocols import Stop
 from scrimp.settings._objectives import Objectives
+from scrimp.tasks._gain import GROUPS, bleu_against_the_start
 from scrimp.tasks.translation.inference._lines import LineTranslator
 from scrimp.tasks.translation.preprocess._texts import Texts
 from scrimp.text._metrics import Metrics
@@ -30,8 +32,13 @@ class Validation:
     """A run's validation, which is false if there is nothing to score. Only rank 0 has `texts`."""
 
     def __init__(
-        self, objectives: Objectives, texts: Texts | None, translator: LineTranslator[Trainable]
+        self,
+        objectives: Objectives,
+        texts: Texts | None,
+        translator: LineTranslator[Trainable],
+        progress: Progress,
     ) -> None:
+        self._progress = progress
         self._texts = texts
         self._translator = translator
         self._ranks = translator.backend.ranks
@@ -45,10 +52,12 @@ class Validation:
     def run(self, stop: Stop) -> dict[str, Any] | None:
         """Return the mean `loss` and `bleu` and the scores of all `directions`; None if stopped."""
         found = {}
+        metrics = []
         for direction in self._held_out or self._round_trips:
             if self._held_out:
                 route = [*direction]
-                scores = self._on_pairs(self._held_out[direction], direction, stop)
+                metrics.append(Metrics(direction[1], chrf=False, groups=GROUPS))
+                scores = self._on_pairs(self._held_out[direction], direction, metrics[-1], stop)
             else:
                 route = [*direction, direction[0]]
                 scores = self._on_round_trip(direction, stop)
@@ -56,7 +65,7 @@ class Validation:
                 return None
             found["-".join(route)] = scores
         means = {key: fmean(scores[key] for scores in found.values()) for key in ("loss", "bleu")}
-        return {**means, "directions": found}
+        return {**means, "directions": found, **bleu_against_the_start(self._progress, metrics)}
 
     def samples(self) -> list[list[str]]:
         """Translate the first lines of the held-out text, or else of the training text.
@@ -83,12 +92,11 @@ class Validation:
                 yield example[0], "".join(example[1:])
 
     def _on_pairs(
-        self, text: Iterable[tuple[str, str]], direction: Direction, stop: Stop
+        self, text: Iterable[tuple[str, str]], direction: Direction, metrics: Metrics, stop: Stop
     ) -> Scores | None:
         """Return the cross-entropy per token and the greedy BLEU, or None if stopped."""
         translator = self._translator
         ranks = self._ranks
-        metrics = Metrics(direction[1], chrf=False)
         loss = 0.0
         tokens = 0
         sides = sides_of(translator.backend.tokenizer, direction)
@@ -111,7 +119,7 @@ class Validation:
         """
         lines = self._ranks.broadcast(self._texts.round_trip_lines(out[0]) if self._texts else None)
         pairs = list(zip(self._translator.greedy(lines, out), lines, strict=True))
-        scores = self._on_pairs(pairs, (out[1], out[0]), stop)
+        scores = self._on_pairs(pairs, (out[1], out[0]), Metrics(out[0], chrf=False), stop)
         if scores is None:
             return None
         likeness = Metrics(out[0], chrf=False)
