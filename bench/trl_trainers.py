@@ -19,6 +19,8 @@ from watching import watch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUDGETS = {"sft": "1GiB", "dpo": "1.25GiB", "sft-packed": "1GiB", "dpo-lora": "1.25GiB"}
+WITH_LORA = "sft-packed", "dpo-lora"
+LORA_RATE = 1e-4  # at DPO's default, the margins are so small that rounding picks the winners
 ROWS = 4
 PACK = 128  # tokens
 EXAMPLES = 256
@@ -48,6 +50,8 @@ def side(data: Path, job: str, updates: int, out: Path) -> None:
 
     is_dpo = job.startswith("dpo")
     settings: dict[str, Any] = {"max_steps": updates, "per_device_train_batch_size": ROWS}
+    if job in WITH_LORA:
+        settings["learning_rate"] = LORA_RATE
     if job == "sft-packed":
         settings |= {"packing": True, "max_length": PACK, "per_device_train_batch_size": 1}
     config = (trl.DPOConfig if is_dpo else trl.SFTConfig)(
@@ -61,7 +65,7 @@ def side(data: Path, job: str, updates: int, out: Path) -> None:
         **settings,
     )
     options: dict[str, Any] = {}
-    if job in ("sft-packed", "dpo-lora"):
+    if job in WITH_LORA:
         import peft
         import torch
 
