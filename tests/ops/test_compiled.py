@@ -17,7 +17,8 @@ from torch.testing import assert_close
 
 from scrimp import InputError
 from scrimp.models._architectures import footprint_of, start_decoding
-from scrimp.models.transformer._compiled_search import CompiledFootprint, CompiledTransformer
+from scrimp.models.transformer._compiled_search import Framing
+from scrimp.models.transformer._packed_model import CompiledFootprint, CompiledTransformer
 from scrimp.ops._dropout import KeyedDropout
 from scrimp.ops._geometry import Tiling
 from scrimp.ops._matrix import Matrix
@@ -193,6 +194,9 @@ def test_the_largest_int8_products_do_not_saturate(build):
     assert_close(written(PackedMatrix((2, 512), "int8", build), weight)(x), x @ weight.T)
 
 
+FRAMING = Framing([END], END)
+
+
 def compiled(model, build, precision="fp32"):
     footprint, unread = (
         CompiledFootprint(model.spec, 4, precision=precision),
@@ -235,7 +239,7 @@ def test_search_finds_what_the_fallback_finds_in_any_room(build, threads, search
     ours, footprint = compiled(model, build)
     least = footprint.search_bytes(Shape(1, 150, 21, 150, 21), Tiling(), search.beam)
     found, tight = (
-        ours.search(sources, direction, limits, search, END, [0, 1], scratch_of(nbytes))
+        ours.toward(direction).search(sources, limits, search, FRAMING, [0, 1], scratch_of(nbytes))
         for nbytes in (8 * least, least)
     )
     assert found == tight
@@ -250,7 +254,9 @@ def test_token_scores_match_the_fallback(build, threads, precision):
     spec = make_spec(vocab_size=700, dim=63, ffn=41, tie_source=False)
     model = make_model(spec, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
     batch, (ours, _) = make_batch(UNEVEN, 700), compiled(model, build, precision)
-    found = ours.token_scores(batch.sources, ("src", "tgt"), batch.targets, END, scratch_of(2**23))
+    found = ours.toward(("src", "tgt")).token_scores(
+        batch.sources, batch.targets, FRAMING, scratch_of(2**23)
+    )
     if precision == "int8":
         model.weights.round_to_int8()
     compute = replace(make_compute(model), int8=precision == "int8")
@@ -271,7 +277,8 @@ def test_token_scores_match_the_fallback(build, threads, precision):
 def test_a_signal_ends_the_search_before_it_is_done(build, count, limits, monkeypatch):
     """The handler raises only if it runs inside the compiled call, with a sentence unfinished."""
     spec = replace(make_spec(vocab_size=3000, dim=128, heads=2), positions=256)
-    ours, footprint = compiled(make_model(spec), build)
+    model, footprint = compiled(make_model(spec), build)
+    ours = model.toward(("src", "tgt"))
     sources = make_batch([(5, 1)] * len(limits), 3000).sources
     least = footprint.search_bytes(Shape(1, 5, 250, 5, 250), Tiling(), 200)
     scratch = torch.empty(2 * least + 128, dtype=torch.uint8)
@@ -279,7 +286,7 @@ def test_a_signal_ends_the_search_before_it_is_done(build, count, limits, monkey
 
     def search(limits):
         settings = SearchSettings(200)
-        return ours.search(sources, ("src", "tgt"), limits, settings, END, [END], scratch)
+        return ours.search(sources, limits, settings, FRAMING, [END], scratch)
 
     def run(*args, real=ours._run):
         results.append(args[-2]["lengths"])

@@ -81,6 +81,7 @@ def stream(monkeypatch, device="cpu"):
     """Leave no room for weights."""
     room = _searching._with_overhead(8 * MIB, get_device(device))
     monkeypatch.setattr(_inference.PretrainedInference, "_room", lambda *_: (room, 0))
+    monkeypatch.setattr(_inference.PackedModel, "room_in", lambda *_: 0)
 
 
 def after_each_call(monkeypatch, owner, name, action):

@@ -67,6 +67,7 @@ def test_streamed_weights_and_a_full_cache_change_nothing(built, family, device,
 
     room = _searching._with_overhead(1_500_000, translator._backend.device)
     monkeypatch.setattr(_inference.PretrainedInference, "_room", lambda *_: (room, 0))
+    monkeypatch.setattr(_inference.PackedModel, "room_in", lambda *_: 0)
     monkeypatch.setattr(_searching, "_USUAL_SHARE", 0.05)
     found = translator.n_best(SOME[:6], 2, beam=2, **EN_FR)
     assert translator._backend.memory().offloads

@@ -20,6 +20,14 @@ def weight_levels(rows: Tensor) -> tuple[Tensor, Tensor]:
     return (rows / steps).round_(), steps
 
 
+def rounded_weights(rows: Tensor, precision: Precision) -> Tensor:
+    """Return the values that rows of any shape have as those of a weight in `precision`."""
+    if precision == "int8":
+        levels, steps = weight_levels(rows.flatten(0, -2))
+        return levels.mul_(steps).view_as(rows)
+    return rows.bfloat16().float() if precision == "bf16" else rows
+
+
 def rounded_activations(x: Tensor) -> Tensor:
     """Round each row to even steps between its lowest and its highest value."""
     lowest, highest = x.aminmax(dim=-1, keepdim=True)

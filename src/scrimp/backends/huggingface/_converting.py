@@ -1,5 +1,7 @@
 """A pretrained model's linear layers in bf16 or int8."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -49,6 +51,11 @@ def convert(model: nn.Module, precision: Precision, store: Store | None) -> int:
         model.set_submodule(name, ConvertedLinear(matrix, old.bias))
         total += Matrix.nbytes(values.shape, precision)
     return total
+
+
+def precision_of(model: Any) -> Precision:
+    head = model.get_output_embeddings()
+    return head.weight.precision if isinstance(head, ConvertedLinear) else "fp32"
 
 
 def _empty_matrix(shape: tuple[int, ...], precision: Precision, where: torch.device) -> Matrix:

@@ -33,6 +33,7 @@ from scrimp.models.transformer._cache import GrowingCache
 from scrimp.models.transformer._decoding import Decoding
 from scrimp.ops._geometry import spans
 from scrimp.ops._matrix import Matrix
+from scrimp.ops._quantising import Precision, rounded_weights
 from scrimp.text._tokenizer import Ids
 from scrimp.train_step import Stream
 
@@ -51,6 +52,7 @@ class Searched(NamedTuple):
     pad: int
     device: Device
     stream: Stream | None  # if some weights are offloaded
+    precision: Precision  # to which embeddings are rounded, as the compiled search keeps them
     left_out: ArrayLike  # tokens that leave their probability to the others
 
 
@@ -80,6 +82,7 @@ class ModuleDecoding(Decoding[GrowingCache]):
         self._network = network
         self._parts = model.parts
         self._stream = model.stream
+        self._precision = model.precision
         self._longest_source = shape.source
         self._most_steps = steps
         self._room = room - shape.fixed_bytes(network)
@@ -108,6 +111,9 @@ class ModuleDecoding(Decoding[GrowingCache]):
         """Run transformers' encoder, and store every layer's keys and values of its output."""
         encoder = self._network.encoder
         with ExitStack() as hooks:
+            if self._precision != "fp32":
+                embedding = self._parts[encoder.embedding.removesuffix(".weight")]
+                hooks.enter_context(embedding.register_forward_hook(self._rounded_embeddings))
             for layer in encoder.layers:
                 for block in layer.blocks:
                     norm = self._parts[block.norm.name]
@@ -117,6 +123,10 @@ class ModuleDecoding(Decoding[GrowingCache]):
             assert layer.cross_attention is not None
             self._project(layer.cross_attention.memory, states, self._cache.source(index)[:, span])
             self._check_growth()
+
+    def _rounded_embeddings(self, embedding: object, _: object, rows: Tensor) -> Tensor:
+        scale: float = getattr(embedding, "embed_scale", 1.0)  # which some have applied by now
+        return rounded_weights(rows / scale, self._precision) * scale
 
     def _grow(self) -> None:
         cache = self._cache
@@ -129,7 +139,8 @@ class ModuleDecoding(Decoding[GrowingCache]):
     def _embed(self, tokens: Tensor, position: int) -> Tensor:
         decoder = self._decoder
         positions = decoder.positions
-        x = F.embedding(tokens, self._parts[decoder.embedding]) * decoder.embedding_scale
+        x = F.embedding(tokens, self._parts[decoder.embedding])
+        x = rounded_weights(x, self._precision) * decoder.embedding_scale
         if isinstance(positions, AbsolutePositions):
             rows = torch.full_like(tokens, positions.first + position)
             if positions.padding is not None:

@@ -17,6 +17,7 @@ from scrimp.backends.huggingface._model import (
     whole_load_bytes,
 )
 from scrimp.backends.huggingface._modules import Parts, network_of
+from scrimp.backends.huggingface._packing import PackedModel
 from scrimp.backends.huggingface._saved_model import SavedModel
 from scrimp.backends.huggingface._searching import (
     least_room,
@@ -31,7 +32,9 @@ from scrimp.memory._ledger import Ledger, runtime_estimate, start_up_estimate
 from scrimp.memory._sizes import Size, budget_bytes
 from scrimp.memory._torch_build import exit_bytes
 from scrimp.memory.storage._store import Store
+from scrimp.models.transformer._compiled_model import can_search_compiled
 from scrimp.ops._quantising import Precision
+from scrimp.ops.compiled._library import TORCH, usable_kernels
 from scrimp.runs._folder import RunFolder
 from scrimp.runs._protocols import MemoryReport
 from scrimp.search._beam_search import Scored
@@ -46,7 +49,10 @@ _UNKNOWN_RATIO = 1.5  # target tokens for each source token, where no training t
 
 
 class PretrainedInference(SavedModel):
-    """The `Inference` for a Hugging Face model. It checks the budget before fetching weights."""
+    """The `Inference` for a Hugging Face model. It checks the budget before fetching weights.
+
+    It uses the compiled search if all the weights fit, and otherwise streams some through torch.
+    """
 
     ranks = ALONE
 
@@ -90,6 +96,15 @@ class PretrainedInference(SavedModel):
 
     def make_room(self, settings: SearchSettings, text_bytes: int) -> None:
         self._search_bytes, spare = self._room(settings, text_bytes)
+        packed = self._packed
+        if packed:
+            room = packed.room_in(self._search_bytes + spare, self.limits, settings.beam)
+            if room:
+                self._keep_in_memory(set())
+                packed.pack(self._offloader.store, room)
+                self._search_bytes = room
+                return
+            packed.drop()
         kept = set()
         for weight in self._in_files:
             if weight.nbytes <= spare:
@@ -105,22 +120,29 @@ class PretrainedInference(SavedModel):
         settings: SearchSettings,
         banned: ArrayLike,
     ) -> list[list[Scored]]:
+        if self._packed and self._packed.is_packed:
+            return self._packed.search(sources, direction, limits, settings, banned)
         model = self._offloader, self._search_bytes, self.tokenizer
         return search(*model, sources, direction, limits, settings, banned)
 
     def token_scores(
         self, sources: list[Ids], targets: list[list[int]], direction: Direction
     ) -> list[NDArray[np.float32]]:
+        if self._packed and self._packed.is_packed:
+            return self._packed.token_scores(sources, targets, direction)
         return score(
             self._offloader, self._search_bytes, self.tokenizer, sources, direction, targets
         )
 
     def memory(self) -> MemoryReport:
         kept = sum(weight.nbytes for weight in self._kept)
+        streams = len(self._kept) < len(self._in_files)
+        if self._packed and self._packed.is_packed:
+            kept = self._packed.nbytes
+            streams = False
         ledger = self._ledger().adding({"weights": kept, "workspace": self._search_bytes})
         parts = {name: [nbytes, nbytes] for name, nbytes in ledger.parts.items()}
         parameters = _parameter_count(self._offloader.module)
-        streams = len(self._kept) < len(self._in_files)
         return MemoryReport(self._budget, ledger.total, parts, parameters, self._precision, streams)
 
     @property
@@ -160,9 +182,11 @@ class PretrainedInference(SavedModel):
         move_resident(model, self.device.torch)
         offloader = Offloader(model, Store(self.device, None))
         offloader.begin()
+        tied = _tied_to_the_head(model)
         convert(model, self._precision, offloader.store)
         offloader.begin()
         self._offloader = offloader
+        self._packed = self._for_the_kernels(model, tied)
 
         # The decoder's weights are read at every step, so they are the first to be kept.
         parts = Parts(model)
@@ -174,6 +198,13 @@ class PretrainedInference(SavedModel):
         }
         self._streamed_bytes = sum(weight.nbytes for weight in self._in_files)
         self._resident_bytes = self._model_bytes(model) - self._streamed_bytes
+
+    def _for_the_kernels(self, model: nn.Module, tied: set[str]) -> PackedModel | None:
+        network = self._network
+        kernels = usable_kernels(self.device.torch)[0]
+        if kernels == TORCH or not can_search_compiled(network):
+            return None
+        return PackedModel(network, Parts(model), tied, self.tokenizer, self._precision, kernels)
 
     def _keep_in_memory(self, kept: set[Tensor]) -> None:
         """Let go of the other large weights first, and then read these."""
@@ -207,6 +238,13 @@ class PretrainedInference(SavedModel):
             raise search_refusal(smallest, settings, on_host=device.is_host)
         room = room_for_search(self._network, device, beam, least, fixed.room, self._streamed_bytes)
         return room, fixed.room - room
+
+
+def _tied_to_the_head(model: nn.Module) -> set[str]:
+    network = network_of(model)
+    parts = Parts(model)
+    names = network.encoder.embedding, network.decoder.embedding
+    return {name for name in names if parts[name] is parts[network.head.weight]}
 
 
 def _parameter_count(model: nn.Module) -> int:

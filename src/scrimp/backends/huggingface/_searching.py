@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
+from scrimp.backends.huggingface._converting import precision_of
 from scrimp.backends.huggingface._decoding import GROWTH, CacheFull, ModuleDecoding, Searched
 from scrimp.backends.huggingface._fine_tuning import special_tokens
 from scrimp.backends.huggingface._modules import Parts, network_of
@@ -126,11 +127,11 @@ class _Batches:
             pad=tokenizer.pad,
             device=device,
             stream=Stream(offloader) if offloader.offloaded_bytes("weights") else None,
+            precision=precision_of(offloader.module),
             left_out=job.banned if tokenizer.generation.renormalizes else [],
         )
         self._prompt_tokens = len(tokenizer.prompt(job.direction))
-        tag = np.array(tokenizer.source_tag(job.direction), np.int32)
-        self._sources = [np.concatenate([tag, source]) for source in job.sources]
+        self._sources = tokenizer.tagged(job.sources, job.direction)
         self._limits = job.limits
         self._beam = job.beam
         # The inverse of `_with_overhead`, which rounds down.

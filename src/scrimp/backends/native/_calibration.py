@@ -18,7 +18,8 @@ from scrimp.memory._torch_build import exit_bytes
 from scrimp.memory._workspace import workspace
 from scrimp.models._architectures import build_model, start_decoding
 from scrimp.models._spec import Spec
-from scrimp.models.transformer._compiled_search import CompiledFootprint, CompiledTransformer
+from scrimp.models.transformer._compiled_search import Framing
+from scrimp.models.transformer._packed_model import CompiledFootprint, CompiledTransformer
 from scrimp.models.transformer._spec import TransformerSpec
 from scrimp.ops._compute import Compute
 from scrimp.ops._dropout import KeyedDropout
@@ -92,7 +93,8 @@ def calibrate_compiled_search(device: Device, kernels: str, precision: Precision
     footprint = CompiledFootprint(replace(spec, positions=8), 4, precision=precision)
     model = CompiledTransformer(footprint, kernels, torch.Tensor.zero_)
     scratch = torch.empty(MIB, dtype=torch.uint8, device="cpu")
-    model.search([np.ones(2, np.int32)], UNNAMED, [3], SearchSettings(2), 2, [0], scratch)
+    sources = [np.ones(2, np.int32)]
+    model.toward(UNNAMED).search(sources, [3], SearchSettings(2), Framing([2], 2), [0], scratch)
     del model, scratch
     _load_metrics()
     return _measured(f"compiled-search-{precision}", device, 0, ALONE, None, False)

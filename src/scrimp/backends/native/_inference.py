@@ -21,11 +21,8 @@ from scrimp.memory._sizes import Size, budget_bytes
 from scrimp.memory._workspace import workspace
 from scrimp.models._architectures import build_model, footprint_of, start_decoding
 from scrimp.models.transformer._compiled_model import can_search_compiled
-from scrimp.models.transformer._compiled_search import (
-    WORKER_ROWS,
-    CompiledFootprint,
-    CompiledTransformer,
-)
+from scrimp.models.transformer._compiled_search import WORKER_ROWS, Framing
+from scrimp.models.transformer._packed_model import CompiledFootprint, CompiledTransformer
 from scrimp.models.transformer._spec import TransformerSpec
 from scrimp.ops._compute import Compute
 from scrimp.ops._quantising import Precision
@@ -134,6 +131,7 @@ class CompiledInference(_Planning):
         assert isinstance(spec, TransformerSpec)
         self.device = saved.device
         self.tokenizer = saved.vocabulary
+        self._framing = Framing([self.tokenizer.end], self.tokenizer.end)
         self._precision = precision
         machine = calibrate_compiled_search(self.device, kernels, precision)
         footprint = CompiledFootprint(spec, torch.float32.itemsize, precision=precision)
@@ -162,20 +160,18 @@ class CompiledInference(_Planning):
         banned: ArrayLike,
     ) -> list[list[Scored]]:
         # The sources come shortest first, and the compiled search is fastest the other way round.
-        end = self.tokenizer.end
+        model = self._model.toward(direction)
+        framing = self._framing
         with workspace().borrow(self.plan.workspace_bytes) as scratch:
-            found = self._model.search(
-                sources[::-1], direction, limits[::-1], settings, end, banned, scratch
-            )
+            found = model.search(sources[::-1], limits[::-1], settings, framing, banned, scratch)
         return found[::-1]
 
     def token_scores(
         self, sources: list[Ids], targets: list[list[int]], direction: Direction
     ) -> list[NDArray[np.float32]]:
         with workspace().borrow(self.plan.workspace_bytes) as scratch:
-            return self._model.token_scores(
-                sources, direction, targets, self.tokenizer.end, scratch
-            )
+            model = self._model.toward(direction)
+            return model.token_scores(sources, targets, self._framing, scratch)
 
     def memory(self) -> MemoryReport:
         plan = self.plan

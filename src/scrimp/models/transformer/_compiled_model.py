@@ -1,7 +1,11 @@
 """A `Network` in the form that the compiled search reads, and which networks that can run."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from torch import Tensor
 
 from scrimp.models._network import (
     AbsolutePositions,
@@ -12,29 +16,60 @@ from scrimp.models._network import (
     Norm,
     Stack,
 )
-from scrimp.ops._geometry import NORM_EPSILON
+from scrimp.ops.compiled._library import address
+from scrimp.ops.compiled._packed import MatrixFields, PackedMatrix
 
-AddressOf = Callable[[str], int | None]  # finds a vector or a packed matrix by its name
+# By the names in a `Network`. The table of relative positions is as `distances` in `Tower` says.
+Weights = Mapping[str, Tensor | PackedMatrix]
+
+
+class _Activation(IntEnum):
+    RELU = 0
+    GELU = 1
+    GELU_TANH = 2
+    SWISH = 3
+
+
+_ACTIVATIONS = {
+    "relu": _Activation.RELU,
+    "gelu": _Activation.GELU,
+    "gelu_new": _Activation.GELU_TANH,
+    "gelu_pytorch_tanh": _Activation.GELU_TANH,
+    "silu": _Activation.SWISH,
+    "swish": _Activation.SWISH,
+}
+_NO_TOKEN = -1
 
 
 # These have the fields of the structs in csrc/transformer.h.
+class _Norm(ctypes.Structure):
+    _fields_ = (("scale", ctypes.c_void_p), ("shift", ctypes.c_void_p))
+
+
 class _Block(ctypes.Structure):
     _fields_ = (
-        ("scale", ctypes.c_void_p),
-        ("shift", ctypes.c_void_p),
-        ("input", ctypes.c_void_p),
-        ("output", ctypes.c_void_p),
-        ("memory", ctypes.c_void_p),
+        ("norm", _Norm),
+        ("inputs", MatrixFields * 3),
+        ("memory", MatrixFields * 2),
+        ("output", MatrixFields),
     )
 
 
 class _Tower(ctypes.Structure):
     _fields_ = (
-        ("embedding", ctypes.c_void_p),
+        ("embedding", MatrixFields),
         ("tag", ctypes.c_void_p),
-        ("scale", ctypes.c_void_p),
-        ("shift", ctypes.c_void_p),
+        ("positions", ctypes.c_void_p),
+        ("padding_position", ctypes.c_void_p),
+        ("distances", ctypes.c_void_p),
+        ("padding", ctypes.c_int64),
+        ("reach", ctypes.c_int64),
+        ("heads", ctypes.c_int64),
         ("layers", ctypes.c_int64),
+        ("embedding_scale", ctypes.c_float),
+        ("query_scale", ctypes.c_float),
+        ("embedding_norm", _Norm),
+        ("final_norm", _Norm),
         ("blocks", ctypes.POINTER(_Block)),
     )
 
@@ -42,103 +77,145 @@ class _Tower(ctypes.Structure):
 class CompiledModel(ctypes.Structure):
     _fields_ = (
         ("dim", ctypes.c_int64),
-        ("ffn", ctypes.c_int64),
-        ("heads", ctypes.c_int64),
-        ("sinusoids", ctypes.c_void_p),
+        ("width", ctypes.c_int64),
+        ("widest_in", ctypes.c_int64),
+        ("widest_out", ctypes.c_int64),
+        ("activation", ctypes.c_int64),
+        ("is_pre_norm", ctypes.c_int64),
+        ("epsilon", ctypes.c_float),
+        ("output_scale", ctypes.c_float),
         ("encoder", _Tower),
         ("decoder", _Tower),
-        ("projection", ctypes.c_void_p),
+        ("head", MatrixFields),
     )
+
+
+class Sizes(NamedTuple):
+    """What sets the size of a search's buffers. The fields are as in csrc/transformer.h."""
+
+    dim: int
+    width: int
+    widest_in: int
+    widest_out: int
+    decoder_layers: int
+
+    @staticmethod
+    def of(network: Network) -> "Sizes":
+        decoder = network.decoder
+        width = decoder.attention_width
+        ffn = max(network.encoder.ffn, decoder.ffn)
+        is_gated = decoder.layers[0].feed_forward.gated is not None
+        return Sizes(
+            dim=decoder.dim,
+            width=width,
+            widest_in=max(decoder.dim, width, ffn),
+            widest_out=max(3 * width, 2 * ffn if is_gated else ffn),
+            decoder_layers=len(decoder.layers),
+        )
 
 
 def can_search_compiled(network: Network) -> bool:
     """Return whether csrc/transformer.h computes what `network` describes."""
     encoder = network.encoder
     decoder = network.decoder
-    # It has one set of sizes and one table of positions for both stacks.
-    are_alike = (
-        encoder.ffn == decoder.ffn
-        and encoder.heads == decoder.heads
-        and encoder.positions == decoder.positions
-    )
-    has_its_norms = (
-        network.is_pre_norm
-        and network.norm_kind == "layer"
-        and network.norm_epsilon == NORM_EPSILON
-    )
-    has_plain_head = network.head.bias is None and network.output_scale == 1
-    return (
-        are_alike
-        and has_its_norms
-        and has_plain_head
-        and network.activation == "relu"
-        and _is_plain_stack(encoder)
-        and _is_plain_stack(decoder)
-    )
+    # The encoder's keys and values borrow the place of the decoder's.
+    are_alike = (encoder.dim, encoder.attention_width) == (decoder.dim, decoder.attention_width)
+    return are_alike and network.activation in _ACTIVATIONS
 
 
-def compiled_model(network: Network, address_of: AddressOf) -> CompiledModel:
-    assert can_search_compiled(network)
-    decoder = network.decoder
-    return CompiledModel(
-        dim=decoder.dim,
-        ffn=decoder.ffn,
-        heads=decoder.heads,
-        sinusoids=address_of(decoder.positions.table),
-        encoder=_tower(network.encoder, address_of),
-        decoder=_tower(decoder, address_of),
-        projection=address_of(network.head.weight),
-    )
-
-
-def _is_plain_stack(stack: Stack) -> bool:
-    has_plain_embedding = (
-        stack.positions == AbsolutePositions(table=stack.positions.table)
-        and stack.embedding_scale == stack.dim**0.5
-        and stack.embedding_norm is None
-    )
-    has_usual_heads = (
-        stack.attention_width == stack.dim and stack.query_scale == stack.head_size**-0.5
-    )
-    blocks = (block for layer in stack.layers for block in layer.blocks)
-    return has_plain_embedding and has_usual_heads and all(map(_is_plain_block, blocks))
-
-
-def _is_plain_block(block: Attention | FeedForward) -> bool:
-    """Return whether a block has one matrix for each of its inputs, and no bias."""
-    linears: tuple[Linear, ...]
+def linears_of(block: Attention | FeedForward) -> tuple[Sequence[Linear], Sequence[Linear]]:
+    """Return the layers that read a block's input, and those that read the encoder's output."""
     if isinstance(block, Attention):
-        is_fused = len(block.inputs) == 1 and len(block.memory) <= 1
-        linears = (*block.inputs, *block.memory, block.output)
-    else:
-        is_fused = block.gated is None
-        linears = block.input, block.output
-    return is_fused and all(linear.bias is None for linear in linears)
+        return block.inputs, block.memory
+    return [block.input, *filter(None, [block.gated])], ()
 
 
-def _tower(stack: Stack, address_of: AddressOf) -> _Tower:
-    assert stack.final_norm is not None
-    blocks = [_block(block, address_of) for layer in stack.layers for block in layer.blocks]
-    return _Tower(
-        embedding=address_of(stack.embedding),
-        tag=address_of(stack.tag) if stack.tag else None,
-        **_norm(stack.final_norm, address_of),
+def compiled_model(network: Network, weights: Weights) -> CompiledModel:
+    """The result points into `weights`, which must outlive it."""
+    assert can_search_compiled(network)
+    sizes = Sizes.of(network)
+    return CompiledModel(
+        dim=sizes.dim,
+        width=sizes.width,
+        widest_in=sizes.widest_in,
+        widest_out=sizes.widest_out,
+        activation=_ACTIVATIONS[network.activation],
+        is_pre_norm=network.is_pre_norm,
+        epsilon=network.norm_epsilon,
+        output_scale=network.output_scale,
+        encoder=_tower(network.encoder, weights),
+        decoder=_tower(network.decoder, weights),
+        head=_linear(network.head, weights),
+    )
+
+
+def position_count(stack: Stack, weights: Weights) -> float:
+    """Return how many positions a stack can take."""
+    positions = stack.positions
+    if isinstance(positions, AbsolutePositions):
+        return len(weights[positions.table]) - positions.first
+    return float("inf")
+
+
+def _tower(stack: Stack, weights: Weights) -> _Tower:
+    blocks = [_block(block, weights) for layer in stack.layers for block in layer.blocks]
+    tower = _Tower(
+        embedding=_matrix(stack.embedding, weights).fields(),
+        tag=address(_tensor(stack.tag, weights)),
+        padding=_NO_TOKEN,
+        heads=stack.heads,
         layers=len(stack.layers),
+        embedding_scale=stack.embedding_scale,
+        query_scale=stack.query_scale,
+        embedding_norm=_norm(stack.embedding_norm, weights),
+        final_norm=_norm(stack.final_norm, weights),
         blocks=(_Block * len(blocks))(*blocks),
     )
+    positions = stack.positions
+    table = _tensor(positions.table, weights)
+    assert table is not None
+    if not isinstance(positions, AbsolutePositions):
+        assert table.shape == (stack.heads, 2 * positions.max_distance + 1)
+        tower.distances = address(table)
+        tower.reach = positions.max_distance
+        return tower
+    tower.positions = address(table[positions.first :])
+    if positions.padding is not None:
+        tower.padding = positions.padding
+        tower.padding_position = address(table[positions.padding])
+    return tower
 
 
-def _block(block: Attention | FeedForward, address_of: AddressOf) -> _Block:
-    fields = _Block(**_norm(block.norm, address_of), output=address_of(block.output.weight))
-    if isinstance(block, FeedForward):
-        fields.input = address_of(block.input.weight)
-        return fields
-    fields.input = address_of(block.inputs[0].weight)
-    if block.memory:
-        fields.memory = address_of(block.memory[0].weight)
-    return fields
+def _block(block: Attention | FeedForward, weights: Weights) -> _Block:
+    inputs, memory = linears_of(block)
+    return _Block(
+        norm=_norm(block.norm, weights),
+        inputs=tuple(_linear(each, weights) for each in inputs),
+        memory=tuple(_linear(each, weights) for each in memory),
+        output=_linear(block.output, weights),
+    )
 
 
-def _norm(norm: Norm, address_of: AddressOf) -> dict[str, int | None]:
-    assert norm.shift is not None
-    return {"scale": address_of(norm.scale), "shift": address_of(norm.shift)}
+def _linear(linear: Linear, weights: Weights) -> MatrixFields:
+    matrix = _matrix(linear.weight, weights)
+    assert (matrix.height, matrix.width) == (linear.outputs, linear.inputs)
+    return matrix.fields(_tensor(linear.bias, weights))
+
+
+def _norm(norm: Norm | None, weights: Weights) -> _Norm:
+    """The kernels take one with no shift for an RMS norm."""
+    if norm is None:
+        return _Norm()
+    return _Norm(address(_tensor(norm.scale, weights)), address(_tensor(norm.shift, weights)))
+
+
+def _matrix(name: str, weights: Weights) -> PackedMatrix:
+    matrix = weights[name]
+    assert isinstance(matrix, PackedMatrix)
+    return matrix
+
+
+def _tensor(name: str | None, weights: Weights) -> Tensor | None:
+    tensor = weights[name] if name else None
+    assert not isinstance(tensor, PackedMatrix)
+    return tensor

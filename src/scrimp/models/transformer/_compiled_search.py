@@ -1,14 +1,9 @@
-"""The Transformer with packed weights, and its beam search in compiled code.
-
-It finds what `beam_search` finds with `ArenaDecoding`, which is its fallback.
-"""
+"""Beam search in compiled code. It finds what `beam_search` does, which is its fallback."""
 
 import ctypes
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,20 +11,14 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from scrimp.memory._sizes import round_up
-from scrimp.models.transformer._compiled_model import CompiledModel, compiled_model
-from scrimp.models.transformer._footprint import TransformerFootprint
-from scrimp.models.transformer._model import sinusoids
-from scrimp.models.transformer._spec import SINUSOIDS
-from scrimp.ops._geometry import Tiling, row_stride
-from scrimp.ops._matrix import Matrix
-from scrimp.ops._quantising import Precision
+from scrimp.models._network import Network
+from scrimp.models.transformer._compiled_model import Sizes, Weights, compiled_model, position_count
+from scrimp.ops._geometry import row_stride
 from scrimp.ops.compiled._interrupts import call_interruptibly
 from scrimp.ops.compiled._library import address, library
-from scrimp.ops.compiled._packed import PackedMatrix
 from scrimp.planner._footprint import Shape
 from scrimp.search._beam_search import Scored
 from scrimp.search._settings import GREEDY, SearchSettings
-from scrimp.text._sources import Direction
 from scrimp.text._tokenizer import Ids
 
 WORKER_ROWS = 128  # more hypotheses at once would push a worker's buffers out of its cache
@@ -49,7 +38,10 @@ class _SearchCall(ctypes.Structure):
         ("beam", ctypes.c_int64),
         ("n_best", ctypes.c_int64),
         ("end", ctypes.c_int64),
+        ("may_be_empty", ctypes.c_int64),
+        ("prompt_length", ctypes.c_int64),
         ("length_penalty", ctypes.c_double),
+        ("prompt", ctypes.c_void_p),
         ("sources", ctypes.c_void_p),
         ("source_starts", ctypes.c_void_p),
         ("target_starts", ctypes.c_void_p),
@@ -67,87 +59,65 @@ class _SearchCall(ctypes.Structure):
     )
 
 
-@dataclass(frozen=True)
-class CompiledFootprint(TransformerFootprint):
-    """The memory of `CompiledTransformer`, which only searches."""
+class Framing(NamedTuple):
+    """How a translation starts and ends, with the fields as `beam_search` takes them."""
 
-    precision: Precision = "fp32"
-
-    @cached_property
-    def largest_block(self) -> int:
-        return 0  # no library packs a copy
-
-    def weight_bytes(self) -> int:
-        shapes = self.spec.shapes.values()
-        matrices = sum(Matrix.nbytes(shape, self.precision) for shape in shapes if len(shape) == 2)
-        vectors = sum(4 * shape[0] for shape in shapes if len(shape) == 1)
-        positions = 4 * self.spec.positions * self.dim
-        return matrices + vectors + positions
-
-    def search_bytes(self, shape: Shape, tiling: Tiling, beam: int) -> int:
-        """Return the scratch memory in which one worker can search these sentences at once."""
-        spec = self.spec
-        rows = max(beam, WORKER_ROWS)
-        projected = max(3 * spec.dim, spec.ffn, _LOGITS)
-        converted = max(spec.dim, spec.ffn) // 2 + 1  # a matmul's input, in bf16 or int8
-        row_bytes = 4 * sum(map(row_stride, (spec.dim, spec.dim, projected, converted)))
-        buffers = max(rows, shape.longest_source) * row_bytes
-
-        entries = shape.source_tokens + shape.sentences * shape.longest_target * beam
-        keys_and_values = round_up(2 * 4 * spec.decoder_layers * spec.dim, _CACHE_LINE)
-        cache = entries * (_ENTRY_BYTES + keys_and_values)
-        # One candidate more than the beam, since one may be the end.
-        candidates = round_up(_CANDIDATE_BYTES * rows * (beam + 1), _CACHE_LINE)
-        return buffers + cache + candidates
+    prompt: Sequence[int]
+    end: int
+    may_be_empty: bool = False
 
 
-class CompiledTransformer:
-    """The weights of all directions, which `fill` reads into each buffer in the spec's order."""
+def scratch_bytes(sizes: Sizes, shape: Shape, beam: int) -> int:
+    """Return the memory in which one worker can search these sentences at once.
 
-    def __init__(
-        self, footprint: CompiledFootprint, kernels: str, fill: Callable[[Tensor], object]
-    ) -> None:
-        self.spec = footprint.spec
-        self._footprint = footprint
+    A target's length includes any forced tokens.
+    """
+    rows = max(beam, WORKER_ROWS)
+    narrow = max(sizes.dim, sizes.width)
+    projected = max(sizes.widest_out, _LOGITS)
+    converted = sizes.widest_in // 2 + 1  # a matmul's input, in bf16 or int8
+    row_bytes = 4 * sum(map(row_stride, (narrow, narrow, projected, converted)))
+    buffers = max(rows, shape.longest_source) * row_bytes
+
+    entries = shape.source_tokens + shape.sentences * shape.longest_target * beam
+    keys_and_values = round_up(2 * 4 * sizes.decoder_layers * sizes.width, _CACHE_LINE)
+    cache = entries * (_ENTRY_BYTES + keys_and_values)
+    # One candidate more than the beam, since one may be the end.
+    candidates = round_up(_CANDIDATE_BYTES * rows * (beam + 1), _CACHE_LINE)
+    return buffers + cache + candidates
+
+
+class CompiledSearch:
+    """The search of one network, over weights that were packed for the `kernels`."""
+
+    def __init__(self, network: Network, weights: Weights, kernels: str) -> None:
+        self._network = network
+        self._weights = weights
+        self._sizes = Sizes.of(network)
+        self._model = compiled_model(network, weights)
         self._library = library(kernels)
-        self._models: dict[Direction, CompiledModel] = {}
-        self._weights: dict[str, Tensor | PackedMatrix] = {}
-        self._weights[SINUSOIDS] = sinusoids(self.spec.positions, self.spec.dim)
-
-        def filled(*shape: int) -> Tensor:
-            buffer = torch.empty(shape, dtype=torch.float32, device="cpu")
-            fill(buffer)
-            return buffer
-
-        for name, shape in self.spec.shapes.items():
-            if len(shape) == 1:
-                self._weights[name] = filled(*shape)
-                continue
-            matrix = PackedMatrix(shape, footprint.precision, kernels)
-            for block in matrix.blocks():
-                matrix.write(block, filled(block.stop - block.start, shape[1]))
-            self._weights[name] = matrix
+        self._classes = network.head.outputs
+        assert self._classes <= len(weights[network.decoder.embedding])
 
     def search(
         self,
         sources: Sequence[Ids],
-        direction: Direction,
         limits: Sequence[int],
         settings: SearchSettings,
-        end: int,
+        framing: Framing,
         banned: ArrayLike,
         scratch: Tensor,
     ) -> list[list[Scored]]:
         """Return each source's best translations. It is fastest with the longest sources first."""
         count = settings.n_best
         starts = _starts(limits)
-        is_banned = np.zeros(self.spec.vocab_size, np.uint8)
+        is_banned = np.zeros(self._classes, np.uint8)
         is_banned[np.asarray(banned, np.int64)] = 1
         targets = np.empty(count * starts[-1], np.int32)
         lengths = np.zeros((len(sources), count), np.int32)
         scores = np.full(lengths.shape, -np.inf, np.float32)
         arrays = {"banned": is_banned, "targets": targets, "lengths": lengths, "scores": scores}
-        self._run(sources, direction, starts, settings, end, arrays, scratch)
+        self._run(sources, starts, settings, framing, arrays, scratch)
         sentences = zip(starts.tolist(), limits, lengths.tolist(), scores.tolist(), strict=False)
         return [
             _n_best(targets[count * start :], limit, own_lengths, own_scores)
@@ -157,53 +127,57 @@ class CompiledTransformer:
     def token_scores(
         self,
         sources: Sequence[Ids],
-        direction: Direction,
         targets: Sequence[Sequence[int]],
-        end: int,
+        framing: Framing,
         scratch: Tensor,
     ) -> list[NDArray[np.float32]]:
         """Return the log-probability of each token of each target."""
         starts = _starts(list(map(len, targets)))
-        tokens = self._joined(targets)
+        tokens = _joined(targets, self._classes)
         scores = np.empty(len(tokens), np.float32)
         arrays = {"targets": tokens, "token_scores": scores}
-        self._run(sources, direction, starts, GREEDY, end, arrays, scratch)
+        self._run(sources, starts, GREEDY, framing, arrays, scratch)
         return np.split(scores, starts[1:-1])
 
     def _run(
         self,
         sources: Sequence[Ids],
-        direction: Direction,
         target_starts: NDArray[np.int64],
         settings: SearchSettings,
-        end: int,
+        framing: Framing,
         arrays: dict[str, Any],
         scratch: Tensor,
     ) -> None:
+        network = self._network
         beam = settings.beam
         steps = np.diff(target_starts)
         longest = max(map(len, sources))
-        limit = int(steps.max())
+        limit = int(steps.max()) + len(framing.prompt) - 1
         assert steps.min() > 0
-        assert max(longest, limit) <= self.spec.positions
+        assert min(map(len, sources)) > 0
+        assert longest <= position_count(network.encoder, self._weights)
+        assert limit <= position_count(network.decoder, self._weights)
 
         worst = Shape(1, longest, limit, longest, limit)
-        fitting_workers = len(scratch) // self._footprint.search_bytes(worst, Tiling(), beam)
+        fitting_workers = len(scratch) // scratch_bytes(self._sizes, worst, beam)
         threads = torch.get_num_threads()
         workers = min(threads, len(sources), fitting_workers)
         if 2 * workers <= threads:  # it is then faster for the threads to share each matmul
             workers = 1
         sentences_each = min(max(1, WORKER_ROWS // beam), math.ceil(len(sources) / workers))
 
-        arrays["sources"] = self._joined(sources)
+        arrays["prompt"] = _joined([framing.prompt], len(self._weights[network.decoder.embedding]))
+        arrays["sources"] = _joined(sources, len(self._weights[network.encoder.embedding]))
         arrays["source_starts"] = _starts(list(map(len, sources)))
         arrays["target_starts"] = target_starts
         call = _SearchCall(
-            model=ctypes.addressof(self._model(direction)),
+            model=ctypes.addressof(self._model),
             sentences=len(sources),
             beam=beam,
             n_best=settings.n_best,
-            end=end,
+            end=framing.end,
+            may_be_empty=framing.may_be_empty,
+            prompt_length=len(framing.prompt),
             length_penalty=settings.length_penalty,
             workers=workers,
             threads=threads if workers == 1 else 1,
@@ -217,20 +191,12 @@ class CompiledTransformer:
         if finished != len(sources):
             raise RuntimeError("A sentence did not fit. This is a bug in scrimp; please report it.")
 
-    def _joined(self, sentences: Sequence[ArrayLike]) -> NDArray[np.int32]:
-        ids = np.concatenate(sentences, dtype=np.int32)
-        assert 0 <= ids.min() <= ids.max() < self.spec.vocab_size
-        return ids
 
-    def _model(self, direction: Direction) -> CompiledModel:
-        if direction not in self._models:
-            network = self.spec.toward(direction).network
-            self._models[direction] = compiled_model(network, self._address)
-        return self._models[direction]
-
-    def _address(self, name: str) -> int | None:
-        weight = self._weights[name]
-        return weight.address if isinstance(weight, PackedMatrix) else address(weight)
+def _joined(sentences: Sequence[ArrayLike], vocab_size: int) -> NDArray[np.int32]:
+    """The kernels do not check an id, and would read outside a table."""
+    ids = np.concatenate(sentences, dtype=np.int32)
+    assert 0 <= ids.min() <= ids.max() < vocab_size
+    return ids
 
 
 def _n_best(

@@ -15,7 +15,7 @@ from scrimp.ops.compiled._library import address, library
 class MatrixFields(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("height", "width", "per_word")),
-        *((name, ctypes.c_void_p) for name in ("words", "scales", "sums")),
+        *((name, ctypes.c_void_p) for name in ("words", "scales", "sums", "bias")),
     )
 
 
@@ -29,7 +29,12 @@ class PackedMatrix(Matrix):
         self._panel: int = self._library.panel_height()
         pointers = map(address, (self._values, self._steps, self._sums))
         self._fields = MatrixFields(*shape, 4 // self._values.element_size(), *pointers)
-        self.address = ctypes.addressof(self._fields)
+
+    def fields(self, bias: Tensor | None = None) -> MatrixFields:
+        """Return what the kernels read. They point into this matrix, and into `bias`."""
+        fields = MatrixFields.from_buffer_copy(self._fields)
+        fields.bias = address(bias)
+        return fields
 
     def _keep(self, block: slice, rows: Tensor) -> None:
         if self.precision == "int8":
@@ -48,4 +53,4 @@ class PackedMatrix(Matrix):
             converted = x.new_empty(len(x), row_stride(depth))
         x = x.contiguous()
         pointers = map(address, (x, converted, out))
-        self._library.linear(torch.get_num_threads(), self.address, len(x), *pointers)
+        self._library.linear(torch.get_num_threads(), ctypes.byref(self._fields), len(x), *pointers)

@@ -22,7 +22,7 @@ from scrimp.errors import InputError
 from scrimp.planner._planner import Limits
 from scrimp.text._reading import clean
 from scrimp.text._sources import UNNAMED, Direction
-from scrimp.text._tokenizer import ENCODE_CHARS, WORD_STARTS, in_parts, stretches
+from scrimp.text._tokenizer import ENCODE_CHARS, WORD_STARTS, Ids, in_parts, stretches
 
 _ANY_LENGTH = 2**30  # the positions of a model that has no table of them
 
@@ -128,6 +128,11 @@ class PretrainedTokenizer:
             head, side._glued = re.findall(r"(?s)(.*?)(\s?\S*)$", self.prefix)[0]
             side._before = side._before + side._encoded([head])[0]
         return side
+
+    def tagged(self, sources: Sequence[Ids], direction: Direction) -> list[Ids]:
+        """Return the sources as the model takes them, after their `source_tag`."""
+        tag = np.array(self.source_tag(direction), np.int32)
+        return [np.concatenate([tag, source]) for source in sources]
 
     def source_tag(self, direction: Direction) -> list[int]:
         """Return the token by which a source tells the target language, if it needs one."""

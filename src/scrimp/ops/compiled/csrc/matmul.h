@@ -16,6 +16,7 @@ struct Matrix {
   Size height, width, per_word;
   const uint32_t* words;       // (panels, depth, PANEL), padded with zeros
   const float *scales, *sums;  // in int8, each row's step and the sum of its weights
+  const float* bias;           // which may be null
 
   Size depth() const { return (width + per_word - 1) / per_word; }
   const uint32_t* panel(Size index) const { return words + index * depth() * PANEL; }
@@ -140,6 +141,7 @@ __attribute__((noinline)) void finish(const Tile& t, Size rows, const Floats* su
              out_stride = t.out_stride;
   const float *scales = t.matrix.scales + column, *totals = t.matrix.sums + column,
               *x = t.x.data + depth;
+  const float* bias = t.matrix.bias ? t.matrix.bias + column : nullptr;
   const Ending ending = t.ending;
   float* out = t.out;
   for (Size r = 0; r < rows; r++, sums += VECTORS, x += stride, out += out_stride) {
@@ -148,6 +150,7 @@ __attribute__((noinline)) void finish(const Tile& t, Size rows, const Floats* su
       if (IS_INT8)
         y = __builtin_convertvector(Ints(y), Floats) * x[1] * load(scales + i) +
             x[0] * load(totals + i);
+      if (bias) y += load(bias + i, n);
       if (ending == Ending::RELU) y = larger(Floats{}, y);
       store(out + i, ending == Ending::ADD ? y + load(out + i, n) : y, n);
     });

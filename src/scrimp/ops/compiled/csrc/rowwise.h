@@ -3,11 +3,13 @@
 
 #include "simd.h"
 
+constexpr float NORM_EPSILON = 1e-5f;  // of scrimp's own models
+
 struct Moments {
   float mean, inverse;  // of the standard deviation
 };
 
-INLINE Moments moments(const float* x, Size dim) {
+INLINE Moments moments(const float* x, Size dim, float epsilon = NORM_EPSILON) {
   Floats total = {}, squares = {};
   across(dim, EACH(i, n) { total += load(x + i, n); });
   float mean = sum(total) / dim;
@@ -15,12 +17,13 @@ INLINE Moments moments(const float* x, Size dim) {
     Floats centred = first(load(x + i, n) - mean, n, 0);
     squares += centred * centred;
   });
-  return {mean, 1 / std::sqrt(sum(squares) / dim + 1e-5f)};
+  return {mean, 1 / std::sqrt(sum(squares) / dim + epsilon)};
 }
 
 template <class T>
-INLINE void normalise(const float* x, const float* scale, const float* shift, T* out, Size dim) {
-  Moments m = moments(x, dim);
+INLINE void normalise(const float* x, const float* scale, const float* shift, T* out, Size dim,
+                      float epsilon = NORM_EPSILON) {
+  Moments m = moments(x, dim, epsilon);
   across(dim, EACH(i, n) {
     Floats unit = (load(x + i, n) - m.mean) * m.inverse;
     store(out + i, unit * load(scale + i, n) + load(shift + i, n), n);

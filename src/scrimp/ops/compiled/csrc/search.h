@@ -12,7 +12,9 @@
 struct SearchCall {
   const Transformer* model;
   Size sentences, beam, n_best, end;
+  Size may_be_empty, prompt_length;
   double length_penalty;
+  const int32_t* prompt;  // the start token and any forced ones, which are not scored
   const int32_t* sources;
   const int64_t *source_starts, *target_starts;  // a target has as many places as its limit
   const uint8_t* banned;                         // for each class
@@ -36,6 +38,7 @@ struct Candidate {
 
 struct Sentence {
   Size index, reserved, step = 0;
+  Size prompted = 1;  // the prompt's tokens that have been taken
   Entry *source = nullptr, *owned = nullptr;
   std::vector<Candidate> running;  // the best first
   float ceiling = INFINITY;        // see `_Ended`
@@ -51,11 +54,10 @@ struct Tally {
 };
 
 constexpr Size entry_bytes(const Transformer& model) {
-  return sizeof(Entry) + round_up(8 * model.decoder.layers * model.dim, 64);
+  return sizeof(Entry) + round_up(8 * model.decoder.layers * model.width, 64);
 }
 
-// Its scratch memory holds the buffers, the cache and the candidates, as `CompiledFootprint`
-// counts.
+// Its scratch memory holds the buffers, the cache and the candidates, as `scratch_bytes` counts.
 class Worker {
  public:
   Worker(const SearchCall& call, std::atomic<Size>& next, char* scratch, Interrupts& interrupts)
@@ -112,12 +114,13 @@ class Worker {
     if (held && 8 * (room - held) < room) return;  // the encoder is faster on several
     rows.clear();
     for (Size index = next; held < room && index < call.sentences; index = next) {
-      Size length = source_length(index), need = length + 1 + (limit(index) - 1) * call.beam;
+      const Size length = source_length(index);
+      const Size need = length + call.prompt_length + (limit(index) - 1) * call.beam;
       if (need > unreserved) break;
       if (!next.compare_exchange_strong(index, index + 1)) continue;
       if (Size(rows.size()) + length > call.capacity) encode();
       Sentence& sentence = sentences.emplace_back(Sentence{index, need});
-      sentence.running = {{0, int32_t(call.end), nullptr}};
+      sentence.running = {{0, call.prompt[0], nullptr}};
       unreserved -= need, held++;
       for (Size i = 0; i < length; i++) {
         sentence.source =
@@ -137,14 +140,13 @@ class Worker {
   void step() {
     rows.clear(), tallies.clear();
     for (Sentence& sentence : sentences) {
-      Tally tally{.may_end = sentence.step > 0};
+      Tally tally{.may_end = sentence.step > 0 || call.may_be_empty};
       if (!call.scores)
         tally.target = call.targets[call.target_starts[sentence.index] + sentence.step];
       for (const Candidate& each : sentence.running) {
         rows.push_back({append(sentence, each.parent, each.token), sentence.source});
         tallies.push_back(tally);
       }
-      sentence.step++;
     }
     forward.decode(rows.data(), rows.size(), [this](auto... logits) { take(logits...); });
     if (interrupts.have_come()) return;  // the logits may be incomplete
@@ -152,6 +154,11 @@ class Worker {
     sentences.remove_if([&](Sentence& sentence) {
       Size first_row = row;
       row += sentence.running.size();
+      if (sentence.prompted < call.prompt_length) {
+        sentence.running = {{0, call.prompt[sentence.prompted++], rows[first_row].own}};
+        return false;
+      }
+      sentence.step++;
       if (!(call.scores ? choose(sentence, first_row) : follow(sentence, first_row))) return false;
       while (Entry* entry = sentence.owned) {
         sentence.owned = entry->next_owned, entry->next_owned = released, released = entry;
@@ -252,8 +259,9 @@ class Worker {
     int32_t* tokens = targets + place * most;
     scores[place] = score, lengths[place] = sentence.step - (last.token == call.end);
     tokens[sentence.step - 1] = last.token;
-    for (Entry* entry = last.parent; entry->previous; entry = entry->previous) {
-      tokens[entry->position - 1] = entry->token;
+    const Size start = call.prompt_length;
+    for (Entry* entry = last.parent; entry->position >= start; entry = entry->previous) {
+      tokens[entry->position - start] = entry->token;
     }
   }
 };

@@ -4,31 +4,45 @@
 // the token before it. A hypothesis is just its last entry, so choosing a beam copies nothing.
 #pragma once
 
+#include <span>
+
+#include "activations.h"
 #include "interrupts.h"
 #include "matmul.h"
-#include "rowwise.h"
 
-// These three have the fields of the classes in models/transformer/_compiled_search.py.
-struct Block {
+// These have the fields of the classes in models/transformer/_compiled_model.py. A part that a
+// model lacks is null, or has no height.
+struct Norm {
   const float *scale, *shift;
-  const Matrix *input, *output, *memory;
+};
+
+// The outputs of `inputs`, and then those of `memory`, go side by side.
+struct Block {
+  Norm norm;
+  Matrix inputs[3], memory[2], output;
 };
 
 struct Tower {
-  const Matrix* embedding;
-  const float *tag, *scale, *shift;  // the tag may be null
-  Size layers;
+  Matrix embedding;
+  const float *tag, *positions, *padding_position;
+  const float* distances;  // T5's bias, (heads, 2 × reach + 1), by the query's place less the key's
+  Size padding, reach, heads, layers;
+  float embedding_scale, query_scale;
+  Norm embedding_norm, final_norm;
   const Block* blocks;
 };
 
 struct Transformer {
-  Size dim, ffn, heads;
-  const float* sinusoids;
+  Size dim, width;             // the width is that of all the heads together
+  Size widest_in, widest_out;  // of any block's products
+  Activation activation;
+  Size is_pre_norm;
+  float epsilon, output_scale;
   Tower encoder, decoder;
-  const Matrix* projection;
+  Matrix head;
 };
 
-// The header of an entry, which (layers, 2, dim) floats follow.
+// The header of an entry, which (layers, 2, width) floats follow.
 struct alignas(64) Entry {
   Entry* previous;
   Entry* next_owned;  // by the same sentence, or the next free one
@@ -43,17 +57,34 @@ struct Row {
   Entry* source;  // the last token of its sentence's source
 };
 
+// How one query scores its keys.
+struct Scoring {
+  Size heads;
+  float scale;
+  const float* distances;  // as in `Tower`, or null
+  Size reach, position;
+
+  // The bias of `count` keys, whose positions go down from `key`.
+  Floats bias(Size head, Size key, Size count) const {
+    const float* row = distances + head * (2 * reach + 1) + reach;
+    float found[LANES] = {};
+    for (Size j = 0; j < count; j++) found[j] = row[std::clamp(position - key + j, -reach, reach)];
+    return load(found);
+  }
+};
+
 // Attend to `last` and the entries before it, a vector of them at a time, with a running softmax.
 // Head sizes that are known at compile time are several times faster; SIZE is 0 for any other.
 template <Size SIZE>
-void attend_to_entries(const float* query, Entry* last, Size layer, Size heads, Size dim,
-                       float* out) {
+void attend_to_entries(const float* query, Entry* last, Size layer, const Scoring& scoring,
+                       Size dim, float* out) {
+  const Size heads = scoring.heads;
   const Size size = SIZE ? SIZE : dim / heads;
-  const float scale = 1 / std::sqrt(float(size));
   float tops[heads], totals[heads];
   std::fill_n(tops, heads, -INFINITY), std::fill_n(totals, heads, 0.f), std::fill_n(out, dim, 0.f);
   while (last) {
     const float* keys[LANES];
+    const Size newest = last->position;
     Size count = 0;
     for (; last && count < LANES; last = last->previous) keys[count++] = last->keys(layer, dim);
     for (Size head = 0, at = 0; head < heads; head++, at += size) {
@@ -66,7 +97,9 @@ void attend_to_entries(const float* query, Entry* last, Size layer, Size heads, 
           products[j] += load(query + at + i, n) * load(keys[j] + at + i, n);
         });
       }
-      Floats scores = first(sums(products) * scale, count, -INFINITY);
+      Floats scores = sums(products) * scoring.scale;
+      if (scoring.distances) scores += scoring.bias(head, newest, count);
+      scores = first(scores, count, -INFINITY);
       float top = std::max(tops[head], maximum(scores)), weights[LANES];
       float fading = totals[head] ? exponential(splat(tops[head] - top))[0] : 0;
       Floats powers = exponential(scores - top);
@@ -98,8 +131,8 @@ class Forward {
   static constexpr Size LOGITS = 512;  // columns at a time, so that they stay in the cache
 
   static Size floats(const Transformer& model, Size capacity) {
-    return capacity * (2 * stride_for(model.dim) + wide_stride(model) +
-                       stride_for(widest_input(model) / 2 + 1));
+    const Size converted = stride_for(model.widest_in / 2 + 1);
+    return capacity * (2 * narrow_stride(model) + wide_stride(model) + converted);
   }
 
   Forward(const Transformer& model, Size capacity, float* buffer, Size threads,
@@ -107,8 +140,9 @@ class Forward {
       : model(model),
         interrupts(interrupts),
         dim(model.dim),
+        width(model.width),
         threads(threads),
-        narrow(stride_for(dim)),
+        narrow(narrow_stride(model)),
         wide(wide_stride(model)),
         x(buffer),
         normed(x + capacity * narrow),
@@ -122,13 +156,14 @@ class Forward {
     for (const Block* block = tower.blocks; block < tower.blocks + 2 * tower.layers; block += 2) {
       if (interrupts.have_come()) return;
       project(block[0], count);
-      keep(rows, count, 0, dim);  // the first layer's place is free until the end
-      attend(block[0], rows, count, 0, &Row::source);
+      keep(rows, count, 0, width);  // the first layer's place is free until the end
+      attend(tower, rows, count, 0, &Row::source, tower.distances);
+      finish(block[0], normed, narrow, count);
       feed_forward(block[1], count);
     }
-    norm(tower.scale, tower.shift, count);
+    const float* hidden = norm(tower.final_norm, normed, count);
     for (Size layer = 0; layer < model.decoder.layers; layer++) {
-      linear(*model.decoder.blocks[3 * layer + 1].memory, normed, narrow, count, projected, wide);
+      side_by_side(model.decoder.blocks[3 * layer + 1].memory, hidden, count, Ending::WRITE);
       keep(rows, count, layer, 0);
     }
   }
@@ -142,15 +177,16 @@ class Forward {
       if (interrupts.have_come()) return;
       const Block* block = tower.blocks + 3 * layer;
       project(block[0], count);
-      keep(rows, count, layer, dim);
-      attend(block[0], rows, count, layer, &Row::own);
+      keep(rows, count, layer, width);
+      attend(tower, rows, count, layer, &Row::own, tower.distances);
+      finish(block[0], normed, narrow, count);
       project(block[1], count);
-      attend(block[1], rows, count, layer, &Row::source);
+      attend(tower, rows, count, layer, &Row::source, nullptr);
+      finish(block[1], normed, narrow, count);
       feed_forward(block[2], count);
     }
-    norm(tower.scale, tower.shift, count);
-    const Matrix& head = *model.projection;
-    Operand hidden = operand_for(head, {normed, narrow}, count, converted, threads);
+    const Matrix& head = model.head;
+    Operand hidden = operand_for(head, {head_input(count), narrow}, count, converted, threads);
     for (Size start = 0, stride = stride_for(LOGITS); start < head.height; start += LOGITS) {
       if (interrupts.have_come()) return;
       Size stop = std::min(start + LOGITS, head.height);
@@ -162,12 +198,14 @@ class Forward {
  private:
   const Transformer& model;
   Interrupts& interrupts;
-  const Size dim, threads, narrow, wide;
+  const Size dim, width, threads, narrow, wide;
   float *const x, *const normed, *const projected, *const converted;
 
-  static Size widest_input(const Transformer& model) { return std::max(model.dim, model.ffn); }
+  static Size narrow_stride(const Transformer& model) {
+    return stride_for(std::max(model.dim, model.width));
+  }
   static Size wide_stride(const Transformer& model) {
-    return stride_for(std::max({3 * model.dim, model.ffn, LOGITS}));
+    return stride_for(std::max(model.widest_out, LOGITS));
   }
 
   template <class Body>
@@ -178,50 +216,94 @@ class Forward {
   }
 
   void embed(const Tower& tower, const Row* rows, Size count) {
-    const float gain = std::sqrt(float(dim));
     each(count, [&](Size r) {
-      const float* position = model.sinusoids + rows[r].own->position * dim;
+      const Entry& entry = *rows[r].own;
+      const float* position = tower.positions ? tower.positions + entry.position * dim : nullptr;
+      if (entry.token == tower.padding) position = tower.padding_position;
       float* to = x + r * narrow;
-      tower.embedding->read(rows[r].own->token, to);
-      for (Size i = 0; i < dim; i++)
-        to[i] = (to[i] + (tower.tag ? tower.tag[i] : 0)) * gain + position[i];
+      tower.embedding.read(entry.token, to);
+      for (Size i = 0; i < dim; i++) {
+        const float tagged = to[i] + (tower.tag ? tower.tag[i] : 0);
+        to[i] = tagged * tower.embedding_scale + (position ? position[i] : 0);
+      }
     });
+    norm(tower.embedding_norm, x, count);
   }
 
-  void norm(const float* scale, const float* shift, Size count) {
-    each(count, [&](Size r) { normalise(x + r * narrow, scale, shift, normed + r * narrow, dim); });
+  // Normalise `x` into `to`, and return that. If there is no such norm, return `x` itself.
+  float* norm(const Norm& norm, float* to, Size count) {
+    if (!norm.scale) return x;
+    each(count, [&](Size r) {
+      const Size at = r * narrow;
+      if (norm.shift) return normalise(x + at, norm.scale, norm.shift, to + at, dim, model.epsilon);
+      normalise_rms(x + at, norm.scale, to + at, dim, model.epsilon);
+    });
+    return to;
   }
 
-  void linear(const Matrix& matrix, const float* from, Size stride, Size count, float* to,
-              Size to_stride, Ending ending = Ending::WRITE) {
-    Operand operand = operand_for(matrix, {from, stride}, count, converted, threads);
-    multiply(matrix, 0, matrix.height, operand, count, to, to_stride, ending, threads);
+  const float* head_input(Size count) {
+    float* hidden = norm(model.decoder.final_norm, normed, count);
+    if (model.output_scale == 1) return hidden;
+    each(count, [&](Size r) {
+      for (Size i = 0; i < dim; i++) hidden[r * narrow + i] *= model.output_scale;
+    });
+    return hidden;
+  }
+
+  // The matrices are of one precision, so their input is converted only once.
+  void side_by_side(std::span<const Matrix> matrices, const float* from, Size count, Ending ending) {
+    Operand operand = operand_for(matrices[0], {from, narrow}, count, converted, threads);
+    float* to = projected;
+    for (const Matrix& matrix : matrices) {
+      if (!matrix.height) return;
+      multiply(matrix, 0, matrix.height, operand, count, to, wide, ending, threads);
+      to += matrix.height;
+    }
   }
 
   void project(const Block& block, Size count, Ending ending = Ending::WRITE) {
-    norm(block.scale, block.shift, count);
-    linear(*block.input, normed, narrow, count, projected, wide, ending);
+    const float* from = model.is_pre_norm ? norm(block.norm, normed, count) : x;
+    side_by_side(block.inputs, from, count, ending);
+  }
+
+  // Add the block's output to the residual.
+  void finish(const Block& block, const float* from, Size stride, Size count) {
+    const Matrix& matrix = block.output;
+    Operand operand = operand_for(matrix, {from, stride}, count, converted, threads);
+    multiply(matrix, 0, matrix.height, operand, count, x, narrow, Ending::ADD, threads);
+    if (!model.is_pre_norm) norm(block.norm, x, count);
   }
 
   void keep(const Row* rows, Size count, Size layer, Size column) {
     each(count, [&](Size r) {
-      std::copy_n(projected + r * wide + column, 2 * dim, rows[r].own->keys(layer, dim));
+      std::copy_n(projected + r * wide + column, 2 * width, rows[r].own->keys(layer, width));
     });
   }
 
-  void attend(const Block& block, const Row* rows, Size count, Size layer, Entry* Row::* last) {
-    Size size = dim / model.heads;
+  void attend(const Tower& tower, const Row* rows, Size count, Size layer, Entry* Row::* last,
+              const float* distances) {
+    Size size = width / tower.heads;
     auto one = size == 64   ? attend_to_entries<64>
                : size == 32 ? attend_to_entries<32>
                             : attend_to_entries<0>;
     each(count, [&](Size r) {
-      one(projected + r * wide, rows[r].*last, layer, model.heads, dim, normed + r * narrow);
+      Scoring scoring{tower.heads, tower.query_scale, distances, tower.reach, rows[r].own->position};
+      one(projected + r * wide, rows[r].*last, layer, scoring, width, normed + r * narrow);
     });
-    linear(*block.output, normed, narrow, count, x, narrow, Ending::ADD);
   }
 
   void feed_forward(const Block& block, Size count) {
-    project(block, count, Ending::RELU);
-    linear(*block.output, projected, wide, count, x, narrow, Ending::ADD);
+    const Size ffn = block.inputs[0].height;
+    const bool is_gated = block.inputs[1].height;
+    if (model.activation == Activation::RELU && !is_gated) {
+      project(block, count, Ending::RELU);
+    } else {
+      project(block, count);
+      each(count, [&](Size r) {
+        float* row = projected + r * wide;
+        activate(row, is_gated ? row + ffn : nullptr, ffn, model.activation);
+      });
+    }
+    finish(block, projected, wide, count);
   }
 };
