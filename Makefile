@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-all lint docs bench
+.PHONY: demo test test-all lint docs bench wheel
 
 demo: $(READY)
 	$(BIN)/scrimp demo
@@ -28,6 +28,15 @@ bench: $(READY)
 	$(if $(DATA),,$(error Name Multi30k's folder, as in: make bench DATA=~/multi30k))
 	$(BIN)/pip install -q -c constraints.txt matplotlib
 	$(BIN)/python bench/compare.py $(DATA) --docs docs $(FLAGS)
+
+# It is built from a source archive, so that no earlier build gets in. The kernels must share
+# torch's OpenMP runtime, so the wheel has none.
+wheel: $(READY)
+	$(BIN)/pip install -q -c constraints.txt auditwheel build patchelf
+	rm -rf build/wheel
+	SCRIMP_WHEEL=1 $(BIN)/python -m build --outdir build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" \
+		auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
 
 # torch goes in first, so that no other package's range picks its version.
 $(READY): pyproject.toml constraints.txt setup.py $(wildcard src/scrimp/ops/compiled/csrc/*)
