@@ -2,7 +2,8 @@
 
     python bench/translating.py RUN SOURCE REFERENCE
 
-It takes the first distinct lines of SOURCE. Use an idle machine.
+RUN may also be a T5 model that has been downloaded, with `--prefix`. It takes the first distinct
+lines of SOURCE. Use an idle machine.
 """
 
 import argparse
@@ -25,7 +26,11 @@ PEERS_TYPE = {"fp32": "float32", "bf16": None, "int8": "int8"}  # it has no bf16
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for name in ("run", "source", "reference"):
+    parser.add_argument(
+        "run", type=lambda text: Path(text).absolute() if Path(text).exists() else text
+    )
+    parser.add_argument("--prefix", default="")
+    for name in ("source", "reference"):
         parser.add_argument(name, type=lambda text: Path(text).absolute())
     parser.add_argument("--lines", type=int, default=10_000)
     parser.add_argument("--beam", type=int, default=5)
@@ -39,19 +44,21 @@ def main() -> None:
 
     commands = {}
     for precision in args.precisions:
-        flags = "--beam", args.beam, "--memory", args.memory, "--precision", precision
+        flags = (
+            "--beam",
+            args.beam,
+            "--memory",
+            args.memory,
+            "--precision",
+            precision,
+            "--prefix",
+            args.prefix,
+        )
         files = "--device", "cpu", "--input", "in", "--output", "out"
         commands["scrimp", precision] = [*SCRIMP, "translate", args.run, *files, *flags]
         if kind := PEERS_TYPE[precision]:
-            commands["CTranslate2", precision] = [
-                *PEER,
-                kind,
-                "in",
-                "out",
-                args.threads,
-                args.beam,
-                kind,
-            ]
+            settings = args.threads, args.beam, kind, args.prefix
+            commands["CTranslate2", precision] = [*PEER, kind, "in", "out", *settings]
     rates, peaks, outputs = defaultdict(list), defaultdict(int), {}
     with TemporaryDirectory() as name:
         folder = Path(name)

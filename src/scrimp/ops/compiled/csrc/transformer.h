@@ -251,7 +251,8 @@ class Forward {
   }
 
   // The matrices are of one precision, so their input is converted only once.
-  void side_by_side(std::span<const Matrix> matrices, const float* from, Size count, Ending ending) {
+  void side_by_side(std::span<const Matrix> matrices, const float* from, Size count,
+                    Ending ending) {
     Operand operand = operand_for(matrices[0], {from, narrow}, count, converted, threads);
     float* to = projected;
     for (const Matrix& matrix : matrices) {
@@ -287,7 +288,8 @@ class Forward {
                : size == 32 ? attend_to_entries<32>
                             : attend_to_entries<0>;
     each(count, [&](Size r) {
-      Scoring scoring{tower.heads, tower.query_scale, distances, tower.reach, rows[r].own->position};
+      Scoring scoring{tower.heads, tower.query_scale, distances, tower.reach,
+                      rows[r].own->position};
       one(projected + r * wide, rows[r].*last, layer, scoring, width, normed + r * narrow);
     });
   }
