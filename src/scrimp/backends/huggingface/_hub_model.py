@@ -41,7 +41,10 @@ class HubModel:
         present = [each for each in cls.config_names if (path / each).is_file()]
         if not present and not may_be_on_hub:
             raise _not_a_model(path, "it has neither config.toml nor config.json")
-        require_package("transformers", "A Hugging Face model")
+        user = "A Hugging Face model"
+        if may_be_on_hub:  # or it is a run's name, mistyped
+            user = f"There is no folder {name}, and a model from the Hugging Face hub"
+        require_package("transformers", user)
         hub_name = None
         if may_be_on_hub:
             hub_name = os.fspath(name)
