@@ -1,11 +1,12 @@
 """Forcing the size of the micro-batches that evaluation takes."""
 
-from scrimp.train_step import _generating
+from scrimp.train_step._generating import Generation
 
 
 def two_rows_at_a_time(patch):
-    def row_bytes(passes, *arguments, real=_generating._row_bytes):
-        real(passes, *arguments)
+    def row_bytes(generation, chunk, real=Generation._row_bytes):
+        real(generation, chunk)
+        passes = generation._passes
         return int((passes.budget.ceiling - passes.device.held_bytes()) / 2.5)
 
-    patch.setattr(_generating, "_row_bytes", row_bytes)
+    patch.setattr(Generation, "_row_bytes", row_bytes)
