@@ -150,7 +150,7 @@ def own_autograd_function(folder):
 
     def work(memory):
         step = scrimp.TrainStep(model, optimizer, memory, loss, offload=folder)
-        step(torch.randn(4, 128, 512))
+        step(torch.randn(3, 320, 512))
         assert len(step.plan.micro_batches) > 1, step.plan.unsplit_because
 
     model = nn.ModuleList([stack(2, 512), nn.Linear(512, 65536, bias=False)])

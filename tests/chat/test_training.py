@@ -95,7 +95,7 @@ def test_the_model_sees_no_padding(base, tmp_path):
     assert seen == [on_event.tokens - len(ROWS)]  # a sequence's last token is only a label
 
 
-@pytest.mark.parametrize("settings", [{}, {"lora": 2}, {"dropout": 0.2}])
+@pytest.mark.parametrize("settings", quick_only([{}], [{}, {"lora": 2}, {"dropout": 0.2}]))
 def test_a_resumed_run_reaches_the_same_bits(base, tmp_path, settings):
     config = chat_config(tmp_path, base(), ROWS, batch_sentences=4, steps=5, **settings)
     whole = scrimp.train(replace(config, out=tmp_path / "whole")).folder

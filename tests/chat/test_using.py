@@ -131,6 +131,7 @@ def test_score_compares_the_losses_of_two_models(tuned, base, tmp_path, capsys):
     assert "different tokens" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_resumed_fine_tune_says_whether_its_gain_is_noise(base, tmp_path, capsys):
     rows = write_rows(tmp_path / "chat.jsonl", conversations(8, longest=2))
     valid = write_rows(tmp_path / "valid.jsonl", conversations(21, seed=1, longest=3))

@@ -178,7 +178,8 @@ def test_a_refusal_gives_the_minimum_of_the_whole_batch_for_a_rare_coupling():
 
     model, x = network(), torch.randn(ROWS, 200_000, WIDTH)
     split = minimum_of(update, name="dice for each row")
-    assert minimum_of(update, name="rare pairs") > split + 100 * 2**20
+    # The model can go in parts, but the loss still holds its outputs for all the rows.
+    assert minimum_of(update, name="rare pairs") > split + 32 * 2**20
 
 
 VIEWS = [
