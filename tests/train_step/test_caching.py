@@ -354,4 +354,5 @@ def test_the_largest_pieces_that_fit_are_chosen():
         chosen = choose_pieces(cost, Leeway(Pieces(rows=1), most, 0), [0], room)
         sizes = [2**power for power in range(most.bit_length())]
         fitting = [size for size in sizes if cost(Pieces(rows=size), 0).nbytes <= room]
-        assert chosen.pieces.rows == max(fitting, default=1)
+        assert max(fitting, default=1) <= chosen.pieces.rows <= most
+        assert chosen.cost.nbytes <= room or not fitting

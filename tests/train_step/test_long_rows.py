@@ -1,6 +1,7 @@
 """A causal Transformer that takes its rows in chunks of positions, against plain PyTorch."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from torch.testing import assert_close
 import scrimp
 from scrimp.train_step._generating import Generation
 from scrimp.train_step.long_rows import _kernels
+from scrimp.train_step.long_rows._chunking import LONG_ROWS
 from scrimp.train_step.long_rows._inputs import runs_of
+from scrimp.train_step.proving._positions import PositionProof
 from tests.support import quick_only
 from tests.train_step.hugging_face import LAYERS, LLAMA, SMALL, build, hf
 from tests.train_step.pieces import (
@@ -278,6 +281,20 @@ def test_a_model_that_sums_over_positions_only_faintly_is_found(monkeypatch):
     force_pieces(monkeypatch, positions=8)
     with pytest.raises(scrimp.BudgetTooSmall, match="outside attention, its positions meet"):
         step_of(model)(one_row())
+
+
+@pytest.mark.parametrize(("positions", "is_chunked"), [(slice(1, 2), True), (slice(None), False)])
+def test_rounding_that_grows_at_one_position_is_no_fault(positions, is_chunked, monkeypatch):
+    def hidden(proof, *given, real=PositionProof._hidden):
+        found = real(proof, *given)
+        if LONG_ROWS.get():
+            found[:, positions] *= 1.002
+        return found
+
+    force_pieces(monkeypatch, positions=8)
+    monkeypatch.setattr(PositionProof, "_hidden", hidden)
+    with nullcontext() if is_chunked else pytest.raises(scrimp.BudgetTooSmall, match="not those"):
+        assert_chunks_as_plain(causal("llama"), one_row(), atol=1e-5)
 
 
 def test_only_an_example_longer_than_a_chunk_is_cut():

@@ -54,7 +54,10 @@ def choose_pieces(measure: Measure, leeway: Leeway, levels: list[int], room: int
             least = way.least if level == levels[-1] else way.least_without_recomputing
             for start in _starts(way, min(least, way.most)):
                 if chosen(start).cost.nbytes <= room:
-                    return _largest(chosen, start, way.most, room)
+                    found = _largest(chosen, start, way.most, room)
+                    return (
+                        found if found.pieces.positions else _filled(chosen, found, way.most, room)
+                    )
                 tried.append(chosen(start))
     return min(tried, key=lambda each: each.cost.nbytes)
 
@@ -102,3 +105,13 @@ def _largest(chosen: Callable[[int], Chosen], known: int, most: int, room: int) 
         estimate = sizes[fits] + share * (sizes[too_large] - sizes[fits])
         trial = max(fits + 1, int(math.log2(estimate / known)))
     return chosen(sizes[fits])
+
+
+def _filled(chosen: Callable[[int], Chosen], known: Chosen, most: int, room: int) -> Chosen:
+    """Try one number of rows between powers of two, as each part has a cost of its own."""
+    rows = known.pieces.rows
+    if 2 * rows > most:
+        return known
+    growth = chosen(2 * rows).cost.nbytes - known.cost.nbytes
+    more = chosen(rows + int(rows * (room - known.cost.nbytes) / growth))
+    return more if more.cost.nbytes <= room else known

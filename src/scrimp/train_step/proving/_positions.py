@@ -29,8 +29,12 @@ _SHORTEST_CHUNK = 128  # positions; a shorter one saves little, and is slow
 _LONGEST_LEAST_CHUNK = 512
 _LEAST_VALUES = 2**15  # in a chunk's hidden states, or Python's overhead is most of the time
 _TOKENS = 13  # of a trial row; its chunks have 7 and 6, as few models have heads or layers
+_CHUNK = math.ceil(_TOKENS / 2)
+_TINY = 1e-30
 _FIRST_EXAMPLE = 3  # tokens, so that the second is cut
-_ROUNDING = 1e-4  # of the largest hidden value
+# Shares of the largest hidden value. A deep model may amplify rounding at a position or two.
+_USUAL_ROUNDING = 1e-4
+_WORST_ROUNDING = 1e-2
 
 
 class PositionProof:
@@ -120,15 +124,18 @@ class PositionProof:
         streaming = passes.streaming(int(passes.must_stream()))
         whole = Pass(_trial_row(is_packed), slice(0, 1), 0, streaming, forward_only=True)
         trial = Trial(passes)
-        for how in whole, whole._replace(pieces=Pieces(positions=math.ceil(_TOKENS / 2))):
+        for how in whole, whole._replace(pieces=Pieces(positions=_CHUNK)):
             with trial.running():
                 trial.execute(how)
         if found[0].shape != found[1].shape:
             return False
         is_coarse = passes.traits.has_half_precision
         slack = slack_of(passes.module, passes.device, has_half_precision=is_coarse)
-        error, largest = torch.stack([(found[0] - found[1]).abs().max(), found[0].abs().max()])
-        return not bool(error > slack * _ROUNDING * largest) and bool(error.isfinite())
+        errors = (found[0] - found[1]).abs().amax(-1).flatten() / found[0].abs().max().clamp(
+            min=_TINY
+        )
+        usual, worst = torch.stack([errors[_CHUNK:].median(), errors.max()]).tolist()
+        return bool(usual <= slack * _USUAL_ROUNDING and worst <= slack * _WORST_ROUNDING)
 
     def _hidden(self, transformer: Transformer, inputs: dict[str, Any]) -> Tensor:
         """Go through any wrapper as far as the head, as the chunked loss does."""
