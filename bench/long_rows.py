@@ -4,7 +4,7 @@
 
 FOLDER must be on a disk with 10 GiB free. Both sides train all the weights in fp32, with AdamW. The
 plain loop uses gradient checkpointing, and for `smol` it takes 8 GiB. A peak covers the whole
-process. The plot needs matplotlib.
+process, up to the end of its update. The plot needs matplotlib.
 """
 
 import argparse
@@ -38,6 +38,7 @@ def side(
     import transformers as hf
 
     import scrimp
+    from scrimp.memory._host import peak_resident_bytes
 
     offload = folder / "scratch" if memory else None
     torch.manual_seed(0)
@@ -63,6 +64,7 @@ def side(
         optimizer.step()
         found = {"loss": mean.item(), "plan": ""}
     found["seconds"] = time.perf_counter() - start
+    found["peak"] = peak_resident_bytes()  # before the offloaded moments are read
     if out:  # after one update, Adam's first moment is a tenth of the gradient
         with (folder / out).open("wb") as file:
             for weight in model.parameters():
@@ -72,13 +74,12 @@ def side(
 
 
 def run(folder: Path, **options: Any) -> dict[str, Any]:
-    done = watch([sys.executable, __file__, folder, "--side", json.dumps(options)])
+    watch([sys.executable, __file__, folder, "--side", json.dumps(options)])
     found: dict[str, Any] = json.loads((folder / "result.json").read_text())
-    found["peak"] = done.peak_bytes
     if "minimum" not in found:
         print(
             f"| {options['length']:,} | {options['memory'] or 'Plain'} | "
-            f"{done.peak_bytes // MIB:,} MiB | {found['seconds']:.1f} s | {found['plan']} |",
+            f"{found['peak'] // MIB:,} MiB | {found['seconds']:.1f} s | {found['plan']} |",
             flush=True,
         )
     return found

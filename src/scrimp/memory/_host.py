@@ -1,7 +1,9 @@
 """The memory that this process uses and has left, according to the operating system."""
 
+import os
 import sys
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,7 +42,13 @@ _CGROUP_V1 = _CgroupFiles(
 
 
 def resident_bytes() -> int:
-    return int(psutil.Process().memory_info().rss)
+    return int(_process(os.getpid()).memory_info().rss)
+
+
+@cache
+def _process(pid: int) -> psutil.Process:
+    """A pass asks for its memory thousands of times, and making one takes most of that time."""
+    return psutil.Process(pid)
 
 
 def heap_bytes() -> int:
