@@ -2,16 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-all lint docs bench wheel
+.PHONY: demo test test-all bytecode lint docs bench wheel
 
 demo: $(READY)
 	$(BIN)/scrimp demo
 
-test: $(READY)
+test: bytecode
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow and not downloads'
 
-test-all: $(READY)
+test-all: bytecode
 	$(BIN)/pytest -q -n 2 --dist worksteal -m ''
+
+# Many tests start a process, which may be set to write none, and would then compile all again.
+bytecode: $(READY)
+	$(BIN)/python -m compileall -q src
 
 docs: $(READY)
 	$(BIN)/python docs/write_flags.py

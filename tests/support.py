@@ -14,6 +14,7 @@ import pytest
 
 from scrimp import BudgetTooSmall, TrainConfig
 from scrimp.memory._torch_build import is_cuda_build
+from scrimp.ops.compiled._library import usable_builds
 from scrimp.settings._config_file import to_toml
 from scrimp.settings._text_files import TextFiles
 
@@ -30,6 +31,19 @@ _, status, usage = os.wait4(os.posix_spawn(sys.executable, [sys.executable, *sys
 print(f"\\n{usage.ru_maxrss * 1024}", end="", file=sys.stderr)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
+_WITHOUT = """
+import os, sys
+banned = sys.argv.pop(1).split(",")
+def watch(event, args):
+    if event == "import" and args[0] in banned:
+        import traceback
+        traceback.print_stack()
+        os._exit(99)
+sys.addaudithook(watch)
+from scrimp.cli._main import run
+run()
+"""
+needs_kernels = pytest.mark.skipif(not usable_builds(), reason="needs the compiled kernels")
 
 
 @dataclass
@@ -60,6 +74,11 @@ def in_a_child(function, *args):
 
 def run_scrimp(*args, **options):
     return run_python("-m", "scrimp", *args, **options)
+
+
+def run_scrimp_without(packages, *args, **options):
+    """Run a command, which must not even try to import any of `packages`."""
+    return run_python("-c", _WITHOUT, ",".join(packages), *args, **options)
 
 
 def minimum_of(operation, *args, **options):

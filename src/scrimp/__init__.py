@@ -60,6 +60,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in ("train", "Translator", "Generator"):
         _threads.spin_briefly()
+    if name in ("train", "Generator"):
         _forking.before_loading_torch()
     if name in _HOMES:
         return getattr(import_module(f"scrimp.{_HOMES[name]}"), name)

@@ -9,7 +9,8 @@ from scrimp.memory._allocator import keeping_freed_memory
 from scrimp.memory._devices import get_device
 from scrimp.memory._host import resident_bytes
 from scrimp.memory.storage._store import Store
-from scrimp.ops._matrix import Matrix
+from scrimp.ops._matrix import TorchMatrix
+from scrimp.ops._precision import matrix_bytes
 from tests.support import MIB, in_a_child, run_python
 
 
@@ -32,12 +33,12 @@ def growth_in_copying():
 
 
 def growth_in_converting():
-    matrix = Matrix(shape := (128 * 256, 1024), "fp32")
+    matrix = TorchMatrix(shape := (128 * 256, 1024), "fp32")
     heights = range(256, 256 + 128)
     _kept, before = leave_gaps(4096 * height + 1024 for height in heights), resident_bytes()
     for block, height in zip(matrix.blocks(), heights, strict=True):
         matrix.write(block, torch.ones(height, 1024)[:256])
-    return resident_bytes() - before - Matrix.nbytes(shape, "fp32")
+    return resident_bytes() - before - matrix_bytes(shape, "fp32")
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is trimmed")

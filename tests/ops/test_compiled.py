@@ -17,13 +17,16 @@ from torch.testing import assert_close
 
 from scrimp import InputError
 from scrimp.models._architectures import footprint_of, start_decoding
-from scrimp.models.transformer._compiled_search import Framing
-from scrimp.models.transformer._packed_model import CompiledFootprint, CompiledTransformer
+from scrimp.models.transformer import _compiled_search
+from scrimp.models.transformer._compiled_model import Sizes
+from scrimp.models.transformer._compiled_search import CompiledSearch, Framing, Means, scratch_bytes
+from scrimp.models.transformer._spec import SINUSOIDS, sinusoids
 from scrimp.ops._dropout import KeyedDropout
-from scrimp.ops._geometry import Tiling
-from scrimp.ops._matrix import Matrix
+from scrimp.ops._matrix import TorchMatrix
+from scrimp.ops._quantising import weight_levels
 from scrimp.ops.compiled._fused import FusedKernels
 from scrimp.ops.compiled._library import usable_kernels
+from scrimp.ops.compiled._matrix import CompiledMatrix
 from scrimp.ops.compiled._packed import PackedMatrix
 from scrimp.planner._footprint import Shape
 from scrimp.planner._plan import MicroBatch
@@ -180,8 +183,10 @@ def written(matrix, weight):
 )
 def test_a_packed_product_matches_the_fallback(build, precision, rows, height, width):
     x, weight = torch.randn(rows, width), torch.randn(height, width) / width**0.5
-    packed = written(PackedMatrix(weight.shape, precision, build), weight)
-    assert_close(packed(x), written(Matrix(weight.shape, precision), weight)(x), rtol=0, atol=3e-5)
+    packed = written(CompiledMatrix(weight.shape, precision, build), weight)
+    assert_close(
+        packed(x), written(TorchMatrix(weight.shape, precision), weight)(x), rtol=0, atol=3e-5
+    )
     tolerance = {"fp32": 1e-5, "bf16": 0.04, "int8": 0.15}[precision]
     assert_close(packed(x), x @ weight.T, rtol=0, atol=tolerance)
     assert torch.equal(packed(x[-1:]), packed(x)[-1:])
@@ -191,27 +196,61 @@ def test_a_packed_product_matches_the_fallback(build, precision, rows, height, w
 def test_the_largest_int8_products_do_not_saturate(build):
     weight, x = torch.tensor([[1.0], [-1.0]]).expand(2, 512), torch.ones(1, 512)
     x[0, 0] = 0
-    assert_close(written(PackedMatrix((2, 512), "int8", build), weight)(x), x @ weight.T)
+    assert_close(written(CompiledMatrix((2, 512), "int8", build), weight)(x), x @ weight.T)
+
+
+@each_build
+@given(height=st.sampled_from([1, 70]), width=st.sampled_from([1, 6, 16, 67]))
+def test_int8_is_rounded_to_the_same_bits_by_torch_and_by_the_kernels(build, height, width):
+    weight, x = torch.randn(height, width), torch.randn(3, width)
+    weight[0] = 0
+    weight[-1, -1] = weight[-1].abs().max() * 2.5 / 64  # half way between two levels
+    levels, steps = weight_levels(weight)
+    given_levels = CompiledMatrix(weight.shape, "int8", build)
+    given_levels.packed.write_levels(
+        slice(0, height), levels.char().numpy(), steps.view(-1).numpy()
+    )
+    own = written(CompiledMatrix(weight.shape, "int8", build), weight)
+    assert torch.equal(own(x), given_levels(x))
+
+
+@each_build
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_a_broken_weight_still_shows_in_a_packed_product(build, precision, value):
+    weight = torch.ones(2, 40)
+    weight[1, 7] = value
+    product = written(CompiledMatrix(weight.shape, precision, build), weight)(torch.rand(1, 40))
+    assert product.isfinite().tolist() == [[True, False]]
 
 
 FRAMING = Framing([END], END)
 
 
 def compiled(model, build, precision="fp32"):
-    footprint, unread = (
-        CompiledFootprint(model.spec, 4, precision=precision),
-        [model.weights.values],
-    )
+    spec = model.spec
+    weights = {SINUSOIDS: sinusoids(spec.positions, spec.dim)}
+    flat = model.weights.values.split([np.prod(shape) for shape in spec.shapes.values()])
+    for (name, shape), values in zip(spec.shapes.items(), flat, strict=True):
+        weights[name] = values.view(shape).clone().numpy()
+        if len(shape) == 2:
+            matrix = PackedMatrix(shape, precision, build)
+            matrix.write(slice(0, shape[0]), weights[name])
+            weights[name] = matrix
+    return CompiledSearch(spec.network, weights, build)
 
-    def fill(buffer):
-        buffer.view(-1).copy_(unread[0][: buffer.numel()])
-        unread[0] = unread[0][buffer.numel() :]
 
-    return CompiledTransformer(footprint, build, fill), footprint
+@pytest.fixture(autouse=True)
+def dirty_scratch(monkeypatch):
+    """The kernels may assume nothing of their scratch memory."""
+    real = _compiled_search.aligned_zeros
 
+    def dirty(nbytes):
+        scratch = real(nbytes)
+        scratch[:] = 255
+        return scratch
 
-def scratch_of(nbytes):
-    return torch.full((nbytes,), 255, dtype=torch.uint8)
+    monkeypatch.setattr(_compiled_search, "aligned_zeros", dirty)
 
 
 @each_build
@@ -228,7 +267,7 @@ def scratch_of(nbytes):
 )
 def test_search_finds_what_the_fallback_finds_in_any_room(build, threads, search, changes):
     model = make_model(make_spec(tie_output=False, **changes))
-    model = model.toward(direction := ("src", model.spec.targets[-1]))
+    model = model.toward(("src", model.spec.targets[-1]))
     model.projection.value[END] *= 2  # so that sentences end, at different steps
     lengths, limits = (2, 9, 3, 150, 5, 4, 37, 6), [3, 12, 5, 9, 21, 1, 8, 10]
     sources = make_batch([(n, 1) for n in lengths], model.spec.vocab_size).sources
@@ -236,10 +275,10 @@ def test_search_finds_what_the_fallback_finds_in_any_room(build, threads, search
     decoder = start_decoding(model, sources, search.beam, max(limits), compute)
     expected = beam_search(decoder, compute.arena, limits, search, [END], END, [0, 1])
 
-    ours, footprint = compiled(model, build)
-    least = footprint.search_bytes(Shape(1, 150, 21, 150, 21), Tiling(), search.beam)
+    ours = compiled(model, build)
+    least = scratch_bytes(Sizes.of(model.spec.network), Shape.single(150, 21), search.beam)
     found, tight = (
-        ours.toward(direction).search(sources, limits, search, FRAMING, [0, 1], scratch_of(nbytes))
+        ours.search(sources, limits, search, FRAMING, [0, 1], Means(nbytes, threads))
         for nbytes in (8 * least, least)
     )
     assert found == tight
@@ -253,10 +292,8 @@ def test_search_finds_what_the_fallback_finds_in_any_room(build, threads, search
 def test_token_scores_match_the_fallback(build, threads, precision):
     spec = make_spec(vocab_size=700, dim=63, ffn=41, tie_source=False)
     model = make_model(spec, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
-    batch, (ours, _) = make_batch(UNEVEN, 700), compiled(model, build, precision)
-    found = ours.toward(("src", "tgt")).token_scores(
-        batch.sources, batch.targets, FRAMING, scratch_of(2**23)
-    )
+    batch, ours = make_batch(UNEVEN, 700), compiled(model, build, precision)
+    found = ours.token_scores(batch.sources, batch.targets, FRAMING, Means(2**23, threads))
     if precision == "int8":
         model.weights.round_to_int8()
     compute = replace(make_compute(model), int8=precision == "int8")
@@ -277,16 +314,15 @@ def test_token_scores_match_the_fallback(build, threads, precision):
 def test_a_signal_ends_the_search_before_it_is_done(build, count, limits, monkeypatch):
     """The handler raises only if it runs inside the compiled call, with a sentence unfinished."""
     spec = replace(make_spec(vocab_size=3000, dim=128, heads=2), positions=256)
-    model, footprint = compiled(make_model(spec), build)
-    ours = model.toward(("src", "tgt"))
+    ours = compiled(make_model(spec), build)
     sources = make_batch([(5, 1)] * len(limits), 3000).sources
-    least = footprint.search_bytes(Shape(1, 5, 250, 5, 250), Tiling(), 200)
-    scratch = torch.empty(2 * least + 128, dtype=torch.uint8)
+    least = scratch_bytes(Sizes.of(spec.network), Shape.single(5, 250), 200)
+    means = Means(2 * least + 128, count)
     results = []
 
     def search(limits):
         settings = SearchSettings(200)
-        return ours.search(sources, limits, settings, FRAMING, [END], scratch)
+        return ours.search(sources, limits, settings, FRAMING, [END], means)
 
     def run(*args, real=ours._run):
         results.append(args[-2]["lengths"])
@@ -300,7 +336,6 @@ def test_a_signal_ends_the_search_before_it_is_done(build, count, limits, monkey
 
     expected = search([2] * len(limits))
     before = signal.signal(signal.SIGALRM, interrupt)
-    torch.set_num_threads(count)
     try:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(ours, "_run", run)
@@ -308,6 +343,5 @@ def test_a_signal_ends_the_search_before_it_is_done(build, count, limits, monkey
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
-        torch.set_num_threads(1)
     assert results[0].min() == 0
     assert search([2] * len(limits)) == expected

@@ -179,6 +179,9 @@ class Toy:
     def for_inference(self, run, folder, wishes):
         return run
 
+    def without_torch(self, run, folder, device):
+        return None
+
     def describe(self, run):
         return "a table of bytes"
 

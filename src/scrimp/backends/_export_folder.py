@@ -42,6 +42,7 @@ _ENTRY_POINTS = (
     "pytorch_model.bin",
     "*.index.json",
     "model.gguf",
+    "packed.json",
     "adapter_model.safetensors",
 )
 _MOST_LINKS = 40  # as in Linux

@@ -14,6 +14,10 @@ from scrimp.memory._profiles import HOST
 from scrimp.memory._sizes import Size, budget_bytes, check_size
 from scrimp.memory._torch_build import exit_bytes
 
+BARE_MODEL = (
+    "CTranslate2 runs the bare model, which may drop sentences and garble tags, placeholders and "
+    "numbers. --format packed keeps scrimp's care for them."
+)
 NEVER = -1e4  # the logit bias of banned tokens; within the range of fp16
 # Without VNNI, x86 adds two products of a weight and an activation (0 to 255) in 16 signed bits.
 # 2 × 255 × 64 is the most that fits, and larger weights make the sum saturate.
@@ -37,7 +41,7 @@ class ExportRequest:
         if self.memory is not None:
             check_size(self.memory)
         if self.int8 and self.format in ("huggingface", "peft"):
-            raise InputError("--quantization is for --format ctranslate2 or gguf. Drop it.")
+            raise InputError("--quantization is for --format ctranslate2, packed or gguf. Drop it.")
 
     def for_an_encoder_decoder(self, name: Path) -> "ExportRequest":
         if self.format in ("peft", "gguf") or self.precision:

@@ -11,12 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from scrimp.backends._inputs import Lexicons
 from scrimp.data._corpus import Batch
-from scrimp.distributed._group import Ranks
-from scrimp.memory._devices import Device
 from scrimp.planner._planner import Limits
 from scrimp.runs._protocols import Learner, MemoryReport
-from scrimp.search._beam_search import Scored
-from scrimp.search._settings import SearchSettings
+from scrimp.search._settings import Scored, SearchSettings
 from scrimp.text._sources import Direction
 from scrimp.text._tokenizer import Ids, Tokenizer
 
@@ -37,8 +34,6 @@ class Backend(Protocol):
     """A model that has been fitted to a memory budget."""
 
     limits: Limits
-    device: Device
-    ranks: Ranks
 
     @property
     def tokenizer(self) -> Tokenizer: ...

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import torch
 
     from scrimp.backends._protocols import Inference, Planner
+    from scrimp.backends.compiled._model import SavedTransformer
 
 
 # The tasks, of which each backend learns one.
@@ -73,6 +74,11 @@ class Registration(Protocol):
 
     def for_inference(self, run: ResolvedRun, folder: RunFolder, wishes: Wishes) -> ResolvedRun:
         """Return the settings to use the model with, or refuse a wish that is not for it."""
+
+    def without_torch(
+        self, run: ResolvedRun, folder: RunFolder, device: str
+    ) -> SavedTransformer | None:
+        """Return the model for the compiled search, if that alone can run it on `device`."""
 
     def describe(self, run: ResolvedRun) -> str:
         """Name the model in a few words."""

@@ -3,10 +3,12 @@
 from contextlib import suppress
 from pathlib import Path
 
-from scrimp.backends._registration import Implementation, Registration
+from scrimp.backends._registration import Registration
 from scrimp.backends.causal._registration import Causal
 from scrimp.backends.huggingface._registration import HuggingFace
 from scrimp.backends.native._registration import Native
+from scrimp.backends.packed._folder import PackedFolder, is_packed
+from scrimp.backends.packed._registration import Packed
 from scrimp.errors import InputError
 from scrimp.runs._folder import RunFolder
 from scrimp.runs._record import changes
@@ -14,10 +16,11 @@ from scrimp.settings._config import TrainConfig
 from scrimp.settings._config_file import read_header
 from scrimp.settings._resolve import ResolvedRun
 from scrimp.settings._saved import Wishes, recorded_settings
+from scrimp.text._sources import UNNAMED, Direction
 
 # A later one is asked first whether it takes a model.
 BACKENDS: dict[str, Registration] = {
-    each.name: each for each in (Native(), HuggingFace(), Causal())
+    each.name: each for each in (Native(), HuggingFace(), Causal(), Packed())
 }
 
 
@@ -62,11 +65,20 @@ def read_trained_run(folder: RunFolder) -> ResolvedRun:
     return run
 
 
-def open_model(folder: RunFolder, wishes: Wishes) -> tuple[ResolvedRun, Implementation]:
+def open_model(folder: RunFolder, wishes: Wishes) -> tuple[ResolvedRun, Registration]:
     """Return the settings and the backend of a run, a Hugging Face folder or a model on the hub."""
     backend = backend_of(folder)
     run = read_trained_run(folder) if folder.config.is_file() else backend.as_a_run(folder)
-    return backend.for_inference(run, folder, wishes), backend.load()
+    return backend.for_inference(run, folder, wishes), backend
+
+
+def known_directions(folder: RunFolder) -> list[Direction]:
+    """Return the directions of a run or a packed export. No other model's can be read as fast."""
+    if folder.config.is_file():
+        return backend_of(folder).read_run(folder).objectives.directions
+    if is_packed(folder.path):
+        return PackedFolder(folder.path).manifest.directions
+    return [UNNAMED]
 
 
 def is_a_models_file(path: Path, model: Path) -> bool:

@@ -48,7 +48,7 @@ app = App(
 
 _Run = Annotated[Path, Parameter(help="The run folder.")]
 _Model = Annotated[
-    Path, Parameter(help="A run folder, a Hugging Face folder, or a name on the hub.")
+    Path, Parameter(help="A run folder, an export, a Hugging Face folder, or a name on the hub.")
 ]
 _Prefix = Annotated[
     str | None, Parameter(help="Text to put before each line. By default the run's own.")
@@ -228,7 +228,6 @@ def translate(
     if n_best:
         files.require_lines("--n-best")
     held = files.held_bytes() + glossary_bytes(glossary)
-    # These import torch, which takes seconds, so a wrong file is refused first.
     from scrimp.cli._translating import Translating
     from scrimp.tasks.translation.inference._translator import direction_of, options_of
 
@@ -314,7 +313,7 @@ def export(
     *,
     out: Annotated[Path, Parameter(help="The folder to write.")],
     format: Annotated[
-        Literal["ctranslate2", "huggingface", "peft", "gguf"] | None,
+        Literal["ctranslate2", "huggingface", "packed", "peft", "gguf"] | None,
         Parameter(help="By default ctranslate2, and huggingface for a language model."),
     ] = None,
     quantization: Annotated[
@@ -322,17 +321,18 @@ def export(
     ] = "float32",
     source: _From = None,
     target: _To = None,
+    prefix: _Prefix = None,
     memory: _Memory = None,
     precision: Annotated[
         Literal["fp32", "bf16"] | None,
         Parameter(help="Of a language model's weights for huggingface. By default fp32."),
     ] = None,
 ) -> None:
-    """Write a trained model for another engine to serve."""
+    """Write a trained model for another engine to serve, or packed for scrimp to run alone."""
     folder = RunFolder(run)
     request = ExportRequest(out, format, quantization == "int8", source, target, memory, precision)
-    saved, implementation = open_model(folder, Wishes())
-    say(f"Wrote the model to {out}. {implementation.export(saved, folder, request)}")
+    saved, backend = open_model(folder, Wishes(prefix))
+    say(f"Wrote the model to {out}. {backend.load().export(saved, folder, request)}")
 
 
 def _scores_a_loss(run: Path, test: list[str], prompt: str | None, reading: Reading) -> bool:
@@ -370,7 +370,8 @@ def _load(
     wishes: Wishes,
     precision: _Precision,
 ) -> "Translator":
-    from scrimp.tasks.translation.inference._translator import Loading, Translator
+    from scrimp.tasks.translation.inference._engine import Loading
+    from scrimp.tasks.translation.inference._translator import Translator
 
     request = Loading(RunFolder(run), memory, device, threads, beam, held, wishes, precision)
     translator = Translator(request)

@@ -12,55 +12,20 @@ import torch
 from numpy.typing import NDArray
 
 from scrimp.errors import InputError
-from scrimp.memory import _host
-from scrimp.memory._allocator import trim_heap, tune_allocator
-from scrimp.memory._libraries import LIBRARY_PAGES
-from scrimp.memory._profiles import PROFILES
+from scrimp.memory._allocator import tune_allocator
+from scrimp.memory._device_memory import DeviceMemory
 from scrimp.memory._sizes import ALIGNMENT, GIB, round_up
 
 DeviceName = str | torch.device
 Upload = Callable[[torch.Tensor], torch.Tensor]
 
 
-class Device:
-    """The CPU, on which a budget counts the resident memory of the whole process.
-
-    `Cuda` overrides what differs on a GPU.
-    """
+class Device(DeviceMemory):
+    """The CPU. `Cuda` overrides what differs on a GPU."""
 
     def __init__(self, where: torch.device) -> None:
+        super().__init__(where.type)
         self.torch = where
-        self.is_host = where.type == "cpu"
-        self.profile = PROFILES[where.type]
-
-    def resident_bytes(self) -> int:
-        """Return the bytes that currently count against a budget."""
-        return _host.resident_bytes()
-
-    def held_bytes(self) -> int:
-        """Return the bytes that a plan must leave room for: those resident, and evicted code."""
-        if self.is_host:
-            return self.resident_bytes() + LIBRARY_PAGES.evicted_bytes()
-        return self.resident_bytes()
-
-    def peak_bytes(self) -> int:
-        """Return the highest value that `resident_bytes` has ever had."""
-        return _host.peak_resident_bytes()
-
-    def available_bytes(self) -> int:
-        """Return the highest value that `resident_bytes` could reach."""
-        return _host.available_bytes()
-
-    def release_cached(self) -> None:
-        """Release the memory that the allocator keeps for reuse."""
-        trim_heap()
-
-    def limited_to(self, budget: int) -> AbstractContextManager[None]:
-        """Return a context in which the allocator itself keeps to `budget`, if it is able to."""
-        return nullcontext()
-
-    def follow_growth(self) -> None:
-        """Notice what libraries have taken outside the allocator. Call it after each update."""
 
     def has_fast_bf16(self) -> bool:
         features = torch.cpu.get_capabilities()

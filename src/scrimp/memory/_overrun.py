@@ -4,14 +4,14 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from scrimp.memory._devices import Device
+from scrimp.memory._device_memory import DeviceMemory
 from scrimp.memory._sizes import format_size
 
 _log = logging.getLogger("scrimp")
 
 
 @contextmanager
-def keeping_to(device: Device, budget: int) -> Iterator[None]:
+def keeping_to(device: DeviceMemory, budget: int) -> Iterator[None]:
     """Limit a GPU's allocator to `budget`. On a CPU, warn if the block's peak passes it."""
     with device.limited_to(budget), reporting_overruns(device, budget):
         yield
@@ -19,7 +19,7 @@ def keeping_to(device: Device, budget: int) -> Iterator[None]:
 
 
 @contextmanager
-def reporting_overruns(device: Device, budget: int) -> Iterator[None]:
+def reporting_overruns(device: DeviceMemory, budget: int) -> Iterator[None]:
     if not device.is_host:  # asking a GPU is slow, and its allocator cannot pass the limit
         yield
         return

@@ -1,6 +1,7 @@
 """Which build of PyTorch is installed, found without importing it."""
 
 import atexit
+import ctypes
 import os
 import sys
 from collections.abc import Callable
@@ -20,12 +21,34 @@ _ADVICE = (
 )
 
 
-def is_cuda_build() -> bool:
+def torch_libraries(pattern: str) -> list[Path]:
+    """Return those of torch's shared libraries whose names match. Without torch there are none."""
     package = find_spec("torch")
     if package is None:
-        return False
+        return []
     folders = package.submodule_search_locations or ()
-    return any(any(Path(folder, "lib").glob("*torch_cuda.*")) for folder in folders)
+    return [path for folder in folders for path in Path(folder, "lib").glob(pattern)]
+
+
+def has_loaded_torch() -> bool:
+    return sys.modules.get("torch") is not None
+
+
+def is_cuda_build() -> bool:
+    return bool(torch_libraries("*torch_cuda.*"))
+
+
+def may_find_a_gpu() -> bool:
+    """Return False if torch is sure to find none. Only importing it can tell that there is one."""
+    if has_loaded_torch() or torch_libraries("*torch_hip.*"):
+        return True
+    if not is_cuda_build() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    try:
+        ctypes.CDLL("libcuda.so.1")  # the driver's, which comes with a GPU and not with torch
+    except OSError:
+        return False
+    return True
 
 
 def build_advice(*, on_host: bool) -> list[str]:
@@ -46,6 +69,8 @@ def skip_unloading(exit_code: Callable[[], int]) -> None:
     global _skips_unloading
 
     def leave() -> None:
+        if not has_loaded_torch():
+            return
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError):
                 stream.flush()

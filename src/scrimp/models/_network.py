@@ -53,6 +53,14 @@ class FeedForward:
     gated: Linear | None = None
     output: Linear
 
+    @property
+    def inputs(self) -> tuple[Linear, ...]:
+        return (self.input,) if self.gated is None else (self.input, self.gated)
+
+    @property
+    def memory(self) -> tuple[Linear, ...]:
+        return ()
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -105,6 +113,15 @@ class Stack:
     final_norm: Norm | None = None
 
     @property
+    def blocks(self) -> list[Attention | FeedForward]:
+        return [block for layer in self.layers for block in layer.blocks]
+
+    @property
+    def norms(self) -> list[Norm]:
+        outer = filter(None, [self.embedding_norm, self.final_norm])
+        return [*(block.norm for block in self.blocks), *outer]
+
+    @property
     def dim(self) -> int:
         return self.layers[0].feed_forward.input.inputs
 
@@ -132,3 +149,30 @@ class Network:
     norm_kind: Literal["layer", "rms"]
     norm_epsilon: float
     is_pre_norm: bool  # a block's norm takes its input, and not its sum with the residual
+
+    @property
+    def stacks(self) -> tuple[Stack, Stack]:
+        return self.encoder, self.decoder
+
+    @property
+    def linears(self) -> list[Linear]:
+        blocks = *self.encoder.blocks, *self.decoder.blocks
+        inner = (each for block in blocks for each in (*block.inputs, *block.memory, block.output))
+        return [*inner, self.head]
+
+    @property
+    def matrices(self) -> list[str]:
+        """The names of the embeddings and of the linear layers' weights, each once."""
+        names = [stack.embedding for stack in self.stacks]
+        names += [linear.weight for linear in self.linears]
+        return list(dict.fromkeys(names))
+
+    @property
+    def vectors(self) -> dict[str, int]:
+        """The length of each bias, norm and tag, by name."""
+        lengths = {linear.bias: linear.outputs for linear in self.linears}
+        for stack in self.stacks:
+            lengths[stack.tag] = stack.dim
+            for norm in stack.norms:
+                lengths |= dict.fromkeys([norm.scale, norm.shift], stack.dim)
+        return {name: length for name, length in lengths.items() if name}

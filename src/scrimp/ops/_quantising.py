@@ -4,11 +4,10 @@ Without VNNI, two products are summed in 16 bits. Activations take all of 0 to 2
 within 64 of zero. Every row has a scale of its own.
 """
 
-from typing import Literal
-
 from torch import Tensor
 
-Precision = Literal["fp32", "bf16", "int8"]
+from scrimp.ops._precision import Precision
+
 _WEIGHT_LEVELS = 64
 _ACTIVATION_LEVELS = 255
 _TINY = 1e-30  # keeps a constant row from dividing by zero

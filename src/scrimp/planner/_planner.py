@@ -147,15 +147,14 @@ def plan_search(
     limits: Limits,
     beam: int,
     text_bytes: int = 0,
-    rows: int | None = None,
 ) -> Plan:
-    """Plan the memory of beam search, of at most `rows` hypotheses at once or the device's own."""
+    """Plan the memory of beam search."""
 
     def worst_sentence(tiling: Tiling) -> int:
         return model.search_bytes(limits.worst_search, tiling, beam)
 
     def whole_batch(tiling: Tiling) -> int:
-        sentences = -(-(rows or machine.profile.search_rows) // beam)
+        sentences = -(-machine.profile.search_rows // beam)
         shape = Shape.uniform(sentences, _TYPICAL_LENGTH)
         shape = shape._replace(longest_target=_TYPICAL_OUTPUT_LIMIT)
         return model.search_bytes(shape, tiling, beam)

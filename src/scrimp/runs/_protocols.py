@@ -3,14 +3,18 @@
 Every rank makes the same calls with the same arguments, and gets the same results.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
-from scrimp.checkpoint._saving import Saved
-from scrimp.distributed._group import Ranks
-from scrimp.memory._devices import Device
 from scrimp.runs._progress import Scores
+
+if TYPE_CHECKING:  # translating may need no torch
+    from scrimp.checkpoint._saving import Saved
+    from scrimp.distributed._group import Ranks
+    from scrimp.memory._devices import Device
 
 Stop = Callable[[], bool]  # whether the user has asked the run to stop
 

@@ -18,9 +18,7 @@ from scrimp.memory._arena import Arena
 from scrimp.memory._devices import upload
 from scrimp.memory._profiles import PROFILES
 from scrimp.ops._top_k import largest
-from scrimp.search._settings import SearchSettings
-
-Scored = tuple[float, list[int]]  # a score, and the tokens before the end token
+from scrimp.search._settings import Scored, SearchSettings
 
 
 class Decoder(Protocol):

@@ -1,8 +1,10 @@
-"""How to search. This imports no torch."""
+"""How to search, and what is found. This imports no torch."""
 
 from dataclasses import dataclass
 
 from scrimp.errors import InputError
+
+Scored = tuple[float, list[int]]  # a score, and the tokens before the end token
 
 _WIDEST_BEAM = 1000
 _HIGHEST_LENGTH_PENALTY = 10

@@ -15,16 +15,24 @@ _log = logging.getLogger("scrimp")
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, in the flags of /proc/PID/stat
 _FLAGS_FIELD = 6  # in that file, counted from 0 after the program's name
 _IMPORTER = os.getpid()
-_torch_loader: int | None = None  # a process that is known to have loaded torch itself
+_openmp_loader: int | None = None  # a process that is known to have loaded OpenMP itself
+_has_kernels = False  # whether the compiled kernels have loaded it, here or before a fork
 # The process of each thread that has a turn or waits for one. A fork copies this as it is.
 _in_turns: dict[object, int] = {}
 
 
 def before_loading_torch() -> None:
     """Note if this process is about to load torch, and so has inherited none of its threads."""
-    global _torch_loader
-    if "torch" not in sys.modules:
-        _torch_loader = os.getpid()
+    global _openmp_loader
+    if "torch" not in sys.modules and not _has_kernels:
+        _openmp_loader = os.getpid()
+
+
+def before_loading_kernels() -> None:
+    """The same for the compiled kernels, which start the same threads without torch."""
+    global _has_kernels
+    before_loading_torch()
+    _has_kernels = True
 
 
 def usable_threads(asked: int | None) -> int | None:
@@ -32,10 +40,10 @@ def usable_threads(asked: int | None) -> int | None:
 
     GNU OpenMP keeps a pool of threads for each thread that calls it. A fork copies the pool without
     its threads, so the next parallel operation waits for ever. Nothing tells whether there was a
-    pool, so any fork after torch may have been loaded counts. A thread started later has its own.
+    pool, so any fork after it may have been loaded counts. A thread started later has its own.
     """
     is_the_copied_thread = threading.get_native_id() == os.getpid()
-    if asked == 1 or not is_the_copied_thread or not _may_have_inherited_torch():
+    if asked == 1 or not is_the_copied_thread or not _may_have_inherited_openmp():
         return asked
     _say_why_one_thread()
     return 1
@@ -65,8 +73,8 @@ class Turns:
             _in_turns.pop(ticket, None)
 
 
-def _may_have_inherited_torch() -> bool:
-    if os.getpid() == _torch_loader:
+def _may_have_inherited_openmp() -> bool:
+    if os.getpid() == _openmp_loader:
         return False
     return os.getpid() != _IMPORTER or _is_a_fork()
 
@@ -84,6 +92,6 @@ def _is_a_fork() -> bool:
 @cache
 def _say_why_one_thread() -> None:
     _log.warning(
-        "This process was forked, and torch's threads do not survive that, so scrimp uses one. "
+        "This process was forked, and OpenMP's threads do not survive that, so scrimp uses one. "
         "For more, start processes with multiprocessing's spawn method."
     )

@@ -35,7 +35,7 @@ _WRITING_BYTES = 32 * MIB  # a window of weights in each of its types, and an ad
 
 def export(run: ResolvedRun, folder: RunFolder, request: ExportRequest) -> str:
     kind = request.format or "huggingface"
-    if kind == "ctranslate2":
+    if kind in ("ctranslate2", "packed"):
         raise InputError(
             f"{folder.path} is a language model. Give --format huggingface, peft or gguf."
         )

@@ -93,6 +93,9 @@ class Causal:
             check_prompt(wishes.prompt)
         return replace(run, config=replace(run.config, **wishes.given()))
 
+    def without_torch(self, run: ResolvedRun, folder: RunFolder, device: str) -> None:
+        return None
+
     def describe(self, run: ResolvedRun) -> str:
         config = run.config
         if config.lora:

@@ -16,8 +16,7 @@ from scrimp.memory._sizes import Size
 from scrimp.planner._planner import Limits
 from scrimp.runs._folder import RunFolder
 from scrimp.runs._protocols import MemoryReport
-from scrimp.search._beam_search import Scored
-from scrimp.search._settings import SearchSettings
+from scrimp.search._settings import Scored, SearchSettings
 from scrimp.settings._directions import pick_direction
 from scrimp.settings._resolve import ResolvedRun
 from scrimp.text._sources import UNNAMED, Direction

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from scrimp.memory.storage._store import Store
-from scrimp.ops._matrix import Matrix
-from scrimp.ops._quantising import Precision
+from scrimp.ops._matrix import Matrix, TorchMatrix
+from scrimp.ops._precision import Precision, matrix_bytes
 from scrimp.ops.compiled._library import TORCH, usable_kernels
-from scrimp.ops.compiled._packed import PackedMatrix
+from scrimp.ops.compiled._matrix import CompiledMatrix
 
 
 class ConvertedLinear(nn.Module):
@@ -49,7 +49,7 @@ def convert(model: nn.Module, precision: Precision, store: Store | None) -> int:
             for block in matrix.blocks():
                 matrix.write(block, store.read(values[block]))
         model.set_submodule(name, ConvertedLinear(matrix, old.bias))
-        total += Matrix.nbytes(values.shape, precision)
+        total += matrix_bytes(values.shape, precision)
     return total
 
 
@@ -61,5 +61,5 @@ def precision_of(model: Any) -> Precision:
 def _empty_matrix(shape: tuple[int, ...], precision: Precision, where: torch.device) -> Matrix:
     kernels = usable_kernels(where)[0]
     if kernels == TORCH:
-        return Matrix(shape, precision, where)
-    return PackedMatrix(shape, precision, kernels)
+        return TorchMatrix(shape, precision, where)
+    return CompiledMatrix(shape, precision, kernels)

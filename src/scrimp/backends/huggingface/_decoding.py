@@ -33,7 +33,8 @@ from scrimp.models.transformer._cache import GrowingCache
 from scrimp.models.transformer._decoding import Decoding
 from scrimp.ops._geometry import spans
 from scrimp.ops._matrix import Matrix
-from scrimp.ops._quantising import Precision, rounded_weights
+from scrimp.ops._precision import Precision
+from scrimp.ops._quantising import rounded_weights
 from scrimp.text._tokenizer import Ids
 from scrimp.train_step import Stream
 

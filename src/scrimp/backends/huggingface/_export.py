@@ -1,4 +1,4 @@
-"""`scrimp export` for a pretrained model: one direction, for transformers or CTranslate2."""
+"""`scrimp export` for a pretrained model: packed, or in one direction for another engine."""
 
 import shutil
 
@@ -8,10 +8,11 @@ from scrimp.backends._export_folder import (
     ExportFolder,
     claimed,
 )
-from scrimp.backends._exporting import ExportRequest
+from scrimp.backends._exporting import BARE_MODEL, ExportRequest
 from scrimp.backends.huggingface._ctranslate2 import export_ctranslate2
 from scrimp.backends.huggingface._files import TOKENIZER_CONFIG, Files, as_json, json_in
 from scrimp.backends.huggingface._model import skeleton
+from scrimp.backends.huggingface._packed_export import export_packed
 from scrimp.backends.huggingface._pretrained import MARK, PREFIX_KEY, SMALL_FILES
 from scrimp.backends.huggingface._retying import write_if_head_is_stale
 from scrimp.backends.huggingface._saved_model import SavedModel
@@ -30,6 +31,8 @@ def export(run: ResolvedRun, folder: RunFolder, request: ExportRequest) -> str:
     request = request.for_an_encoder_decoder(folder.path)
     tune_allocator()
     model = SavedModel(run, folder)
+    if request.format == "packed":
+        return export_packed(model, run.text.max_len, request)
     direction = model.direction(request.source, request.target, ("--from", "--to"))
     tokenizer = model.tokenizer
     files = _for_direction(tokenizer, direction)
@@ -42,6 +45,8 @@ def export(run: ResolvedRun, folder: RunFolder, request: ExportRequest) -> str:
     start = "".join(tags) + tokenizer.prefix
     if start:
         usage += f' Put "{start}" before each source.'
+    if request.format == "ctranslate2":
+        usage += f" {BARE_MODEL}"
     return usage
 
 
@@ -75,7 +80,7 @@ def _for_direction(tokenizer: PretrainedTokenizer, direction: Direction) -> File
     if not tokenizer.tags_sources:
         return files
     start, *forced = tokenizer.prompt(direction)
-    generation = {
+    generation: dict[str, object] = {
         "eos_token_id": tokenizer.end,
         "pad_token_id": tokenizer.pad,
         "decoder_start_token_id": start,

@@ -5,6 +5,7 @@ from typing import Any
 
 from scrimp.backends.huggingface._hub_model import require_package
 from scrimp.backends.huggingface._pretrained import Pretrained
+from scrimp.backends.huggingface.tokenizing._coded import special_tokens
 from scrimp.errors import InputError
 from scrimp.runs._record import flag
 from scrimp.settings._config import TrainConfig, given, given_or_usual, settings_in
@@ -69,15 +70,6 @@ def fine_tuning_settings(
         by_source = bool(files and files.separates_by_source)
         defaults["holdout"] = min((_holdout(text, by_source) for text in texts), default=0)
     return {name: value for name, value in defaults.items() if name not in chosen}
-
-
-def special_tokens(prefix: str | None) -> int:
-    """Return the most tokens that a sentence gains: a language, an end token and the prefix."""
-    language_and_end = 2
-    if not prefix:
-        return language_and_end
-    # At worst the prefix has a token for each byte, and one that marks the start of a word.
-    return language_and_end + len(prefix.encode()) + 1
 
 
 def _updates_per_epoch(texts: list[ParallelText], batch_sentences: int) -> int:

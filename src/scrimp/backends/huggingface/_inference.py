@@ -1,13 +1,11 @@
 """A pretrained model for translating, with as many of its weights in memory as fit."""
 
-import logging
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from scrimp.backends._inputs import TextStatistics
 from scrimp.backends._search_refusal import search_refusal
 from scrimp.backends.huggingface._converting import ConvertedLinear, convert
 from scrimp.backends.huggingface._model import (
@@ -17,7 +15,7 @@ from scrimp.backends.huggingface._model import (
     whole_load_bytes,
 )
 from scrimp.backends.huggingface._modules import Parts, network_of
-from scrimp.backends.huggingface._packing import PackedModel
+from scrimp.backends.huggingface._packing import PackedModel, with_ties
 from scrimp.backends.huggingface._saved_model import SavedModel
 from scrimp.backends.huggingface._searching import (
     least_room,
@@ -32,20 +30,17 @@ from scrimp.memory._ledger import Ledger, runtime_estimate, start_up_estimate
 from scrimp.memory._sizes import Size, budget_bytes
 from scrimp.memory._torch_build import exit_bytes
 from scrimp.memory.storage._store import Store
+from scrimp.models._network import Network
 from scrimp.models.transformer._compiled_model import can_search_compiled
-from scrimp.ops._quantising import Precision
+from scrimp.ops._precision import Precision
 from scrimp.ops.compiled._library import TORCH, usable_kernels
 from scrimp.runs._folder import RunFolder
 from scrimp.runs._protocols import MemoryReport
-from scrimp.search._beam_search import Scored
-from scrimp.search._settings import SearchSettings
+from scrimp.search._settings import Scored, SearchSettings
 from scrimp.settings._resolve import ResolvedRun
 from scrimp.text._sources import Direction
 from scrimp.text._tokenizer import Ids
 from scrimp.train_step import Offloader, move_resident, offloadable
-
-_log = logging.getLogger("scrimp")
-_UNKNOWN_RATIO = 1.5  # target tokens for each source token, where no training text tells
 
 
 class PretrainedInference(SavedModel):
@@ -70,10 +65,7 @@ class PretrainedInference(SavedModel):
         self._precision = precision
         self._budget = budget_bytes(memory, device.available_bytes)
         super().__init__(run, folder)
-        self.length_ratio = _UNKNOWN_RATIO
-        self.takes_paragraphs = False
-        if self.is_run:
-            self.length_ratio, self.takes_paragraphs = TextStatistics.of(folder)
+        self.length_ratio, self.takes_paragraphs = self.statistics()
         self.limits = limits_of(self.tokenizer.config, run.text.max_len, self.tokenizer.prefix)
 
         scratch = scratch_folder()
@@ -88,11 +80,7 @@ class PretrainedInference(SavedModel):
         self._kept: set[Tensor] = set()  # the weights of `_in_files` that are in memory too
         self.make_room(settings, text_bytes)
 
-        has_no_prefix = run.config.prefix is None and not self.tokenizer.prefix
-        if self.source.family.needs_task_prefix and has_no_prefix and not self.is_run:
-            _log.warning(
-                f'{self.source} may need its task, as in --prefix "translate English to German: ".'
-            )
+        self.warn_of_no_prefix()
 
     def make_room(self, settings: SearchSettings, text_bytes: int) -> None:
         self._search_bytes, spare = self._room(settings, text_bytes)
@@ -182,7 +170,7 @@ class PretrainedInference(SavedModel):
         move_resident(model, self.device.torch)
         offloader = Offloader(model, Store(self.device, None))
         offloader.begin()
-        tied = _tied_to_the_head(model)
+        tied = with_ties(model)
         convert(model, self._precision, offloader.store)
         offloader.begin()
         self._offloader = offloader
@@ -199,12 +187,11 @@ class PretrainedInference(SavedModel):
         self._streamed_bytes = sum(weight.nbytes for weight in self._in_files)
         self._resident_bytes = self._model_bytes(model) - self._streamed_bytes
 
-    def _for_the_kernels(self, model: nn.Module, tied: set[str]) -> PackedModel | None:
-        network = self._network
+    def _for_the_kernels(self, model: nn.Module, network: Network) -> PackedModel | None:
         kernels = usable_kernels(self.device.torch)[0]
         if kernels == TORCH or not can_search_compiled(network):
             return None
-        return PackedModel(network, Parts(model), tied, self.tokenizer, self._precision, kernels)
+        return PackedModel(network, Parts(model), self.tokenizer, self._precision, kernels)
 
     def _keep_in_memory(self, kept: set[Tensor]) -> None:
         """Let go of the other large weights first, and then read these."""
@@ -238,13 +225,6 @@ class PretrainedInference(SavedModel):
             raise search_refusal(smallest, settings, on_host=device.is_host)
         room = room_for_search(self._network, device, beam, least, fixed.room, self._streamed_bytes)
         return room, fixed.room - room
-
-
-def _tied_to_the_head(model: nn.Module) -> set[str]:
-    network = network_of(model)
-    parts = Parts(model)
-    names = network.encoder.embedding, network.decoder.embedding
-    return {name for name in names if parts[name] is parts[network.head.weight]}
 
 
 def _parameter_count(model: nn.Module) -> int:

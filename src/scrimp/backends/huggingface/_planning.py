@@ -16,7 +16,6 @@ from scrimp.backends.huggingface._division import (
     require_room_to_load,
     weights_in_checkpoints,
 )
-from scrimp.backends.huggingface._fine_tuning import special_tokens
 from scrimp.backends.huggingface._footprint import Footprint, Workload, measured
 from scrimp.backends.huggingface._loss import PairLoss, longest_rows
 from scrimp.backends.huggingface._model import (
@@ -35,6 +34,7 @@ from scrimp.backends.huggingface._starting import Start
 from scrimp.backends.huggingface._tensors import copy_weights
 from scrimp.backends.huggingface._ties import HEAD, is_head_tied
 from scrimp.backends.huggingface._trainer import PretrainedTrainer
+from scrimp.backends.huggingface.tokenizing._coded import special_tokens
 from scrimp.backends.huggingface.tokenizing._tokenizer import (
     PretrainedTokenizer,
     limits_of,

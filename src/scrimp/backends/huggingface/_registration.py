@@ -62,6 +62,9 @@ class HuggingFace:
             raise InputError(f"{flag(name)} is for a language model, which {folder.path} is not.")
         return replace(run, config=replace(run.config, **wishes.given()))
 
+    def without_torch(self, run: ResolvedRun, folder: RunFolder, device: str) -> None:
+        return None
+
     def describe(self, run: ResolvedRun) -> str:
         config = run.config
         if config.lora:

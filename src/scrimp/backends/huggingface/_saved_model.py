@@ -1,8 +1,10 @@
 """The tokenizer and the directions of a pretrained model that is saved."""
 
+import logging
 from contextlib import suppress
-from itertools import compress
 
+from scrimp.backends._inputs import TextStatistics
+from scrimp.backends.huggingface._directions import Directions
 from scrimp.backends.huggingface._generation import Generation
 from scrimp.backends.huggingface._model import loading
 from scrimp.backends.huggingface._pretrained import MARK, Pretrained
@@ -10,16 +12,17 @@ from scrimp.backends.huggingface.tokenizing._correcting import corrected
 from scrimp.backends.huggingface.tokenizing._languages import (
     bare,
     is_language,
-    is_same_language,
 )
 from scrimp.backends.huggingface.tokenizing._tokenizer import PretrainedTokenizer
 from scrimp.errors import InputError
 from scrimp.memory._host import peak_resident_bytes
 from scrimp.runs._folder import RunFolder
-from scrimp.settings._directions import pick_direction
 from scrimp.settings._resolve import ResolvedRun
 from scrimp.settings._saved import read_run
 from scrimp.text._sources import UNNAMED, Direction
+
+_log = logging.getLogger("scrimp")
+_UNKNOWN_RATIO = 1.5  # target tokens for each source token, where no training text tells
 
 
 class SavedModel:
@@ -29,6 +32,7 @@ class SavedModel:
         self.source = Pretrained.find(folder.path)
         self.is_run = folder.config.is_file()
         prefix = self.source.prefix if run.config.prefix is None else run.config.prefix
+        self._has_chosen_prefix = bool(prefix) or run.config.prefix is not None or self.is_run
         before = peak_resident_bytes()
         name = str(self.source)
         trained = trained_directions(self.source)
@@ -47,51 +51,18 @@ class SavedModel:
     def direction(
         self, source: str | None, target: str | None, names: tuple[str, str]
     ) -> Direction:
-        source = self._as_known(source, side=0)
-        target = self._as_known(target, side=1)
-        found = pick_direction(self._possible_directions(source, target), source, target, names)
-        for language, has_code in zip(found, self._has_codes, strict=True):
-            if not has_code:
-                continue
-            if language in UNNAMED:
-                wanted = " and ".join(compress(names, self._has_codes))
-                raise InputError(f"{self.source} knows several languages. Choose with {wanted}.")
-            self.tokenizer.code(language)  # refuses one that the model lacks
-        return found
+        return Directions(self.directions, self.tokenizer).pick(source, target, names)
 
-    @property
-    def _has_codes(self) -> tuple[bool, bool]:
-        """Whether the model is told the language of the source, and of the target, by a code."""
-        return self.tokenizer.tags_sources, self.tokenizer.tags_targets
+    def statistics(self) -> TextStatistics:
+        if self.is_run:
+            return TextStatistics.of(RunFolder(self.source.folder))
+        return TextStatistics(_UNKNOWN_RATIO, has_paragraphs=False)
 
-    def _possible_directions(self, source: str | None, target: str | None) -> list[Direction]:
-        if source and target and all(self._has_codes):
-            return [(source, target)]
-        known = self.directions
-        if source and self._takes_new_language(source, side=0):
-            known = list(dict.fromkeys((source, other) for _, other in known))
-        if target and self._takes_new_language(target, side=1):
-            known = list(dict.fromkeys((other, target) for other, _ in known))
-        return known
-
-    def _takes_new_language(self, name: str, side: int) -> bool:
-        """Any language will do if the model has codes, or has not said which it knows."""
-        languages = {each[side] for each in self.directions}
-        if name in languages:
-            return False
-        return self._has_codes[side] or languages == {UNNAMED[side]}
-
-    def _as_known(self, name: str | None, side: int) -> str | None:
-        """Return the model's own name for a language, so that `fra` finds `fr`."""
-        known = {each[side] for each in self.directions} - {*UNNAMED}
-        if name is None or name in known:
-            return name
-        if self._has_codes[side]:
-            code = self.tokenizer.code
-            same = [each for each in known if code(each) == code(name)]
-        else:
-            same = [each for each in known if is_same_language(name, each)]
-        return same[0] if len(same) == 1 else name
+    def warn_of_no_prefix(self) -> None:
+        if self.source.family.needs_task_prefix and not self._has_chosen_prefix:
+            _log.warning(
+                f'{self.source} may need its task, as in --prefix "translate English to German: ".'
+            )
 
     def _stated_direction(self) -> Direction:
         """Return the direction in the model's files. A multilingual one's may be a mere default."""

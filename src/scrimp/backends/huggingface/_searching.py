@@ -10,18 +10,18 @@ from numpy.typing import ArrayLike, NDArray
 
 from scrimp.backends.huggingface._converting import precision_of
 from scrimp.backends.huggingface._decoding import GROWTH, CacheFull, ModuleDecoding, Searched
-from scrimp.backends.huggingface._fine_tuning import special_tokens
 from scrimp.backends.huggingface._modules import Parts, network_of
 from scrimp.backends.huggingface._search_shape import SearchShape
+from scrimp.backends.huggingface.tokenizing._coded import special_tokens
 from scrimp.backends.huggingface.tokenizing._tokenizer import PretrainedTokenizer
 from scrimp.errors import ScrimpError
 from scrimp.memory._arena import Arena
 from scrimp.memory._devices import Device, is_out_of_memory
 from scrimp.models._network import Network
 from scrimp.planner._planner import Limits
-from scrimp.search._beam_search import Decoder, Scored, beam_search
+from scrimp.search._beam_search import Decoder, beam_search
 from scrimp.search._forcing import token_scores
-from scrimp.search._settings import SearchSettings
+from scrimp.search._settings import Scored, SearchSettings
 from scrimp.text._sources import Direction
 from scrimp.text._tokenizer import Ids
 from scrimp.train_step import GAPS, Offloader, Stream, StreamedCalls

@@ -15,8 +15,7 @@ from scrimp.ops._geometry import spans
 from scrimp.optim._settings import UpdateSettings
 from scrimp.planner._planner import Limits
 from scrimp.runs._protocols import Update
-from scrimp.search._beam_search import Scored
-from scrimp.search._settings import SearchSettings
+from scrimp.search._settings import Scored, SearchSettings
 from scrimp.text._sources import Direction
 from scrimp.text._tokenizer import Ids
 from scrimp.train_step import Offloader, WeightedRows

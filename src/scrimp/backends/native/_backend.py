@@ -26,8 +26,8 @@ from scrimp.ops.compiled._fused import FusedKernels
 from scrimp.planner._plan import Plan
 from scrimp.planner._planner import Limits
 from scrimp.runs._protocols import MemoryReport
-from scrimp.search._beam_search import Scored, beam_search
-from scrimp.search._settings import SearchSettings
+from scrimp.search._beam_search import beam_search
+from scrimp.search._settings import Scored, SearchSettings
 from scrimp.text._sources import Direction
 from scrimp.text._tokenizer import Ids, Tokenizer
 

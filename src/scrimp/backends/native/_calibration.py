@@ -18,14 +18,10 @@ from scrimp.memory._torch_build import exit_bytes
 from scrimp.memory._workspace import workspace
 from scrimp.models._architectures import build_model, start_decoding
 from scrimp.models._spec import Spec
-from scrimp.models.transformer._compiled_search import Framing
-from scrimp.models.transformer._packed_model import CompiledFootprint, CompiledTransformer
-from scrimp.models.transformer._spec import TransformerSpec
 from scrimp.ops._compute import Compute
 from scrimp.ops._dropout import KeyedDropout
 from scrimp.ops._gemm import compiles_kernels, gemm
 from scrimp.ops._geometry import Tiling
-from scrimp.ops._quantising import Precision
 from scrimp.ops._top_k import largest
 from scrimp.ops.compiled._fused import FusedKernels
 from scrimp.optim._kinds import Kind
@@ -38,7 +34,6 @@ from scrimp.search._settings import SearchSettings
 from scrimp.settings._config import TrainConfig
 from scrimp.settings._resolve import resolve
 from scrimp.text._metrics import Metrics
-from scrimp.text._sources import UNNAMED
 
 _MINIATURE = TrainConfig(n_enc_layers=1, n_dec_layers=1, dim=64, ffn=64, heads=2)
 _KERNEL_BYTES = 700 * KIB  # covers oneDNN's kernels for AVX-512; larger ones are measured
@@ -84,20 +79,6 @@ def calibrate(
     if kernels:
         name += "-fused"
     return _measured(name, device, kernel, ranks, earlier_runtime, for_later)
-
-
-def calibrate_compiled_search(device: Device, kernels: str, precision: Precision) -> Machine:
-    """The same for the compiled search, which loads much less of torch."""
-    spec = resolve(_MINIATURE).spec(vocab_size=64)
-    assert isinstance(spec, TransformerSpec)
-    footprint = CompiledFootprint(replace(spec, positions=8), 4, precision=precision)
-    model = CompiledTransformer(footprint, kernels, torch.Tensor.zero_)
-    scratch = torch.empty(MIB, dtype=torch.uint8, device="cpu")
-    sources = [np.ones(2, np.int32)]
-    model.toward(UNNAMED).search(sources, [3], SearchSettings(2), Framing([2], 2), [0], scratch)
-    del model, scratch
-    _load_metrics()
-    return _measured(f"compiled-search-{precision}", device, 0, ALONE, None, False)
 
 
 def _measured(

@@ -6,10 +6,9 @@ import torch
 
 from scrimp.backends._ctranslate2 import Converter, Tokens
 from scrimp.backends._export_folder import NATIVE_FILES, ExportFolder, claimed
-from scrimp.backends._exporting import ExportRequest, ctranslate2_specs
+from scrimp.backends._exporting import BARE_MODEL, ExportRequest, ctranslate2_specs
 from scrimp.checkpoint._saving import load
 from scrimp.distributed._group import ALONE
-from scrimp.errors import InputError
 from scrimp.memory._allocator import tune_allocator
 from scrimp.memory._devices import get_device
 from scrimp.memory.storage._store import Store
@@ -28,23 +27,11 @@ _LARGEST_COPIES = 4
 
 
 def export_ctranslate2(run: ResolvedRun, folder: RunFolder, request: ExportRequest) -> str:
-    config = run.config
-    request = request.for_an_encoder_decoder(folder.path)
     known = run.objectives.directions
     direction = pick_direction(known, request.source, request.target, ("--from", "--to"))
-    if request.format != "ctranslate2":
-        raise InputError(
-            f"{folder.path} did not start from a Hugging Face model, so transformers has no class "
-            "for it. Use --format ctranslate2."
-        )
-    if config.arch != "transformer":
-        raise InputError(
-            f"{folder.path} cannot be exported: its --arch is {config.arch}, and CTranslate2 runs "
-            "only Transformers. Serve it with scrimp.Translator, or train with --arch transformer."
-        )
     with claimed(request.out, folder.path, NATIVE_FILES) as out:
         _write(run, folder, direction, request, out)
-    return f"Split text into subwords with {request.out / 'vocab.model'}."
+    return f"Split text into subwords with {request.out / 'vocab.model'}. {BARE_MODEL}"
 
 
 def _write(

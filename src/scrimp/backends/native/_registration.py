@@ -3,7 +3,11 @@
 from typing import Any
 
 from scrimp.backends._registration import TRANSLATION, Implementation
+from scrimp.backends.compiled._model import SavedTransformer
+from scrimp.backends.native._saved_transformer import saved_transformer
 from scrimp.errors import InputError
+from scrimp.memory._torch_build import may_find_a_gpu
+from scrimp.ops.compiled._library import usable_builds, usable_kernels
 from scrimp.runs._folder import RunFolder
 from scrimp.runs._record import flag
 from scrimp.settings._config import TrainConfig, refuse_pretrained_settings, ties
@@ -61,15 +65,29 @@ class Native:
                 )
         return run
 
+    def without_torch(
+        self, run: ResolvedRun, folder: RunFolder, device: str
+    ) -> SavedTransformer | None:
+        if run.arch == "transformer" and _is_the_cpu(device) and usable_builds():
+            return saved_transformer(run, folder)
+        return None
+
     def describe(self, run: ResolvedRun) -> str:
         config = run.config
         layers = f"{config.n_enc_layers} + {config.n_dec_layers} layers"
         return f"{run.arch} with {layers} of width {config.dim}"
 
     def load(self) -> Implementation:
-        from scrimp.backends.native._ctranslate2 import export_ctranslate2
-        from scrimp.backends.native._inference import open_inference
+        from scrimp.backends.native._export import export
+        from scrimp.backends.native._inference import TorchInference
         from scrimp.backends.native._planning import NativePlanner
-        from scrimp.ops.compiled._library import usable_kernels
 
-        return Implementation(NativePlanner, open_inference, export_ctranslate2, usable_kernels)
+        return Implementation(NativePlanner, TorchInference, export, usable_kernels)
+
+
+def _is_the_cpu(device: str) -> bool:
+    if device == "cpu" or (device == "auto" and not may_find_a_gpu()):
+        return True
+    from scrimp.memory._devices import get_device
+
+    return get_device(device).is_host

@@ -1,11 +1,11 @@
 """A `Network` in the form that the compiled search reads, and which networks that can run."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
-from torch import Tensor
+import numpy as np
 
 from scrimp.models._network import (
     AbsolutePositions,
@@ -16,11 +16,10 @@ from scrimp.models._network import (
     Norm,
     Stack,
 )
-from scrimp.ops.compiled._library import address
-from scrimp.ops.compiled._packed import MatrixFields, PackedMatrix
+from scrimp.ops.compiled._packed import Floats, MatrixFields, PackedMatrix, pointer
 
 # By the names in a `Network`. The table of relative positions is as `distances` in `Tower` says.
-Weights = Mapping[str, Tensor | PackedMatrix]
+Weights = Mapping[str, Floats | PackedMatrix]
 
 
 class _Activation(IntEnum):
@@ -123,13 +122,6 @@ def can_search_compiled(network: Network) -> bool:
     return are_alike and network.activation in _ACTIVATIONS
 
 
-def linears_of(block: Attention | FeedForward) -> tuple[Sequence[Linear], Sequence[Linear]]:
-    """Return the layers that read a block's input, and those that read the encoder's output."""
-    if isinstance(block, Attention):
-        return block.inputs, block.memory
-    return [block.input, *filter(None, [block.gated])], ()
-
-
 def compiled_model(network: Network, weights: Weights) -> CompiledModel:
     """The result points into `weights`, which must outlive it."""
     assert can_search_compiled(network)
@@ -158,10 +150,10 @@ def position_count(stack: Stack, weights: Weights) -> float:
 
 
 def _tower(stack: Stack, weights: Weights) -> _Tower:
-    blocks = [_block(block, weights) for layer in stack.layers for block in layer.blocks]
+    blocks = [_block(block, weights) for block in stack.blocks]
     tower = _Tower(
         embedding=_matrix(stack.embedding, weights).fields(),
-        tag=address(_tensor(stack.tag, weights)),
+        tag=pointer(_array(stack.tag, weights)),
         padding=_NO_TOKEN,
         heads=stack.heads,
         layers=len(stack.layers),
@@ -172,26 +164,25 @@ def _tower(stack: Stack, weights: Weights) -> _Tower:
         blocks=(_Block * len(blocks))(*blocks),
     )
     positions = stack.positions
-    table = _tensor(positions.table, weights)
+    table = _array(positions.table, weights)
     assert table is not None
     if not isinstance(positions, AbsolutePositions):
         assert table.shape == (stack.heads, 2 * positions.max_distance + 1)
-        tower.distances = address(table)
+        tower.distances = pointer(table)
         tower.reach = positions.max_distance
         return tower
-    tower.positions = address(table[positions.first :])
+    tower.positions = pointer(table[positions.first :])
     if positions.padding is not None:
         tower.padding = positions.padding
-        tower.padding_position = address(table[positions.padding])
+        tower.padding_position = pointer(table[positions.padding])
     return tower
 
 
 def _block(block: Attention | FeedForward, weights: Weights) -> _Block:
-    inputs, memory = linears_of(block)
     return _Block(
         norm=_norm(block.norm, weights),
-        inputs=tuple(_linear(each, weights) for each in inputs),
-        memory=tuple(_linear(each, weights) for each in memory),
+        inputs=tuple(_linear(each, weights) for each in block.inputs),
+        memory=tuple(_linear(each, weights) for each in block.memory),
         output=_linear(block.output, weights),
     )
 
@@ -199,14 +190,14 @@ def _block(block: Attention | FeedForward, weights: Weights) -> _Block:
 def _linear(linear: Linear, weights: Weights) -> MatrixFields:
     matrix = _matrix(linear.weight, weights)
     assert (matrix.height, matrix.width) == (linear.outputs, linear.inputs)
-    return matrix.fields(_tensor(linear.bias, weights))
+    return matrix.fields(_array(linear.bias, weights))
 
 
 def _norm(norm: Norm | None, weights: Weights) -> _Norm:
     """The kernels take one with no shift for an RMS norm."""
     if norm is None:
         return _Norm()
-    return _Norm(address(_tensor(norm.scale, weights)), address(_tensor(norm.shift, weights)))
+    return _Norm(pointer(_array(norm.scale, weights)), pointer(_array(norm.shift, weights)))
 
 
 def _matrix(name: str, weights: Weights) -> PackedMatrix:
@@ -215,7 +206,8 @@ def _matrix(name: str, weights: Weights) -> PackedMatrix:
     return matrix
 
 
-def _tensor(name: str | None, weights: Weights) -> Tensor | None:
-    tensor = weights[name] if name else None
-    assert not isinstance(tensor, PackedMatrix)
-    return tensor
+def _array(name: str | None, weights: Weights) -> Floats | None:
+    array = weights[name] if name else None
+    assert not isinstance(array, PackedMatrix)
+    assert array is None or array.dtype == np.float32
+    return array

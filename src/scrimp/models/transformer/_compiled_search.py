@@ -1,4 +1,4 @@
-"""Beam search in compiled code. It finds what `beam_search` does, which is its fallback."""
+"""Beam search in compiled code, with no torch. It finds what `beam_search`, its fallback, does."""
 
 import ctypes
 import math
@@ -6,27 +6,26 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike, NDArray
-from torch import Tensor
 
 from scrimp.memory._sizes import round_up
 from scrimp.models._network import Network
 from scrimp.models.transformer._compiled_model import Sizes, Weights, compiled_model, position_count
 from scrimp.ops._geometry import row_stride
 from scrimp.ops.compiled._interrupts import call_interruptibly
-from scrimp.ops.compiled._library import address, library
+from scrimp.ops.compiled._library import library
+from scrimp.ops.compiled._packed import CACHE_LINE, aligned_zeros, pointer
 from scrimp.planner._footprint import Shape
-from scrimp.search._beam_search import Scored
-from scrimp.search._settings import GREEDY, SearchSettings
+from scrimp.search._settings import GREEDY, Scored, SearchSettings
 from scrimp.text._tokenizer import Ids
 
 WORKER_ROWS = 128  # more hypotheses at once would push a worker's buffers out of its cache
 # These sizes are those of csrc/transformer.h and csrc/search.h.
 _LOGITS = 512  # that are computed at once for each row
-_CACHE_LINE = 64  # bytes, to which each part of the scratch memory is aligned
 _ENTRY_BYTES = 64  # the links of an entry in the cache, before its keys and values
 _CANDIDATE_BYTES = 16
+_USUAL_TOKENS = 32  # in a source, for judging how much room a search can use
+_USUAL_LIMIT = 2 * _USUAL_TOKENS
 
 
 class _SearchCall(ctypes.Structure):
@@ -67,6 +66,22 @@ class Framing(NamedTuple):
     may_be_empty: bool = False
 
 
+class Means(NamedTuple):
+    """What a search may use."""
+
+    scratch_bytes: int
+    threads: int
+
+
+def scratch_range(sizes: Sizes, source: int, steps: int, beam: int, threads: int) -> range:
+    """Return the sizes from what the longest sentence needs, to what keeps all threads busy."""
+    least = scratch_bytes(sizes, Shape.single(source, steps), beam)
+    count = max(1, WORKER_ROWS // beam)
+    usual = Shape(count, count * _USUAL_TOKENS, count * _USUAL_LIMIT, _USUAL_TOKENS, _USUAL_LIMIT)
+    most = threads * max(least, scratch_bytes(sizes, usual, beam))
+    return range(least, most + 1)
+
+
 def scratch_bytes(sizes: Sizes, shape: Shape, beam: int) -> int:
     """Return the memory in which one worker can search these sentences at once.
 
@@ -80,10 +95,10 @@ def scratch_bytes(sizes: Sizes, shape: Shape, beam: int) -> int:
     buffers = max(rows, shape.longest_source) * row_bytes
 
     entries = shape.source_tokens + shape.sentences * shape.longest_target * beam
-    keys_and_values = round_up(2 * 4 * sizes.decoder_layers * sizes.width, _CACHE_LINE)
+    keys_and_values = round_up(2 * 4 * sizes.decoder_layers * sizes.width, CACHE_LINE)
     cache = entries * (_ENTRY_BYTES + keys_and_values)
     # One candidate more than the beam, since one may be the end.
-    candidates = round_up(_CANDIDATE_BYTES * rows * (beam + 1), _CACHE_LINE)
+    candidates = round_up(_CANDIDATE_BYTES * rows * (beam + 1), CACHE_LINE)
     return buffers + cache + candidates
 
 
@@ -106,9 +121,12 @@ class CompiledSearch:
         settings: SearchSettings,
         framing: Framing,
         banned: ArrayLike,
-        scratch: Tensor,
+        means: Means,
     ) -> list[list[Scored]]:
-        """Return each source's best translations. It is fastest with the longest sources first."""
+        """Return each source's best translations. It is fastest if they come shortest first."""
+        # The longest start first, so that the workers end together.
+        sources = sources[::-1]
+        limits = limits[::-1]
         count = settings.n_best
         starts = _starts(limits)
         is_banned = np.zeros(self._classes, np.uint8)
@@ -117,26 +135,27 @@ class CompiledSearch:
         lengths = np.zeros((len(sources), count), np.int32)
         scores = np.full(lengths.shape, -np.inf, np.float32)
         arrays = {"banned": is_banned, "targets": targets, "lengths": lengths, "scores": scores}
-        self._run(sources, starts, settings, framing, arrays, scratch)
+        self._run(sources, starts, settings, framing, arrays, means)
         sentences = zip(starts.tolist(), limits, lengths.tolist(), scores.tolist(), strict=False)
-        return [
+        found = [
             _n_best(targets[count * start :], limit, own_lengths, own_scores)
             for start, limit, own_lengths, own_scores in sentences
         ]
+        return found[::-1]
 
     def token_scores(
         self,
         sources: Sequence[Ids],
         targets: Sequence[Sequence[int]],
         framing: Framing,
-        scratch: Tensor,
+        means: Means,
     ) -> list[NDArray[np.float32]]:
         """Return the log-probability of each token of each target."""
         starts = _starts(list(map(len, targets)))
         tokens = _joined(targets, self._classes)
         scores = np.empty(len(tokens), np.float32)
         arrays = {"targets": tokens, "token_scores": scores}
-        self._run(sources, starts, GREEDY, framing, arrays, scratch)
+        self._run(sources, starts, GREEDY, framing, arrays, means)
         return np.split(scores, starts[1:-1])
 
     def _run(
@@ -146,7 +165,7 @@ class CompiledSearch:
         settings: SearchSettings,
         framing: Framing,
         arrays: dict[str, Any],
-        scratch: Tensor,
+        means: Means,
     ) -> None:
         network = self._network
         beam = settings.beam
@@ -159,8 +178,8 @@ class CompiledSearch:
         assert limit <= position_count(network.decoder, self._weights)
 
         worst = Shape(1, longest, limit, longest, limit)
-        fitting_workers = len(scratch) // scratch_bytes(self._sizes, worst, beam)
-        threads = torch.get_num_threads()
+        fitting_workers = means.scratch_bytes // scratch_bytes(self._sizes, worst, beam)
+        threads = means.threads
         workers = min(threads, len(sources), fitting_workers)
         if 2 * workers <= threads:  # it is then faster for the threads to share each matmul
             workers = 1
@@ -170,6 +189,7 @@ class CompiledSearch:
         arrays["sources"] = _joined(sources, len(self._weights[network.encoder.embedding]))
         arrays["source_starts"] = _starts(list(map(len, sources)))
         arrays["target_starts"] = target_starts
+        scratch = aligned_zeros(means.scratch_bytes)
         call = _SearchCall(
             model=ctypes.addressof(self._model),
             sentences=len(sources),
@@ -183,8 +203,8 @@ class CompiledSearch:
             threads=threads if workers == 1 else 1,
             rows=beam * sentences_each,
             capacity=max(beam, WORKER_ROWS, longest),
-            scratch=address(scratch),
-            scratch_bytes=len(scratch) // workers // _CACHE_LINE * _CACHE_LINE,
+            scratch=pointer(scratch),
+            scratch_bytes=len(scratch) // workers // CACHE_LINE * CACHE_LINE,
             **{name: array.ctypes.data for name, array in arrays.items()},
         )
         finished = call_interruptibly(self._library.beam_search, call) if fitting_workers else 0

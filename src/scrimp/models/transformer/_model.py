@@ -11,7 +11,7 @@ from scrimp.data._corpus import Batch
 from scrimp.models._model import IGNORE_INDEX, Head, Model
 from scrimp.models._spec import Half
 from scrimp.models.transformer._blocks import BLOCKS, Backward, EncoderOutput, Side, layer_norm
-from scrimp.models.transformer._spec import SINUSOIDS, TransformerSpec
+from scrimp.models.transformer._spec import SINUSOIDS, TransformerSpec, sinusoids
 from scrimp.ops._compute import Compute
 from scrimp.ops._dropout import KeyedDropout
 from scrimp.ops._embeddings import Embedding
@@ -103,7 +103,8 @@ class Transformer(Model):
     spec: TransformerSpec
 
     def __init__(self, spec: TransformerSpec, weights: Weights) -> None:
-        self.sinusoids = sinusoids(spec.positions, spec.dim).to(weights.values.device)
+        positions = torch.from_numpy(sinusoids(spec.positions, spec.dim))
+        self.sinusoids = positions.to(weights.values.device)
         super().__init__(spec, weights)
 
     def _bind(self) -> None:
@@ -141,14 +142,3 @@ class Transformer(Model):
             decoder_backward(hidden)
         encoder_backward(states_grad)
         return losses
-
-
-def sinusoids(positions: int, dim: int) -> Tensor:
-    """Return position encodings: sines in the first half of a row, cosines in the second."""
-    half = dim // 2
-    rates = 10000.0 ** (-np.arange(half) / max(half, 1))
-    embedding = np.zeros((positions, dim), np.float32)
-    for position, row in enumerate(embedding):
-        row[:half] = np.sin(position * rates)
-        row[half : 2 * half] = np.cos(position * rates)
-    return torch.from_numpy(embedding)

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from scrimp.models._network import (
     AbsolutePositions,
     Attention,
@@ -136,3 +139,14 @@ class TransformerSpec(Spec):
         return Norm(
             name=name, scale=self.stored(f"{name}.scale"), shift=self.stored(f"{name}.shift")
         )
+
+
+def sinusoids(positions: int, dim: int) -> NDArray[np.float32]:
+    """Return position encodings: sines in the first half of a row, cosines in the second."""
+    half = dim // 2
+    rates = 10000.0 ** (-np.arange(half) / max(half, 1))
+    embedding = np.zeros((positions, dim), np.float32)
+    for position, row in enumerate(embedding):
+        row[:half] = np.sin(position * rates)
+        row[half : 2 * half] = np.cos(position * rates)
+    return embedding

@@ -1,20 +1,28 @@
-"""Finding and loading the build of the kernels that suits this CPU."""
+"""Finding and loading the build of the kernels that suits this CPU. This imports no torch."""
+
+from __future__ import annotations
 
 import ctypes
 import logging
 import os
+import sys
 import zlib
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+import psutil
 
 from scrimp.errors import InputError
+from scrimp.memory._torch_build import has_loaded_torch, torch_libraries
+from scrimp.utils._forking import before_loading_kernels
+
+if TYPE_CHECKING:
+    import torch
 
 TORCH = "torch"  # the name that stands for the fallbacks
-_BUILDS = ("avx512", "avx2")  # a CPU that can run one can run the later ones
+_BUILDS = ("avx512", "avx2")  # the fastest first
 _TYPES = {"i": ctypes.c_int64, "p": ctypes.c_void_p, "d": ctypes.c_double}
 _SIGNATURES = {
     "layer_norm": "iiippppi",
@@ -23,13 +31,16 @@ _SIGNATURES = {
     "cross_entropy": "iiipipidpp",
     "attend": "ip",
     "linear": "ipippp",
+    "pack_rows": "piip",
+    "pack_levels": "piipp",
     "panel_height": "",
+    "usual_threads": "",
 }
 _log = logging.getLogger("scrimp")
 
 
-def usable_kernels(device: torch.device) -> list[str]:
-    """Return the names of the kernels that can run on `device`, the fastest first.
+def usable_builds() -> list[str]:
+    """Return the names of the builds that this CPU can run, the fastest first.
 
     The variable SCRIMP_KERNELS leaves out those that are faster than the one it names.
     """
@@ -37,11 +48,13 @@ def usable_kernels(device: torch.device) -> list[str]:
     fastest = os.environ.get("SCRIMP_KERNELS", "").lower() or names[0]
     if fastest not in names:
         raise InputError(f"SCRIMP_KERNELS is {fastest!r}. Unset it, or give {', '.join(names)}.")
-    level = torch.backends.cpu.get_cpu_capability().lower()
-    if device.type != "cpu" or level not in _BUILDS:
-        return [TORCH]
-    start = max(names.index(fastest), names.index(level))
-    return [name for name in names[start:] if name == TORCH or _path(name)]
+    return [name for name in _BUILDS[names.index(fastest) :] if _path(name)]
+
+
+def usable_kernels(device: torch.device) -> list[str]:
+    """Return the names of the kernels that can run on `device`, ending with the fallbacks'."""
+    builds = usable_builds()
+    return [*builds, TORCH] if device.type == "cpu" else [TORCH]
 
 
 @cache
@@ -54,7 +67,17 @@ def library(name: str) -> ctypes.CDLL:
     return loaded
 
 
-def address(tensor: Tensor | None) -> int | None:
+def usual_threads(name: str) -> int:
+    """Return the number of threads that torch has been set to, or that it would start with."""
+    if has_loaded_torch():
+        return int(sys.modules["torch"].get_num_threads())
+    allowed: int = library(name).usual_threads()
+    if "OMP_NUM_THREADS" in os.environ:
+        return allowed
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def address(tensor: torch.Tensor | None) -> int | None:
     """Return the pointer to a tensor's elements, which a kernel takes to have no gaps."""
     if tensor is None:
         return None
@@ -70,11 +93,19 @@ def _path(name: str) -> str | None:
     headers = sorted(Path(__file__).with_name("csrc").glob("*.h"))
     checksum = zlib.crc32(b"".join(header.read_bytes() for header in headers))
     try:
-        built_from = ctypes.CDLL(found.origin).sources_checksum() % 2**32
-        if built_from == checksum:
-            return found.origin
+        _load_openmp()
+        build = ctypes.CDLL(found.origin)
+        if build.sources_checksum() % 2**32 == checksum:
+            return found.origin if build.is_supported() else None
         problem = "they were built from other sources"
     except OSError as error:
         problem = str(error)
     _log.warning(f"The {name} kernels are not used ({problem}). Install scrimp again.")
     return None
+
+
+def _load_openmp() -> None:
+    """Load torch's own copy, which it expects if it comes later. The system may have none."""
+    before_loading_kernels()
+    for path in torch_libraries("libgomp.so.1"):
+        ctypes.CDLL(str(path))

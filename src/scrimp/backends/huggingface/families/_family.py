@@ -30,6 +30,16 @@ class CodeForm(NamedTuple):
         return bool(re.fullmatch(self.pattern, token))
 
 
+class PieceModels(NamedTuple):
+    """The SentencePiece files of a tokenizer that has no tokenizer.json, and how it uses them."""
+
+    source: str
+    target: str
+    decoding: str
+    leading_code: str | None = None  # a pattern for one token at the start of a text
+    unmarks_foreign_pieces: bool = False  # those that the model for decoding lacks keep their ▁
+
+
 class SizeKeys(NamedTuple):
     """The keys under which config.json has a model's sizes."""
 
@@ -94,6 +104,10 @@ class Family(ABC):
 
     def target_vocabulary(self, tokenizer: Any) -> dict[str, int] | None:
         """Return the ids of the targets' tokens, if they are not those of the sources'."""
+        return None
+
+    def piece_models(self, tokenizer: Any) -> PieceModels | None:
+        """Describe a tokenizer that is not from the `tokenizers` library, if that can be done."""
         return None
 
     def extend_slow_tokenizer(self, editor: "Editor") -> "NewTokens":

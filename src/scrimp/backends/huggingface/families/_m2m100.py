@@ -4,7 +4,7 @@ from typing import Any
 
 from scrimp.backends.huggingface._files import Files
 from scrimp.backends.huggingface.families._bart_like import BartLike
-from scrimp.backends.huggingface.families._family import CodeForm, TokenizerLoader
+from scrimp.backends.huggingface.families._family import CodeForm, PieceModels, TokenizerLoader
 from scrimp.backends.huggingface.families._special_tokens import with_codes_listed
 from scrimp.models._network import AbsolutePositions
 
@@ -25,6 +25,10 @@ class M2M100(BartLike):
 
     def corrected(self, files: Files, load: TokenizerLoader) -> Files:
         return with_codes_listed(files)
+
+    def piece_models(self, tokenizer: Any) -> PieceModels:
+        model = "sentencepiece.bpe.model"
+        return PieceModels(source=model, target=model, decoding=model)
 
     def code_form(self, tokenizer: Any) -> CodeForm:
         return _NLLB_CODES if _is_nllb(tokenizer) else _M2M100_CODES

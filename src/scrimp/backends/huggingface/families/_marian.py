@@ -5,7 +5,7 @@ from typing import Any
 
 from scrimp.backends.huggingface.families._bart_like import BartLike
 from scrimp.backends.huggingface.families._editor import Editor, NewTokens
-from scrimp.backends.huggingface.families._family import CodeForm, Settings
+from scrimp.backends.huggingface.families._family import CodeForm, PieceModels, Settings
 from scrimp.models._network import AbsolutePositions
 
 _CODES = CodeForm(pattern=r">>[\w-]+<<", template=">>{}<<", example="myv")
@@ -51,6 +51,15 @@ class Marian(BartLike):
         if getattr(tokenizer, "separate_vocabs", False):
             return dict(tokenizer.target_encoder)
         return None
+
+    def piece_models(self, tokenizer: Any) -> PieceModels:
+        return PieceModels(
+            source="source.spm",
+            target="target.spm",
+            decoding="target.spm" if tokenizer.separate_vocabs else "source.spm",
+            leading_code="(?s)>>.*?<<",
+            unmarks_foreign_pieces=True,
+        )
 
     def extend_slow_tokenizer(self, editor: "Editor") -> "NewTokens":
         source = [*editor.codes, *editor.extend_subwords("source.spm", editor.sources())]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import BinaryIO
 
-from scrimp.backends._registry import backend_of
+from scrimp.backends._registry import backend_of, known_directions
 from scrimp.errors import InputError
 from scrimp.runs._folder import RunFolder
 from scrimp.search._settings import SearchSettings
@@ -39,9 +39,7 @@ class TestSet:
         compares: bool = False,
     ) -> None:
         backend = backend_of(folder)
-        known = (
-            backend.read_run(folder).objectives.directions if folder.config.is_file() else [UNNAMED]
-        )
+        known = known_directions(folder)
         expected = (asked[0] or known[0][0], asked[1] or known[0][1])
         self._text = text = ParallelText.named(names, "--test", reading, expected)
         # A Hugging Face model has other names for its languages, and may know more of them.

@@ -4,18 +4,17 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import get_args
 
-from scrimp.backends._registry import open_model
 from scrimp.errors import InputError
-from scrimp.memory._devices import get_device, working_on
 from scrimp.memory._overrun import keeping_to
 from scrimp.memory._sizes import Size
-from scrimp.ops._quantising import Precision
+from scrimp.ops._precision import Precision
 from scrimp.runs._folder import RunFolder
 from scrimp.search._settings import SearchSettings
 from scrimp.settings._config import check_setting
 from scrimp.settings._saved import Wishes
+from scrimp.tasks.translation.inference._engine import Loading, load_engine
 from scrimp.tasks.translation.inference._faithful import FaithfulTranslator, Options, Review
 from scrimp.tasks.translation.inference._hypotheses import Hypothesis
 from scrimp.tasks.translation.inference._lines import LineTranslator
@@ -23,26 +22,13 @@ from scrimp.text._reading import LONGEST_LINE, windows
 from scrimp.text._sources import Direction, FileName
 from scrimp.text.documents._glossary import Glossary
 from scrimp.text.documents._protected import patterns_of
-from scrimp.utils._forking import Turns, usable_threads
+from scrimp.utils._forking import Turns
 
 Terms = FileName | Mapping[str, str]
 OnReviews = Callable[[Iterable[Review]], None]
 
 # Loading measures the whole process, and transformers patches torch while it loads.
 _loading = Turns()
-
-
-class Loading(NamedTuple):
-    """The arguments of `Translator.load`, and the bytes to reserve for the caller's own text."""
-
-    folder: RunFolder
-    memory: Size | None
-    device: str
-    threads: int | None
-    beam: int
-    held_bytes: int
-    wishes: Wishes
-    precision: Precision
 
 
 class Translator:
@@ -65,23 +51,15 @@ class Translator:
     budget_bytes: int
 
     def __init__(self, _request: Loading) -> None:
-        folder, memory, device, threads, beam, held_bytes, wishes, precision = _request
-        check_setting("threads", threads)
+        check_setting("threads", _request.threads)
+        precision = _request.precision
         if precision not in get_args(Precision):
             raise InputError(f"--precision must be fp32, bf16 or int8, but got {precision!r}.")
-        self._held = held_bytes
+        self._held = _request.held_bytes
         self._last_call = threading.local()
         self._busy = Turns()  # two searches at once would need two workspaces
         with _loading.taken():
-            run, implementation = open_model(folder, wishes)
-            self._device = get_device(device)
-            self._threads = threads
-            if precision == "int8" and not self._device.is_host:
-                raise InputError("--precision int8 is for a CPU. Give --device cpu, or use bf16.")
-            with working_on(self._device, usable_threads(threads)):
-                self._backend = implementation.inference(
-                    run, folder, self._device, memory, SearchSettings(beam), held_bytes, precision
-                )
+            self._backend, self._memory, self._working = load_engine(_request)
         self.directions = self._backend.directions
         self.source_language, self.target_language = self.directions[0]
         self.budget_bytes = self._backend.memory().budget_bytes
@@ -106,17 +84,19 @@ class Translator:
         prompt: str | None = None,
         template: bool | None = None,
     ) -> "Translator":
-        """Load the model of a run, or a Hugging Face model.
+        """Load the model of a run, a packed export, or a Hugging Face model.
 
         Args:
-            run: The folder that was `out` in training, a Hugging Face folder, or a name on the hub.
+            run: The folder that was `out` in training or in a packed export, a Hugging Face folder,
+                or a name on the hub.
             memory: The budget for the whole process, in bytes or as a string such as "400MiB" or
                 "50%". None means 80% of the available memory.
             device: "auto", "cpu", "cuda" or "cuda:N".
             threads: The number of CPU threads. None keeps PyTorch's setting.
             beam: The beam size that the budget must have room for.
             prefix: Text to put before each line, for a Hugging Face model. None keeps a run's own.
-            precision: "fp32", or "bf16" or "int8", which are smaller and round more.
+            precision: "fp32", or "bf16" or "int8", which are smaller and round more. An export in
+                int8 always runs in int8.
             prompt: How to ask a language model, with `{text}`. None keeps a run's own.
             template: False gives a language model the prompt without its chat template.
 
@@ -252,9 +232,9 @@ class Translator:
         first: int,
     ) -> tuple[list[Sequence[Hypothesis]], list[Review]]:
         """Translate one window of lines. `first` is the number of its first line."""
-        with self._busy.taken(), working_on(self._device, usable_threads(self._threads)):
+        with self._busy.taken(), self._working():
             self._backend.make_room(search, self._held)
-            with keeping_to(self._device, self.budget_bytes):
+            with keeping_to(self._memory, self.budget_bytes):
                 if options.raw:
                     return self._lines.search(lines, direction, search, first), []
                 return FaithfulTranslator(self._lines, direction, search, options)(lines, first)

@@ -1,0 +1,1 @@
+"""Translating in the compiled search alone. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Packed exports: small folders that translate with neither torch nor transformers."""
