@@ -1,4 +1,4 @@
-"""One function for each command. Torch is imported only once a command needs it."""
+"""One function for each command. Each imports its own work, so that none waits for another's."""
 
 import json as json_format
 import sys
@@ -11,14 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from cyclopts import App, Parameter
 
 from scrimp import __version__
-from scrimp.backends._exporting import ExportRequest
 from scrimp.backends._registration import CHAT
 from scrimp.backends._registry import backend_of, open_model
-from scrimp.cli import _demo, _generating, _scoring, _tables
+from scrimp.cli import _demo
 from scrimp.cli._console import say
 from scrimp.cli._flags import Columns, ConfigFile, FileList, with_training_flags
 from scrimp.cli._output import Output, compressing
-from scrimp.cli._progress import TrainingDisplay, show_weights
 from scrimp.distributed._launch import launch
 from scrimp.errors import InputError
 from scrimp.memory._sizes import format_size
@@ -28,12 +26,9 @@ from scrimp.settings._config import TrainConfig, check_setting
 from scrimp.settings._config_file import config_from, given_settings
 from scrimp.settings._saved import Wishes
 from scrimp.settings._values import column_names
-from scrimp.tasks import _train
-from scrimp.tasks._reporting import write_report
 from scrimp.tasks._result import TrainResult
-from scrimp.tasks.chat._generator import NEW_TOKENS, Asking, Generator, open_language_model
+from scrimp.tasks.chat._asking import NEW_TOKENS, Asking
 from scrimp.text._sources import Reading, TextFile
-from scrimp.text.conversations._files import holds_examples, read_examples
 from scrimp.text.documents._glossary import glossary_bytes
 
 if TYPE_CHECKING:
@@ -111,6 +106,8 @@ def demo(
     steps: Annotated[int, Parameter(help="Updates to train for.")] = _demo.STEPS,
 ) -> None:
     """Learn English pronunciation in a few minutes and 512 MiB (768 with CUDA's PyTorch)."""
+    from scrimp.cli import _tables
+
     with ExitStack() as stack:
         folder = out
         if folder is None:
@@ -124,6 +121,9 @@ def demo(
 @with_training_flags
 def train(*, config: ConfigFile = None, **flags: Any) -> None:
     """Train a translation model or fine-tune a chat model, or resume either."""
+    from scrimp.cli._progress import show_weights
+    from scrimp.tasks import _train
+
     if not launch().is_rank_zero:
         _train.train(config_from(config, flags))
         return
@@ -134,6 +134,9 @@ def train(*, config: ConfigFile = None, **flags: Any) -> None:
 @with_training_flags
 def plan(*, config: ConfigFile = None, json: _Json = False, **flags: Any) -> None:
     """Show how a training run would use memory, and the minimum budget that it needs."""
+    from scrimp.cli import _tables
+    from scrimp.tasks import _train
+
     given = given_settings(config, flags)
     sizes_given = given.keys() >= {"vocab_size", "max_len"}
     summary = _train.plan(TrainConfig(**given), sizes_given=sizes_given)
@@ -167,6 +170,9 @@ def generate(
     encoding: _Encoding = "utf-8",
 ) -> None:
     """Answer prompts with a language model. At a terminal, chat with it."""
+    from scrimp.cli import _generating
+    from scrimp.tasks.chat._generator import Generator
+
     check_setting("encoding", encoding)
     asking = Asking(max_new_tokens, temperature, seed)
     asking.check()
@@ -271,6 +277,10 @@ def score(
     json: _Json = False,
 ) -> None:
     """Print the BLEU and chrF of a test set of pairs, or the loss of conversations' answers."""
+    from scrimp.cli import _scoring
+    from scrimp.tasks.chat._generator import open_language_model
+    from scrimp.text.conversations._files import read_examples
+
     check_setting("encoding", encoding)
     search = SearchSettings(beam, length_penalty, needs_scores=False)
     reading = Reading(encoding, column_names(columns), header=header)
@@ -303,6 +313,8 @@ def score(
 @app.command(sort_key=6)
 def report(run: _Run, /) -> None:
     """Write a run's memory, curves and samples to report.html in its folder."""
+    from scrimp.tasks._reporting import write_report
+
     print(write_report(RunFolder(run)))
 
 
@@ -329,6 +341,8 @@ def export(
     ] = None,
 ) -> None:
     """Write a trained model for another engine to serve, or packed for scrimp to run alone."""
+    from scrimp.backends._exporting import ExportRequest
+
     folder = RunFolder(run)
     request = ExportRequest(out, format, quantization == "int8", source, target, memory, precision)
     saved, backend = open_model(folder, Wishes(prefix))
@@ -336,6 +350,8 @@ def export(
 
 
 def _scores_a_loss(run: Path, test: list[str], prompt: str | None, reading: Reading) -> bool:
+    from scrimp.text.conversations._files import holds_examples
+
     if prompt is not None or not holds_examples(test[0], reading):
         return False
     return backend_of(RunFolder(run)).task == CHAT
@@ -354,6 +370,9 @@ def _output_for_scoring(
 
 
 def _train_showing_progress(config: TrainConfig) -> TrainResult:
+    from scrimp.cli._progress import TrainingDisplay
+    from scrimp.tasks import _train
+
     with TrainingDisplay(config) as display:
         result = _train.train(config, on_event=display.show)
     display.finish(result)

@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.text import Text
 
-from scrimp.cli._console import console, say
+from scrimp.cli._console import say, shared_console
 from scrimp.text._reading import printable
 
 _LONGEST_PART = 600  # characters of a prompt or an answer, of which the middle is left out
@@ -24,7 +24,7 @@ def show_examples(start: dict[str, Any]) -> None:
                 text.append(f"⟦{_shown(part)}⟧", "bold green")
             else:
                 text.append(_shown(part), "dim")
-        console.print(text, soft_wrap=True)
+        shared_console().print(text, soft_wrap=True)
 
 
 def _show_counts(name: str, counts: dict[str, int], max_len: int) -> None:

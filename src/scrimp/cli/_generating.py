@@ -8,7 +8,8 @@ from typing import BinaryIO
 
 from scrimp.cli._console import say
 from scrimp.errors import BudgetTooSmall, InputError
-from scrimp.tasks.chat._generator import Asking, Generator, has_template, replies
+from scrimp.tasks.chat._asking import Asking
+from scrimp.tasks.chat._generator import Generator, has_template, replies
 from scrimp.text._reading import printable, read_blocks, require_regular, stream_blocks
 from scrimp.text._sources import Reading
 from scrimp.text.conversations._example import ANSWERER, Example

@@ -3,24 +3,20 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from statistics import fmean
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from scrimp.cli._console import console, say
+from scrimp.cli._console import LINE_SECONDS, say, shared_console
 from scrimp.cli._examples import show_examples
 from scrimp.memory._sizes import format_size
 from scrimp.settings._config import TrainConfig
 from scrimp.tasks._result import TrainResult
 from scrimp.text._significance import verdict
 
-_Line = TypeVar("_Line")
-# The least time between two reports. A bar is drawn in place, while plain lines fill a log.
-_BAR_SECONDS = 0.2
-_LINE_SECONDS = 15
+_BAR_SECONDS = 0.2  # between two drawings of the bar
 _UPDATES_TO_FORECAST = 3
 _RECENT_UPDATES = 30  # the loss and the speed are averaged over these, as one batch is noisy
 
@@ -38,7 +34,7 @@ class TrainingDisplay:
         self._bar = Progress(
             BarColumn(bar_width=None),
             TextColumn("{task.description}", markup=False),
-            console=console,
+            console=shared_console(),
             auto_refresh=False,
             transient=True,
             expand=True,
@@ -84,7 +80,7 @@ class TrainingDisplay:
             say(f"Resuming from the checkpoint of update {event['step']}.")
         if event.get("held_out"):
             say(f"{event['held_out']:,} pairs are held out for validation.")
-        if console.is_terminal:
+        if shared_console().is_terminal:
             self._bar.start()
 
     def _show_update(self, event: dict[str, Any]) -> None:
@@ -92,7 +88,7 @@ class TrainingDisplay:
         now = time.monotonic()
         self._forecast(event)
         has_bar = self._bar.live.is_started
-        interval = _BAR_SECONDS if has_bar else _LINE_SECONDS
+        interval = _BAR_SECONDS if has_bar else LINE_SECONDS
         if now - self._shown < interval:
             return
         self._shown = now
@@ -204,18 +200,3 @@ def _bleu_and_loss(scores: dict[str, Any]) -> str:
 
 def _validation_name(scores: dict[str, Any]) -> str:
     return "Validation on seen text" if scores.get("on_seen_text") else "Validation"
-
-
-def counting_lines(blocks: Iterable[list[_Line]]) -> Iterator[list[_Line]]:
-    """Yield the translated blocks unchanged, and periodically report how many lines are done."""
-    began = time.monotonic()
-    shown = began
-    count = 0
-    for block in blocks:
-        yield block
-        count += len(block)
-        now = time.monotonic()
-        is_typed = len(block) <= 1  # only someone who types gives one line at a time
-        if now - shown >= _LINE_SECONDS and not is_typed:
-            say(f"Translated {count:,} lines, {count / (now - began):,.0f} a second.")
-            shown = now

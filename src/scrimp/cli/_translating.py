@@ -1,17 +1,17 @@
 """The work of `scrimp translate`."""
 
 import json
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
-from scrimp.cli._console import say
+from scrimp.cli._console import LINE_SECONDS, say
 from scrimp.cli._files import Files
 from scrimp.cli._output import compressing
-from scrimp.cli._progress import counting_lines
 from scrimp.cli._reviews import Reviews, reviewing
 from scrimp.search._settings import SearchSettings
 from scrimp.tasks.translation.inference._faithful import Options, Review
@@ -23,6 +23,8 @@ from scrimp.text.documents.formats._catalogue import Finding, Translation
 from scrimp.text.documents.formats._choosing import CatalogueFile, DocumentFile
 from scrimp.text.documents.formats._document import Message
 from scrimp.text.documents.formats._locales import with_prefix
+
+_Line = TypeVar("_Line")
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,22 @@ class Translating:
         translated = translate_blocks(
             self.translator, blocks, self.direction, self.search, self.options, on_reviews
         )
-        return counting_lines(translated)
+        return _counting_lines(translated)
+
+
+def _counting_lines(blocks: Iterable[list[_Line]]) -> Iterator[list[_Line]]:
+    """Yield the translated blocks unchanged, and periodically report how many lines are done."""
+    began = time.monotonic()
+    shown = began
+    count = 0
+    for block in blocks:
+        yield block
+        count += len(block)
+        now = time.monotonic()
+        is_typed = len(block) <= 1  # only someone who types gives one line at a time
+        if now - shown >= LINE_SECONDS and not is_typed:
+            say(f"Translated {count:,} lines, {count / (now - began):,.0f} a second.")
+            shown = now
 
 
 def _prefix_of(translator: Translator) -> str:

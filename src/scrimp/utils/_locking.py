@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import filelock
-
 _log = logging.getLogger("scrimp")
 
 
@@ -45,6 +43,8 @@ def lock_file(handle: int, *, wait: bool) -> bool:
 
 
 def _lock(handle: int, *, wait: bool) -> bool:
+    import filelock  # which is slow to load, and which a reader does not need
+
     # A lock of Windows also bars reading, and a writer compares its locked file with the old one.
     if not filelock.has_fcntl:
         raise OSError(errno.ENOSYS, "this system has no advisory locks")

@@ -1,6 +1,5 @@
 """`scrimp.Generator`: a language model's answers, inside a memory budget."""
 
-import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from scrimp.memory._sizes import Size
 from scrimp.runs._folder import RunFolder
 from scrimp.settings._config import check_setting
 from scrimp.settings._saved import Wishes
+from scrimp.tasks.chat._asking import NEW_TOKENS, Asking
 from scrimp.text._reading import windows
 from scrimp.text._sources import FileName
 from scrimp.text.conversations._example import Example
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from scrimp.backends.causal._language_model import LanguageModel
 
 Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]
-NEW_TOKENS = 256
 
 _AT_ONCE = 2**15  # characters of prompts
 
@@ -31,24 +30,6 @@ _AT_ONCE = 2**15  # characters of prompts
 class Reply(NamedTuple):
     text: str
     finished: bool  # False if it was cut at the limit
-
-
-class Asking(NamedTuple):
-    """How to choose an answer's tokens."""
-
-    max_new_tokens: int = NEW_TOKENS
-    temperature: float = 0.0
-    seed: int = 1
-
-    def check(self) -> None:
-        check_setting("seed", self.seed)
-        if type(self.max_new_tokens) is not int or self.max_new_tokens < 1:
-            raise InputError(
-                f"--max-new-tokens must be 1 or more, but got {self.max_new_tokens!r}."
-            )
-        is_number = isinstance(self.temperature, int | float)
-        if not is_number or not 0 <= self.temperature < math.inf:
-            raise InputError(f"--temperature must be 0 or more, but got {self.temperature!r}.")
 
 
 class Generator:

@@ -1,15 +1,19 @@
 """Matching the names that people give languages to a model's own codes."""
 
+from __future__ import annotations
+
 import difflib
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-
-from langcodes import Language
+from typing import TYPE_CHECKING
 
 from scrimp.errors import InputError
 from scrimp.text._language_names import OPUS_CODES, code_named
 from scrimp.text.tabular._languages import CODES
+
+if TYPE_CHECKING:  # its tables are slow to load, and most models have no codes
+    from langcodes import Language
 
 _MOST_SHOWN = 8  # codes in a message
 _MOST_SIMILAR = 5  # of those, for their spelling alone
@@ -28,6 +32,8 @@ def matching(name: str, codes: Collection[str]) -> list[str]:
     spelled = spelled_as(name, codes)
     if spelled:
         return spelled
+    from langcodes import Language
+
     wanted = _parsed(name)
     if wanted is None:
         return []
@@ -108,6 +114,8 @@ def same_languages(wanted: Language, codes: Mapping[str, Language | None]) -> di
 
 def standard(name: str) -> Language | None:
     """Return the language that has this standard code, or this name."""
+    from langcodes import Language
+
     tag = name.removesuffix("_XX")  # mBART's mark for any territory
     if len(tag) > _LONGEST_CODE:
         tag = CODES.get(tag.lower(), tag)

@@ -2,8 +2,7 @@
 
 import re
 from pathlib import Path
-
-from langcodes import Language
+from typing import TYPE_CHECKING
 
 from scrimp.errors import InputError
 from scrimp.text._language_names import OPUS_CODES, code_named
@@ -11,6 +10,9 @@ from scrimp.text._reading import shortened
 from scrimp.text._sources import Direction
 from scrimp.text.tabular._labels import side_of
 from scrimp.text.tabular._languages import CODES
+
+if TYPE_CHECKING:
+    from langcodes import Language
 
 UNDETERMINED = "und"
 _LONGEST = 40
@@ -83,7 +85,9 @@ def _named_in(prefix: str) -> Direction:
     return (source, target) if target else ("", "")
 
 
-def _parsed(name: str) -> Language | None:
+def _parsed(name: str) -> "Language | None":
+    from langcodes import Language  # its tables are slow to load, and plain lines need none
+
     # Names such as src and trg are also the codes of small languages.
     if len(name) > _LONGEST or side_of(name) is not None:
         return None

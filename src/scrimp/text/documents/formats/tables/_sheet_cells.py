@@ -1,6 +1,6 @@
 """Writing one cell of a worksheet."""
 
-from xml.sax.saxutils import escape
+from html import escape
 
 from scrimp.text._reading import fault
 from scrimp.text.tabular._cell_values import escaped
@@ -14,7 +14,7 @@ def cell_xml(text: str, address: str, style: int = 0, prefix: str = "") -> bytes
     It is ASCII, so it fits in whatever encoding the sheet declares.
     """
     styled = f' s="{style}"' if style else ""
-    string = f'<{prefix}t xml:space="preserve">{escape(escaped(text))}</{prefix}t>'
+    string = f'<{prefix}t xml:space="preserve">{escape(escaped(text), quote=False)}</{prefix}t>'
     opening = f'<{prefix}c r="{address}"{styled} t="inlineStr">'
     cell = f"{opening}<{prefix}is>{string}</{prefix}is></{prefix}c>"
     return cell.encode("ascii", "xmlcharrefreplace")
