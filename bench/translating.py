@@ -2,8 +2,8 @@
 
     python bench/translating.py RUN SOURCE REFERENCE
 
-RUN may also be a T5 model that has been downloaded, with `--prefix`. It takes the first distinct
-lines of SOURCE. Use an idle machine.
+RUN may also be a pretrained model that has been downloaded, with `--packed`, which times its packed
+export. It takes the first distinct lines of SOURCE. Use an idle machine.
 """
 
 import argparse
@@ -30,6 +30,7 @@ def main() -> None:
         "run", type=lambda text: Path(text).absolute() if Path(text).exists() else text
     )
     parser.add_argument("--prefix", default="")
+    parser.add_argument("--packed", action="store_true", help="translate with a packed export")
     for name in ("source", "reference"):
         parser.add_argument(name, type=lambda text: Path(text).absolute())
     parser.add_argument("--lines", type=int, default=10_000)
@@ -54,9 +55,11 @@ def main() -> None:
             "--prefix",
             args.prefix,
         )
+        kind = PEERS_TYPE[precision]
+        model = f"packed-{kind or 'float32'}" if args.packed else args.run
         files = "--device", "cpu", "--input", "in", "--output", "out"
-        commands["scrimp", precision] = [*SCRIMP, "translate", args.run, *files, *flags]
-        if kind := PEERS_TYPE[precision]:
+        commands["scrimp", precision] = [*SCRIMP, "translate", model, *files, *flags]
+        if kind:
             settings = args.threads, args.beam, kind, args.prefix
             commands["CTranslate2", precision] = [*PEER, kind, "in", "out", *settings]
     rates, peaks, outputs = defaultdict(list), defaultdict(int), {}
@@ -64,6 +67,9 @@ def main() -> None:
         folder = Path(name)
         for kind in filter(None, map(PEERS_TYPE.get, args.precisions)):
             watch([*SCRIMP, "export", args.run, "--out", kind, "--quantization", kind], folder)
+        for kind in {PEERS_TYPE[each] or "float32" for each in args.precisions if args.packed}:
+            flags = "--format", "packed", "--quantization", kind, "--prefix", args.prefix
+            watch([*SCRIMP, "export", args.run, "--out", f"packed-{kind}", *flags], folder)
         (folder / "in").write_text("".join(f"{line}\n" for line in pairs))
         for _ in range(args.rounds):
             for key, command in commands.items():
@@ -72,10 +78,10 @@ def main() -> None:
                 peaks[key] = max(peaks[key], done.peak_bytes)
                 outputs[key] = (folder / "out").read_text().splitlines()
         (folder / "in").write_text(f"{next(iter(pairs))}\n")
-        firsts = {
-            key: median(watch(command, folder, args.threads).seconds for _ in range(args.rounds))
-            for key, command in commands.items()
-        }
+        firsts = defaultdict(list)
+        for _ in range(3 * args.rounds):
+            for key, command in commands.items():
+                firsts[key].append(watch(command, folder, args.threads).seconds)
 
     # A child's peak starts from its parent's size, so these wait until all is measured.
     import sacrebleu
@@ -89,7 +95,7 @@ def main() -> None:
         theirs = key[0] == "scrimp" and rates.get(("CTranslate2", key[1]))
         ratio = spread(own, theirs, "{:.2f}×") if theirs else ""
         bleu = sacrebleu.corpus_bleu(outputs[key], [list(pairs.values())]).score
-        figures = f"{bleu:.2f} | {peaks[key] / 2**20:.0f} | {firsts[key]:.1f}"
+        figures = f"{bleu:.2f} | {peaks[key] / 2**20:.0f} | {median(firsts[key]):.2f}"
         print(f"| {', '.join(key)} | {median(own):.0f} | {ratio} | {figures} |")
 
 

@@ -288,6 +288,24 @@ def test_search_finds_what_the_fallback_finds_in_any_room(build, threads, search
 
 
 @each_build
+@pytest.mark.parametrize("beam", [1, 6])
+def test_sentences_that_outgrow_the_cache_start_again_to_the_same_result(build, threads, beam):
+    """None may end, so each takes twice the room that it was expected to."""
+    spec = make_spec(vocab_size=40, dim=32, heads=2)
+    ours = compiled(make_model(spec), build)
+    sources = make_batch([(1 + n % 4, 1) for n in range(30)], 40).sources
+    limits = [30 + n for n in range(30)]
+    least = scratch_bytes(Sizes.of(spec.network), Shape.single(5, 59), beam)
+    settings = SearchSettings(beam, n_best=beam)
+    roomy, *tight = (
+        ours.search(sources, limits, settings, FRAMING, [END], Means(int(share * least), threads))
+        for share in (200, 1, 1.2, 3.1)
+    )
+    assert tight == [roomy] * 3
+    assert [len(found[0][1]) for found in roomy] == limits
+
+
+@each_build
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_token_scores_match_the_fallback(build, threads, precision):
     spec = make_spec(vocab_size=700, dim=63, ffn=41, tie_source=False)

@@ -20,7 +20,7 @@ from scrimp.search._settings import GREEDY, Scored, SearchSettings
 from scrimp.text._tokenizer import Ids
 
 WORKER_ROWS = 128  # more hypotheses at once would push a worker's buffers out of its cache
-# These sizes are those of csrc/transformer.h and csrc/search.h.
+# These sizes are those of csrc/transformer.h, csrc/cache.h and csrc/search.h.
 _LOGITS = 512  # that are computed at once for each row
 _ENTRY_BYTES = 64  # the links of an entry in the cache, before its keys and values
 _CANDIDATE_BYTES = 16

@@ -1,12 +1,14 @@
 // Beam search by the rules of search/_beam_search.py, which takes in sentences as others end.
 //
-// Each worker thread searches sentences of its own, so no thread waits for another.
+// Each worker thread searches sentences of its own, so no thread waits for another. It takes as
+// many as usually fit in its cache. If that fills up, the newest starts again later, to the same
+// result.
 #pragma once
 
 #include <atomic>
 #include <list>
 
-#include "transformer.h"
+#include "cache.h"
 
 // The fields of `_SearchCall` in models/transformer/_compiled_search.py.
 struct SearchCall {
@@ -39,7 +41,7 @@ struct Candidate {
 struct Sentence {
   Size index, reserved, step = 0;
   Size prompted = 1;  // the prompt's tokens that have been taken
-  Entry *source = nullptr, *owned = nullptr;
+  Entry* source = nullptr;
   std::vector<Candidate> running;  // the best first
   float ceiling = INFINITY;        // see `_Ended`
 };
@@ -53,10 +55,6 @@ struct Tally {
   float log_probability(float logit) const { return logit - top - std::log(total); }
 };
 
-constexpr Size entry_bytes(const Transformer& model) {
-  return sizeof(Entry) + round_up(8 * model.decoder.layers * model.width, 64);
-}
-
 // Its scratch memory holds the buffers, the cache and the candidates, as `scratch_bytes` counts.
 class Worker {
  public:
@@ -65,13 +63,11 @@ class Worker {
         next(next),
         interrupts(interrupts),
         width(call.beam + 1),
-        size(entry_bytes(*call.model)),
         forward(*call.model, call.capacity, reinterpret_cast<float*>(scratch), call.threads,
-                interrupts) {
-    untouched = scratch + 4 * Forward::floats(*call.model, call.capacity);
-    best = reinterpret_cast<Candidate*>(scratch + call.scratch_bytes) - call.rows * width;
-    unreserved = (reinterpret_cast<char*>(best) - untouched) / size;
-  }
+                interrupts),
+        best(reinterpret_cast<Candidate*>(scratch + call.scratch_bytes) - call.rows * width),
+        cache(*call.model, scratch + 4 * Forward::floats(*call.model, call.capacity),
+              reinterpret_cast<char*>(best)) {}
 
   void run() {
     for (admit(); !sentences.empty() && !interrupts.have_come(); admit()) step();
@@ -81,12 +77,13 @@ class Worker {
   const SearchCall& call;
   std::atomic<Size>& next;
   Interrupts& interrupts;
-  const Size width, size;  // one candidate more than the beam, since one may be the end
+  const Size width;  // one candidate more than the beam, since one may be the end
   Forward forward;
-  char* untouched;
-  Entry* released = nullptr;
-  Size unreserved;
-  Candidate* best;  // (rows, width)
+  Candidate* const best;  // (rows, width)
+  Cache cache;
+  Size reserved = 0;          // the entries that the sentences are expected to need
+  std::vector<Size> put_off;  // the sentences that had to make way
+  bool is_crowded = false;    // whether one has, since the last that ended
   std::list<Sentence> sentences;
   std::vector<Row> rows;
   std::vector<Tally> tallies;
@@ -97,39 +94,78 @@ class Worker {
   }
   Size limit(Size index) const { return call.target_starts[index + 1] - call.target_starts[index]; }
 
-  Entry* append(Sentence& sentence, Entry* previous, int32_t token) {
-    Entry* entry = released;
-    if (entry) {
-      released = entry->next_owned;
-    } else {
-      entry = reinterpret_cast<Entry*>(untouched), untouched += size;
-    }
-    *entry = {previous, sentence.owned, token, previous ? previous->position + 1 : 0};
-    return sentence.owned = entry;
+  Size most_entries(Size index) const {
+    return source_length(index) + call.prompt_length + (limit(index) - 1) * call.beam;
   }
 
-  // Take and encode the next sentences, while the cache has room for each to reach its limit.
+  // A translation is about half as long as its limit, and its beam forks only near the end.
+  Size usual_entries(Size index) const {
+    return std::min(most_entries(index), source_length(index) + limit(index) / 2 + 4 * call.beam);
+  }
+
+  bool has_room_for(Size index) const {
+    if (most_entries(index) > cache.capacity()) return false;
+    if (sentences.empty()) return true;
+    const Size usual = usual_entries(index);
+    return !is_crowded && reserved + usual <= cache.capacity() && usual <= cache.available();
+  }
+
+  // Claim the next sentence, and return its index, or -1 if there is none that fits now.
+  Size claim() {
+    if (!put_off.empty()) {
+      const Size index = put_off.back();
+      if (!has_room_for(index)) return -1;
+      put_off.pop_back();
+      return index;
+    }
+    for (Size index = next; index < call.sentences && has_room_for(index);) {
+      if (next.compare_exchange_strong(index, index + 1)) return index;
+    }
+    return -1;
+  }
+
+  // Take and encode the next sentences.
   void admit() {
-    Size room = call.rows / call.beam, held = sentences.size();
-    if (held && 8 * (room - held) < room) return;  // the encoder is faster on several
+    const Size room = call.rows / call.beam;
+    Size held = sentences.size();
+    // The encoder is faster on several.
+    if (held && (8 * (room - held) < room || 8 * (cache.capacity() - reserved) < reserved)) return;
     rows.clear();
-    for (Size index = next; held < room && index < call.sentences; index = next) {
+    for (Size index; held < room && (index = claim()) >= 0; held++) {
       const Size length = source_length(index);
-      const Size need = length + call.prompt_length + (limit(index) - 1) * call.beam;
-      if (need > unreserved) break;
-      if (!next.compare_exchange_strong(index, index + 1)) continue;
       if (Size(rows.size()) + length > call.capacity) encode();
-      Sentence& sentence = sentences.emplace_back(Sentence{index, need});
+      Sentence& sentence = sentences.emplace_back(Sentence{index, usual_entries(index)});
       sentence.running = {{0, call.prompt[0], nullptr}};
-      unreserved -= need, held++;
+      reserved += sentence.reserved;
+      const int32_t* tokens = call.sources + call.source_starts[index];
       for (Size i = 0; i < length; i++) {
-        sentence.source =
-            append(sentence, sentence.source, call.sources[call.source_starts[index] + i]);
+        sentence.source = cache.append(sentence.source, tokens[i]);
         rows.push_back({sentence.source});
       }
       for (auto row = rows.end() - length; row < rows.end(); row++) row->source = sentence.source;
     }
     if (!rows.empty()) encode();
+  }
+
+  void let_go(const Sentence& sentence) {
+    for (const Candidate& each : sentence.running) cache.release(each.parent);
+    cache.release(sentence.source);
+    reserved -= sentence.reserved;
+  }
+
+  // Put off the newest sentences until the others can take a step. The oldest always can.
+  void make_room() {
+    Size needed = 0;
+    for (const Sentence& sentence : sentences) needed += sentence.running.size();
+    for (; needed > cache.available(); sentences.pop_back()) {
+      const Sentence& newest = sentences.back();
+      needed -= newest.running.size();
+      let_go(newest);
+      if (call.scores)
+        std::fill_n(call.scores + newest.index * call.n_best, call.n_best, -INFINITY);
+      put_off.push_back(newest.index);
+      is_crowded = true;
+    }
   }
 
   void encode() {
@@ -138,13 +174,14 @@ class Worker {
   }
 
   void step() {
+    make_room();
     rows.clear(), tallies.clear();
     for (Sentence& sentence : sentences) {
       Tally tally{.may_end = sentence.step > 0 || call.may_be_empty};
       if (!call.scores)
         tally.target = call.targets[call.target_starts[sentence.index] + sentence.step];
       for (const Candidate& each : sentence.running) {
-        rows.push_back({append(sentence, each.parent, each.token), sentence.source});
+        rows.push_back({cache.append(each.parent, each.token), sentence.source});
         tallies.push_back(tally);
       }
     }
@@ -154,18 +191,22 @@ class Worker {
     sentences.remove_if([&](Sentence& sentence) {
       Size first_row = row;
       row += sentence.running.size();
-      if (sentence.prompted < call.prompt_length) {
-        sentence.running = {{0, call.prompt[sentence.prompted++], rows[first_row].own}};
-        return false;
-      }
-      sentence.step++;
-      if (!(call.scores ? choose(sentence, first_row) : follow(sentence, first_row))) return false;
-      while (Entry* entry = sentence.owned) {
-        sentence.owned = entry->next_owned, entry->next_owned = released, released = entry;
-      }
-      unreserved += sentence.reserved;
-      return true;
+      const bool has_ended = advance(sentence, first_row);
+      for (const Candidate& each : sentence.running) cache.hold(each.parent);
+      for (Size own = first_row; own < row; own++) cache.release(rows[own].own);
+      if (has_ended) let_go(sentence), is_crowded = false;
+      return has_ended;
     });
+  }
+
+  // Find what the sentence goes on with, and return whether it is finished.
+  bool advance(Sentence& sentence, Size row) {
+    if (sentence.prompted < call.prompt_length) {
+      sentence.running = {{0, call.prompt[sentence.prompted++], rows[row].own}};
+      return false;
+    }
+    sentence.step++;
+    return call.scores ? choose(sentence, row) : follow(sentence, row);
   }
 
   void take(Size row, Size first_class, const float* logits, Size classes) {

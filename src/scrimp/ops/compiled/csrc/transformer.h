@@ -44,9 +44,9 @@ struct Transformer {
 
 // The header of an entry, which (layers, 2, width) floats follow.
 struct alignas(64) Entry {
-  Entry* previous;
-  Entry* next_owned;  // by the same sentence, or the next free one
+  Entry* previous;  // or the next free one
   int32_t token, position;
+  int32_t holders;  // the later entries and the hypotheses that lead back to it
 
   float* keys(Size layer, Size dim) { return reinterpret_cast<float*>(this + 1) + 2 * layer * dim; }
 };
