@@ -1,9 +1,10 @@
 """The commands on pretrained translation models, beside transformers, each in its own process.
 
     python bench/pretrained.py MULTI30K_FOLDER FOLDER [greedy] [beam] [gain] [opus] [nllb]
+        [opus-speed] [nllb-speed]
 
-FOLDER must be on a disk with 40 GiB free. `opus` and `nllb` use random weights and made-up
-subwords, in those models' shapes and files. The others download t5-small.
+FOLDER must be on a disk with 40 GiB free. The jobs named after models use random weights and
+made-up subwords, in those models' shapes and files. The others download t5-small.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import gzip
 import json
 import random
 import shutil
+import subprocess
 import sys
 import time
 from functools import partial
@@ -25,6 +27,10 @@ SHAPES = {
     "nllb": ("nllb", "2GiB", 256_000, {"dim": 1024, "ffn": 4096, "layers": 12, "heads": 16}),
 }
 TABLES = {"opus": (59_514, 512), "nllb": (256_206, 1024)}  # rows and positions
+SPEED_FLAGS = {
+    "opus": "--lines 100 --precisions fp32 int8 --memory 512MiB",
+    "nllb": "--lines 24 --precisions int8 --memory 1GiB --codes eng_Latn fra_Latn",
+}
 
 
 def scrimp(*args: Any) -> Watched:
@@ -164,9 +170,19 @@ def shape(name: str, folder: Path) -> None:
         shutil.rmtree(folder / made)
 
 
+def speed(name: str, folder: Path) -> None:
+    """Time a packed export beside CTranslate2. With random weights, few lines end early."""
+    aside(folder, "build", name)
+    command = [sys.executable, Path(__file__).with_name("translating.py"), folder / name]
+    command += [folder / "toy.en", folder / "toy.fr", "--packed", "--raw", "--beam", "4"]
+    subprocess.run([*command, *SPEED_FLAGS[name].split()], check=True)
+    shutil.rmtree(folder / name)
+
+
 def main() -> None:
     jobs: dict[str, Any] = {job.__name__: job for job in (greedy, beam, gain)}
     jobs |= {name: partial(shape, name) for name in SHAPES}
+    jobs |= {f"{name}-speed": partial(speed, name) for name in SHAPES}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("folder", type=Path)

@@ -30,6 +30,8 @@ def main() -> None:
         "run", type=lambda text: Path(text).absolute() if Path(text).exists() else text
     )
     parser.add_argument("--prefix", default="")
+    parser.add_argument("--codes", nargs=2, help="a multilingual model's, of source and target")
+    parser.add_argument("--raw", action="store_true", help="for a model with random weights")
     parser.add_argument("--packed", action="store_true", help="translate with a packed export")
     for name in ("source", "reference"):
         parser.add_argument(name, type=lambda text: Path(text).absolute())
@@ -43,6 +45,8 @@ def main() -> None:
     sides = (read_lines(path, "utf-8") for path in (args.source, args.reference))
     pairs = dict(islice(dict(zip(*sides, strict=True)).items(), args.lines))
 
+    languages = ("--from", args.codes[0], "--to", args.codes[1]) if args.codes else ()
+    export = [*SCRIMP, "export", args.run, *languages]
     commands = {}
     for precision in args.precisions:
         flags = (
@@ -59,17 +63,18 @@ def main() -> None:
         model = f"packed-{kind or 'float32'}" if args.packed else args.run
         files = "--device", "cpu", "--input", "in", "--output", "out"
         commands["scrimp", precision] = [*SCRIMP, "translate", model, *files, *flags]
+        commands["scrimp", precision] += ["--raw"] if args.raw else []
         if kind:
-            settings = args.threads, args.beam, kind, args.prefix
+            settings = args.threads, args.beam, kind, args.prefix, *(args.codes or [])[1:]
             commands["CTranslate2", precision] = [*PEER, kind, "in", "out", *settings]
     rates, peaks, outputs = defaultdict(list), defaultdict(int), {}
     with TemporaryDirectory() as name:
         folder = Path(name)
         for kind in filter(None, map(PEERS_TYPE.get, args.precisions)):
-            watch([*SCRIMP, "export", args.run, "--out", kind, "--quantization", kind], folder)
+            watch([*export, "--out", kind, "--quantization", kind], folder)
         for kind in {PEERS_TYPE[each] or "float32" for each in args.precisions if args.packed}:
             flags = "--format", "packed", "--quantization", kind, "--prefix", args.prefix
-            watch([*SCRIMP, "export", args.run, "--out", f"packed-{kind}", *flags], folder)
+            watch([*export, "--out", f"packed-{kind}", *flags], folder)
         (folder / "in").write_text("".join(f"{line}\n" for line in pairs))
         for _ in range(args.rounds):
             for key, command in commands.items():

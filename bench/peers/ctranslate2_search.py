@@ -1,6 +1,6 @@
 """CTranslate2 on a model that `scrimp export` wrote.
 
-python ctranslate2_search.py MODEL_FOLDER INPUT OUTPUT THREADS [BEAM [COMPUTE_TYPE [PREFIX]]]
+python ctranslate2_search.py MODEL_FOLDER INPUT OUTPUT THREADS [BEAM [TYPE [PREFIX [FIRST_TOKEN]]]]
 """
 
 import sys
@@ -20,7 +20,20 @@ def own_subwords(model: str) -> Codec:
     return (lambda lines: subwords.encode(lines, out_type=str)), subwords.decode
 
 
+def marian_subwords(model: str) -> Codec:
+    import sentencepiece
+
+    subwords = sentencepiece.SentencePieceProcessor(f"{model}/source.spm")
+
+    def encode(lines: list[str]) -> list[list[str]]:
+        return [[*each, "</s>"] for each in subwords.encode(lines, out_type=str)]
+
+    return encode, subwords.decode
+
+
 def pretrained_subwords(model: str) -> Codec:
+    if Path(model, "source.spm").exists():
+        return marian_subwords(model)
     import tokenizers
 
     subwords = tokenizers.Tokenizer.from_file(f"{model}/tokenizer.json")
@@ -39,6 +52,7 @@ def main(
     beam: str = "5",
     kind: str = "float32",
     prefix: str = "",
+    first_token: str = "",
 ) -> None:
     sys.modules |= {"torch": None, "transformers": None}  # its converters would import them
     import ctranslate2
@@ -57,7 +71,11 @@ def main(
         limit = int(2 * ratio * len(lines[rows[0]])) + 10
         batch = [lines[row] for row in rows]
         results = translator.translate_batch(
-            batch, beam_size=int(beam), max_decoding_length=limit, asynchronous=True
+            batch,
+            [[first_token]] * len(batch) if first_token else None,
+            beam_size=int(beam),
+            max_decoding_length=limit,
+            asynchronous=True,
         )
         found.update(zip(rows, results, strict=True))
     best = (found[row].result().hypotheses[0] for row in range(len(lines)))
