@@ -19,6 +19,7 @@ from scrimp.cli._flags import Columns, ConfigFile, FileList, with_training_flags
 from scrimp.cli._output import Output, compressing
 from scrimp.distributed._launch import launch
 from scrimp.errors import InputError
+from scrimp.memory._allocator import without_collecting
 from scrimp.memory._sizes import format_size
 from scrimp.runs._folder import RunFolder
 from scrimp.search._settings import SearchSettings
@@ -225,18 +226,18 @@ def translate(
     ] = None,
 ) -> None:
     """Translate lines of text, or subtitles, a message catalogue or a table."""
+    with without_collecting():
+        from scrimp.cli._files import Files
+        from scrimp.cli._translating import Translating
+        from scrimp.tasks.translation.inference._translator import direction_of, options_of
+
     check_setting("encoding", encoding)
     search = SearchSettings(beam, length_penalty, 1 if n_best is None else n_best, bool(n_best))
     reading = Reading(encoding, column_names(columns, (0, 1, 2)), header=header)
-    from scrimp.cli._files import Files
-
     files = Files(input, output, review, reading, run, glossary)
     if n_best:
         files.require_lines("--n-best")
     held = files.held_bytes() + glossary_bytes(glossary)
-    from scrimp.cli._translating import Translating
-    from scrimp.tasks.translation.inference._translator import direction_of, options_of
-
     wishes = Wishes(prefix, prompt, template=template)
     translator = _load(run, memory, device, threads, beam, held, wishes, precision)
     direction = direction_of(translator, source, target, ("--from", "--to"))

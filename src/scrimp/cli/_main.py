@@ -7,12 +7,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from cyclopts import CycloptsError
-
-from scrimp.cli._commands import app
 from scrimp.cli._console import ConsoleHandler, say
-from scrimp.cli._flags import normalised
 from scrimp.errors import BudgetTooSmall, InputError, ScrimpError
+from scrimp.memory._allocator import without_collecting
 from scrimp.memory._torch_build import skip_unloading
 from scrimp.utils._threads import spin_briefly
 
@@ -28,13 +25,18 @@ def run() -> None:
     spin_briefly()
     skip_unloading(lambda: code)
     code = main()
-    if code == _INTERRUPTED:
-        gc.freeze()  # or Python would spend half a second collecting torch's objects as it exits
+    gc.freeze()  # or Python would spend up to half a second collecting modules as it exits
     sys.exit(code)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code."""
+    with without_collecting():
+        from cyclopts import CycloptsError
+
+        from scrimp.cli._commands import app
+        from scrimp.cli._flags import normalised
+
     log = logging.getLogger("scrimp")
     handler = ConsoleHandler()
     log.addHandler(handler)

@@ -26,6 +26,7 @@ from scrimp.utils._forking import usable_threads
 # What loads on first use, such as the rules for sentences and numbers, and a window of lines with
 # its tokens and translations.
 _TEMPORARY_BYTES = 20 * MIB
+_RUNTIME_STEP = 4 * MIB  # without torch, the runtime varies less from one process to the next
 _THREAD_BYTES = MIB // 4  # a worker's stack and lists
 
 
@@ -123,7 +124,8 @@ class CompiledInference:
         """The runtime is measured with the tokenizer in it."""
         HOST_MEMORY.release_cached()
         held = HOST_MEMORY.held_bytes()
-        runtime = stable_estimate("compiled-search", held, HOST.calibrated_runtime_step)
+        step = HOST.calibrated_runtime_step if has_loaded_torch() else _RUNTIME_STEP
+        runtime = stable_estimate("compiled-search", held, step)
         parts = {
             "runtime": runtime,
             "weights": self._model.tensors.nbytes(self._precision),

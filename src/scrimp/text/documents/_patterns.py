@@ -4,6 +4,8 @@ Each rule describes a shape, such as a sign before a name, and not one library's
 repetition has a limit or stops at a space, so that no text takes quadratic time.
 """
 
+from functools import cache
+
 import regex
 
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
@@ -93,13 +95,19 @@ _NUMBER = rf"""
     (?:[%\p{{Sc}}]|[\p{{Ll}}--{UNSPACED}]{{1,4}}{_ENDS})?
 """
 
-PROTECTED = regex.compile(
-    rf"""
-    (?P<tag>{_TAG}) | (?P<placeholder>{_PLACEHOLDER})
-  | (?P<literal>{_LITERAL}) | (?P<number>{_NUMBER})
-    """,
-    _FLAGS,
-)
+
+@cache
+def protected_pattern() -> regex.Pattern[str]:
+    """Compiling it takes as long as translating a line, and plain prose never needs it."""
+    return regex.compile(
+        rf"""
+        (?P<tag>{_TAG}) | (?P<placeholder>{_PLACEHOLDER})
+      | (?P<literal>{_LITERAL}) | (?P<number>{_NUMBER})
+        """,
+        _FLAGS,
+    )
+
+
 # Nearly all prose is only words with punctuation after them, and is spared the search.
 UNLIKE_PROSE = regex.compile(
     r"[^\p{L}\p{M}\s.,;!?'\u2019-]|\p{Extended_Pictographic}|[a-z][A-Z]|\.\w|\B-|[dMy]-[dMy]|yyy|YYY|MMM|EEE"

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, cast
 import regex
 
 from scrimp.errors import InputError
-from scrimp.text.documents._patterns import PROTECTED, SLASHED, UNLIKE_PROSE
+from scrimp.text.documents._patterns import SLASHED, UNLIKE_PROSE, protected_pattern
 
 # "open" and "close" are brackets or quotes. "unknown" has a character that the model lacks.
 Kind = Literal[
@@ -60,7 +60,7 @@ def protected(text: str, own: Patterns = ()) -> list[Span]:
     """Return the spans of `text`, in order. What matches `own` is kept as a placeholder is."""
     spans = []
     if UNLIKE_PROSE.search(text):
-        for found in PROTECTED.finditer(text):
+        for found in protected_pattern().finditer(text):
             spans.append(Span(*found.span(), cast(Kind, found.lastgroup), found[0]))
         spans = _with_kept_contents(text, spans)
         spans = _with_relative_paths(text, spans)
