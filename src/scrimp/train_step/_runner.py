@@ -94,7 +94,7 @@ class BatchRunner:
         self._proofs = self._new_proofs()
         self._constraints = Constraints(least_runtime=budget.planned_runtime)
         self._lasting_reason: str | None = None  # why no batch of this setup can be split
-        self._traffic = 0, 0  # the offload file's counts when the last passes began
+        self._traffic = 0, 0  # the store's counts when the last passes began
         self._has_warned = False
         self._has_sought_costliest = False  # in this update
 
@@ -194,8 +194,12 @@ class BatchRunner:
             return None
         read_before, written_before = self._traffic
         read, written = self._traffic_now()
+        streamer = self._passes.streamer
         return replace(
-            self.plan, read_bytes=read - read_before, written_bytes=written - written_before
+            self.plan,
+            disk_bytes=self.plan.disk_bytes + (streamer.product_bytes if streamer else 0),
+            read_bytes=read - read_before,
+            written_bytes=written - written_before,
         )
 
     def _new_planner(self) -> StepPlanner:
@@ -208,10 +212,7 @@ class BatchRunner:
         return Proofs(self._passes, self._meter, is_trusted=self._split == "always")
 
     def _traffic_now(self) -> tuple[int, int]:
-        file = self.store.file
-        if file is None:
-            return 0, 0
-        return file.read_bytes + self.store.checkpoints.read_bytes, file.written_bytes
+        return self.store.read_bytes, self.store.written_bytes
 
     @contextmanager
     def _uncompiled(self) -> Iterator[None]:

@@ -32,15 +32,11 @@ class MappedCheckpoints:
     """The mappings whose pages can be released, because the file still has the same bytes.
 
     Call `clear` before any other code can write to their tensors.
-
-    Attributes:
-        read_bytes: All that has been read from them.
     """
 
     def __init__(self) -> None:
         # Holding a storage keeps its mapping, so no other memory can take those addresses.
         self._mappings: dict[Mapping, UntypedStorage] = {}
-        self.read_bytes = 0
 
     def add(self, tensors: Iterable[Tensor]) -> None:
         """Find the mappings that any of `tensors` lie in, and release their pages."""
@@ -74,8 +70,6 @@ class MappedCheckpoints:
         Raise `ScrimpError` if it lies in a file that has changed.
         """
         mapping = self._mapping_of(tensor)
-        if mapping:
-            self.read_bytes += tensor.nbytes
         if mapping is None or mapping.file is None:
             target.copy_(tensor)
             self.release()

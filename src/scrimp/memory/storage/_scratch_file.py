@@ -64,16 +64,17 @@ class ScratchFile:
             raise InputError(
                 f"{parent} is not a folder that can be written. Give another offload=."
             )
-        self.read_bytes = 0
-        self.written_bytes = 0
         self._end = 0  # of the last slot
         self._unused: dict[int, list[int]] = defaultdict(list)  # offsets, by the size of the slot
         self._reader = ThreadPoolExecutor(1, "scrimp-read-ahead")
         self._owner = os.getpid()
 
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self._existing_path()).free
+
     def require_space(self, nbytes: int) -> None:
         """Raise `ScrimpError` unless the disk has room for `nbytes` more."""
-        free = shutil.disk_usage(self._existing_path()).free
+        free = self.free_bytes()
         if nbytes > free:
             raise ScrimpError(
                 f"Offloading needs {format_size(nbytes)} of disk space in {self.folder}, which has "
@@ -103,7 +104,6 @@ class ScratchFile:
         return torch.frombuffer(pages, dtype=dtype, count=count).view(tuple(shape)).data
 
     def read(self, offset: int, target: memoryview) -> None:
-        self.read_bytes += len(target)
         while target:
             count = read_some(self._file, offset, target)
             if not count:
@@ -113,7 +113,6 @@ class ScratchFile:
 
     def write(self, offset: int, source: memoryview) -> None:
         """Write to the page cache. The system takes it to the disk while the caller computes."""
-        self.written_bytes += len(source)
         with writing_to(self.folder):
             while source:
                 count = write_some(self._file, offset, source)

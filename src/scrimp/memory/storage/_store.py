@@ -24,12 +24,18 @@ class Store:
     """The place for a device's offloaded tensors: a GPU's host memory first, and then `file`.
 
     All tensors given to it are contiguous and detached. Those that it does not hold are resident.
+
+    Attributes:
+        read_bytes: All that it has read from any file, such as a model's own.
+        written_bytes: All that it has written to any.
     """
 
     def __init__(self, device: Device, file: ScratchFile | None) -> None:
         self.device = device
         self.file = file
         self.checkpoints = MappedCheckpoints()
+        self.read_bytes = 0
+        self.written_bytes = 0
         self._card = device if isinstance(device, Cuda) else None
 
     def holds(self, tensor: Tensor) -> bool:
@@ -97,6 +103,7 @@ class Store:
         if extent:
             values = values.to(tensor.dtype).cpu().contiguous()
             extent.file.write(extent.offset, bytes_of(values).data)
+            self.written_bytes += extent.nbytes
         elif self._card and values.is_cuda and tensor.is_pinned():
             self._card.copy_aside(tensor, values.to(tensor.dtype).view(tensor.shape))
         elif values.data_ptr() != tensor.data_ptr():
@@ -125,6 +132,8 @@ class Store:
         pins = bool(self._card)
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pins)
         extent = extent_of(tensor)
+        if extent or tensor in self.checkpoints:
+            self.read_bytes += tensor.nbytes
         if extent:
             extent.file.read(extent.offset, bytes_of(copy).data)
         else:

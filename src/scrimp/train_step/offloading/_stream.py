@@ -14,6 +14,7 @@ from scrimp.train_step._blocks import Block
 from scrimp.train_step._precision import exact_dtype
 from scrimp.train_step.offloading._gradients import Sketches
 from scrimp.train_step.offloading._offloader import Offloader
+from scrimp.train_step.offloading._products import Products
 from scrimp.utils._pytree import tensors_in
 
 _LARGEST_WHOLE = 64 * MIB  # a larger matrix goes by slices, even in a block
@@ -43,6 +44,9 @@ class Stream:
         self.measures = measures
         self._sums_gradients = sums_gradients
         self._sketches = sketches
+        # A GPU multiplies far faster than it moves, and a trial writes nothing.
+        is_real = not measures and sketches is None
+        self.products = Products(self.store, enabled=is_real and self.store.device.is_host)
         self.is_for_training = offloader.module.training
         self._weights = offloader.weights()
         self.data = {id(weight): weight.detach() for weight in self._weights}

@@ -123,6 +123,7 @@ class StreamedBlocks:
             fresh.append(given[first])
             given = given | {first: given[first].new_empty(0)}
         names = list(given)
+        tape = stream.products.new_tape()
 
         def run(*values: Any) -> Any:
             named = dict(zip(names, values, strict=True))
@@ -134,7 +135,7 @@ class StreamedBlocks:
                 pending = stream.start_reading(saved[span] if span else saved)
                 named[first] = pending().requires_grad_(wants_grad)
             args = [named.pop(name) for name in names if isinstance(name, int)]
-            with keyed.narrowed(span) if span else nullcontext():
+            with keyed.narrowed(span) if span else nullcontext(), stream.products.running(tape):
                 return forward(*args, **named)
 
         return checkpointed(self._generators, modules, run, *given.values())

@@ -1,5 +1,6 @@
 """Intercepting a model's torch calls on weights that may be offloaded."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -157,7 +158,9 @@ class _Linear(torch.autograd.Function):
         ctx.weight = weight
         ctx.flipped = flipped
         ctx.stream = stream
-        out = _times(x.reshape(-1, x.shape[-1]), weight, not flipped, stream, bias)
+        rows = x.reshape(-1, x.shape[-1])
+        compute = partial(_times, rows, weight, not flipped, stream, bias)
+        out = stream.products.of(rows, weight, compute)
         # Detached, because the model could not modify a view in place.
         return out.view(*x.shape[:-1], out.shape[1]).detach()
 
@@ -181,6 +184,13 @@ class _Linear(torch.autograd.Function):
         return x_grad, None, bias_grad, None, None
 
 
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right
+
+
 def _times(
     x: Tensor, weight: Tensor, transposed: bool, stream: Stream, bias: Tensor | None = None
 ) -> Tensor:
@@ -195,7 +205,7 @@ def _times(
         return out
     out = x.new_zeros(len(x), weight.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
     for rows, values in stream.row_slices(weight):
-        out += x[:, rows] @ values.to(x.dtype)
+        add_product(out, x[:, rows], values.to(x.dtype))
     if bias is not None:
         out.add_(bias)
     return out.to(x.dtype)

@@ -16,6 +16,7 @@ from scrimp.train_step._head_form import HeadForm
 from scrimp.train_step._head_loss import IGNORE_INDEX, count_labels, labelled_first
 from scrimp.train_step.interception._in_place import gradient_of
 from scrimp.train_step.offloading._stream import Stream
+from scrimp.train_step.offloading._streamed_calls import add_product
 
 
 class Slices(Protocol):
@@ -144,9 +145,9 @@ class _CrossEntropy(torch.autograd.Function):
                     bias_grad[classes] += grad.sum(0)
                 grad = grad.to(hidden.dtype)
                 if hidden_grad is not None:
-                    _add_product(hidden_grad[rows], grad, values)
+                    add_product(hidden_grad[rows], grad, values)
                 if weight_grad is not None:
-                    _add_product(weight_grad, grad.T, hidden[rows])
+                    add_product(weight_grad, grad.T, hidden[rows])
             if weight_grad is not None:
                 stream.add_rows(weight, classes, weight_grad)
         return hidden_grad, None, bias_grad, None, None, None, None, None
@@ -169,13 +170,6 @@ def _places(targets: Tensor, classes: slice) -> tuple[Tensor, Tensor]:
     """Return a valid place among `classes` for each target, and whether it is the right one."""
     places = targets.clamp(classes.start, classes.stop - 1)
     return places - classes.start, places == targets
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    else:
-        total += left @ right
 
 
 def _exact(tensor: Tensor) -> torch.dtype:

@@ -30,6 +30,7 @@ class Streamer:
 
     def __init__(self, offloader: Offloader) -> None:
         self.offloader = offloader
+        self.product_bytes = 0  # the most disk space that a pass's kept products have taken
         self._rowless: set[object] = set()
 
     @contextmanager
@@ -61,6 +62,7 @@ class Streamer:
             if how.chunks == 1 or has_other_cause:
                 raise
             raise CannotChunk from error
+        self.product_bytes = max(self.product_bytes, stream.products.most_bytes)
         stream.finish()
 
     @contextmanager
