@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import scrimp
 from scrimp.memory.storage import _places
 from scrimp.train_step._choosing import Cost, choose_streamed
-from scrimp.train_step.offloading import _offloader, _streamed_blocks
+from scrimp.train_step.offloading import _offloader, _products, _streamed_blocks, _streamed_calls
 from scrimp.train_step.offloading._placement import KINDS, Item, placed
 from tests.train_step.hugging_face import MODELS, build, uneven_batch
 from tests.train_step.placements import adamw, offload_as, values_of
@@ -292,12 +292,17 @@ def test_a_streamed_choice_fits_whenever_any_would(rows, room, splittable, chunk
     assert (splittable or choice.micro_batches == 1) and (chunkable or choice.chunks == 1)
 
 
-def test_the_plan_counts_what_is_read_from_the_models_own_files(tmp_path, scratch, monkeypatch):
+@pytest.mark.parametrize("saved_as", [torch.float32, torch.bfloat16])
+def test_the_plan_counts_the_weights_that_are_read_from_any_file(
+    tmp_path, scratch, monkeypatch, saved_as
+):
     hf = pytest.importorskip("transformers")
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 2}
     config = hf.LlamaConfig(vocab_size=256, num_hidden_layers=2, **sizes)
-    hf.LlamaForCausalLM(config).save_pretrained(tmp_path)
-    model = scrimp.from_pretrained(hf.LlamaForCausalLM, tmp_path, offload=scratch)
+    hf.LlamaForCausalLM(config).to(saved_as).save_pretrained(tmp_path)
+    model = scrimp.from_pretrained(
+        hf.LlamaForCausalLM, tmp_path, offload=scratch, dtype=torch.float32
+    )
     trained = model.requires_grad_(False).model.layers[0].input_layernorm.requires_grad_()
     offload_as(monkeypatch)
     optimizer = torch.optim.SGD(trained.parameters(), 0.1)
@@ -306,3 +311,48 @@ def test_the_plan_counts_what_is_read_from_the_models_own_files(tmp_path, scratc
     for _ in range(2):
         step({"input_ids": ids, "labels": ids})
     assert step.plan.read_bytes > step.plan.offloaded["weights"] > 0
+
+
+class WideBlock(nn.Module):
+    """Its wide layer runs twice, and its result is changed in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.narrow, self.wide = nn.Linear(8, 1200), nn.Linear(1200, 8)
+
+    def forward(self, x):
+        for _ in range(2):
+            x = x + self.wide(self.narrow(x).tanh()).relu_()
+        return x.sin()
+
+
+def squares(model, batch):
+    return model(batch["x"]).square().sum(), len(batch["x"])
+
+
+@pytest.mark.parametrize("chunks", [1, 3])
+def test_wide_products_are_read_back_while_the_disk_has_room(monkeypatch, scratch, chunks):
+    offload_as(monkeypatch, chunks=chunks)
+    monkeypatch.setattr(_products, "_SMALLEST", 1)
+    wide_products = []
+
+    def counted(x, weight, transposed, *others, real=_streamed_calls._times):
+        wide_products.append(transposed and x.shape[1] == 1200)
+        return real(x, weight, transposed, *others)
+
+    monkeypatch.setattr(_streamed_calls, "_times", counted)
+    batches = [{"x": torch.randn(6, 8)} for _ in range(2)]
+    start = nn.Sequential(*(WideBlock() for _ in range(3)))
+    found = []
+    for share in 0.5, 0:
+        monkeypatch.setattr(_products, "_DISK_SHARE", share)
+        model = copy.deepcopy(start)
+        step, _ = assert_offloads_as_plain(model, squares, batches, scratch)
+        wide_products.clear()
+        step(batches[0])
+        found.append((sum(wide_products), step.plan, values_of(model)))
+    (fewer, keeping, kept), (more, recomputing, recomputed) = found
+    assert (fewer, more) == (6 * chunks, 12 * chunks)
+    assert_close(kept, recomputed, rtol=0, atol=0)
+    for figure in "disk_bytes", "read_bytes", "written_bytes":
+        assert getattr(keeping, figure) - getattr(recomputing, figure) == 6 * batches[0]["x"].nbytes

@@ -103,13 +103,16 @@ class TrainingDisplay:
     def _forecast(self, event: dict[str, Any]) -> None:
         """Say once what is to come. The first update also measures the model, so it is slower."""
         start = self._start
-        if event["step"] - start["step"] != _UPDATES_TO_FORECAST or not start.get("written_bytes"):
+        if event["step"] - start["step"] != _UPDATES_TO_FORECAST or not start.get("saving_bytes"):
             return
-        _, *later = (update["seconds"] for update in self._recent)
-        seconds = fmean(later) * (start["total_steps"] - event["step"])
+        _, *later = self._recent
+        left = start["total_steps"] - event["step"]
+        seconds = left * fmean(update["seconds"] for update in later)
+        offloading = fmean(update["written_bytes"] for update in later)
+        written = start["saving_bytes"] + round(offloading * (left + _UPDATES_TO_FORECAST))
         say(
             f"The updates will take about {timedelta(seconds=round(seconds))} more, and the run "
-            f"will write about {format_size(start['written_bytes'])} to disk in all."
+            f"will write about {format_size(written)} to disk in all."
         )
 
     def _status(self, event: dict[str, Any], now: float) -> str:

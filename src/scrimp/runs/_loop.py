@@ -123,6 +123,7 @@ class Loop(Generic[_Batch]):
             grad_norm=update.gradient_norm,
             skipped=skipped,
             losses=dict(zip(named, update.losses, strict=True)),
+            written_bytes=update.written_bytes,
         )
         if skipped:
             report_skipped(

@@ -36,6 +36,7 @@ _Taken = TypeVar("_Taken", bound=Weighted, contravariant=True)
 class Update(NamedTuple):
     losses: list[float]  # each batch's mean loss per target token
     gradient_norm: float  # before clipping; if it is not finite, the weights did not change
+    written_bytes: int = 0  # that offloading wrote to a disk
 
 
 class MemoryReport(NamedTuple):

@@ -127,18 +127,15 @@ class ChatPlanner:
             division.require_disk(self._folder)
         return division.parts["runtime"]
 
-    def written_bytes(self, step: int, total: int | None, validates: bool) -> int | None:
-        """Return about how much the rest of the run writes to disk, if its length is known."""
+    def saving_bytes(self, step: int, total: int | None, validates: bool) -> int | None:
+        """Return about how much the run's remaining saves write, if its length is known."""
         if total is None:
             return None
         length = self._run.length
         every = min(length.save_every, length.valid_every) if validates else length.save_every
         updates = max(0, total - step)
         saves = -(-updates // every)
-        written = saves * self._division.save_bytes(checkpoints=1, models=1)
-        if self._device.is_host:  # an update writes each offloaded tensor that it changes
-            written += updates * self._division.scratch_bytes
-        return written
+        return saves * self._division.save_bytes(checkpoints=1, models=1)
 
     def build(self, stop_ids: Sequence[int], packed: int | None, *, resuming: bool) -> ChatTrainer:
         """Load the model, and give it its optimizer. A resume goes on to read its checkpoint.

@@ -108,7 +108,8 @@ class PretrainedLearner:
                 sums[index] = 0.0
         losses, norm = self._step_if_finite(sums, lr)
         means = [loss / batch.terms for loss, batch in zip(losses, batches, strict=True)]
-        return Update(means, norm)
+        plan = self._runner.plan_with_traffic()
+        return Update(means, norm, plan.written_bytes if plan else 0)
 
     def summed_loss(self, batches: Iterable[Rows]) -> float:
         """Return the scoring loss of all the batches, in eval mode."""

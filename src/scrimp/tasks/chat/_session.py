@@ -85,7 +85,7 @@ def prepare(
         "example": _shown(corpus, form),
         "vocab_size": len(form.tokenizer),
         "trained_parameters": trainer.trained_parameters,
-        "written_bytes": planner.written_bytes(progress.step, total, task.can_validate),
+        "saving_bytes": planner.saving_bytes(progress.step, total, task.can_validate),
     }
     return Prepared(run, task, trainer, progress, facts)
 
