@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import scrimp
 from scrimp.memory.storage import _places
+from scrimp.memory.storage._scratch_file import ScratchFile
 from scrimp.train_step._choosing import Cost, choose_streamed
 from scrimp.train_step.offloading import _offloader, _products, _streamed_blocks, _streamed_calls
 from scrimp.train_step.offloading._placement import KINDS, Item, placed
@@ -344,8 +345,10 @@ def test_wide_products_are_read_back_while_the_disk_has_room(monkeypatch, scratc
     batches = [{"x": torch.randn(6, 8)} for _ in range(2)]
     start = nn.Sequential(*(WideBlock() for _ in range(3)))
     found = []
-    for share in 0.5, 0:
-        monkeypatch.setattr(_products, "_DISK_SHARE", share)
+    inputs = 3 * batches[0]["x"].nbytes
+    for free in 2**30, inputs:  # the blocks' inputs come first
+        monkeypatch.setattr(ScratchFile, "free_bytes", lambda _, free=free: free)
+        monkeypatch.setattr(ScratchFile, "require_space", lambda *_: None)
         model = copy.deepcopy(start)
         step, _ = assert_offloads_as_plain(model, squares, batches, scratch)
         wide_products.clear()

@@ -3,6 +3,8 @@
 import json
 import random
 import shutil
+import subprocess
+import sys
 import zlib
 
 import pytest
@@ -132,9 +134,20 @@ def test_it_says_what_it_cannot_do(copy, trained, tmp_path, capsys, monkeypatch)
     assert "only translates" in refusal("export", copy, *out)
     assert "runs on a CPU" in refusal(*reading, "--device", "cuda")
     assert "--prefix is for" in refusal(*reading, "--prefix", "Say: ")
-    assert refusal(*reading, "--output", copy / "packed.json")
+    assert "before its target" in refusal("score", copy, "--test", *text[::-1])
+    for model in copy, trained:
+        overwriting = "translate", model, "--input", text[0], "--output", copy / "packed.json"
+        assert "packed.json" in refusal(*overwriting)
+    (tmp_path / "config.toml").touch()
+    assert "config.toml" in refusal("export", trained, "--format", "packed", "--out", tmp_path)
     monkeypatch.setenv("SCRIMP_KERNELS", "torch")
     assert "compiled kernels" in refusal(*reading)
+
+
+def test_a_closed_standard_error_adds_no_line_to_the_translations(exported, lines):
+    command = "sh", "-c", '"$0" -m scrimp translate "$1" 2>&-', sys.executable, exported
+    done = subprocess.run(command, input=lines[0], capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines() == Translator.load(exported).translate(lines[:1])
 
 
 def test_it_replaces_another_export_whole(trained, tmp_path, capsys):

@@ -7,6 +7,7 @@ from scrimp.backends._registration import Registration
 from scrimp.backends.causal._registration import Causal
 from scrimp.backends.huggingface._registration import HuggingFace
 from scrimp.backends.native._registration import Native
+from scrimp.backends.packed._folder import FILES as PACKED_FILES
 from scrimp.backends.packed._folder import PackedFolder, is_packed
 from scrimp.backends.packed._registration import Packed
 from scrimp.errors import InputError
@@ -81,10 +82,19 @@ def known_directions(folder: RunFolder) -> list[Direction]:
     return [UNNAMED]
 
 
+def names_its_own_languages(folder: RunFolder) -> bool:
+    """A Hugging Face model has other names for its languages, and may know more of them."""
+    if not folder.config.is_file() and is_packed(folder.path):
+        return PackedFolder(folder.path).manifest.is_pretrained
+    return backend_of(folder).is_pretrained
+
+
 def is_a_models_file(path: Path, model: Path) -> bool:
-    """Return whether `path`, by any name, belongs to some run or to the model folder `model`."""
+    """Return whether `path`, by any name, belongs to a run, a packed export or `model`."""
     small_files = [name for backend in BACKENDS.values() for name in backend.file_names]
     for name in path.absolute(), path.resolve():
+        if name.name in PACKED_FILES and name.exists() and is_packed(name.parent):
+            return True
         for folder in map(RunFolder, name.parents[:2]):
             own = [folder.config, folder.model, folder.log, folder.report]
             own += [folder.path / each for each in small_files]

@@ -22,6 +22,8 @@ def shared_console() -> "Console":
 
 def say(message: str, style: str = "") -> None:
     """Print `message` as plain text: neither markup nor escape codes in it have any effect."""
+    if sys.stderr is None:  # it is closed, and `print` would write among the results
+        return
     shown = "\n".join(map(printable, message.split("\n")))
     if not style and not shared_console.cache_info().currsize:  # so there is no bar to go above
         print(shown, file=sys.stderr, flush=True)

@@ -12,7 +12,7 @@ from scrimp.backends.huggingface._packing import small_tensors, with_ties
 from scrimp.backends.huggingface._saved_model import SavedModel
 from scrimp.backends.huggingface._weight_check import WeightFiles
 from scrimp.backends.huggingface.tokenizing._packing import COPY_BYTES, packed_tokenizer
-from scrimp.backends.packed._folder import FILES, Manifest
+from scrimp.backends.packed._folder import CLAIMED_FILES, Manifest
 from scrimp.backends.packed._writing import USAGE, WRITING_BYTES, write_packed
 from scrimp.errors import InputError
 from scrimp.memory._allocator import trim_heap
@@ -35,7 +35,7 @@ def export_packed(saved: SavedModel, max_len: int, request: ExportRequest) -> st
             f"scrimp's compiled kernels lack the activation or the sizes of {saved.source}, so it "
             "cannot be packed. Use --format huggingface."
         )
-    with claimed(request.out, saved.source.folder, FILES) as out:
+    with claimed(request.out, saved.source.folder, CLAIMED_FILES) as out:
         scratch = scratch_folder(request.out)
         needed = _working_bytes(saved)
         if saved.source.hub_name:  # so that a hopeless budget is refused before the download

@@ -10,7 +10,7 @@ from scrimp.backends.compiled._model import SavedTransformer
 from scrimp.backends.compiled._weights import Tensors
 from scrimp.backends.native._ctranslate2 import export_ctranslate2
 from scrimp.backends.native._saved_transformer import saved_transformer
-from scrimp.backends.packed._folder import FILES, Manifest
+from scrimp.backends.packed._folder import CLAIMED_FILES, Manifest
 from scrimp.backends.packed._writing import USAGE, WRITING_BYTES, Rows, write_packed
 from scrimp.checkpoint._tensor_file import TensorReader
 from scrimp.errors import InputError
@@ -55,7 +55,7 @@ def _export_packed(run: ResolvedRun, folder: RunFolder, request: ExportRequest) 
         statistics=model.statistics,
         text={"tokens": run.text.tokens},
     )
-    with claimed(request.out, folder.path, FILES) as out:
+    with claimed(request.out, folder.path, CLAIMED_FILES) as out:
         tune_allocator()
         request.require_room(4 * model.tensors.parameters + WRITING_BYTES)
         rows = _read(model)

@@ -28,6 +28,7 @@ FAST_SUBWORDS = "tokenizer.json"
 PIECE_IDS = "pieces.json"
 PIECE_MODELS = "source.spm", "target.spm", "sentencepiece.bpe.model"
 FILES = CONFIG, MANIFEST, WEIGHTS, OWN_SUBWORDS, FAST_SUBWORDS, PIECE_IDS, *PIECE_MODELS
+CLAIMED_FILES = *FILES, "config.toml"  # with which the folder would be taken for a run
 WAY_OUT = "Copy the folder again, or export it again."
 _LARGEST_FILE = 128 * MIB  # of those that are read whole
 
@@ -42,6 +43,10 @@ class Manifest:
     max_len: int
     statistics: TextStatistics
     text: dict[str, Any]  # the tokenizer's settings
+
+    @property
+    def is_pretrained(self) -> bool:
+        return "conventions" in self.text
 
     def network(self, direction: Direction) -> Network:
         if len(self.networks) == 1:

@@ -93,7 +93,7 @@ class Packed:
 def _text(packed: PackedFolder, prefix: str | None) -> Text:
     manifest = packed.manifest
     settings = manifest.text
-    if "conventions" in settings:
+    if manifest.is_pretrained:
         tokenizer = PackedTokenizer(settings, packed.read, str(packed.path), prefix)
         return PretrainedText(tokenizer, manifest.directions, manifest.max_len)
     if prefix:

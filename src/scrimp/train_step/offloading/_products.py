@@ -10,13 +10,15 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from scrimp.distributed._launch import launch
+from scrimp.errors import ScrimpError
 from scrimp.memory._sizes import KIB
 from scrimp.memory.storage._store import Store
 
 _SMALLEST = 256 * KIB  # that is worth a write
 # A read, and a write to new pages of the file, which takes several times as long as any other.
 _TRANSFERS = 6
-_DISK_SHARE = 0.5  # of the free space, so that the rest of the update and other programs have room
+_DISK_SHARE = 0.5  # of the free space, so that other programs have room
 
 
 class Tape:
@@ -33,13 +35,16 @@ class Tape:
 class Products:
     """One pass's access to the tapes. If it is not `enabled`, every product is computed again.
 
+    `promised_bytes` of the disk are for the blocks' inputs, which the pass cannot do without.
+
     Attributes:
         most_bytes: The most disk space that they have taken at once.
     """
 
-    def __init__(self, store: Store, *, enabled: bool) -> None:
+    def __init__(self, store: Store, promised_bytes: int, *, enabled: bool) -> None:
         self._store = store
         self._file = store.file
+        self._promised_bytes = promised_bytes
         self._is_enabled = enabled
         self._room: float | None = None  # on the disk, which is asked when it is first needed
         self._held = 0
@@ -80,7 +85,10 @@ class Products:
             return self._store.read(tape.kept.pop(key))
         result = compute()
         if not tape.has_run and self._is_worth_keeping(result, x.shape[1]):
-            tape.kept[key] = self._written(result)
+            try:
+                tape.kept[key] = self._written(result)
+            except ScrimpError:  # another program has filled the disk
+                self._is_enabled = False
         return result
 
     def _is_worth_keeping(self, result: Tensor, inputs: int) -> bool:
@@ -93,7 +101,8 @@ class Products:
         if 2 * inputs < moving_flops:
             return False
         if self._room is None:
-            self._room = _DISK_SHARE * self._file.free_bytes()
+            own_share = self._file.free_bytes() / launch().local_size
+            self._room = _DISK_SHARE * (own_share - self._promised_bytes)
         return self._held + result.nbytes <= self._room
 
     def _written(self, result: Tensor) -> Tensor:

@@ -46,7 +46,10 @@ class Stream:
         self._sketches = sketches
         # A GPU multiplies far faster than it moves, and a trial writes nothing.
         is_real = not measures and sketches is None
-        self.products = Products(self.store, enabled=is_real and self.store.device.is_host)
+        promised = offloader.placement.offloaded_activation_bytes
+        self.products = Products(
+            self.store, promised, enabled=is_real and self.store.device.is_host
+        )
         self.is_for_training = offloader.module.training
         self._weights = offloader.weights()
         self.data = {id(weight): weight.detach() for weight in self._weights}

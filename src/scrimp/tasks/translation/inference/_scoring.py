@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import BinaryIO
 
-from scrimp.backends._registry import backend_of, known_directions
+from scrimp.backends._registry import known_directions, names_its_own_languages
 from scrimp.errors import InputError
 from scrimp.runs._folder import RunFolder
 from scrimp.search._settings import SearchSettings
@@ -38,12 +38,10 @@ class TestSet:
         *,
         compares: bool = False,
     ) -> None:
-        backend = backend_of(folder)
         known = known_directions(folder)
         expected = (asked[0] or known[0][0], asked[1] or known[0][1])
         self._text = text = ParallelText.named(names, "--test", reading, expected)
-        # A Hugging Face model has other names for its languages, and may know more of them.
-        is_open = backend.is_pretrained or any(asked)
+        is_open = names_its_own_languages(folder) or any(asked)
         found, *others = text.by_direction() if is_open else text.sorted_into(known)
         if others:
             raise InputError(
