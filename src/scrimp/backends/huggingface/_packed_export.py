@@ -6,7 +6,13 @@ from torch import Tensor
 from scrimp.backends._export_folder import claimed
 from scrimp.backends._exporting import ExportRequest
 from scrimp.backends.compiled._weights import Tensors
-from scrimp.backends.huggingface._model import loaded, loading, scratch_folder, whole_load_bytes
+from scrimp.backends.huggingface._model import (
+    loaded,
+    loading,
+    scratch_folder,
+    skeleton,
+    whole_load_bytes,
+)
 from scrimp.backends.huggingface._modules import Parts
 from scrimp.backends.huggingface._packing import small_tensors, with_ties
 from scrimp.backends.huggingface._saved_model import SavedModel
@@ -37,6 +43,7 @@ def export_packed(saved: SavedModel, max_len: int, request: ExportRequest) -> st
         )
     with claimed(request.out, saved.source.folder, CLAIMED_FILES) as out:
         scratch = scratch_folder(request.out)
+        skeleton(tokenizer.config, saved.source)  # loads the model's code, which is then measured
         needed = _working_bytes(saved)
         if saved.source.hub_name:  # so that a hopeless budget is refused before the download
             request.require_room(needed, saved.tokenizer_peak)
