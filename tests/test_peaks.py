@@ -41,13 +41,13 @@ def test_sizes_that_python_reads_from_the_batch(how):
     assert_fits(peak_jobs.sizes_from_values, how)
 
 
+@slow
 def test_a_loss_with_its_own_autograd_function_over_an_offloaded_weight(scratch):
     assert_fits(peak_jobs.own_autograd_function, scratch)
 
 
-@pytest.mark.parametrize(
-    "images", ["2011", pytest.param("1021", marks=slow), pytest.param("1111", marks=slow)]
-)
+@slow
+@pytest.mark.parametrize("images", ["2011", "1021", "1111"])
 def test_rows_with_any_number_of_images_get_a_minimum_that_works(images):
     assert_fits(peak_jobs.llava, *images)
 

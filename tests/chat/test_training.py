@@ -51,7 +51,7 @@ def test_the_losses_are_a_plain_loops(base, tmp_path, family):
     assert found == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("is_offloaded", [False, True])
+@pytest.mark.parametrize("is_offloaded", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", CASES)
 def test_an_adapter_trains_as_pefts_does(base, tmp_path, monkeypatch, device, family, is_offloaded):
     peft = pytest.importorskip("peft")

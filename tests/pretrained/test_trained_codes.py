@@ -8,7 +8,7 @@ import pytest
 
 import scrimp
 from scrimp import InputError, Translator
-from scrimp.backends.huggingface.tokenizing import _tokenizer
+from scrimp.backends.huggingface.tokenizing import _coded
 from scrimp.backends.huggingface.tokenizing._trained_codes import first_codes
 from scrimp.cli import main
 from tests.pretrained.folders import edit, write_text
@@ -57,7 +57,7 @@ def test_an_earlier_run_keeps_its_code(built, portuguese, tmp_path, monkeypatch,
     whole = training(portuguese if target == "pt-BR" else built("mbart50"), tmp_path, target)
     resumed = replace(whole, out=tmp_path / "resumed")
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(_tokenizer, "code_for", lambda n, c: first_codes([n], c)[n])
+        earlier_release.setattr(_coded, "code_for", lambda n, c: first_codes([n], c)[n])
         scrimp.train(whole)
         scrimp.train(replace(resumed, steps=1))
     assert "scrimp_codes" not in json.loads((resumed.out / "config.json").read_text())

@@ -49,12 +49,15 @@ def test_the_scores_of_a_beam_are_the_models_own(built, family, device):
     settings, prompt = _searching.SearchSettings(4, 0.0, 3), backend.tokenizer.prompt(("en", "fr"))
     limits = [3, 9, 5, 12, 7]
     with torch.no_grad():
-        found = backend.search(untagged, ("en", "fr"), limits, settings, [])
+        banned = backend.tokenizer.banned_ids()
+        found = backend.search(untagged, ("en", "fr"), limits, settings, banned)
         for source, limit, hypotheses in zip(sources, limits, found, strict=True):
             assert len(hypotheses) > 1
             for score, ids in hypotheses:
                 ids = torch.tensor([[*prompt, *[*ids, backend.tokenizer.end][:limit]]])
                 logits = model(input_ids=source[None], decoder_input_ids=ids[:, :-1]).logits
+                if "marian" in family:  # whose padding token is no part of the softmax
+                    logits[..., banned] = -torch.inf
                 each = logits.log_softmax(2).gather(2, ids[:, 1:, None])[0, len(prompt) - 1 :]
                 assert score == pytest.approx(float(each.sum()), abs=2e-3)
 
