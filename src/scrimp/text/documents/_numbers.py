@@ -4,11 +4,15 @@ import unicodedata
 from collections import Counter
 from contextlib import suppress
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import regex
 
 from scrimp.text.documents._patterns import DIGITS, SIGN
 from scrimp.text.tabular._languages import short_code
+
+if TYPE_CHECKING:
+    from unicode_rbnf import RbnfEngine
 
 _NUMBER = regex.compile(DIGITS)
 _SPACED = regex.compile(r"(?<=\d) (?=\d{3}(?!\d))|(?<=\d) ?h ?(?=\d\d(?!\d))")  # 1 000, and 5 h 30
@@ -81,13 +85,20 @@ def _in_words(number: str, text: str, language: str) -> int:
     return len(regex.findall(r"(?i)(?<![\w-])\L<forms>(?![\w-])", text, forms=forms))
 
 
+@lru_cache(4)
+def _spelling_rules(code: str) -> "RbnfEngine":
+    from unicode_rbnf import RbnfEngine
+
+    return RbnfEngine.for_language(code)
+
+
 @lru_cache(256)
 def _spellings(number: int, language: str) -> list[str]:
-    from unicode_rbnf import FormatPurpose, RbnfEngine
+    from unicode_rbnf import FormatPurpose
 
     forms = set[str]()
     for purpose in FormatPurpose.CARDINAL, FormatPurpose.ORDINAL:
         with suppress(Exception):  # it has no rules for this language, or this kind of number
-            engine = RbnfEngine.for_language(short_code(language))
+            engine = _spelling_rules(short_code(language))
             forms.update(engine.format_number(number, purpose).text_by_ruleset.values())
     return sorted(forms)
