@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from scrimp import BudgetTooSmall, TrainConfig
+from scrimp.cli import main
 from scrimp.memory._torch_build import is_cuda_build
 from scrimp.ops.compiled._library import usable_builds
 from scrimp.settings._config_file import to_toml
@@ -79,6 +81,15 @@ def run_scrimp(*args, **options):
 def run_scrimp_without(packages, *args, **options):
     """Run a command, which must not even try to import any of `packages`."""
     return run_python("-c", _WITHOUT, ",".join(packages), *args, **options)
+
+
+def packed(model, out, *flags):
+    assert main(["export", str(model), "--format", "packed", "--out", str(out), *flags]) == 0
+    return out
+
+
+def least_in(refusal):
+    return int(re.search(r"at\sleast\s(\d+)MiB", refusal.err)[1])
 
 
 def minimum_of(operation, *args, **options):

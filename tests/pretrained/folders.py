@@ -22,7 +22,12 @@ CODES = {
     "mbart": ("en_XX", "fr_XX"),
     "mbart50": ("en_XX", "fr_XX"),
 }
+NEW_CODES = {"nllb": "myv_Cyrl", "mbart": "myv_RU", "mbart50": "myv_RU"}
 FAMILIES = ["marian", "marian-multi", "marian-apart", *CODES, "bart", "t5", "flan-t5", "mt5"]
+
+
+def respelled(line):
+    return line.upper().translate(str.maketrans("ABC", "ӓӧӱ"))
 
 
 def write_text(folder, count=60, name="train", respell=str.upper, languages=("en", "fr")):

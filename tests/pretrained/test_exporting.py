@@ -12,15 +12,10 @@ import scrimp
 from scrimp import InputError, Translator
 from scrimp.cli import main
 from scrimp.text._reading import clean
-from tests.pretrained.folders import CODES, LINES, write_text
+from tests.pretrained.folders import CODES, LINES, NEW_CODES, respelled, write_text
 from tests.pretrained.reference import config_for, limit_of
 
 SOME = LINES[:8]
-NEW_CODES = {"nllb": "myv_Cyrl", "mbart": "myv_RU", "mbart50": "myv_RU"}
-
-
-def respelled(line):
-    return line.upper().translate(str.maketrans("ABC", "ӓӧӱ"))
 
 
 def trained(parent, family, folder, *, adds):

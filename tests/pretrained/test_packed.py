@@ -1,6 +1,5 @@
 """A packed export translates as its model does, with neither torch nor transformers."""
 
-import re
 import shutil
 
 import pytest
@@ -10,18 +9,12 @@ import scrimp
 from scrimp import InputError, Translator
 from scrimp.backends.packed import _subwords
 from scrimp.cli import main
-from tests.pretrained.folders import LINES, edit, write_text
+from tests.pretrained.folders import LINES, NEW_CODES, edit, respelled, write_text
 from tests.pretrained.reference import EN_FR, config_for
-from tests.support import MIB, needs_kernels, run_scrimp, run_scrimp_without
+from tests.support import MIB, least_in, needs_kernels, packed, run_scrimp, run_scrimp_without
 
 pytestmark = needs_kernels
 SOME = [*LINES[:5], f"<b>{LINES[5]}</b> {{name}} </s> 語 12", f"{LINES[6]} {LINES[7]}"]
-NEW_CODES = {"nllb": "myv_Cyrl", "mbart": "myv_RU", "mbart50": "myv_RU"}
-
-
-def packed(model, out, *flags):
-    assert main(["export", str(model), "--format", "packed", "--out", str(out), *flags]) == 0
-    return out
 
 
 def n_best(folder, precision="fp32", prefix=None, **languages):
@@ -55,9 +48,6 @@ def test_it_keeps_the_prefix_and_takes_another(built, tmp_path):
 
 @pytest.mark.slow
 def test_a_run_with_a_new_language_and_new_characters_is_packed(built, family, tmp_path):
-    def respelled(line):
-        return line.upper().translate(str.maketrans("ABC", "ӓӧӱ"))
-
     code = NEW_CODES.get(family, "myv")
     source, target = write_text(tmp_path, name="new", respell=respelled)
     train = [f"en:{source}", f"{code}:{target}"]
@@ -97,10 +87,6 @@ def test_a_tokenizer_that_would_differ_is_refused(
     assert main(["export", str(built("t5")), "--format=packed", f"--out={tmp_path / 'out'}"]) == 2
     assert message in " ".join(capsys.readouterr().err.split())
     assert not (tmp_path / "out").exists()
-
-
-def least_in(refusal):
-    return int(re.search(r"at\sleast\s(\d+)MiB", refusal.err)[1])
 
 
 @pytest.mark.parametrize("name", ["t5", pytest.param("marian", marks=pytest.mark.slow)])

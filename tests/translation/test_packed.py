@@ -12,14 +12,9 @@ import pytest
 import scrimp
 from scrimp import InputError, Translator
 from scrimp.cli import main
-from tests.support import ROOT, needs_kernels, toy_config, write_pairs
+from tests.support import ROOT, needs_kernels, packed, toy_config, write_pairs
 
 pytestmark = needs_kernels
-
-
-def packed(run, out, *flags):
-    assert main(["export", str(run), "--format", "packed", "--out", str(out), *flags]) == 0
-    return out
 
 
 @pytest.fixture(scope="module")

@@ -2,14 +2,13 @@
 
 import ctypes
 import json
-import re
 import sys
 
 import pytest
 
 from scrimp import Translator
 from scrimp.memory import _torch_build
-from tests.support import MIB, needs_kernels, run_python, run_scrimp_without
+from tests.support import MIB, least_in, needs_kernels, run_python, run_scrimp_without
 
 pytestmark = needs_kernels
 HEAVY = "torch", "transformers"
@@ -27,8 +26,7 @@ def lines(trained):
 def test_protected_text_is_translated_at_the_stated_minimum(trained, lines):
     command = "translate", trained, *CPU, "--memory"
     text = "".join(f"{line}\n" for line in lines).encode()
-    refusal = run_scrimp_without(HEAVY, *command, "20MiB", stdin=text, code=3).err
-    least = int(re.search(r"at\sleast\s(\d+)MiB", refusal)[1])
+    least = least_in(run_scrimp_without(HEAVY, *command, "20MiB", stdin=text, code=3))
     done = run_scrimp_without(HEAVY, *command, f"{least}MiB", stdin=text)
     assert done.out.splitlines() == Translator.load(trained, device="cpu").translate(lines)
     assert "<b>" in done.out

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from scrimp.errors import InputError
 from scrimp.runs._folder import RunFolder
+from scrimp.runs._record import flag
 from scrimp.settings._config import TrainConfig
 from scrimp.settings._resolve import ResolvedRun
 from scrimp.settings._saved import Wishes
@@ -85,3 +88,10 @@ class Registration(Protocol):
 
     def load(self) -> Implementation:
         """Import the backend's code, and so torch."""
+
+
+def with_wished_prefix(run: ResolvedRun, folder: RunFolder, wishes: Wishes) -> ResolvedRun:
+    """The `for_inference` of a model that takes a prefix, and is no language model."""
+    for name in wishes.given().keys() - {"prefix"}:
+        raise InputError(f"{flag(name)} is for a language model, which {folder.path} is not.")
+    return replace(run, config=replace(run.config, **wishes.given()))

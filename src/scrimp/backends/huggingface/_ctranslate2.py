@@ -13,11 +13,9 @@ from scrimp.backends.huggingface._model import (
     loading,
     scratch_folder,
     skeleton,
-    whole_load_bytes,
 )
 from scrimp.backends.huggingface._modules import Parts, network_of
 from scrimp.backends.huggingface._saved_model import SavedModel
-from scrimp.backends.huggingface._weight_check import WeightFiles
 from scrimp.backends.huggingface.tokenizing._tokenizer import PretrainedTokenizer
 from scrimp.memory._devices import get_device
 from scrimp.memory.storage._store import Store
@@ -44,11 +42,7 @@ def export_ctranslate2(
     with loading(saved.source):  # a config with impossible sizes fails here
         require_exportable(tokenizer.family.network(tokenizer.config))
     needed = _converting_bytes(saved, store, int8=request.int8)
-    if saved.source.hub_name:  # so that a hopeless budget is refused before the download
-        request.require_room(needed, saved.tokenizer_peak)
-    weights = WeightFiles(saved.source)
-    request.require_room(needed + whole_load_bytes(saved.source, scratch), saved.tokenizer_peak)
-    weights.require_checksums()
+    weights = saved.weights_to_convert(request, needed, scratch)
 
     model = loaded(saved.source, scratch)
     network = network_of(model)

@@ -11,12 +11,10 @@ from scrimp.backends.huggingface._model import (
     loading,
     scratch_folder,
     skeleton,
-    whole_load_bytes,
 )
 from scrimp.backends.huggingface._modules import Parts
 from scrimp.backends.huggingface._packing import small_tensors, with_ties
 from scrimp.backends.huggingface._saved_model import SavedModel
-from scrimp.backends.huggingface._weight_check import WeightFiles
 from scrimp.backends.huggingface.tokenizing._packing import COPY_BYTES, packed_tokenizer
 from scrimp.backends.packed._folder import CLAIMED_FILES, Manifest
 from scrimp.backends.packed._writing import USAGE, WRITING_BYTES, write_packed
@@ -44,12 +42,7 @@ def export_packed(saved: SavedModel, max_len: int, request: ExportRequest) -> st
     with claimed(request.out, saved.source.folder, CLAIMED_FILES) as out:
         scratch = scratch_folder(request.out)
         skeleton(tokenizer.config, saved.source)  # loads the model's code, which is then measured
-        needed = _working_bytes(saved)
-        if saved.source.hub_name:  # so that a hopeless budget is refused before the download
-            request.require_room(needed, saved.tokenizer_peak)
-        weights = WeightFiles(saved.source)
-        request.require_room(needed + whole_load_bytes(saved.source, scratch), saved.tokenizer_peak)
-        weights.require_checksums()
+        weights = saved.weights_to_convert(request, _working_bytes(saved), scratch)
         text, files = packed_tokenizer(tokenizer)
         trim_heap()  # of the copy that was checked
 

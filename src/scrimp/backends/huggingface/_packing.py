@@ -16,7 +16,7 @@ from scrimp.memory._sizes import MIB
 from scrimp.memory.storage._store import Store
 from scrimp.models._network import AbsolutePositions, Network, RelativePositions
 from scrimp.models.transformer._compiled_model import Sizes
-from scrimp.models.transformer._compiled_search import CompiledSearch, Framing, Means, scratch_range
+from scrimp.models.transformer._compiled_search import CompiledSearch, Means, scratch_range
 from scrimp.ops._precision import Precision, matrix_bytes, row_blocks
 from scrimp.ops.compiled._matrix import CompiledMatrix
 from scrimp.ops.compiled._packed import Floats, PackedMatrix
@@ -96,7 +96,7 @@ class PackedModel:
     ) -> list[list[Scored]]:
         assert self._search is not None
         tokenizer = self._tokenizer
-        framing = Framing(tokenizer.prompt(direction), tokenizer.end, settings.beam == 1)
+        framing = tokenizer.framing(direction, settings.beam)
         tagged = tokenizer.tagged(sources, direction)
         return self._search.search(tagged, limits, settings, framing, banned, self._means())
 
@@ -105,7 +105,7 @@ class PackedModel:
     ) -> list[NDArray[np.float32]]:
         assert self._search is not None
         tokenizer = self._tokenizer
-        framing = Framing(tokenizer.prompt(direction), tokenizer.end)
+        framing = tokenizer.framing(direction, beam=1)
         tagged = tokenizer.tagged(sources, direction)
         return self._search.token_scores(tagged, targets, framing, self._means())
 

@@ -3,13 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from scrimp.backends._registration import TRANSLATION, Implementation
+from scrimp.backends._registration import TRANSLATION, Implementation, with_wished_prefix
 from scrimp.backends.huggingface._fine_tuning import fine_tuning_settings
 from scrimp.backends.huggingface._pretrained import SMALL_FILES, Pretrained
-from scrimp.errors import InputError
 from scrimp.memory._allocator import without_collecting
 from scrimp.runs._folder import RunFolder
-from scrimp.runs._record import flag
 from scrimp.settings._config import TrainConfig, settings_in
 from scrimp.settings._resolve import ResolvedRun, resolve
 from scrimp.settings._saved import Wishes, read_run
@@ -58,9 +56,7 @@ class HuggingFace:
         return resolve(TrainConfig(init=folder.path))
 
     def for_inference(self, run: ResolvedRun, folder: RunFolder, wishes: Wishes) -> ResolvedRun:
-        for name in wishes.given().keys() - {"prefix"}:
-            raise InputError(f"{flag(name)} is for a language model, which {folder.path} is not.")
-        return replace(run, config=replace(run.config, **wishes.given()))
+        return with_wished_prefix(run, folder, wishes)
 
     def without_torch(self, run: ResolvedRun, folder: RunFolder, device: str) -> None:
         return None

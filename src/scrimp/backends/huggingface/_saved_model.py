@@ -2,12 +2,15 @@
 
 import logging
 from contextlib import suppress
+from pathlib import Path
 
+from scrimp.backends._exporting import ExportRequest
 from scrimp.backends._inputs import TextStatistics
 from scrimp.backends.huggingface._directions import Directions
 from scrimp.backends.huggingface._generation import Generation
-from scrimp.backends.huggingface._model import loading
+from scrimp.backends.huggingface._model import loading, whole_load_bytes
 from scrimp.backends.huggingface._pretrained import MARK, Pretrained
+from scrimp.backends.huggingface._weight_check import WeightFiles
 from scrimp.backends.huggingface.tokenizing._correcting import corrected
 from scrimp.backends.huggingface.tokenizing._languages import (
     bare,
@@ -57,6 +60,17 @@ class SavedModel:
         if self.is_run:
             return TextStatistics.of(RunFolder(self.source.folder))
         return TextStatistics(_UNKNOWN_RATIO, has_paragraphs=False)
+
+    def weights_to_convert(
+        self, request: ExportRequest, needed: int, scratch: Path | None
+    ) -> WeightFiles:
+        """Fetch and check the weights, if the budget holds them and `needed` bytes of work."""
+        if self.source.hub_name:  # so that a hopeless budget is refused before the download
+            request.require_room(needed, self.tokenizer_peak)
+        weights = WeightFiles(self.source)
+        request.require_room(needed + whole_load_bytes(self.source, scratch), self.tokenizer_peak)
+        weights.require_checksums()
+        return weights
 
     def warn_of_no_prefix(self) -> None:
         if self.source.family.needs_task_prefix and not self._has_chosen_prefix:

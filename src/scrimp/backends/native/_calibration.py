@@ -78,17 +78,7 @@ def calibrate(
     name = f"{work}-{config.arch}-{name}"
     if kernels:
         name += "-fused"
-    return _measured(name, device, kernel, ranks, earlier_runtime, for_later)
 
-
-def _measured(
-    name: str,
-    device: Device,
-    kernel: int,
-    ranks: Ranks,
-    earlier_runtime: int | None,
-    for_later: bool,
-) -> Machine:
     device.release_cached()  # the miniature's freed memory is no part of the runtime
     threads = torch.get_num_threads()
     name += f"-{threads}"
@@ -131,10 +121,6 @@ def _run_miniature(
     decoder = start_decoding(model, sentences, 2, 4, compute)
     beam_search(decoder, arena, [2, 3, 4], SearchSettings(2), [2], end=2, banned=[0])
     largest(arena.take(2, 256).zero_(), 2)  # the miniature's vocabulary is too small
-    _load_metrics()
-
-
-def _load_metrics() -> None:
     Metrics("en", chrf=False).add("a b c d", "a b c d")
 
 

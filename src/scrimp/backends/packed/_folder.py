@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from scrimp.backends._export_folder import CONFIG, FILES_KEY
 from scrimp.backends._inputs import TextStatistics
 from scrimp.backends.compiled._weights import Tensors
-from scrimp.backends.packed._network import network_as_json, network_from
+from scrimp.backends.packed._network import network_from
 from scrimp.errors import InputError
 from scrimp.memory._sizes import MIB
 from scrimp.models._network import Network
@@ -63,7 +63,7 @@ class Manifest:
             "text": self.text,
             "shapes": self.tensors.shapes,
             "matrices": sorted(self.tensors.matrices),
-            "networks": list(map(network_as_json, self.networks)),
+            "networks": list(map(asdict, self.networks)),
         }
         return json.dumps(stored).encode()
 

@@ -1,6 +1,5 @@
-"""A `Network` as JSON. The kernels trust its sizes, so they are checked as it is read."""
+"""A `Network` from JSON. The kernels trust its sizes, so they are checked as it is read."""
 
-from dataclasses import asdict
 from typing import Any
 
 from scrimp.backends.compiled._weights import Tensors
@@ -19,10 +18,6 @@ from scrimp.models.transformer._compiled_model import can_search_compiled
 
 Json = dict[str, Any]
 _MOST_HEADS = 1024  # the kernels keep two numbers for each on the stack
-
-
-def network_as_json(network: Network) -> Json:
-    return asdict(network)
 
 
 def network_from(stored: Json, tensors: Tensors) -> Network:

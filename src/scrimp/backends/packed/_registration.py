@@ -1,10 +1,9 @@
 """The backend for packed exports, which only translate. This module does not import torch."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from scrimp.backends._registration import TRANSLATION, Implementation
+from scrimp.backends._registration import TRANSLATION, Implementation, with_wished_prefix
 from scrimp.backends.compiled._model import SavedTransformer
 from scrimp.backends.compiled._text import OwnText, Text
 from scrimp.backends.packed._folder import (
@@ -21,7 +20,6 @@ from scrimp.memory._host import peak_resident_bytes
 from scrimp.ops.compiled._library import usable_builds
 from scrimp.planner._planner import Limits
 from scrimp.runs._folder import RunFolder
-from scrimp.runs._record import flag
 from scrimp.settings._config import TrainConfig
 from scrimp.settings._resolve import ResolvedRun, resolve
 from scrimp.settings._saved import Wishes
@@ -57,9 +55,7 @@ class Packed:
         return resolve(TrainConfig(init=folder.path))
 
     def for_inference(self, run: ResolvedRun, folder: RunFolder, wishes: Wishes) -> ResolvedRun:
-        for name in wishes.given().keys() - {"prefix"}:
-            raise InputError(f"{flag(name)} is for a language model, which {folder.path} is not.")
-        return replace(run, config=replace(run.config, **wishes.given()))
+        return with_wished_prefix(run, folder, wishes)
 
     def without_torch(self, run: ResolvedRun, folder: RunFolder, device: str) -> SavedTransformer:
         _require_kernels(folder.path, device)

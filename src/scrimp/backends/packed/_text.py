@@ -71,4 +71,4 @@ class PretrainedText:
         return self.tokenizer.tagged(sources, direction)
 
     def framing(self, direction: Direction, beam: int) -> Framing:
-        return Framing(self.tokenizer.prompt(direction), self.tokenizer.end, beam == 1)
+        return self.tokenizer.framing(direction, beam)

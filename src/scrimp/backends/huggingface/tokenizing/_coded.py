@@ -15,6 +15,7 @@ from scrimp.backends.huggingface._files import Files
 from scrimp.backends.huggingface.families._registry import family_of
 from scrimp.backends.huggingface.tokenizing._languages import code_for, spelled_as
 from scrimp.errors import InputError
+from scrimp.models.transformer._compiled_search import Framing
 from scrimp.planner._planner import Limits
 from scrimp.text._sources import UNNAMED, Direction
 from scrimp.text._tokenizer import ENCODE_CHARS, WORD_STARTS, Ids, in_parts, stretches
@@ -143,6 +144,10 @@ class CodedTokenizer(ABC):
             if self.conventions.starts_from_code:
                 return [forced]
         return [start] if forced is None else [start, forced]
+
+    def framing(self, direction: Direction, beam: int) -> Framing:
+        """Return how the compiled search starts and ends. Only a greedy one may write nothing."""
+        return Framing(self.prompt(direction), self.end, may_be_empty=beam == 1)
 
     def encode_all(self, lines: Sequence[str], limit: int | None) -> list[list[int]]:
         if max(map(len, lines)) > ENCODE_CHARS:
